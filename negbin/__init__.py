@@ -11,7 +11,6 @@ Examples
 from negbin import datasets, families
 from negbin.api.comparison import anova, compare
 from negbin.api.fit import fit, glm_nb
-from negbin.api.many import ManyResults, fit_many, size_factors
 from negbin.api.zeros import hurdle, truncated, zeroinfl
 from negbin.errors import (
     BoundaryWarning,
@@ -25,6 +24,7 @@ from negbin.errors import (
     SeparationWarning,
 )
 from negbin.families import estimate_theta
+from negbin.many.api import ManyResults, fit_many, size_factors
 from negbin.model import Model
 from negbin.results import Results
 

@@ -79,17 +79,3 @@ def copied(options: Mapping[str, Any]) -> Any:
 def only(options: Mapping[str, Any], kind: type) -> Any:
     """Return the options of one kind."""
     return {key: value for key, value in options.items() if key in kind.__annotations__}
-
-
-class ManyOptions(TypedDict, total=False):
-    """The keywords of `fit_many` that it shares with `negbin.fit`."""
-
-    offset: Any
-    exposure: Any
-    weights: Any
-    subset: Any
-    missing: str
-    link: str
-    theta: float | None
-    maxiter: int
-    tol: float

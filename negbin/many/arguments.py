@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,21 @@ from negbin.formula import PYTHON_STYLE, Frame, as_table, build_frame, parse
 from negbin.many.panel import Panel
 from negbin.many.reading import Columns, is_matrix, read_counts, read_offsets
 from negbin.matrix import Matrix
-from negbin.model.options import ManyOptions
 from negbin.model.solver_options import read_stop
+
+
+class ManyOptions(TypedDict, total=False):
+    """The keywords of `fit_many` that it shares with `negbin.fit`."""
+
+    offset: Any
+    exposure: Any
+    weights: Any
+    subset: Any
+    missing: str
+    link: str
+    theta: float | None
+    maxiter: int
+    tol: float
 
 
 def read_panel(

@@ -8,6 +8,7 @@ import numpy as np
 
 from negbin.errors import ConvergenceWarning, NegbinError, one_of, warn
 from negbin.formula import caller_scope
+from negbin.many.arguments import ManyOptions, read_panel
 from negbin.many.batch import Batch, collect
 from negbin.many.fits import Fits, maximum_likelihood
 from negbin.many.normalising import size_factors
@@ -15,8 +16,7 @@ from negbin.many.results import ManyResults
 from negbin.many.shrinkage import learn_prior, shrunk_fits
 from negbin.many.survey import Survey
 from negbin.matrix import Indices
-from negbin.model.options import ManyOptions, check_keywords
-from negbin.model.panel import read_panel
+from negbin.model.options import check_keywords
 
 __all__ = ["ManyResults", "fit_many", "size_factors"]
 
