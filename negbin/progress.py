@@ -1,9 +1,9 @@
 """A progress bar that only long work ever shows."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from importlib.util import find_spec
 from time import monotonic
@@ -79,3 +79,23 @@ def tracked(items: Iterable[T], description: str, total: int | None = None) -> I
 def _watched() -> bool:
     """Whether a person is likely to see the output: in a terminal or a notebook."""
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+_progress: ContextVar[Progress | None] = ContextVar("passes", default=None)
+
+
+@contextmanager
+def counting_passes(description: str) -> Iterator[Progress]:
+    """Count the passes that are made meanwhile, and show the count if they take long."""
+    with Progress(f"{description}, passes") as progress:
+        token = _progress.set(progress)
+        try:
+            yield progress
+        finally:
+            _progress.reset(token)
+
+
+def count_pass() -> None:
+    """Record that a pass is done."""
+    if progress := _progress.get():
+        progress.advance()

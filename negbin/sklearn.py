@@ -20,12 +20,12 @@ from negbin.errors import (
     warn,
 )
 from negbin.families import MEAN, Family, NegativeBinomial, Poisson
-from negbin.families.deviance import Deviance
+from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
 from negbin.fitting.penalised import RidgeFit, ridge_maximum
 from negbin.matrix import Floats, Matrix, slices_of
 from negbin.model.solver_options import read_stop
-from negbin.threads import for_each
+from negbin.parallel import for_each
 
 require("sklearn", "sklearn")
 
@@ -186,7 +186,7 @@ def _family(theta: Any) -> Family:
         return NegativeBinomial()
     if isinstance(theta, bool) or not isinstance(theta, Real) or not float(theta) > 0:
         raise NegbinError(f"theta must be a positive number, or None to estimate it, not {theta!r}")
-    return Poisson() if theta == math.inf else Deviance(float(theta))
+    return Poisson() if theta == math.inf else KnownTheta(float(theta))
 
 
 def _maximum(family: Family, rows: Block, stop: Stop, alpha: float, intercept: bool) -> RidgeFit:

@@ -5,8 +5,7 @@ from typing import Any, Unpack
 
 from negbin.api.fit import fit_call
 from negbin.conventions import STANDARD
-from negbin.families import Family, Hurdle, Truncated, ZeroInflated
-from negbin.families.by_name import resolve_family
+from negbin.families import Family, Hurdle, Truncated, ZeroInflated, resolve_family
 from negbin.formula import caller_scope
 from negbin.model.options import FamilyOptions, Options, only
 from negbin.results import Results

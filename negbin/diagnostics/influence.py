@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
 from negbin.inference.covariance import inverse_information
 from negbin.matrix import Floats
+from negbin.parallel import cached_property
 
 # A row whose leverage is this near 1 has a coefficient to itself, which without it has no value.
 _OWN_COEFFICIENT = 1e-10

@@ -1,22 +1,164 @@
-"""What the engine asks of a distribution for counts."""
+"""What the engine asks of a distribution for counts: a link, and derivatives row by row."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from enum import StrEnum
 from itertools import combinations_with_replacement
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from negbin.errors import NegbinError, UndefinedError
-from negbin.families.arrays import Array, namespace
-from negbin.families.derivatives import DISPERSION, MEAN, Derivatives, Predictors, Quantity
-from negbin.families.links import Link
+from negbin.errors import NegbinError, UndefinedError, one_of
+from negbin.families.arrays import Array, is_traced, namespace
 from negbin.families.special import poisson_saturated
 
-Predictable: TypeAlias = Callable[[Predictors], Quantity]
+Predictors: TypeAlias = Mapping[str, Array]
+"""Linear predictors by name. They broadcast against each other and against the counts."""
+
+MEAN = "mean"
+"""The predictor link(mu)."""
+
+DISPERSION = "dispersion"
+"""The predictor log(theta)."""
+
+POWER = "power"
+"""The P of NB-P's variance, mu + mu^P / theta."""
+
+ZERO = "zero"
+"""The logit of a structural zero, or in a hurdle model of a positive count."""
+
+LOG_MEAN_LIMIT = 200.0
+"""Past this |log(mu)| the log-likelihood is a straight line in it, and exp would soon overflow."""
 
 # The first guess is one IRLS step from a mean this far from the common rate toward each count.
 _TOWARD_COUNT = 0.15
+
+
+class Quantity(NamedTuple):
+    """Something to predict, row by row, with its derivative in each predictor that moves it."""
+
+    value: Array
+    gradient: Predictors
+
+    def times(self, other: "Quantity") -> "Quantity":
+        """Return the product of two quantities."""
+        gradient = {name: slope * other.value for name, slope in self.gradient.items()}
+        for name, slope in other.gradient.items():
+            gradient[name] = gradient.get(name, 0) + slope * self.value
+        return Quantity(self.value * other.value, gradient)
+
+
+class Derivatives(NamedTuple):
+    """A function of the linear predictors, row by row. An entry that is absent is zero.
+
+    Attributes
+    ----------
+    value
+        The function itself.
+    score
+        Its first derivative in each predictor.
+    information
+        Minus its second derivative in each pair, named in the order of the family's predictors.
+    """
+
+    value: Array
+    score: dict[str, Array]
+    information: dict[tuple[str, str], Array]
+
+    def plus(self, other: "Derivatives") -> "Derivatives":
+        """Return the derivatives of the sum of two functions."""
+        score, information = dict(self.score), dict(self.information)
+        for name, values in other.score.items():
+            score[name] = score[name] + values if name in score else values
+        for pair, values in other.information.items():
+            information[pair] = information[pair] + values if pair in information else values
+        return Derivatives(self.value + other.value, score, information)
+
+    def exponential(self) -> Quantity:
+        """Return the quantity whose logarithm this function is."""
+        value = namespace(self.value).exp(self.value)
+        return Quantity(value, {name: value * slope for name, slope in self.score.items()})
+
+
+class Link(StrEnum):
+    """A link function. Each member equals its name, so that ``family.link == "log"``."""
+
+    log = "log"
+    sqrt = "sqrt"
+    identity = "identity"
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether the linear predictor must stay positive."""
+        return self is not Link.log
+
+    @property
+    def _power(self) -> int:
+        return 2 if self is Link.sqrt else 1
+
+    def __call__(self, mu: Array) -> Array:
+        """Return the linear predictor of a mean."""
+        return mu ** (1 / self._power) if self.is_bounded else namespace(mu).log(mu)
+
+    def check_exposure(self) -> None:
+        """Refuse ``exposure=`` under a link that cannot take it as an offset."""
+        if self.is_bounded:
+            raise NegbinError(
+                f"exposure= needs the log link; under the {self} link, multiply the columns by "
+                "the exposure instead"
+            )
+
+    def inverse(self, eta: Array) -> Array:
+        """Return the mean, or NaN where no mean has this linear predictor."""
+        xp = namespace(eta)
+        return xp.where(eta < 0, math.nan, eta**self._power) if self.is_bounded else xp.exp(eta)
+
+    def slope(self, eta: Array) -> Array:
+        """Return d mu / d eta."""
+        return self._power * eta ** (self._power - 1) if self.is_bounded else self.inverse(eta)
+
+    def log_mean(self, eta: Array) -> Array:
+        """Return log(mu), the scale on which families write their derivatives."""
+        return self._power * namespace(eta).log(eta) if self.is_bounded else eta
+
+    def chain(self, terms: Derivatives, eta: Array) -> Derivatives:
+        """Turn derivatives in log(mu) into derivatives in eta."""
+        if not self.is_bounded:
+            return terms
+        slope = self._power / eta
+        score = terms.score[MEAN] * slope
+        information = {
+            pair: values * slope ** pair.count(MEAN) for pair, values in terms.information.items()
+        }
+        information[MEAN, MEAN] = information[MEAN, MEAN] + score / eta
+        return Derivatives(terms.value, {**terms.score, MEAN: score}, information)
+
+
+def read_link(link: str) -> Link:
+    """Return the link of this name."""
+    return Link(one_of("link", link, ("log", "sqrt", "identity")))
+
+
+def from_log_mean(
+    of_mean: Callable[..., Derivatives], y: Array, log_mu: Array, *others: Array
+) -> Derivatives:
+    """Return ``of_mean(y, mu, *others)``, also where mu itself would overflow or underflow."""
+    xp = namespace(log_mu)
+    if not is_traced(log_mu) and not (abs(log_mu) > LOG_MEAN_LIMIT).any():
+        return of_mean(y, xp.exp(log_mu), *others)
+    inside = log_mu.clip(-LOG_MEAN_LIMIT, LOG_MEAN_LIMIT)
+    terms = of_mean(y, xp.exp(inside), *others)
+    # A zero count at mu = 0 is certain, and gains nothing more.
+    beyond = xp.where((log_mu == -math.inf) & (y == 0), 0.0, log_mu - inside)
+    line = Derivatives(terms.score[MEAN] * beyond, {}, {})
+    if DISPERSION in terms.score:
+        cross = terms.information[MEAN, DISPERSION] * beyond
+        line = Derivatives(line.value, {DISPERSION: -cross}, {(DISPERSION, DISPERSION): cross})
+    return terms.plus(line)
+
+
+Predictable: TypeAlias = Callable[[Predictors], Quantity]
 
 
 class Family(ABC):

@@ -6,9 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from negbin.families.arrays import Array, namespace
-from negbin.families.derivatives import MEAN, Derivatives, Predictors
-from negbin.families.family import Family
-from negbin.families.links import Link, from_log_mean, read_link
+from negbin.families.family import (
+    MEAN,
+    Derivatives,
+    Family,
+    Link,
+    Predictors,
+    from_log_mean,
+    read_link,
+)
 
 
 @dataclass(frozen=True, init=False)

@@ -18,7 +18,7 @@ from negbin.families.arrays import (
     namespace,
     repeat_while,
 )
-from negbin.families.derivatives import DISPERSION, Derivatives
+from negbin.families.family import DISPERSION, Derivatives
 
 _LONGEST_STEP = 2.0
 _MOST_STEPS = 200

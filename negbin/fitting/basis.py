@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -14,6 +13,7 @@ from negbin.errors import DataError
 from negbin.fitting.block import Block
 from negbin.fitting.blocks import Blocks
 from negbin.matrix import Floats, Mask, Matrix
+from negbin.parallel import cached_property
 
 # The normal equations keep about nine digits while each column has this share of its sum of
 # squares left after regression on the others.

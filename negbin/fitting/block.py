@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from negbin.families.arrays import Array, namespace
 from negbin.matrix import Indices, Mask, Matrix
+from negbin.parallel import cached_property
 
 FREQUENCY = "frequency"
 """The extra that says how many rows each stands for. It is a factor of the weights."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from negbin.families.arrays import Array
 from negbin.fitting.block import Block
-from negbin.threads import fold
+from negbin.parallel import fold
 
 _Result = TypeVar("_Result")
 

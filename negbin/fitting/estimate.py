@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -23,7 +22,7 @@ from negbin.fitting.search import global_maximum, poisson_limit
 from negbin.fitting.solver import Iterate, Solution, Stop
 from negbin.fitting.starts import highest_peak
 from negbin.matrix import Floats, Mask, Matrix
-from negbin.threads import single_threaded_blas
+from negbin.parallel import cached_property, single_threaded_blas
 
 
 def estimate(

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg.lapack import dposv
@@ -20,6 +19,7 @@ from scipy.linalg.lapack import dposv
 from negbin.fitting.likelihood import Expansion, Likelihood
 from negbin.fitting.solver import Proposal
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 # Far from the maximum the likelihood is almost straight, and Newton's step would overflow.
 _LONGEST_PHI_STEP = 2.0

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from negbin.families import DISPERSION, Derivatives, Family
-from negbin.families.derivatives import Predictors
+from negbin.families.family import Predictors
 from negbin.fitting.block import Block
 from negbin.fitting.blocks import Blocks
 from negbin.fitting.layout import Layout

@@ -18,7 +18,7 @@ from negbin.fitting.search import global_maximum, no_suspects
 from negbin.fitting.solver import Solution, Stop, maximize
 from negbin.fitting.wide import MatrixFree, RowSpace
 from negbin.matrix import Floats, Matrix
-from negbin.threads import single_threaded_blas
+from negbin.parallel import single_threaded_blas
 
 # Past this many columns, forming X'WX costs more than conjugate gradients do.
 _WIDE = 200

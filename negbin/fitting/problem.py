@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from negbin.fitting.likelihood import Likelihood, RowLikelihood
 from negbin.fitting.separation import Separation, find_separation
 from negbin.fitting.solver import Stop, maximize
 from negbin.matrix import Floats, Mask
+from negbin.parallel import cached_property
 
 # A pilot fit to a sample saves two or three full passes, for the price of a third of one.
 _PILOT_SHARE = 1 / 20

@@ -8,7 +8,6 @@ mean of zero, and the others are fitted as if they were alone.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from negbin.fitting.block import Block
 from negbin.fitting.blocks import Blocks
 from negbin.fitting.cone import forced_limit
 from negbin.matrix import Floats, Mask, Matrix
+from negbin.parallel import cached_property
 
 # x'd counts as zero below this share of the terms that were summed to give it.
 _CANCELLED = 1e-10

@@ -14,7 +14,7 @@ from scipy import sparse
 from negbin.formula.columns import Array
 from negbin.formula.contrasts import Coding
 from negbin.matrix import Floats, Indices, Matrix, slices_of
-from negbin.threads import for_each
+from negbin.parallel import for_each
 
 # With more dummies than this, a term's products are faster sparse than dense.
 MAX_DENSE_DUMMIES = 30

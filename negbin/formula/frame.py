@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -27,6 +26,7 @@ from negbin.formula.table import Table, as_table
 from negbin.formula.terms import Part
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 NO_GROUPINGS: Mapping[str, object] = MappingProxyType({})
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from negbin.errors import DataError, FormulaError
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 _Result = TypeVar("_Result")
 Reduce: TypeAlias = Callable[[Callable[[Any], Any], Callable[[Any, Any], Any]], Any]

@@ -6,7 +6,6 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import pandas as pd
 from negbin.errors import DataError, quoted
 from negbin.formula.columns import Column, read_column, refuse_dask, to_pandas
 from negbin.matrix import Indices
+from negbin.parallel import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeAlias
 
 from formulaic.errors import FormulaSyntaxError  # type: ignore[import-untyped]
@@ -18,6 +17,7 @@ from formulaic.parser import algos, types  # type: ignore[import-untyped]
 from negbin.errors import FormulaError
 from negbin.formula.tokens import Token, Tokens, split
 from negbin.formula.variables import Variable, spell_as_patsy, variable_from
+from negbin.parallel import cached_property
 
 # A model of this many columns already takes seconds an iteration; `.^9` would never finish.
 MAX_TERMS = 5_000

@@ -13,8 +13,8 @@ from negbin.fitting.census import Census
 from negbin.fitting.search import global_maximum, no_suspects
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats
+from negbin.parallel import single_threaded_blas
 from negbin.progress import Progress
-from negbin.threads import single_threaded_blas
 
 REPLICATES = 999
 """The default number. With the fit itself that makes 1,000, so that 5% is a whole number."""

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from negbin.families import MEAN
 from negbin.families.arrays import Array
-from negbin.families.deviance import Deviance
+from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks
 from negbin.fitting.census import Census
 from negbin.fitting.irls import Irls
@@ -24,8 +23,8 @@ from negbin.fitting.problem import Problem, in_bases
 from negbin.many.panel import usable
 from negbin.many.survey import ALONE, COMPLETE, Pattern, Survey
 from negbin.matrix import Floats, Indices, Mask
+from negbin.parallel import cached_property, fold, single_threaded_blas
 from negbin.progress import Progress
-from negbin.threads import fold, single_threaded_blas
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Batch:
 
     def at_known_theta(self) -> Irls:
         """Return minus half the deviance, with each theta held where it starts."""
-        plain = replace(self.problem, family=Deviance()).objective()
+        plain = replace(self.problem, family=KnownTheta()).objective()
         return self._pinned(replace(plain, hold_theta=True))
 
     def _pinned(self, objective: Irls) -> Irls:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from negbin.many.prior import Prior
 from negbin.many.survey import Survey
 from negbin.many.testing import likelihood_ratios
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)

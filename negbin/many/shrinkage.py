@@ -17,7 +17,7 @@ from negbin.many.fits import Fits, Maxima
 from negbin.many.prior import Prior, estimate_prior
 from negbin.many.survey import Survey
 from negbin.matrix import Floats, Indices
-from negbin.threads import single_threaded_blas
+from negbin.parallel import single_threaded_blas
 
 # The prior has few parameters, so a sample with about this many residual df settles it.
 _SAMPLE_DF = 22_000

@@ -17,8 +17,8 @@ from negbin.fitting.problem import Problem
 from negbin.fitting.separation import Separation, find_separation
 from negbin.many.panel import Panel, usable
 from negbin.matrix import Floats, Indices, Mask, Matrix
+from negbin.parallel import single_threaded_blas
 from negbin.progress import tracked
-from negbin.threads import single_threaded_blas
 
 # In an orthonormal basis, rows with less than this sum of squares may leave a direction open.
 _OPEN = 1e-9

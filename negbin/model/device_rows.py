@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from negbin.formula.screening import WEIGHTS
 from negbin.formula.style import PYTHON_STYLE
 from negbin.matrix import Matrix
 from negbin.model.rows import to_block
+from negbin.parallel import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
 
@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 
 from negbin.conventions import STANDARD, Convention
 from negbin.errors import DataError, NegbinError, warn
-from negbin.families import DISPERSION, MEAN, Family
-from negbin.families.by_name import resolve_family
+from negbin.families import DISPERSION, MEAN, Family, resolve_family
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop
 from negbin.fitting.blocks import add
 from negbin.fitting.device import is_foreign
@@ -47,7 +46,8 @@ from negbin.model.options import (
 from negbin.model.recipe import Recipe
 from negbin.model.rows import NewRows, to_block
 from negbin.model.solver_options import read_start, read_stop
-from negbin.passes import counting_passes
+from negbin.parallel import cached_property
+from negbin.progress import counting_passes
 from negbin.results import Results
 from negbin.results.covariance_options import choose_covariance
 from negbin.results.group_remarks import all_notices

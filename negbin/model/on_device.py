@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from negbin.model.device_rows import DeviceFrame
 from negbin.model.model import Model
 from negbin.model.options import RowOptions
 from negbin.model.rows import NewRows
+from negbin.parallel import cached_property
 from negbin.results.notices import MOST_LISTED
 
 

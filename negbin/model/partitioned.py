@@ -24,7 +24,7 @@ from negbin.partitioned import PartitionedBlocks, Partitions, SameRows, Settled,
 from negbin.partitioned.clusters import shared_codes
 from negbin.partitioned.partitions import Carried, within
 from negbin.partitioned.settling import needs_memory, pieces
-from negbin.passes import counting_passes
+from negbin.progress import counting_passes
 from negbin.results.notices import MOST_LISTED
 
 _Result = TypeVar("_Result")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from negbin.errors import DataError, FormulaError, NegbinError
@@ -13,6 +12,7 @@ from negbin.formula import Formula, Frame, Style, Table, build_frame, parse
 from negbin.formula.cautions import holding_cautions
 from negbin.model.grouping import Grouping, grouping_of, read_absorb
 from negbin.model.options import RowOptions, copied, only
+from negbin.parallel import cached_property
 from negbin.results.covariance_options import cluster_groupings
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import pandas as pd
 
 from negbin.errors import DataError
 from negbin.formula.columns import is_dask
+from negbin.parallel import cached_property
 from negbin.partitioned.reduction import Reduction
 from negbin.partitioned.shipping import StaysHome, Task
 

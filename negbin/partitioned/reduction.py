@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from negbin.errors import NegbinError
 from negbin.matrix import slices_of
 from negbin.partitioned.shipping import Task
-from negbin.passes import count_pass
-from negbin.progress import Progress
+from negbin.progress import Progress, count_pass
 
 # Results are combined in a tree of this fan, so that no one machine holds them all.
 _FAN = 16

@@ -14,7 +14,7 @@ from negbin.errors import NegbinError
 from negbin.fitting import MemoryBlocks
 from negbin.formula.columns import is_dask
 from negbin.formula.scope import KeptScope
-from negbin.threads import single_threaded_blas
+from negbin.parallel import single_threaded_blas
 
 
 class StaysHome:

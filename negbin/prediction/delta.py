@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +16,7 @@ from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import row_products
 from negbin.matrix import Floats, Matrix
+from negbin.parallel import cached_property
 from negbin.prediction.targets import Target
 
 _Pairs: TypeAlias = dict[tuple[str, str], Floats]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,7 @@ import pandas as pd
 
 from negbin.errors import DataWarning, NegbinError, one_of, warn
 from negbin.fitting import Block
+from negbin.parallel import cached_property
 from negbin.prediction import estimable
 from negbin.prediction.covariates import Covariate, distinct_names, merged, survey, variable_names
 from negbin.prediction.delta import Uncertain

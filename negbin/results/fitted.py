@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from negbin.inference.covariance import CovarianceChoice, covariance
 from negbin.inference.normal import Wald, errors_from
 from negbin.inference.null_model import null_estimate
 from negbin.matrix import Floats, Mask
+from negbin.parallel import cached_property
 
 if TYPE_CHECKING:
     from negbin.model import Model

@@ -24,8 +24,7 @@ from negbin.inference.normal import Wald, critical_z, errors_from
 from negbin.inference.profile import Profile, coefficient_profile, theta_profile
 from negbin.inference.submodels import estimates_one_theta, holding_theta
 from negbin.matrix import Floats
-from negbin.passes import counting_passes
-from negbin.progress import tracked
+from negbin.progress import counting_passes, tracked
 from negbin.results.contrasts import Contrasts
 from negbin.results.fitted import Fitted
 from negbin.results.terms import fitted_terms

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -20,6 +19,7 @@ from negbin.fitting.groups import TYPICAL, codes_of
 from negbin.fitting.layout import Layout
 from negbin.fitting.problem import in_bases
 from negbin.matrix import Floats, Mask, Matrix
+from negbin.parallel import cached_property
 
 
 @dataclass(frozen=True)

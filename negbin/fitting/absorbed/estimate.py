@@ -25,7 +25,7 @@ from negbin.fitting.scores import RowWeights
 from negbin.fitting.search import global_maximum, may_have_second_peak
 from negbin.fitting.solver import Iterate, Stop
 from negbin.matrix import Floats, Mask, Matrix
-from negbin.threads import single_threaded_blas
+from negbin.parallel import single_threaded_blas
 
 ABSORBED = "absorbed"
 """The name of the effects among an estimate's `ranks`."""

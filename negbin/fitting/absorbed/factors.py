@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 # A table is dense while it has no more cells than this for each row, and is narrow enough to
 # multiply by itself.

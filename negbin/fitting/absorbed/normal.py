@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ from scipy.sparse import csr_array, diags_array, issparse
 from negbin.errors import DataError
 from negbin.fitting.absorbed.factors import DENSE_LEVELS, Factors
 from negbin.matrix import Floats, Indices, Mask, slices_of
+from negbin.parallel import cached_property
 
 EXACT = 1e-10
 """The relative residual of a solve whose answer is reported."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from scipy.sparse import csr_array, diags_array, eye_array, vstack
 from negbin.fitting.absorbed.factors import Factors
 from negbin.fitting.absorbed.normal import CELLS, Normal
 from negbin.matrix import Floats, slices_of
+from negbin.parallel import cached_property
 
 # Clusters that meet about this many levels or fewer are multiplied out.
 _PRODUCTS_TO_FORM = 30

@@ -7,7 +7,6 @@ the effects and coefficients lowers their means, raises no mean, and moves no po
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from negbin.fitting.block import Block
 from negbin.fitting.groups import codes_of
 from negbin.fitting.separation import Separation
 from negbin.matrix import Floats, Mask
+from negbin.parallel import cached_property
 
 # A rough solve shows that the effects are far from explaining the columns, as they usually are.
 _ROUGH = 1e-6

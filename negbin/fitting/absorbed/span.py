@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg import qr
@@ -13,6 +12,7 @@ from negbin.errors import DataError
 from negbin.fitting.absorbed.factors import Factors
 from negbin.fitting.absorbed.normal import Equations, Normal
 from negbin.matrix import Floats, Indices, Mask
+from negbin.parallel import cached_property
 
 # Random vectors are projected on the null space, with a few more of them than it has dimensions.
 _FIRST_PROBES = 6

@@ -15,7 +15,7 @@ from negbin.fitting.block import Block
 from negbin.fitting.blocks import MemoryBlocks, add
 from negbin.fitting.device.array import to_host
 from negbin.matrix import slices_of
-from negbin.passes import count_pass
+from negbin.progress import count_pass
 
 _Result = TypeVar("_Result")
 

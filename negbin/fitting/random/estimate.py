@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -24,7 +23,7 @@ from negbin.fitting.scores import RowWeights
 from negbin.fitting.search import global_maximum, may_have_second_peak, no_suspects
 from negbin.fitting.solver import Iterate, Solution, Stop
 from negbin.matrix import Floats, Mask, Matrix
-from negbin.threads import single_threaded_blas
+from negbin.parallel import cached_property, single_threaded_blas
 
 # The rules that are tried in turn, until one gives what the one before it gave.
 _RULES = (5, 9, 15, 25, 51, 101, 201)

@@ -15,7 +15,7 @@ from negbin.fitting.random.modes import Integrand
 from negbin.fitting.random.quadrature import Groups, integrate
 from negbin.fitting.random.runs import RANDOM_SD, Run
 from negbin.matrix import Floats, Indices
-from negbin.threads import fold
+from negbin.parallel import fold
 
 
 @dataclass(eq=False)

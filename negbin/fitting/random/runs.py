@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +13,7 @@ from negbin.fitting.block import Block
 from negbin.fitting.groups import codes_of
 from negbin.fitting.layout import Layout
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 RANDOM_SD = "random_sd"
 """The name of the intercepts' standard deviation among the parameters."""

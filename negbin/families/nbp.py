@@ -1,4 +1,4 @@
-"""The negative binomial family whose variance grows as any power of the mean.
+"""NB-P, whose variance grows as any power of the mean (Greene, 2008).
 
 A row's distribution is NB2's with the shape theta * mu^(2 - P), so its derivatives are NB2's
 carried through that change of variables.
@@ -15,10 +15,18 @@ import numpy as np
 from negbin.errors import NegbinError
 from negbin.families import nb2
 from negbin.families.arrays import Array, namespace
-from negbin.families.derivatives import DISPERSION, MEAN, POWER, Derivatives, Predictors
-from negbin.families.family import Family
-from negbin.families.links import LOG_MEAN_LIMIT, Link, from_log_mean, read_link
-from negbin.families.negative_binomial import read_theta
+from negbin.families.family import (
+    DISPERSION,
+    LOG_MEAN_LIMIT,
+    MEAN,
+    POWER,
+    Derivatives,
+    Family,
+    Link,
+    Predictors,
+    from_log_mean,
+    read_link,
+)
 
 # Halfway between NB1 and NB2.
 _FIRST_POWER = 1.5
@@ -61,7 +69,7 @@ class NegativeBinomialP(Family):
             power = float(power)
         elif not (isinstance(power, str) and power == "estimate"):
             raise NegbinError(f"power must be a finite number or 'estimate', not {power!r}")
-        object.__setattr__(self, "theta", read_theta(theta))
+        object.__setattr__(self, "theta", nb2.read_theta(theta))
         object.__setattr__(self, "power", power)
         object.__setattr__(self, "link", read_link(link))
 
@@ -155,9 +163,9 @@ class NegativeBinomialP(Family):
             (DISPERSION, DISPERSION): curvature,
         }
         if self.power == "estimate":
-            lever = -self._log_mean(eta)
-            score[POWER] = lever * slope
-            information[MEAN, POWER] = lever * cross + slope
-            information[DISPERSION, POWER] = lever * curvature
-            information[POWER, POWER] = lever * information[DISPERSION, POWER]
+            by_power = -self._log_mean(eta)
+            score[POWER] = by_power * slope
+            information[MEAN, POWER] = by_power * cross + slope
+            information[DISPERSION, POWER] = by_power * curvature
+            information[POWER, POWER] = by_power * information[DISPERSION, POWER]
         return self.link.chain(Derivatives(value, score, information), eta[MEAN])

@@ -1,17 +1,17 @@
 """Running blocks on threads, with BLAS held to one thread meanwhile."""
 
+import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from negbin.passes import count_pass
+from negbin.progress import count_pass
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -20,7 +20,27 @@ _Result = TypeVar("_Result")
 _SECONDS_TO_START = 1.0
 
 
-@cache
+class _CachedProperty(functools.cached_property[Any]):  # noqa: TID251
+    """A cached property that takes no lock.
+
+    Python 3.11's has one lock for all instances of a class, so a slow property of one fit blocks
+    that property of every other, and hangs a process that is forked meanwhile.
+    """
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        value = vars(instance)[self.attrname] = self.func(instance)  # type: ignore[index]
+        return value
+
+
+if TYPE_CHECKING:  # Type checkers treat only the standard one as a property.
+    from functools import cached_property as cached_property  # noqa: TID251
+else:
+    cached_property = _CachedProperty
+
+
+@functools.cache
 def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
