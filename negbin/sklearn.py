@@ -22,7 +22,7 @@ from negbin.errors import (
 from negbin.families import MEAN, Family, NegativeBinomial, Poisson
 from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
-from negbin.fitting.penalised import RidgeFit, ridge_maximum
+from negbin.fitting.ridge import RidgeFit, ridge_maximum
 from negbin.matrix import Floats, Matrix, slices_of
 from negbin.model.solver_options import read_stop
 from negbin.parallel import for_each
@@ -196,7 +196,7 @@ def _maximum(family: Family, rows: Block, stop: Stop, alpha: float, intercept: b
                 f"there are more coefficients than the {rows.n_rows} samples, so the fit needs a "
                 "penalty; set alpha above 0"
             )
-        found = estimate(family, MemoryBlocks.of(rows), stop)
+        found = estimate(family, MemoryBlocks.from_rows(rows), stop)
         if not found.problem.separations:
             constants = np.array(list(found.constants.values()))
             return RidgeFit(found.start[MEAN], constants, found.iterations, found.converged)

@@ -84,6 +84,13 @@ def detached(array: Array) -> Array:
     return array.detach() if is_torch_array(array) else array
 
 
+def from_tensor(values: Any) -> Any:
+    """Return a PyTorch or JAX array as a NumPy array, and anything else as it is."""
+    if is_torch_array(values):
+        return values.numpy(force=True)
+    return np.asarray(values) if is_jax_array(values) else values
+
+
 def repeat_while(
     unfinished: Callable[[_State], Array], step: Callable[[_State], _State], state: _State
 ) -> _State:

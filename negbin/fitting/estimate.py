@@ -10,17 +10,14 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN, Family
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks
-from negbin.fitting.bounded import Edge, bounded_maximum
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import constant_loglik
-from negbin.fitting.plateau import Plateau, find_plateau
+from negbin.fitting.likelihood import Layout, constant_loglik
 from negbin.fitting.problem import Problem, in_bases, is_informative
+from negbin.fitting.rows import Block, Blocks
+from negbin.fitting.safeguards.bounded import Edge, bounded_maximum
+from negbin.fitting.safeguards.peaks import global_maximum, highest_peak, poisson_limit
+from negbin.fitting.safeguards.plateau import Plateau, find_plateau
 from negbin.fitting.scores import RowWeights, row_scores, weighted_information
-from negbin.fitting.search import global_maximum, poisson_limit
 from negbin.fitting.solver import Iterate, Solution, Stop
-from negbin.fitting.starts import highest_peak
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property, single_threaded_blas
 
@@ -35,7 +32,7 @@ def estimate(
     history: list[Iterate] = []
     plateau = None
     with np.errstate(all="ignore"), single_threaded_blas():
-        problem, edge = Problem.of(family, data, stop), None
+        problem, edge = Problem.from_blocks(family, data, stop), None
         if family.link.is_bounded:
             problem, best, edge = bounded_maximum(problem, problem.start(start), history)
         else:

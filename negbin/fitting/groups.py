@@ -2,7 +2,7 @@
 
 from itertools import count, takewhile
 
-from negbin.fitting.block import Block
+from negbin.fitting.rows import Block
 from negbin.matrix import Indices
 
 TYPICAL = -1

@@ -5,23 +5,92 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from negbin.errors import DataError
-from negbin.families import DISPERSION, MEAN, Family
-from negbin.fitting.basis import Basis, find_basis, is_well_conditioned
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks
-from negbin.fitting.census import Census, exposure
-from negbin.fitting.damping import Damped
+from negbin.families import DISPERSION, MEAN, Family, Link
+from negbin.families.arrays import Array
 from negbin.fitting.irls import Irls, solve_uphill
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import Likelihood, RowLikelihood
-from negbin.fitting.separation import Separation, find_separation
+from negbin.fitting.likelihood import Damped, Layout, Likelihood, RowLikelihood
+from negbin.fitting.rows import Block, Blocks, add
+from negbin.fitting.safeguards.basis import Basis, find_basis, is_well_conditioned
+from negbin.fitting.safeguards.separation import Separation, find_separation
 from negbin.fitting.solver import Stop, maximize
 from negbin.matrix import Floats, Mask
 from negbin.parallel import cached_property
+
+# Keeps the square of an exposure finite, whatever the offset.
+_LARGEST_OFFSET = 300.0
+# Once mu / theta is under 1e-6 in every row, no data can tell theta from infinity.
+_POISSON_RATIO = 1e6
+# Outside these bounds, moments about a common rate say little about the fitted theta.
+_FIRST_ALPHA = (0.01, 4.0)
+# The share of the overdispersion that covariates typically leave.
+_UNEXPLAINED = 2 / 3
+
+
+def exposure(block: Block, link: Link) -> Array:
+    """Return what the means are proportional to before any covariate is known."""
+    if link.is_bounded or MEAN not in block.offsets:
+        return None
+    return np.exp(np.clip(block.offsets[MEAN], -_LARGEST_OFFSET, _LARGEST_OFFSET))
+
+
+class Moments(NamedTuple):
+    """Weighted sums of the counts y and the exposures e, with one entry for each response."""
+
+    largest: Floats
+    n_rows: int
+    weight: Floats
+    y: Floats
+    yy: Floats
+    e: Floats
+    ye: Floats
+    ee: Floats
+
+    @classmethod
+    def from_blocks(cls, blocks: Blocks, link: Link) -> Moments:
+        """Count the rows, in one pass."""
+        return blocks.reduce(lambda block: cls._from_block(block, link), cls._merged)
+
+    @classmethod
+    def _from_block(cls, block: Block, link: Link) -> Moments:
+        counts, e = block.tally, exposure(block, link)
+        weight = counts.total(np.ones_like(counts.y))
+        total, squares = counts.total(counts.y), counts.total(counts.y * counts.y)
+        exposures = (
+            (weight, total, weight) if e is None else map(block.total, (e, block.y * e, e * e))
+        )
+        return cls(block.y.max(-1, initial=0), block.n_rows, weight, total, squares, *exposures)
+
+    def _merged(self, other: Moments) -> Moments:
+        return Moments(np.maximum(self.largest, other.largest), *add(self[1:], other[1:]))
+
+    @property
+    def rate(self) -> Floats:
+        """The count for each unit of exposure."""
+        return self.y / self.e
+
+    @property
+    def typical_count(self) -> Floats:
+        """The mean count, as the counted events see it."""
+        return self.yy / self.y
+
+    @property
+    def theta_ceiling(self) -> Floats:
+        """The theta from which on NB2 is the Poisson model."""
+        return _POISSON_RATIO * (1 + self.largest)
+
+    @property
+    def first_theta(self) -> Floats:
+        """A rough moment estimate, made without the covariates."""
+        rate = self.rate
+        alpha = (self.yy - 2 * rate * self.ye - self.y) / (rate * rate * self.ee) + 1
+        alpha = np.fmin(np.fmax(_UNEXPLAINED * alpha, _FIRST_ALPHA[0]), _FIRST_ALPHA[1])
+        return np.asarray(1 / alpha)
+
 
 # A pilot fit to a sample saves two or three full passes, for the price of a third of one.
 _PILOT_SHARE = 1 / 20
@@ -55,13 +124,13 @@ class Problem:
     bases: Mapping[str, Basis]
     separations: Mapping[str, Separation]
     layout: Layout
-    census: Census
+    moments: Moments
     stop: Stop
     pilot: Blocks
     grams: Mapping[str, Floats]
 
     @classmethod
-    def of(cls, family: Family, data: Blocks, stop: Stop) -> Problem:
+    def from_blocks(cls, family: Family, data: Blocks, stop: Stop) -> Problem:
         """Set aside the rows and columns of `data` that cannot bear on the estimates."""
         rows, widths = data.apply(informative_rows), data.widths
         if not family.is_plain_count:
@@ -78,12 +147,12 @@ class Problem:
                 bases = _bases(family, rows)
             rows = rows.apply(partial(in_bases, bases))
             pilot, grams, _ = _survey(family, rows, widths)
-        census = Census.of(rows, family.link)
-        if not census.y.all():
+        moments = Moments.from_blocks(rows, family.link)
+        if not moments.y.all():
             raise DataError("no row of positive weight has a count above zero; check the weights")
-        layout = Layout.of(family, {name: basis.rank for name, basis in bases.items()})
-        stop = Stop(stop.maxiter, stop.tol, census.n_rows, census.weight.max() / census.n_rows)
-        return cls(family, rows, bases, separations, layout, census, stop, pilot, grams)
+        layout = Layout.from_widths(family, {name: basis.rank for name, basis in bases.items()})
+        stop = Stop(stop.maxiter, stop.tol, moments.n_rows, moments.weight.max() / moments.n_rows)
+        return cls(family, rows, bases, separations, layout, moments, stop, pilot, grams)
 
     @property
     def is_concave(self) -> bool:
@@ -107,8 +176,8 @@ class Problem:
     @property
     def theta_ceiling(self) -> Floats:
         """The theta from which on the family is the Poisson one."""
-        largest = self.family.overdispersion(self.census.largest)
-        return self.census._replace(largest=largest).theta_ceiling
+        largest = self.family.overdispersion(self.moments.largest)
+        return self.moments._replace(largest=largest).theta_ceiling
 
     def holds_theta(self, params: Floats) -> bool:
         """Tell whether one response's parameters end in a theta that is fixed or infinite."""
@@ -125,7 +194,7 @@ class Problem:
         return Irls(
             self._likelihood(rows or self.rows),
             metric,
-            self.family.overdispersion(self.census.typical_count),
+            self.family.overdispersion(self.moments.typical_count),
             self.theta_ceiling,
             hold_theta=DISPERSION in self.family.fixed,
         )
@@ -146,7 +215,7 @@ class Problem:
             if name in self.layout.slices
         }
         known: dict[str, Floats | float] = {**given, **self.family.fixed}
-        params = np.zeros((len(self.census.y), self.layout.size))
+        params = np.zeros((len(self.moments.y), self.layout.size))
         guess = {} if known.keys() >= self.layout.slices.keys() else self._regressed_guess()
         for name, values in (guess | known).items():
             params[:, self.layout.slices[name]] = values
@@ -158,9 +227,9 @@ class Problem:
 
     def _regressed_guess(self) -> dict[str, Floats]:
         """Regress the family's first guess of each predictor on its design."""
-        rate, theta = self.census.rate[:, None], self.census.first_theta[:, None]
+        rate, theta = self.moments.rate[:, None], self.moments.first_theta[:, None]
 
-        def moments(block: Block) -> dict[str, Floats]:
+        def projections(block: Block) -> dict[str, Floats]:
             e = exposure(block, self.family.link)
             guess = self.family.first_guess(block.y, rate if e is None else rate * e, theta)
             sums = {}
@@ -178,7 +247,7 @@ class Problem:
             name: solve_uphill(self.grams[name], sums[..., None])[..., 0]
             if name in self.grams
             else sums
-            for name, sums in self.pilot.reduce(moments, combine).items()
+            for name, sums in self.pilot.reduce(projections, combine).items()
         }
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.sparse import hstack
 
 from negbin.families import DISPERSION, MEAN, Derivatives, Family, Predictors
-from negbin.fitting.block import Block
-from negbin.fitting.layout import Layout
+from negbin.fitting.likelihood import Layout
 from negbin.fitting.problem import Problem
+from negbin.fitting.rows import Block
 from negbin.matrix import Floats, Matrix
 
 RowWeights: TypeAlias = Callable[[Predictors], Floats]
@@ -50,7 +50,7 @@ def count_terms(family: Family, block: Block, eta: Predictors) -> Derivatives:
     """
     counts, rows = block.y, slice(None)
     if DISPERSION not in block.matrices and block.tally is not block:
-        counts = np.arange(block.y.max() + 1, like=block.y)[None]
+        counts = np.arange(block.y.max() + 1)[None]
         rows = block.y[0].astype(np.intp)
     table = family.count_terms(counts, eta)
     value = table.value + family.constant_term(counts)

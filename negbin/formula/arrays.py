@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError
+from negbin.families.arrays import from_tensor
 from negbin.formula.columns import Column, Factor, floats, refuse_dask
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.frame import NO_GROUPINGS, Frame, assemble
@@ -31,7 +32,7 @@ class ArraySpec(Spec):
         refuse_dask(data, "the data")
         if _has_names(data):
             return _numeric(as_table(data), self.names)
-        array = np.asanyarray(data)
+        array = np.asanyarray(from_tensor(data))
         if array.ndim == 1 and len(self.names) > 1:
             array = array[None]
         columns = _columns(array)
@@ -113,7 +114,7 @@ def _exog_table(exog: Any, endog: Any) -> Table:
         exog = exog.to_frame("x1" if exog.name is None else exog.name)
     if _has_names(exog):
         return as_table(exog)
-    columns = _columns(np.asanyarray(exog))
+    columns = _columns(np.asanyarray(from_tensor(exog)))
     if hasattr(exog, "design_info"):
         names = list(exog.design_info.column_names)
     else:

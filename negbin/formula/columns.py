@@ -15,7 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from negbin.errors import DataError
-from negbin.families.arrays import detached
+from negbin.families.arrays import from_tensor
 from negbin.matrix import Floats, Indices, Mask
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def read_column(values: Any, name: str) -> Column:
     if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
         return _from_numpy(object_array(values), name)
     try:
-        return _from_numpy(np.asarray(detached(values)), name)
+        return _from_numpy(np.asarray(from_tensor(values)), name)
     except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, DataError):
             raise

@@ -6,8 +6,7 @@ from numpy.typing import ArrayLike
 from negbin.errors import NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.fitting import Blocks
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import Expansion, RowLikelihood, constant_loglik
+from negbin.fitting.likelihood import Expansion, Layout, RowLikelihood, constant_loglik
 from negbin.fitting.problem import informative_rows
 
 
@@ -16,7 +15,7 @@ def expand_in_alpha(family: Family, data: Blocks, params: ArrayLike) -> Expansio
 
     Alpha is left out where theta is fixed or has a design of its own.
     """
-    layout, rows = Layout.of(family, data.widths), data.apply(informative_rows)
+    layout, rows = Layout.from_widths(family, data.widths), data.apply(informative_rows)
     is_fixed = DISPERSION in family.fixed
     size, point = layout.size - is_fixed, np.array(params, dtype=float)
     has_alpha = layout.ends_in_theta and not is_fixed

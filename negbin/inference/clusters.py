@@ -12,7 +12,6 @@ from scipy.sparse import csr_array
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks
-from negbin.fitting.device import DeviceArray, totals_by
 from negbin.fitting.problem import informative_rows
 from negbin.matrix import Floats, Indices, Matrix
 
@@ -20,7 +19,7 @@ CLUSTER_KEYS = ("cluster", "second cluster")
 """The extras that hold the codes of the first grouping and of the second."""
 
 # 2^64 over the golden ratio. Its multiples lie so far apart modulo 2^64 that no two pairs of
-# codes under 2^31 are mixed to the same number. It is signed, since PyTorch's integers are.
+# codes under 2^31 are mixed to the same number. It is signed, as the codes are.
 _MIXER = np.int64(0x9E3779B97F4A7C15 - 2**64)
 
 
@@ -116,9 +115,6 @@ class _Totals(NamedTuple):
     @classmethod
     def of(cls, codes: Indices, columns: Matrix, weights: Floats | None = None) -> _Totals:
         """Sum weighted rows within the clusters that occur."""
-        if isinstance(codes, DeviceArray):
-            clusters, sums = totals_by(codes, columns.dense, weights)
-            return cls(clusters, Matrix(sums))
         positions, clusters = pd.factorize(codes)
         weights = np.ones(len(codes)) if weights is None else weights
         shape = (len(codes), len(clusters))

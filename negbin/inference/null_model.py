@@ -15,7 +15,7 @@ def null_estimate(full: Estimate, family: Family, *, intercept: bool) -> Estimat
     data, widths = full.data, dict.fromkeys(full.data.widths, 1) | {MEAN: int(intercept)}
     tallies, n_untallied = data.reduce(_tally)
     if not n_untallied:
-        data = MemoryBlocks.of(Block.joined(tallies))
+        data = MemoryBlocks.from_rows(Block.joined(tallies))
     return estimate(family, data.apply(partial(_with_ones, widths)), full.problem.stop)
 
 
@@ -25,5 +25,5 @@ def _tally(block: Block) -> tuple[list[Block], int]:
 
 
 def _with_ones(widths: dict[str, int], block: Block) -> Block:
-    ones = {name: np.ones((width, block.n_rows), like=block.y) for name, width in widths.items()}
+    ones = {name: np.ones((width, block.n_rows)) for name, width in widths.items()}
     return replace(block, matrices={name: Matrix(columns) for name, columns in ones.items()})

@@ -9,8 +9,8 @@ import numpy as np
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.fitting.census import Census
-from negbin.fitting.search import global_maximum, no_suspects
+from negbin.fitting.problem import Moments
+from negbin.fitting.safeguards.peaks import global_maximum, no_suspects
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats
 from negbin.parallel import single_threaded_blas
@@ -57,11 +57,11 @@ def fit_together(estimate: Estimate, rows: Block, start: Floats, *, scan: bool =
     """
     count = len(start)
     rows = replace(rows, y=np.broadcast_to(rows.y, (count, rows.n_rows)))
-    blocks = MemoryBlocks.of(estimate.working(rows))
+    blocks = MemoryBlocks.from_rows(estimate.working(rows))
     with np.errstate(all="ignore"), single_threaded_blas():
-        census = Census.of(blocks, estimate.family.link)
-        census = census._replace(weight=np.broadcast_to(census.weight, count))
-        problem = replace(estimate.problem, rows=blocks, census=census)
+        moments = Moments.from_blocks(blocks, estimate.family.link)
+        moments = moments._replace(weight=np.broadcast_to(moments.weight, count))
+        problem = replace(estimate.problem, rows=blocks, moments=moments)
         suspects = None if scan else no_suspects
         return global_maximum(problem, problem.objective(), start, suspects=suspects)
 
@@ -71,7 +71,7 @@ def fit_alone(
 ) -> Estimate | None:
     """Fit one replicate with every check of an ordinary fit; None if it has no estimate."""
     try:
-        found = estimate.refit(MemoryBlocks.of(rows), start=start)
+        found = estimate.refit(MemoryBlocks.from_rows(rows), start=start)
     except DataError:
         return None
     return found if found.converged else None

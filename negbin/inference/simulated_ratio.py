@@ -9,8 +9,8 @@ import numpy as np
 
 from negbin.errors import ConvergenceWarning, DataError, warn
 from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.fitting.block import FREQUENCY
 from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import FREQUENCY
 from negbin.inference.replicates import (
     NOTABLE_LOSS,
     batches,
@@ -40,7 +40,7 @@ class _Model(NamedTuple):
         if estimate.problem.separations:
             # That fit has set rows and columns aside which a replicate may need. Without zeros
             # nothing is separated.
-            estimate = estimate.refit(MemoryBlocks.of(replace(rows, y=rows.y + 1)))
+            estimate = estimate.refit(MemoryBlocks.from_rows(replace(rows, y=rows.y + 1)))
         return cls(roughly(estimate), rows)
 
 

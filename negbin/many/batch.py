@@ -15,11 +15,9 @@ from negbin.families import MEAN
 from negbin.families.arrays import Array
 from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks
-from negbin.fitting.census import Census
 from negbin.fitting.irls import Irls
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import Expansion, Likelihood
-from negbin.fitting.problem import Problem, in_bases
+from negbin.fitting.likelihood import Expansion, Layout, Likelihood
+from negbin.fitting.problem import Moments, Problem, in_bases
 from negbin.many.panel import usable
 from negbin.many.survey import ALONE, COMPLETE, Pattern, Survey
 from negbin.matrix import Floats, Indices, Mask
@@ -50,7 +48,7 @@ class Batch:
         block = panel.block(members)
         if kinds[0] == ALONE:
             rows = MemoryBlocks((block.where(usable(block)[0]),))
-            return cls(Problem.of(panel.family, rows, panel.stop), {})
+            return cls(Problem.from_blocks(panel.family, rows, panel.stop), {})
         block, size = in_bases(shared.bases, block), shared.layout.size - 1
         patterns = {int(at): survey.patterns[kinds[at]] for at in np.flatnonzero(kinds >= 0)}
         pins = np.zeros((len(members), size, size)) if patterns else None
@@ -66,13 +64,13 @@ class Batch:
         rows, matrix = MemoryBlocks((block,)), block.matrices[MEAN]
         gram = matrix.gram(block.row_weights)
         grams = {MEAN: gram if pins is None else gram + pins}
-        census = Census.of(rows, panel.family.link)
+        moments = Moments.from_blocks(rows, panel.family.link)
         return cls(
-            replace(shared, rows=rows, pilot=rows, census=census, grams=grams), patterns, pins
+            replace(shared, rows=rows, pilot=rows, moments=moments, grams=grams), patterns, pins
         )
 
     def __len__(self) -> int:
-        return len(self.problem.census.y)
+        return len(self.problem.moments.y)
 
     @cached_property
     def rows(self) -> Block:

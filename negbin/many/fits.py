@@ -9,9 +9,9 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting.bounded import bounded_maximum
 from negbin.fitting.irls import solve_uphill
-from negbin.fitting.search import global_maximum
+from negbin.fitting.safeguards.bounded import bounded_maximum
+from negbin.fitting.safeguards.peaks import global_maximum
 from negbin.fitting.solver import Solution
 from negbin.many.batch import Batch
 from negbin.matrix import Floats, Indices, Mask

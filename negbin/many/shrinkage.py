@@ -10,7 +10,7 @@ from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, nb2
 from negbin.fitting import Block, Stop
 from negbin.fitting.irls import solve_uphill
-from negbin.fitting.penalty import Penalised
+from negbin.fitting.likelihood import Penalised
 from negbin.fitting.solver import maximize
 from negbin.many.batch import Batch, collect
 from negbin.many.fits import Fits, Maxima
@@ -94,7 +94,7 @@ def _profiles(batch: Batch, grid: Floats) -> tuple[Floats, Floats]:
 
 
 def _residual_df(batch: Batch) -> Floats:
-    return np.maximum(batch.problem.census.weight - batch.fitted_rank, 0)
+    return np.maximum(batch.problem.moments.weight - batch.fitted_rank, 0)
 
 
 def _adjusted_rank(batch: Batch) -> Floats:
@@ -209,7 +209,7 @@ def _moment_guess(batch: Batch, mu: Floats, trend: Floats, prior_df: float) -> F
     block, theta = batch.rows, np.exp(trend)
     scale = 1 / (mu + theta[:, None])
     share, excess = mu * scale, (block.y - mu) * scale
-    expected = _residual_df(batch) / batch.problem.census.weight
+    expected = _residual_df(batch) / batch.problem.moments.weight
     slope = theta * block.total(excess * excess) - expected * block.total(share)
     factor = 1 + slope / (expected * block.total(share * share) + prior_df)
     return np.asarray(trend - np.log(np.fmin(np.fmax(factor, 1 / _LONGEST_GUESS), _LONGEST_GUESS)))

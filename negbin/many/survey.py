@@ -12,9 +12,9 @@ import numpy as np
 
 from negbin.families import MEAN
 from negbin.fitting import Block, MemoryBlocks
-from negbin.fitting.basis import is_well_conditioned
 from negbin.fitting.problem import Problem
-from negbin.fitting.separation import Separation, find_separation
+from negbin.fitting.safeguards.basis import is_well_conditioned
+from negbin.fitting.safeguards.separation import Separation, find_separation
 from negbin.many.panel import Panel, usable
 from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.parallel import single_threaded_blas
@@ -74,7 +74,7 @@ class Survey:
         """Read every response once."""
         with np.errstate(all="ignore"), single_threaded_blas():
             ones = Block(np.ones((1, panel.matrix.n_rows)), {MEAN: panel.matrix}, {}, panel.weights)
-            shared = Problem.of(panel.family, MemoryBlocks((ones,)), panel.stop)
+            shared = Problem.from_blocks(panel.family, MemoryBlocks((ones,)), panel.stop)
             working = shared.bases[MEAN].apply(panel.matrix)
             columns = Matrix(np.linalg.qr((working.dense * usable(ones)).T)[0].T)
             mean_count, largest = np.zeros((2, len(panel)))

@@ -16,9 +16,8 @@ from negbin.conventions import STANDARD, Convention
 from negbin.errors import DataError, NegbinError, warn
 from negbin.families import DISPERSION, MEAN, Family, resolve_family
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop
-from negbin.fitting.blocks import add
-from negbin.fitting.device import is_foreign
 from negbin.fitting.likelihood import Expansion
+from negbin.fitting.rows import add
 from negbin.formula import (
     Factor,
     Formula,
@@ -89,14 +88,6 @@ class Model:
     row_attributes: ClassVar = ("rows", "blocks")
     """What is left behind when a fit is sent to Dask's workers."""
 
-    def __new__(cls, endog: Any = None, exog: Any = None, **options: Any) -> Self:
-        """Choose the model that keeps PyTorch and JAX arrays on their device."""
-        if cls is Model and is_foreign(exog):
-            from negbin.model.on_device import DeviceModel  # It builds on this class.
-
-            return cast(Self, object.__new__(DeviceModel))
-        return object.__new__(cls)
-
     def __init__(self, endog: Any, exog: Any, **options: Unpack[ArrayOptions]) -> None:
         check_keywords(options, ArrayOptions)
         if endog is None:
@@ -165,7 +156,7 @@ class Model:
         codes = self.grouping.codes(frame)
         assert frame.y is not None
         self.rows = to_block(frame.y, designs, codes, frame.weights, frame.freq_weights)
-        self.blocks: Blocks = MemoryBlocks.of(self.rows)
+        self.blocks: Blocks = MemoryBlocks.from_rows(self.rows)
 
     @property
     def formula(self) -> Formula | None:
@@ -270,7 +261,7 @@ class Model:
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         """Return the rows with the integer codes of each grouping among their extras."""
         codes = {key: self.factor(source, key).codes for key, source in groupings.items()}
-        return MemoryBlocks.of(replace(self.rows, extras={**self.rows.extras, **codes}))
+        return MemoryBlocks.from_rows(replace(self.rows, extras={**self.rows.extras, **codes}))
 
     def factor(self, source: object, name: str) -> Factor:
         """Return a grouping of the fitted rows, which the frame may have read already."""
@@ -318,7 +309,7 @@ class Model:
         designs = {name: design for name, (design, _) in encoded.items()}
         block = to_block(np.zeros(table.n_rows), designs, codes)
         missing = reduce(np.logical_or, gaps) if gaps else None
-        return NewRows(MemoryBlocks.of(block), table.index, missing)
+        return NewRows(MemoryBlocks.from_rows(block), table.index, missing)
 
     def by_row(self, values: Callable[[Block], Floats]) -> pd.Series[float]:
         """Compute a value for each fitted row, on the data's index."""

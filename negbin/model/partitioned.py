@@ -14,7 +14,7 @@ from negbin.conventions import Convention
 from negbin.errors import DataError
 from negbin.families import Family
 from negbin.fitting import Block, Blocks, MemoryBlocks
-from negbin.fitting.blocks import add
+from negbin.fitting.rows import add
 from negbin.formula import Frame, as_table
 from negbin.matrix import Floats, Mask
 from negbin.model.model import Model
@@ -180,7 +180,7 @@ class PartitionedModel(Model):
         for rows, part in self._parts(partition):
             factors = {k: part.frame.grouping(within(s, rows), k) for k, s in groupings.items()}
             codes = {key: shared_codes(factor) for key, factor in factors.items()}
-            yield from MemoryBlocks.of(
+            yield from MemoryBlocks.from_rows(
                 replace(part.rows, extras={**part.rows.extras, **codes})
             ).parts
 

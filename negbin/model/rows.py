@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from negbin.fitting import Block, Blocks
-from negbin.fitting.block import FREQUENCY
+from negbin.fitting.rows import FREQUENCY
 from negbin.formula import Design
 from negbin.matrix import Floats, Indices, Mask
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from negbin.errors import NegbinError, whole_number
 from negbin.families import DISPERSION
+from negbin.families.arrays import from_tensor
 from negbin.fitting import Stop
 from negbin.matrix import Floats
 
@@ -27,7 +28,7 @@ def read_start(
     """Split starting coefficients among the predictors. Alpha may follow them."""
     if isinstance(start, pd.Series) and set(start.index) == set(names):
         start = start[list(names)]
-    values = np.asarray(pd.to_numeric(np.ravel(start), errors="coerce"), dtype=float)
+    values = np.asarray(pd.to_numeric(np.ravel(from_tensor(start)), errors="coerce"), dtype=float)
     if len(values) not in (len(names), len(names) + takes_alpha) or not np.isfinite(values).all():
         raise NegbinError(
             f"start must be a finite number for each of the {len(names)} coefficients"

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from negbin.fitting import Block, MemoryBlocks
-from negbin.fitting.blocks import add
+from negbin.fitting.rows import add
 from negbin.partitioned.reduction import Reduction
 from negbin.partitioned.settling import needs_memory
 from negbin.partitioned.shipping import StaysHome
@@ -96,4 +96,4 @@ def _changed(
 
 
 def _regrouped(result: list[list[Block]]) -> Sequence[Block]:
-    return MemoryBlocks.of(Block.joined(*result)).parts
+    return MemoryBlocks.from_rows(Block.joined(*result)).parts

@@ -11,7 +11,7 @@ import numpy as np
 
 from negbin.families import MEAN, Predictors
 from negbin.fitting import Block, Estimate
-from negbin.fitting.plateau import NEGLIGIBLE
+from negbin.fitting.safeguards.plateau import NEGLIGIBLE
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import row_products

@@ -3,7 +3,7 @@
 import numpy as np
 
 from negbin.fitting import Block, Estimate
-from negbin.fitting.plateau import NEGLIGIBLE
+from negbin.fitting.safeguards.plateau import NEGLIGIBLE
 from negbin.matrix import Floats, Mask, Matrix
 
 # x'd counts as zero below this share of the terms that were summed to give it, as in emmeans.

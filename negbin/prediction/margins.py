@@ -104,7 +104,7 @@ class Margins:
 
         def total(name: str, column: Column, factor: Floats | float) -> tuple[Linearised, int]:
             block = self._encoded(frame, rows, table.assign({name: column}), shares * factor)
-            *sums, doubtful = MemoryBlocks.of(block).reduce(self._of_block)
+            *sums, doubtful = MemoryBlocks.from_rows(block).reduce(self._of_block)
             return Linearised(*sums), doubtful
 
         return self._effects(total, table.column, len(first), shares.sum())

@@ -10,8 +10,8 @@ import numpy as np
 from negbin.errors import BoundaryWarning, ConvergenceWarning, NegbinWarning, SeparationWarning
 from negbin.families import DISPERSION, MEAN, ZERO, Family
 from negbin.fitting import Block, Estimate
-from negbin.fitting.plateau import FAR
 from negbin.fitting.problem import is_informative
+from negbin.fitting.safeguards.plateau import FAR
 from negbin.matrix import Floats, Mask
 from negbin.results.fitted import Fitted
 

@@ -11,17 +11,17 @@ import numpy as np
 from hard import kinds
 from hard.study import fit
 
-from negbin.fitting import search
+from negbin.fitting.safeguards import peaks
 
 
 def loglik_if(always, draw):
     """The log-likelihood reached if every fit is scanned, or if no converged one is."""
-    with patch.object(search, "may_have_second_peak", return_value=np.array([always])):
+    with patch.object(peaks, "may_have_second_peak", return_value=np.array([always])):
         return fit(draw).llf
 
 
 def outcome(draw):
-    with patch.object(search, "scan", wraps=search.scan) as scan:
+    with patch.object(peaks, "scan", wraps=peaks.scan) as scan:
         found = fit(draw).llf
     best = loglik_if(True, draw)
     lowest = best - 1e-6 - 1e-9 * abs(best)

@@ -13,7 +13,7 @@ from hard.study import fit
 from scipy.stats import nbinom
 
 import negbin as nb
-from negbin.fitting import bounded
+from negbin.fitting.safeguards import bounded
 
 pytestmark = pytest.mark.filterwarnings("ignore::negbin.BoundaryWarning")
 # One climb ends at a lower peak on these: on the edge, or for 264, 315, 359 and 1471 off it.

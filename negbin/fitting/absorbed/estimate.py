@@ -15,14 +15,13 @@ from negbin.families import MEAN, Family
 from negbin.fitting.absorbed.effects import Effects
 from negbin.fitting.absorbed.likelihood import ProfileLikelihood, ProfilePoint
 from negbin.fitting.absorbed.screening import ScreenedPanel
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks, MemoryBlocks
 from negbin.fitting.estimate import Estimate
 from negbin.fitting.likelihood import RowLikelihood
-from negbin.fitting.plateau import find_plateau
 from negbin.fitting.problem import Problem, in_bases, informative_rows
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks
+from negbin.fitting.safeguards.peaks import global_maximum, may_have_second_peak
+from negbin.fitting.safeguards.plateau import find_plateau
 from negbin.fitting.scores import RowWeights
-from negbin.fitting.search import global_maximum, may_have_second_peak
 from negbin.fitting.solver import Iterate, Stop
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import single_threaded_blas
@@ -46,14 +45,16 @@ def estimate_absorbed(
     with np.errstate(all="ignore"), single_threaded_blas():
         screened = ScreenedPanel.of(informative_rows(data.collect("absorb=")), sizes)
         span, guess = screened.within.span, _first_effects(screened)
-        problem = Problem.of(family, MemoryBlocks.of(_within_rows(screened, guess)), stop)
+        problem = Problem.from_blocks(
+            family, MemoryBlocks.from_rows(_within_rows(screened, guess)), stop
+        )
         likelihood = ProfileLikelihood(family, problem.rows, problem.layout, span, problem.stop)
 
         def suspects(problem: Problem, params: Floats) -> Mask:
-            if likelihood.last is None or problem.census.n_rows - span.rank < _FEW_SPARE_ROWS:
+            if likelihood.last is None or problem.moments.n_rows - span.rank < _FEW_SPARE_ROWS:
                 return np.ones(1, dtype=bool)
             rows = _within_rows(screened, guess + likelihood.last.effects)
-            blocks = MemoryBlocks.of(rows).apply(partial(in_bases, problem.bases))
+            blocks = MemoryBlocks.from_rows(rows).apply(partial(in_bases, problem.bases))
             return may_have_second_peak(replace(problem, rows=blocks), params)
 
         objective = replace(problem.objective(), likelihood=likelihood)
@@ -62,7 +63,7 @@ def estimate_absorbed(
         effects = _fitted_effects(screened, problem, profile, guess)
         separations = {MEAN: screened.separation} if screened.separation else {}
         bases = {**problem.bases, MEAN: replace(problem.bases[MEAN], null=screened.within.null)}
-        rows = MemoryBlocks.of(screened.rows).apply(effects.working)
+        rows = MemoryBlocks.from_rows(screened.rows).apply(effects.working)
         problem = replace(problem, rows=rows, bases=bases, separations=separations)
         converged, information = best.converged[0] and is_reached, profile.expansion.information[0]
         is_regular = problem.is_concave or not converged
@@ -216,5 +217,7 @@ class AbsorbedEstimate(Estimate):
         loadings = np.zeros_like(self.effects.loadings)
         loadings[:, part] = self.effects.loadings[:, part] + normal.solve(sides)
         effects = replace(self.effects, loadings=loadings, normal=normal)
-        problem = replace(self.problem, rows=MemoryBlocks.of(screened.rows).apply(effects.working))
+        problem = replace(
+            self.problem, rows=MemoryBlocks.from_rows(screened.rows).apply(effects.working)
+        )
         return replace(self, problem=problem, information=information, effects=effects)

@@ -16,12 +16,10 @@ from numpy.linalg import LinAlgError
 from negbin.families import MEAN, Derivatives, Family
 from negbin.fitting.absorbed.normal import EXACT, Normal
 from negbin.fitting.absorbed.span import Span
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks
 from negbin.fitting.groups import codes_of
 from negbin.fitting.irls import solve_uphill
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import Expansion, accumulate, accumulate_counts
+from negbin.fitting.likelihood import Expansion, Layout, accumulate, accumulate_counts
+from negbin.fitting.rows import Block, Blocks
 from negbin.fitting.solver import Objective, Proposal, Stop, maximize
 from negbin.matrix import Floats, Indices
 

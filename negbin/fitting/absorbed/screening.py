@@ -17,10 +17,10 @@ from negbin.families import MEAN
 from negbin.fitting.absorbed.factors import Factors
 from negbin.fitting.absorbed.normal import EXACT, Equations
 from negbin.fitting.absorbed.span import Span
-from negbin.fitting.basis import independent_columns
-from negbin.fitting.block import Block
 from negbin.fitting.groups import codes_of
-from negbin.fitting.separation import Separation
+from negbin.fitting.rows import Block
+from negbin.fitting.safeguards.basis import independent_columns
+from negbin.fitting.safeguards.separation import Separation
 from negbin.matrix import Floats, Mask
 from negbin.parallel import cached_property
 

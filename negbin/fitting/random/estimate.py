@@ -9,18 +9,17 @@ from typing import ClassVar
 import numpy as np
 
 from negbin.families import MEAN, Family
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks
 from negbin.fitting.estimate import Estimate, estimate
 from negbin.fitting.groups import NEW, codes_of
-from negbin.fitting.layout import Layout
-from negbin.fitting.plateau import find_plateau
+from negbin.fitting.likelihood import Layout
 from negbin.fitting.problem import Problem
 from negbin.fitting.random.intercepts import Intercepts
 from negbin.fitting.random.likelihood import MarginalLikelihood
 from negbin.fitting.random.runs import RANDOM_SD, Run, runs_of
+from negbin.fitting.rows import Block, Blocks
+from negbin.fitting.safeguards.peaks import global_maximum, may_have_second_peak, no_suspects
+from negbin.fitting.safeguards.plateau import find_plateau
 from negbin.fitting.scores import RowWeights
-from negbin.fitting.search import global_maximum, may_have_second_peak, no_suspects
 from negbin.fitting.solver import Iterate, Solution, Stop
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property, single_threaded_blas

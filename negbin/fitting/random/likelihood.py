@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from negbin.families import MEAN, Family
-from negbin.fitting.blocks import Blocks, MemoryBlocks, add
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import Expansion
+from negbin.fitting.likelihood import Expansion, Layout
 from negbin.fitting.random.modes import Integrand
 from negbin.fitting.random.quadrature import Groups, integrate
 from negbin.fitting.random.runs import RANDOM_SD, Run
+from negbin.fitting.rows import Blocks, MemoryBlocks, add
 from negbin.matrix import Floats, Indices
 from negbin.parallel import fold
 

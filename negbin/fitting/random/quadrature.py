@@ -16,8 +16,7 @@ import numpy as np
 from scipy.special import roots_hermitenorm
 
 from negbin.families import MEAN, Derivatives
-from negbin.fitting.layout import Layout
-from negbin.fitting.likelihood import Expansion, accumulate, accumulate_counts
+from negbin.fitting.likelihood import Expansion, Layout, accumulate, accumulate_counts
 from negbin.fitting.random.modes import Integrand
 from negbin.fitting.random.runs import RANDOM_SD
 from negbin.matrix import Floats

@@ -9,9 +9,9 @@ from itertools import pairwise
 import numpy as np
 from scipy.sparse import csr_array
 
-from negbin.fitting.block import Block
 from negbin.fitting.groups import codes_of
-from negbin.fitting.layout import Layout
+from negbin.fitting.likelihood import Layout
+from negbin.fitting.rows import Block
 from negbin.matrix import Floats, Indices
 from negbin.parallel import cached_property
 

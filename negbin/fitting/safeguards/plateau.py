@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import eigh
 
-from negbin.fitting.block import Block
-from negbin.fitting.cone import forced_limit
 from negbin.fitting.problem import Problem
+from negbin.fitting.rows import Block
+from negbin.fitting.safeguards.separation import forced_limit
 from negbin.matrix import Floats, Matrix
 
 FAR = 8.0

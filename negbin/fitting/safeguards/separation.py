@@ -13,10 +13,8 @@ import numpy as np
 
 from negbin.errors import NegbinError
 from negbin.families import MEAN
-from negbin.fitting.basis import Basis, find_basis
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks
-from negbin.fitting.cone import forced_limit
+from negbin.fitting.rows import Block, Blocks
+from negbin.fitting.safeguards.basis import Basis, find_basis
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 
@@ -56,7 +54,7 @@ class Separation:
         distinct, inverse = np.unique(components[touched], axis=0, return_inverse=True)
         limits: Floats = np.zeros_like(touched, float)
         of_distinct = [self._limit(row) for row in np.asarray(distinct)]
-        limits[touched] = np.array(of_distinct, like=touched)[inverse.ravel()]
+        limits[touched] = np.array(of_distinct)[inverse.ravel()]
         return limits
 
     @cached_property
@@ -135,3 +133,16 @@ def _escape_direction(rows: Floats) -> Floats | None:
             break
         escape, stuck = escape + program.x, stuck & ~freed
     return None if stuck.all() else escape
+
+
+def forced_limit(rising: Floats, function: Floats, slack: float) -> float:
+    """Return the infinity that `function` must reach while all of `rising` rise; NaN if neither.
+
+    By Farkas's lemma, it must rise only if it is a positive sum of them, to within `slack`.
+    """
+    from scipy.optimize import nnls
+
+    for sign in (1, -1) if len(rising) else ():
+        if nnls(rising.T, sign * function)[1] < slack:
+            return sign * np.inf
+    return np.nan

@@ -18,13 +18,12 @@ from scipy.linalg import block_diag, null_space
 
 from negbin.errors import DataError
 from negbin.families import MEAN
-from negbin.fitting.basis import triangular_factor
-from negbin.fitting.block import Block
 from negbin.fitting.irls import Irls
 from negbin.fitting.problem import Problem
-from negbin.fitting.search import global_maximum
+from negbin.fitting.rows import Block
+from negbin.fitting.safeguards.basis import triangular_factor
+from negbin.fitting.safeguards.peaks import global_maximum, is_well_determined, other_starts
 from negbin.fitting.solver import Iterate, Solution, maximize
-from negbin.fitting.starts import is_well_determined, other_starts
 from negbin.matrix import Floats, Mask
 
 # A climb that takes longer than this is creeping along the edge.
@@ -95,7 +94,7 @@ def _may_have_higher_peak(problem: Problem, peak: _Peak) -> bool:
     """Tell whether the rows are few, and those off the edge leave some predictor loose."""
     if problem.stop.n_rows > _MOST_ROWS_SEARCHED or problem.stop.maxiter <= _INTERIOR_STEPS:
         return False
-    link, best, rate = problem.family.link, peak[1], float(problem.census.rate[0])
+    link, best, rate = problem.family.link, peak[1], float(problem.moments.rate[0])
     per_log_mean = np.ones(problem.layout.size)
     per_log_mean[problem.layout.slices[MEAN]] = rate / link.slope(link(rate))
     relative = best._replace(information=best.information * np.outer(per_log_mean, per_log_mean))
@@ -127,7 +126,7 @@ def _starts_around_edge(problem: Problem) -> Floats:
     whitener = np.linalg.inv(np.linalg.cholesky(problem.metric[part, part]))
     moves = np.zeros_like(starts)
     moves[:, part] = np.random.default_rng(1).normal(size=(_STARTS, len(whitener))) @ whitener
-    moves *= problem.family.link(float(problem.census.rate[0]))
+    moves *= problem.family.link(float(problem.moments.rate[0]))
 
     def greatest_fall(block: Block) -> Floats:
         before, after = (
@@ -172,7 +171,7 @@ def _follow_barrier(problem: Problem, params: Floats, first_stage: int = 0) -> S
 
 
 def _scale(problem: Problem) -> float:
-    return min(1.0, float(problem.census.rate[0]))
+    return min(1.0, float(problem.moments.rate[0]))
 
 
 def _barred(problem: Problem, barrier: float) -> Irls:
@@ -229,7 +228,7 @@ def _held_on_edge(
     best = global_maximum(inner, replace(inner.objective(), subspace=subspace), start)
     if not best.converged[0]:
         return None
-    rounding = 1e-12 * problem.family.link(float(problem.census.largest[0]))
+    rounding = 1e-12 * problem.family.link(float(problem.moments.largest[0]))
     best = best._replace(iterations=best.iterations + near.iterations)
     return inner, best, Edge(n_rows, subspace, rounding)
 
@@ -243,7 +242,7 @@ def _feasible(problem: Problem, start: Floats) -> Floats:
 
     if is_feasible(start):
         return start
-    level = problem.family.link(float(problem.census.rate[0]))
+    level = problem.family.link(float(problem.moments.rate[0]))
     inside = start.copy()
     for find in (_flat_coefficients, _deepest_coefficients):
         inside[0, problem.layout.slices[MEAN]] = find(problem, level)

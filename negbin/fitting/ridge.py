@@ -1,8 +1,9 @@
-"""Ridge fits of designs that have too many columns to form X'WX."""
+"""The fit under a ridge penalty, which needs no basis, has no separation, and may be very wide."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -10,13 +11,14 @@ from scipy.linalg.lapack import dpotrf
 from scipy.sparse.linalg import LinearOperator, cg
 
 from negbin.families import DISPERSION, MEAN, Family
-from negbin.fitting.block import Block
 from negbin.fitting.irls import Irls
-from negbin.fitting.likelihood import Expansion, RowLikelihood
-from negbin.fitting.penalty import Ridge
-from negbin.fitting.problem import Problem
-from negbin.fitting.solver import Proposal
+from negbin.fitting.likelihood import Expansion, Layout, Penalised, Ridge, RowLikelihood
+from negbin.fitting.problem import Problem, informative_rows
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks
+from negbin.fitting.safeguards.peaks import global_maximum, no_suspects
+from negbin.fitting.solver import Proposal, Solution, Stop, maximize
 from negbin.matrix import Floats, Matrix
+from negbin.parallel import single_threaded_blas
 
 # Each Newton step is solved this closely; the next one mends the rest.
 _CG_TOLERANCE = 1e-2
@@ -40,7 +42,7 @@ class RowSpace:
     matrix: Matrix
 
     @classmethod
-    def of(cls, matrix: Matrix, n_free: int) -> RowSpace | None:
+    def from_matrix(cls, matrix: Matrix, n_free: int) -> RowSpace | None:
         """Return it where it saves work and keeps the digits. The first columns have no penalty."""
         most_rows = min(_MOST_ROWS, matrix.n_columns / _COLUMNS_A_ROW)
         if matrix.sparse is not None or matrix.n_rows > most_rows:
@@ -73,14 +75,14 @@ class MatrixFree(Irls):
     ridge: Ridge = field(kw_only=True)
 
     @classmethod
-    def of(cls, problem: Problem, rows: Block, ridge: Ridge) -> MatrixFree:
+    def from_problem(cls, problem: Problem, rows: Block, ridge: Ridge) -> MatrixFree:
         """Return the objective on one block of rows."""
         matrix, family = rows.matrices[MEAN], problem.family
         sparse = None if matrix.sparse is None else matrix.sparse.power(2)
         return cls(
             RowLikelihood(family, problem.rows, problem.layout),
             np.empty(0),
-            problem.census.typical_count,
+            problem.moments.typical_count,
             problem.theta_ceiling,
             hold_theta=DISPERSION in family.fixed,
             family=family,
@@ -132,3 +134,85 @@ class MatrixFree(Irls):
     def _length(self, step: Floats) -> Floats:
         moves = self.rows.matrices[MEAN].predict(step[:, self._own])
         return np.asarray(np.sqrt(np.mean(moves * moves, axis=1)))
+
+
+# Past this many columns, forming X'WX costs more than conjugate gradients do.
+_WIDE = 200
+# Up to this many columns a scan of theta's profile is cheap.
+_SCANNED = 50
+_PILOT_TOL = 1e-2
+
+
+class RidgeFit(NamedTuple):
+    """Where the solver stopped. `constants` holds log(theta), if the family has it."""
+
+    coefficients: Floats
+    constants: Floats
+    iterations: int
+    converged: bool
+
+
+def ridge_maximum(
+    family: Family, rows: Block, stop: Stop, alpha: float, *, intercept: bool
+) -> RidgeFit:
+    """Maximise the mean log-likelihood less alpha / 2 times the sum of squared coefficients.
+
+    With `intercept`, the first column is constant and has no penalty. Nor has log(theta).
+    """
+    rows = informative_rows(rows)
+    with np.errstate(all="ignore"):
+        if space := RowSpace.from_matrix(rows.matrices[MEAN], n_free=intercept):
+            rows = replace(rows, matrices={MEAN: space.matrix})
+        with single_threaded_blas():
+            best = _maximum(family, rows, stop, alpha, intercept)
+        working, constants = np.split(best.params[0], [rows.matrices[MEAN].n_columns])
+        coefficients = space.coefficients(working) if space else working
+    return RidgeFit(coefficients, constants, int(best.iterations[0]), bool(best.converged[0]))
+
+
+def _maximum(family: Family, rows: Block, stop: Stop, alpha: float, intercept: bool) -> Solution:
+    width = rows.matrices[MEAN].n_columns
+    layout = Layout.from_widths(family, {MEAN: width})
+    # The model of a constant alone has the same moments, and gives the start.
+    constant = replace(rows, matrices={MEAN: Matrix(np.ones((1, rows.n_rows)))})
+    null = Problem.from_blocks(family, MemoryBlocks.from_rows(constant), stop)
+    strength, start = np.zeros(layout.size), np.zeros((1, layout.size))
+    strength[intercept:width] = alpha
+    start[0, :intercept] = np.log(null.moments.rate)
+    start[0, width:] = family.fixed.get(DISPERSION, np.log(null.moments.first_theta))
+    if width > _WIDE:
+        problem = replace(null, rows=MemoryBlocks((rows,)), layout=layout)
+        ridge = Ridge(strength * null.moments.weight)
+        return _better_end(problem, MatrixFree.from_problem(problem, rows, ridge), start)
+    blocks = MemoryBlocks.from_rows(rows)
+    pilot = blocks if null.pilot is null.rows else blocks.sample(null.pilot.n_rows)
+    grams = {MEAN: pilot.reduce(lambda b: b.matrices[MEAN].gram(b.row_weights))}
+    problem = replace(null, rows=blocks, layout=layout, pilot=pilot, grams=grams)
+    if pilot is not blocks:
+        rough = replace(null.stop, tol=_PILOT_TOL, n_rows=pilot.n_rows)
+        first = maximize(_penalised(problem, pilot, strength), start, rough)
+        start = first.params if first.converged[0] else start
+    search = global_maximum if width <= _SCANNED else _better_end
+    return search(problem, _penalised(problem, blocks, strength), start)
+
+
+def _penalised(problem: Problem, rows: Blocks, strength: Floats) -> Irls:
+    plain = problem.objective(rows)
+    ridge = Ridge(strength * problem.stop.row_weight * rows.n_rows)
+    return replace(plain, likelihood=Penalised(plain.likelihood, ridge))
+
+
+def _better_end(problem: Problem, objective: Irls, start: Floats) -> Solution:
+    """Climb from the overdispersed end of theta's range, and from the other if that is higher.
+
+    Many columns can explain the spread of the counts in place of theta, which gives a second peak.
+    """
+    best = global_maximum(problem, objective, start, suspects=no_suspects)
+    if not objective.moves_theta or np.isinf(best.params[0, -1]):
+        return best
+    limit = best.params.copy()
+    limit[:, -1] = np.log(objective.theta_ceiling)
+    poisson = maximize(replace(objective, hold_theta=True), limit, problem.stop, rival=best.loglik)
+    if poisson.loglik[0] > best.loglik[0]:
+        return global_maximum(problem, objective, poisson.params, suspects=no_suspects)
+    return best

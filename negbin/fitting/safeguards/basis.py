@@ -10,8 +10,7 @@ from scipy.linalg import solve_triangular
 from scipy.linalg.blas import dtrsv
 
 from negbin.errors import DataError
-from negbin.fitting.block import Block
-from negbin.fitting.blocks import Blocks
+from negbin.fitting.rows import Block, Blocks
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 
