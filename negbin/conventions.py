@@ -1,10 +1,8 @@
 """The two sets of conventions under which the one engine reports."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from negbin.formula import PYTHON_STYLE, R_STYLE, Style
-from negbin.report import FitReport, Summary, r_summary, standard_summary
 
 
 @dataclass(frozen=True)
@@ -21,18 +19,18 @@ class Convention:
         Whether tests and profile intervals estimate theta afresh, unless told otherwise.
     bic_counts_weightless
         Whether BIC counts the rows of weight zero, which `nobs` does not.
-    layout
-        How a summary is laid out.
+    prints_as_r
+        Whether a summary is laid out as R's is.
     """
 
     style: Style
     information: str
     refit_theta: bool
     bic_counts_weightless: bool
-    layout: Callable[[FitReport], Summary]
+    prints_as_r: bool
 
 
 STANDARD = Convention(
-    PYTHON_STYLE, "observed", refit_theta=True, bic_counts_weightless=False, layout=standard_summary
+    PYTHON_STYLE, "observed", refit_theta=True, bic_counts_weightless=False, prints_as_r=False
 )
-R = Convention(R_STYLE, "expected", refit_theta=False, bic_counts_weightless=True, layout=r_summary)
+R = Convention(R_STYLE, "expected", refit_theta=False, bic_counts_weightless=True, prints_as_r=True)

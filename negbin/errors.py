@@ -11,6 +11,9 @@ from typing import TypeVar, cast
 
 _Option = TypeVar("_Option")
 
+MOST_LISTED = 10
+"""A message lists so many rows, so no more labels are fetched from rows kept elsewhere."""
+
 
 class NegbinError(ValueError):
     """The base of every error that negbin raises."""

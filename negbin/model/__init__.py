@@ -2,4 +2,6 @@
 
 from negbin.model.model import Model
 
-__all__ = ["Model"]
+Regression = Model
+
+__all__ = ["Model", "Regression"]

@@ -26,7 +26,7 @@ from negbin.formula import (
     read_grouping,
 )
 from negbin.matrix import Floats, Indices, Mask
-from negbin.results.covariance_options import cluster_groupings
+from negbin.model.options import cluster_groupings
 
 if TYPE_CHECKING:
     from negbin.model.model import Model

@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from negbin.conventions import STANDARD, Convention
-from negbin.errors import DataError, NegbinError, warn
+from negbin.errors import DataError, NegbinError
 from negbin.families import DISPERSION, MEAN, Family, resolve_family
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop
 from negbin.fitting.likelihood import Expansion
@@ -30,7 +30,6 @@ from negbin.formula import (
 from negbin.formula.columns import is_dask
 from negbin.formula.learn import distinct_names
 from negbin.inference.alpha_scale import expand_in_alpha
-from negbin.inference.covariance import CovarianceChoice
 from negbin.matrix import Floats, Mask
 from negbin.model.grouping import Grouping
 from negbin.model.options import (
@@ -47,9 +46,6 @@ from negbin.model.rows import NewRows, to_block
 from negbin.model.solver_options import read_start, read_stop
 from negbin.parallel import cached_property
 from negbin.progress import counting_passes
-from negbin.results import Results
-from negbin.results.covariance_options import choose_covariance
-from negbin.results.group_remarks import all_notices
 
 _Result = TypeVar("_Result")
 
@@ -217,8 +213,12 @@ class Model:
             )
         return expand_in_alpha(self.family, self.blocks, params)
 
-    def fit(self, **options: Unpack[FitOptions]) -> Results:
+    def fit(self, **options: Unpack[FitOptions]) -> Any:
         """Fit the model, with the keywords of `negbin.fit` for the solver and the covariance."""
+        from negbin.inference.covariance_options import choose_covariance
+        from negbin.inference.fitted import Fitted
+        from negbin.results import reported
+
         check_keywords(options, FitOptions)
         choice = choose_covariance(self, options)
         stop = read_stop(options.get("maxiter", Stop.maxiter), options.get("tol", Stop.tol))
@@ -226,19 +226,12 @@ class Model:
         if start is not None:
             takes_alpha = self.family.estimates_theta and DISPERSION not in self.specs
             start = read_start(start, self.exog_names, self.slices, takes_alpha=takes_alpha)
-        return self.results(self.estimate(stop, start), choice)
+        return reported(Fitted(self, self.estimate(stop, start), choice))
 
     def estimate(self, stop: Stop, start: Mapping[str, Floats] | None = None) -> Estimate:
         """Find the maximum, without labels or warnings."""
         with counting_passes("fitting"):
             return self.grouping.estimate(self, stop, start)
-
-    def results(self, found: Estimate, choice: CovarianceChoice) -> Results:
-        """Label an estimate of this model, and warn of anything that is unusual in it."""
-        results = Results(self, found, choice)
-        for notice in all_notices(results):
-            warn(*notice)
-        return results
 
     def updated(self, change: str, scope: Mapping[str, Any], *, same_rows: bool = False) -> Self:
         """Return the model whose formula is changed as by ``". ~ . - x"``."""

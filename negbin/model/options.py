@@ -9,7 +9,52 @@ import pandas as pd
 
 from negbin.errors import NegbinError
 from negbin.families import Family
-from negbin.results.covariance_options import CovarianceOptions
+from negbin.inference.clusters import CLUSTER_KEYS
+from negbin.inference.seeds import Seed
+
+# A longer list of distinct texts is a label for each row, not the names of columns.
+_MOST_NAMES = 4
+
+
+class CovarianceOptions(TypedDict, total=False):
+    """The keywords that choose a covariance; `negbin.fit` describes each."""
+
+    information: str | None
+    cov_type: str | None
+    cluster: Any
+    replicates: int | None
+    seed: Seed
+
+
+def cluster_groupings(cluster: Any) -> dict[str, object]:
+    """Return the one or two groupings that `cluster=` names, for the frame to read."""
+    if cluster is None:
+        return {}
+    sources = _sources(cluster)
+    if not 1 <= len(sources) <= len(CLUSTER_KEYS):
+        raise NegbinError(
+            f"cluster= takes one grouping or two, not {len(sources)}; for their intersection, "
+            "write 'firm:year'"
+        )
+    return dict(zip(CLUSTER_KEYS, sources, strict=False))
+
+
+def _sources(cluster: Any) -> list[Any]:
+    if isinstance(cluster, str):
+        return (
+            [name.strip() for name in cluster.removeprefix("~").split("+")]
+            if "+" in cluster or "~" in cluster
+            else [cluster]
+        )
+    if isinstance(cluster, pd.DataFrame):
+        return [column for _, column in cluster.items()]
+    if isinstance(cluster, np.ndarray) and cluster.ndim == 2:
+        return list(cluster.T)
+    if isinstance(cluster, list | tuple) and len(cluster) <= _MOST_NAMES:
+        names = [item for item in cluster if isinstance(item, str)]
+        if all(hasattr(item, "__len__") for item in cluster) and len(set(names)) == len(names):
+            return list(cluster)
+    return [cluster]
 
 
 class FamilyOptions(TypedDict, total=False):

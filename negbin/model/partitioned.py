@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import pandas as pd
 
 from negbin.conventions import Convention
-from negbin.errors import DataError
+from negbin.errors import MOST_LISTED, DataError
 from negbin.families import Family
 from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.fitting.rows import add
@@ -25,7 +25,6 @@ from negbin.partitioned.clusters import shared_codes
 from negbin.partitioned.partitions import Carried, within
 from negbin.partitioned.settling import needs_memory, pieces
 from negbin.progress import counting_passes
-from negbin.results.notices import MOST_LISTED
 
 _Result = TypeVar("_Result")
 

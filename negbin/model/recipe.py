@@ -11,9 +11,8 @@ from negbin.families import DISPERSION, Family
 from negbin.formula import Formula, Frame, Style, Table, build_frame, parse
 from negbin.formula.cautions import holding_cautions
 from negbin.model.grouping import Grouping, grouping_of, read_absorb
-from negbin.model.options import RowOptions, copied, only
+from negbin.model.options import RowOptions, cluster_groupings, copied, only
 from negbin.parallel import cached_property
-from negbin.results.covariance_options import cluster_groupings
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from negbin.errors import BoundaryWarning, ConvergenceWarning, NegbinWarning, SeparationWarning
+from negbin.errors import (
+    MOST_LISTED,
+    BoundaryWarning,
+    ConvergenceWarning,
+    NegbinWarning,
+    SeparationWarning,
+)
 from negbin.families import DISPERSION, MEAN, ZERO, Family
 from negbin.fitting import Block, Estimate
 from negbin.fitting.problem import is_informative
 from negbin.fitting.safeguards.plateau import FAR
+from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Mask
-from negbin.results.fitted import Fitted
-
-MOST_LISTED = 10
-"""A message lists so many rows, so no more labels are fetched from rows kept elsewhere."""
 
 
 class Notice(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from negbin.inference.normal import Wald
+from negbin.inference.tabular import Tabular
 from negbin.matrix import Floats
-from negbin.results.tabular import Tabular
 
 
 @dataclass(frozen=True, eq=False, repr=False)

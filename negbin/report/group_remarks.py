@@ -14,11 +14,9 @@ from negbin.errors import (
 )
 from negbin.fitting.absorbed import AbsorbedEstimate
 from negbin.fitting.random import RandomEstimate
-from negbin.results.fitted import Fitted
-from negbin.results.notices import Notice, listed, notices
-
-# With more rows than this for each effect, theta's bias is under about 3%.
-_LONG_PANEL = 50
+from negbin.inference.fitted import Fitted
+from negbin.inference.group_effects import theta_bias
+from negbin.report.notices import Notice, listed, notices
 
 
 def all_notices(fit: Fitted) -> tuple[Notice, ...]:
@@ -68,17 +66,6 @@ def group_notes(fit: Fitted) -> Iterator[str]:
         yield from _absorbed_notes(fit, fit.estimate)
     if isinstance(fit.estimate, RandomEstimate):
         yield _random_note(fit, fit.estimate)
-
-
-def theta_bias(fit: Fitted) -> str | None:
-    """Say that theta is biased, if absorbed effects have few rows each."""
-    estimate = fit.estimate
-    if not (isinstance(estimate, AbsorbedEstimate) and estimate.family.estimates_theta):
-        return None
-    screened = estimate.effects.screened
-    length = screened.rows.frequencies.sum() / screened.within.span.rank
-    text = f"With {length:.1f} rows for each absorbed effect, theta is biased upward"
-    return text if length < _LONG_PANEL else None
 
 
 def _absorbed_notes(fit: Fitted, estimate: AbsorbedEstimate) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,7 @@ from negbin.errors import NegbinError, unknown_name
 from negbin.families import MEAN
 from negbin.formula import Formula, Term, parse
 from negbin.matrix import Mask
-
-if TYPE_CHECKING:
-    from negbin.model import Model
+from negbin.model import Regression
 
 
 class FittedTerm(NamedTuple):
@@ -33,12 +31,12 @@ class Move(NamedTuple):
     predictor: str
     term: Term
 
-    def label(self, model: Model) -> str:
+    def label(self, model: Regression) -> str:
         """Return the term's name in a table."""
         text = model.convention.style.spell(self.term.text, self.term.label)
         return model.prefix(self.predictor) + text
 
-    def change(self, model: Model) -> str:
+    def change(self, model: Regression) -> str:
         """Return the text with which ``update`` makes this move."""
         moved = f". {self.sign} {self.term.text}"
         parts = (moved if name == self.predictor else "." for name in model.family.formula_parts)
@@ -49,7 +47,7 @@ Scope = Mapping[str, Sequence[Term]]
 """Terms for each predictor that the formula describes."""
 
 
-def fitted_terms(model: Model) -> list[FittedTerm]:
+def fitted_terms(model: Regression) -> list[FittedTerm]:
     """Return every term but the intercepts, in the order of the coefficients."""
     return [
         FittedTerm(model.prefix(name) + term.label, name, term.variables, term.columns)
@@ -58,7 +56,7 @@ def fitted_terms(model: Model) -> list[FittedTerm]:
     ]
 
 
-def terms_to_drop(model: Model, scope: Any) -> list[FittedTerm]:
+def terms_to_drop(model: Regression, scope: Any) -> list[FittedTerm]:
     """Return the terms that labels or a formula name; by default, those in no interaction."""
     terms = fitted_terms(model)
     if scope is None:
@@ -83,7 +81,7 @@ def _is_margin(term: FittedTerm, other: FittedTerm) -> bool:
     return term.predictor == other.predictor and term.variables < other.variables
 
 
-def columns_without(model: Model, terms: Iterable[FittedTerm]) -> dict[str, Mask]:
+def columns_without(model: Regression, terms: Iterable[FittedTerm]) -> dict[str, Mask]:
     """Return which columns of each predictor are left when some terms go."""
     keep = {name: np.ones(len(spec.names), dtype=bool) for name, spec in model.specs.items()}
     for term in terms:
@@ -91,7 +89,7 @@ def columns_without(model: Model, terms: Iterable[FittedTerm]) -> dict[str, Mask
     return {name: mask for name, mask in keep.items() if not mask.all()}
 
 
-def recoding_removal(model: Model, term: FittedTerm) -> Move | None:
+def recoding_removal(model: Regression, term: FittedTerm) -> Move | None:
     """Return the move that drops a term, if the other terms may then need other columns.
 
     In ``0 + a + b``, say, the factor b gains a column once a is gone. That cannot happen in a
@@ -110,7 +108,7 @@ def recoding_removal(model: Model, term: FittedTerm) -> Move | None:
     return next((m for m in moves if (m.predictor, m.term.variables) == wanted), None)
 
 
-def read_scope(model: Model, scope: Any) -> Scope:
+def read_scope(model: Regression, scope: Any) -> Scope:
     """Read a formula, in which ``.`` is the model's own terms, or a list of terms."""
     if model.formula is None:
         raise NegbinError("this model was made from arrays; use a formula to change its terms")
@@ -137,7 +135,7 @@ def _beside_terms(formula: Formula) -> set[object]:
     return {*formula.groups, *(offset for part in formula.parts for offset in part.offsets)}
 
 
-def own_scope(model: Model) -> Scope:
+def own_scope(model: Regression) -> Scope:
     """Return the terms of the model's formula."""
     return read_scope(model, ".")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,7 @@ from scipy.special import fdtrc
 from negbin.diagnostics.influence import Deletion, RowInfluence, mean_rank
 from negbin.fitting import Block
 from negbin.matrix import Floats
-
-if TYPE_CHECKING:
-    from negbin.model.rows import NewRows
+from negbin.model.rows import NewRows
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,11 +13,11 @@ from negbin.errors import NegbinError, one_of
 from negbin.families import Link
 from negbin.inference.multiplicity import ADJUSTMENTS, adjusted_pvalues, critical_value
 from negbin.inference.normal import Wald, critical_z, errors_from
+from negbin.inference.tabular import Tabular
 from negbin.matrix import Floats
 from negbin.prediction.grid import combinations
 from negbin.prediction.means import CellMeans
 from negbin.prediction.targets import Scale
-from negbin.results.tabular import Tabular
 
 # All the pairs among a thousand means.
 _MAX_PAIRS = 500_000

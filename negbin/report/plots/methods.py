@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from negbin.diagnostics import residuals
 from negbin.diagnostics.counts import frequencies
 from negbin.diagnostics.influence import mean_rank
+from negbin.diagnostics.measures import get_influence
+from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.safety import cumulative_residuals
 from negbin.errors import NegbinError, one_of, whole_number
 from negbin.families import MEAN
+from negbin.inference.fitted import Fitted
+from negbin.inference.intervals import conf_int, named_profile
 from negbin.inference.normal import critical_z
 from negbin.inference.seeds import Seed
 from negbin.prediction.covariates import distinct_names, variable_names
+from negbin.prediction.effects import covariates, emmeans
 from negbin.report import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from negbin.results import Results
 
 _CURVE_POINTS = 100
 _PROFILE_POINTS = 25
@@ -35,7 +39,7 @@ _QUARTILES = (0.25, 0.5, 0.75)
 class Plots:
     """What `Results.plot` gives. Each plot draws on `ax`, or on a new figure, and returns it."""
 
-    _fit: Results
+    _fit: Fitted
 
     def diagnostics(self, which: str | None = None, *, seed: Seed = 0, ax: Any = None) -> Any:
         """Check the model's assumptions, on randomised quantile residuals.
@@ -59,9 +63,12 @@ class Plots:
         fit = self._fit
         panels = list(plots.PANELS) if which is None else [one_of("which", which, plots.PANELS)]
         rows = fit.estimate.data.collect("plot.diagnostics()")
-        columns = {"fitted": fit.fittedvalues, "quantile": fit.resid_quantile(seed)}
+        columns = {
+            "fitted": fit.by_row(residuals.fitted),
+            "quantile": fit.model.by_row(quantile_residuals(fit.estimate, seed)),
+        }
         if "leverage" in panels:
-            influence = fit.get_influence()
+            influence = get_influence(fit)
             columns |= {"leverage": influence.hat_diag, "pearson": influence.standard_resid}
         is_used = rows.weighted(np.asarray(columns["fitted"])[None])[0] > 0
         values = {name: np.asarray(column)[is_used] for name, column in columns.items()}
@@ -122,7 +129,9 @@ class Plots:
             names = [n for i, n in enumerate(model.exog_names) if i not in skip] or model.exog_names
         if not (chosen := distinct_names("names", names, model.exog_names, "coefficient")):
             raise NegbinError("there is no coefficient to draw; name one or more")
-        values = np.column_stack([fit.params[chosen], fit.conf_int(alpha).loc[chosen]]).T
+        values = np.column_stack(
+            [fit.by_name(fit.coefficients)[chosen], conf_int(fit, alpha).loc[chosen]]
+        ).T
         ratio = None
         if not fit.family.link.is_bounded and exponentiate in (None, True):
             is_rates = set(chosen) <= set(model.exog_names[model.slices[MEAN]])
@@ -156,13 +165,13 @@ class Plots:
         names = distinct_names(
             "effect", [variable, *([by] if by else [])], variable_names(fit.model.specs)
         )
-        covariate = fit._covariates[variable]
+        covariate = covariates(fit)[variable]
         if covariate.is_continuous and variable not in given:
             steps = np.linspace(covariate.span[0], covariate.span[-1], _CURVE_POINTS)
             given[variable] = np.asarray(covariate.from_numbers(steps))
-        if by and by not in given and fit._covariates[by].is_continuous:
+        if by and by not in given and covariates(fit)[by].is_continuous:
             given[by] = self._quartiles(by)
-        means = fit.emmeans(names, at=given, weights="outer", offset=offset, exposure=exposure)
+        means = emmeans(fit, names, at=given, weights="outer", offset=offset, exposure=exposure)
         table = means.summary_frame(alpha)[["rate", "ci_lower", "ci_upper"]]
         if not (table["rate"] > 0).any():
             raise NegbinError(
@@ -197,7 +206,7 @@ class Plots:
         >>> nb.fit("Days ~ Eth", nb.datasets.quine()).plot.profile("Eth[T.N]").get_xlabel()
         'Eth[T.N]'
         """
-        z, profile = critical_z(alpha), self._fit._profile(name, refit_theta)
+        z, profile = critical_z(alpha), named_profile(self._fit, name, refit_theta)
         is_theta = name not in self._fit.model.exog_names
         with np.errstate(all="ignore"):
             limits = profile.interval(z)
@@ -221,7 +230,7 @@ class Plots:
         """
         z, fit = critical_z(alpha), self._fit
         rows = fit.estimate.data.collect("plot.cure()")
-        mean, weights = fit.fittedvalues.to_numpy(), rows.prior_weights[0]
+        mean, weights = fit.by_row(residuals.fitted).to_numpy(), rows.prior_weights[0]
         x = mean if variable is None else fit.model.frame.per_row(variable, "variable")
         steps = np.array([x, weights * (rows.y[0] - mean), rows.frequencies])
         walk = cumulative_residuals(*steps[:, weights * rows.frequencies > 0])
@@ -239,7 +248,7 @@ class Plots:
         counts = fit.estimate.data.collect("plot.effect() without at=").frequencies
         x = fit.model.frame.per_row(name, "by")
         quartiles = np.quantile(x, _QUARTILES, method="inverted_cdf", weights=counts)
-        return np.asarray(fit._covariates[name].from_numbers(quartiles))
+        return np.asarray(covariates(fit)[name].from_numbers(quartiles))
 
     @property
     def _response(self) -> str:

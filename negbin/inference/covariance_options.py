@@ -3,48 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypedDict
-
-import numpy as np
-import pandas as pd
+from typing import Any
 
 from negbin.errors import NegbinError, one_of, whole_number
-from negbin.inference.clusters import CLUSTER_KEYS, Clusters
+from negbin.inference.clusters import Clusters
 from negbin.inference.covariance import COV_TYPES, CovarianceChoice
 from negbin.inference.replicates import MOST_REPLICATES, REPLICATES
-from negbin.inference.seeds import Seed, read_seed
-
-if TYPE_CHECKING:
-    from negbin.model import Model
-
-# A longer list of distinct texts is a label for each row, not the names of columns.
-_MOST_NAMES = 4
+from negbin.inference.seeds import read_seed
+from negbin.model import Regression
+from negbin.model.options import CovarianceOptions, cluster_groupings
 
 
-class CovarianceOptions(TypedDict, total=False):
-    """The keywords that choose a covariance; `negbin.fit` describes each."""
-
-    information: str | None
-    cov_type: str | None
-    cluster: Any
-    replicates: int | None
-    seed: Seed
-
-
-def cluster_groupings(cluster: Any) -> dict[str, object]:
-    """Return the one or two groupings that `cluster=` names, for the frame to read."""
-    if cluster is None:
-        return {}
-    sources = _sources(cluster)
-    if not 1 <= len(sources) <= len(CLUSTER_KEYS):
-        raise NegbinError(
-            f"cluster= takes one grouping or two, not {len(sources)}; for their intersection, "
-            "write 'firm:year'"
-        )
-    return dict(zip(CLUSTER_KEYS, sources, strict=False))
-
-
-def choose_covariance(model: Model, options: Mapping[str, Any]) -> CovarianceChoice:
+def choose_covariance(model: Regression, options: Mapping[str, Any]) -> CovarianceChoice:
     """Check the keywords, and fill in the model's defaults."""
     asked = {key: options[key] for key in CovarianceOptions.__annotations__ if key in options}
     options = model.covariance_options(asked)
@@ -97,24 +67,6 @@ def _kind(cov_type: Any, *, has_clusters: bool) -> str:
             "leave out one of the two"
         )
     return kind
-
-
-def _sources(cluster: Any) -> list[Any]:
-    if isinstance(cluster, str):
-        return (
-            [name.strip() for name in cluster.removeprefix("~").split("+")]
-            if "+" in cluster or "~" in cluster
-            else [cluster]
-        )
-    if isinstance(cluster, pd.DataFrame):
-        return [column for _, column in cluster.items()]
-    if isinstance(cluster, np.ndarray) and cluster.ndim == 2:
-        return list(cluster.T)
-    if isinstance(cluster, list | tuple) and len(cluster) <= _MOST_NAMES:
-        names = [item for item in cluster if isinstance(item, str)]
-        if all(hasattr(item, "__len__") for item in cluster) and len(set(names)) == len(names):
-            return list(cluster)
-    return [cluster]
 
 
 def _name(source: object) -> str | None:

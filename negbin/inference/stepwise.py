@@ -6,16 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from negbin.errors import NegbinError, one_of
 from negbin.fitting import Estimate
 from negbin.inference.likelihood_ratio import likelihood_ratio
+from negbin.inference.terms import Move, Scope, additions, own_scope, read_scope, removals
+from negbin.model import Regression
 from negbin.progress import Progress
-from negbin.results.terms import Move, Scope, additions, own_scope, read_scope, removals
-
-if TYPE_CHECKING:
-    from negbin.model import Model
 
 # A smaller fall of the criterion is rounding, and to follow it could lead in a circle.
 _LEAST_GAIN = 1e-7
@@ -34,7 +32,7 @@ class Step(NamedTuple):
 
 class _Candidate(NamedTuple):
     move: Move
-    model: Model
+    model: Regression
     estimate: Estimate
 
 
@@ -56,7 +54,12 @@ class Search:
 
     @classmethod
     def of(
-        cls, model: Model, scope: Any, direction: str | None, k: float, names: Mapping[str, Any]
+        cls,
+        model: Regression,
+        scope: Any,
+        direction: str | None,
+        k: float,
+        names: Mapping[str, Any],
     ) -> Search:
         """Check the arguments of ``step``."""
         if direction is None:
@@ -77,7 +80,9 @@ class Search:
             )
         return cls(lower, read_scope(model, bounds.get("upper", ".")), direction, float(k), names)
 
-    def run(self, model: Model, estimate: Estimate) -> tuple[Model, Estimate, tuple[Step, ...]]:
+    def run(
+        self, model: Regression, estimate: Estimate
+    ) -> tuple[Regression, Estimate, tuple[Step, ...]]:
         """Return the model at which no move lowers the criterion, and the path to it."""
         path = [self._step("start", 0, math.nan, estimate)]
         with Progress("step") as progress:
@@ -89,7 +94,7 @@ class Search:
                 path.append(self._step(label, int(ratio.df), ratio.statistic, estimate))
         return model, estimate, tuple(path)
 
-    def _best(self, model: Model, estimate: Estimate, progress: Progress) -> _Candidate | None:
+    def _best(self, model: Regression, estimate: Estimate, progress: Progress) -> _Candidate | None:
         present = own_scope(model)
         # As in R, the last of the terms that add nothing is the first to go.
         moves = [] if self.direction == "forward" else removals(present, self.lower)[::-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,10 @@ from negbin.errors import NegbinError
 from negbin.fitting import Block, Estimate
 from negbin.inference.normal import critical_z
 from negbin.matrix import Floats
+from negbin.model.rows import NewRows
 from negbin.prediction.delta import Uncertain
 from negbin.prediction.quantiles import predictive_limits
 from negbin.prediction.targets import Target
-
-if TYPE_CHECKING:
-    from negbin.model.rows import NewRows
 
 
 def predicted(estimate: Estimate, target: Target, rows: NewRows) -> Any:

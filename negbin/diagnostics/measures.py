@@ -1,0 +1,137 @@
+"""A fit's measures of goodness of fit, influence and collinearity."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from negbin.diagnostics import residuals, safety
+from negbin.diagnostics.collinearity import inflation
+from negbin.diagnostics.influence import Deletion
+from negbin.diagnostics.influence_table import Influence
+from negbin.errors import (
+    NegbinError,
+    UndefinedError,
+    one_of,
+)
+from negbin.families import DISPERSION
+from negbin.fitting import Block, Estimate
+from negbin.formula import Frame
+from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.leverage import leverage
+from negbin.inference.null_model import null_estimate
+
+
+@remembered
+def llnull(fit: Fitted) -> float:
+    """The log-likelihood with an intercept and any offset alone, theta estimated afresh."""
+    return null_estimate(fit.estimate, fit.estimate.family, intercept=True).loglik
+
+
+@remembered
+def deviance(fit: Fitted) -> float:
+    """The residual deviance, at the fitted theta."""
+    return residuals.sum_of_squares(fit.estimate, residuals.deviance)
+
+
+@remembered
+def null_deviance(fit: Fitted) -> float:
+    """The deviance of the intercept and offset alone, at the fitted theta as in R."""
+    if DISPERSION in fit.estimate.problem.bases:
+        raise UndefinedError("the null deviance needs one theta for all rows; compare with llnull")
+    if fit.family.link.is_bounded and not fit.has_intercept:
+        return math.inf  # Every mean would be zero.
+    null = null_estimate(fit.estimate, fit.family, intercept=fit.has_intercept)
+    return residuals.sum_of_squares(null, residuals.deviance)
+
+
+@remembered
+def pearson_chi2(fit: Fitted) -> float:
+    """The sum of the squared Pearson residuals."""
+    return residuals.sum_of_squares(fit.estimate, residuals.pearson)
+
+
+def pseudo_rsquared(fit: Fitted, kind: str) -> float:
+    """Return Cox and Snell's pseudo R-squared (``"cs"``), or McFadden's (``"mcf"``)."""
+    if one_of("kind", kind, ("cs", "mcf")) == "mcf":
+        return 1 - fit.llf / llnull(fit)
+    return -math.expm1(2 * (llnull(fit) - fit.llf) / fit.nobs)
+
+
+def history(fit: Fitted) -> pd.DataFrame:
+    """The first climb, a row an iteration: ``llf``, ``theta`` and the Newton ``decrement``."""
+    steps, constant = fit.estimate.history, fit.llf - fit.estimate.varying_loglik
+    columns: dict[str, Any] = {"llf": [step.loglik + constant for step in steps]}
+    if fit.estimate.layout.ends_in_theta:
+        columns["theta"] = np.exp([step.params[-1] for step in steps])
+    columns["decrement"] = [step.decrement for step in steps]
+    return pd.DataFrame(columns).rename_axis("iteration")
+
+
+def get_influence(fit: Fitted) -> Influence:
+    """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals."""
+    as_in_r = not fit.model.convention.refit_theta and fit.family.has_deviance
+    estimate = fit.estimate.under(fit.cov_choice.information)
+    deletion = Deletion(
+        estimate,
+        fit.jacobian,
+        fit.standard_errors,
+        leverage(fit.estimate),
+        deviance(fit) if as_in_r else None,
+    )
+    return Influence(deletion, fit.model.new_rows(), fit.model.exog_names)
+
+
+def vif(fit: Fitted) -> pd.DataFrame:
+    """Return each term's generalised variance inflation factor, as R's ``car::vif``."""
+    covariance = fit.jacobian @ fit.covariance @ fit.jacobian.T
+    has_error, labels, factors, sizes = fit.standard_errors > 0, [], [], list[int]()
+    for name, spec in fit.model.specs.items():
+        positions = np.arange(len(has_error))[fit.model.slices[name]]
+        columns = [positions[term.columns] for term in spec.terms]
+        usable = [own[has_error[own]] for own in columns]
+        found = inflation(covariance, usable) if usable else np.empty(0)
+        for own, factor in zip(columns, found, strict=True):
+            is_lost = factor == np.inf and fit.is_separated[own].any()
+            factors.append(np.nan if is_lost else factor)
+        labels += [fit.model.prefix(name) + term.label for term in spec.terms]
+        sizes += map(len, usable)
+    if not labels:
+        raise NegbinError("the model has no terms whose variance could be inflated")
+    gvif, df = np.array(factors), np.array(sizes)
+    table = {"gvif": gvif, "df": df, "gvif_adjusted": gvif ** (0.5 / np.maximum(df, 1))}
+    return pd.DataFrame(table, index=labels, copy=False)
+
+
+def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
+    """Estimate each site's own mean, between its count and the model's prediction for it."""
+    estimate, columns = fit.estimate, list(safety.BAYES_COLUMNS)
+    if not fit.family.is_plain_count:
+        raise NegbinError(
+            "empirical Bayes estimates need Poisson counts with gamma means, which a "
+            "truncated, hurdle or zero-inflated model does not have; use nb.fit"
+        )
+    if by is None:
+        by_row: pd.DataFrame = fit.model.new_rows().by_row(
+            lambda block: safety.empirical_bayes(safety.site_moments(estimate, block)), columns
+        )
+        return by_row
+    sums = fit.model.reduce_frames(
+        partial(_site_sums, estimate, by), lambda a, b: a.add(b, fill_value=0), by=by
+    ).sort_index()
+    table = pd.DataFrame(safety.empirical_bayes(sums.to_numpy().T).T, sums.index, columns)
+    if not isinstance(by, str):
+        return table
+    return table.rename_axis(by.split(":") if table.index.nlevels > 1 else by)
+
+
+def _site_sums(estimate: Estimate, by: Any, frame: Frame, rows: Block) -> pd.DataFrame:
+    sites = frame.grouping(by, "by")
+    with np.errstate(all="ignore"):
+        moments = rows.frequencies * safety.site_moments(estimate, rows)
+    sums = [np.bincount(sites.codes, values, len(sites.levels)) for values in moments]
+    return pd.DataFrame(np.transpose(sums), index=pd.Index(sites.levels.tolist()))

@@ -1,0 +1,265 @@
+"""An estimate with its model and its covariance, which every statistic starts from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+
+from negbin.errors import (
+    NegbinError,
+    UndefinedError,
+    one_of,
+    read_names,
+    warn,
+)
+from negbin.families import DISPERSION, MEAN, POWER, Family
+from negbin.fitting import Block, Estimate
+from negbin.fitting.random import RandomEstimate
+from negbin.inference.covariance import CovarianceChoice, covariance
+from negbin.inference.covariance_options import (
+    choose_covariance,
+)
+from negbin.inference.normal import Wald, errors_from
+from negbin.inference.submodels import holding_theta
+from negbin.matrix import Floats, Mask
+from negbin.model import Regression
+
+_Value = TypeVar("_Value")
+
+
+def remembered(statistic: Callable[[Fitted], _Value]) -> Callable[[Fitted], _Value]:
+    """Compute a statistic once for each fit, and keep it in `Fitted.known` under its name."""
+
+    @wraps(statistic)
+    def recall(fit: Fitted) -> _Value:
+        name = statistic.__name__
+        if name not in fit.known:
+            fit.known[name] = statistic(fit)
+        return cast(_Value, fit.known[name])
+
+    return recall
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    """What the functions behind the methods of `Results` take.
+
+    Attributes
+    ----------
+    known
+        The `remembered` statistics that have been computed. A saved model has no rows, so it
+        comes with those that need them already filled in.
+    """
+
+    model: Regression
+    estimate: Estimate
+    cov_choice: CovarianceChoice
+    known: dict[str, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def family(self) -> Family:
+        return self.estimate.fitted_family
+
+    @property
+    def formula(self) -> str | None:
+        return None if self.model.formula is None else str(self.model.formula)
+
+    @property
+    @remembered
+    def nobs(self) -> float:
+        return self.estimate.nobs
+
+    @property
+    @remembered
+    def llf(self) -> float:
+        return self.estimate.loglik
+
+    @property
+    def df_model(self) -> int:
+        intercepts = sum(spec.intercept for spec in self.model.specs.values())
+        return (
+            sum(self.estimate.ranks.values()) - intercepts - self.model.grouping.absorbs_intercept
+        )
+
+    @property
+    def df_resid(self) -> float:
+        return self.estimate.df_resid
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.estimate.n_params - 2 * self.llf
+
+    @property
+    @remembered
+    def bic(self) -> float:
+        n = self.nobs
+        if self.model.convention.bic_counts_weightless:
+            n = self.estimate.data.reduce(lambda block: float(block.frequencies.sum()))
+        return math.log(n) * self.estimate.n_params - 2 * self.llf
+
+    @property
+    def has_intercept(self) -> bool:
+        return self.model.specs[MEAN].intercept or self.model.grouping.absorbs_intercept
+
+    @property
+    def has_deviances(self) -> bool:
+        if isinstance(self.estimate, RandomEstimate):
+            return False  # At the modes a deviance is no measure of the marginal likelihood.
+        return self.family.has_deviance and DISPERSION not in self.estimate.problem.bases
+
+    @property
+    @remembered
+    def names(self) -> pd.Index[str]:
+        return pd.Index(self.model.exog_names, dtype=str)
+
+    @property
+    @remembered
+    def coefficients(self) -> Floats:
+        return np.concatenate([self.estimate.coefficients(name) for name in self.model.specs])
+
+    @property
+    def finite_coefficients(self) -> Floats:
+        return np.where(np.isfinite(self.coefficients), self.coefficients, 0.0)
+
+    @property
+    @remembered
+    def is_separated(self) -> Mask:
+        return np.concatenate([self.estimate.is_separated(name) for name in self.model.specs])
+
+    @property
+    def is_aliased(self) -> Mask:
+        return ~np.isfinite(self.coefficients) & ~self.is_separated
+
+    @property
+    def aliased(self) -> list[str]:
+        return self.names_where(self.is_aliased)
+
+    @property
+    def separated(self) -> list[str]:
+        return self.names_where(self.is_separated)
+
+    @property
+    @remembered
+    def covariance(self) -> Floats:
+        """The covariance of the estimate's working parameters."""
+        with np.errstate(all="ignore"):
+            return covariance(self.estimate, self.cov_choice)
+
+    @property
+    @remembered
+    def jacobian(self) -> Floats:
+        """The derivative of `params` in the estimate's working parameters."""
+        return np.concatenate([self.estimate.jacobian(name) for name in self.model.specs])
+
+    @property
+    @remembered
+    def standard_errors(self) -> Floats:
+        variances = np.vecdot(self.jacobian @ self.covariance, self.jacobian)
+        return errors_from(np.where(np.isfinite(self.coefficients), variances, np.nan))
+
+    @property
+    def wald(self) -> Wald:
+        return Wald(self.coefficients, self.standard_errors)
+
+    @property
+    def theta(self) -> float:
+        if DISPERSION in self.estimate.problem.bases:
+            raise UndefinedError(
+                "theta varies from row to row; see the disp_ coefficients in params, "
+                "or predict(which='theta')"
+            )
+        if self.runs_off(DISPERSION):
+            return 0.0 if self.estimate.runaway(DISPERSION)[0] < 0 else math.nan
+        family = self.family.count_family
+        if hasattr(family, "theta"):
+            return float(family.theta)
+        return math.exp(self.estimate.constants.get(DISPERSION, math.nan))
+
+    @property
+    def theta_se(self) -> float:
+        return self.theta * self.constant_se(DISPERSION)
+
+    @property
+    def alpha(self) -> float:
+        return 1 / self.theta if self.theta else math.inf
+
+    @property
+    def alpha_se(self) -> float:
+        return self.alpha * self.constant_se(DISPERSION)
+
+    @property
+    def power(self) -> float:
+        if DISPERSION not in self.family.predictors:
+            raise UndefinedError(f"a {self.family.title} fit has no power; use family='nbp'")
+        given = self.estimate.family.count_family.variance_power
+        return self.constant(POWER) if POWER in self.estimate.constants or given is None else given
+
+    def runs_off(self, name: str) -> bool:
+        """Tell whether a predictor that has no design has no finite estimate either."""
+        estimate = self.estimate
+        return bool(estimate.plateau and name in estimate.constants and estimate.runaway(name)[0])
+
+    def constant(self, name: str) -> float:
+        """Return the estimate of a predictor that has no design."""
+        return self.estimate.constants[name] + float(self.estimate.runaway(name)[0])
+
+    def constant_se(self, name: str) -> float:
+        """Return the standard error of a predictor that has no design, such as log(theta)."""
+        if name not in self.estimate.constants or self.runs_off(name):
+            return math.nan
+        index = self.estimate.layout.slices[name].start
+        variance = self.covariance[index, index]
+        return math.sqrt(variance) if variance > 0 else math.nan
+
+    def by_name(self, values: Floats) -> pd.Series[float]:
+        return pd.Series(values.copy(), index=self.names.view(), copy=False)
+
+    def names_where(self, chosen: Mask) -> list[str]:
+        return [name for name, flag in zip(self.model.exog_names, chosen, strict=True) if flag]
+
+    def chosen(self, names: Any) -> list[str]:
+        known = self.model.exog_names
+        return known if names is None else read_names("coefficient", names, known)
+
+    def by_row(self, values: Callable[[Estimate, Block], Floats]) -> pd.Series[float]:
+        return self.model.by_row(partial(values, self.estimate))
+
+    def to_refit(self, refit_theta: bool | None) -> Estimate:
+        """Return the estimate whose refits treat theta as asked, or as the convention does."""
+        if one_of("refit_theta", refit_theta, (None, True, False)) is None:
+            refit_theta = self.model.convention.refit_theta
+        elif not refit_theta and DISPERSION in self.model.specs:
+            raise NegbinError(
+                "theta varies from row to row, so it cannot be held; leave out refit_theta="
+            )
+        return self.estimate if refit_theta else holding_theta(self.estimate)
+
+    def warn_if_robust(self, what: str, instead: str) -> None:
+        if self.cov_choice.is_robust:
+            warn(
+                f"{what} rests on the likelihood, which takes the model as right and the rows as "
+                f"independent. It does not use this fit's {self.cov_choice.description}; "
+                f"{instead} does."
+            )
+
+    def with_cov(self, given: Mapping[str, Any]) -> Fitted:
+        """Return the same estimate under the covariance that some keywords choose."""
+        given = {key: value for key, value in given.items() if value is not None}
+        before = self.cov_choice.asked
+        if given.keys() == {"information"}:
+            given = {**before, **given}
+        elif given.get("cov_type") != "bootstrap":
+            given.setdefault("information", before.get("information"))
+        fit = replace(self, cov_choice=choose_covariance(self.model, given))
+        _ = fit.covariance  # A covariance that cannot be had is refused now, not at first use.
+        return fit
+
+    def like(self, model: Regression, estimate: Estimate) -> Fitted:
+        """Return the fit of another model, under the covariance that this one was asked for."""
+        return Fitted(model, estimate, choose_covariance(model, self.cov_choice.asked))

@@ -1,0 +1,101 @@
+"""Intervals for a fit's coefficients and for theta."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from negbin.errors import (
+    NegbinError,
+    one_of,
+    warn,
+)
+from negbin.families import DISPERSION, POWER
+from negbin.inference.fitted import Fitted
+from negbin.inference.group_effects import (
+    theta_bias,
+)
+from negbin.inference.normal import critical_z
+from negbin.inference.profile import Profile, coefficient_profile, theta_profile
+from negbin.inference.submodels import estimates_one_theta
+from negbin.progress import counting_passes, tracked
+
+
+def conf_int(
+    fit: Fitted,
+    alpha: float = 0.05,
+    method: str = "wald",
+    *,
+    names: Any = None,
+    refit_theta: bool | None = None,
+) -> pd.DataFrame:
+    """Return confidence intervals for the coefficients, with columns 0 and 1."""
+    z = critical_z(alpha)
+    chosen = fit.chosen(names)
+    if one_of("method", method, ("wald", "profile")) == "wald":
+        if refit_theta is not None:
+            raise NegbinError(
+                "refit_theta= is for method='profile'; a Wald interval refits nothing"
+            )
+        table = pd.DataFrame(fit.wald.limits(alpha), index=fit.names.view(), columns=[0, 1])
+        return table if names is None else table.loc[chosen]
+    fit.warn_if_robust("A profile interval", "conf_int()")
+    aliased = set(fit.aliased)
+    z *= math.sqrt(fit.cov_choice.correction(fit.estimate))
+    intervals = [
+        (math.nan,) * 2 if name in aliased else named_profile(fit, name, refit_theta).interval(z)
+        for name in tracked(chosen, "profiles")
+    ]
+    return pd.DataFrame(intervals, index=chosen, columns=[0, 1], dtype=float)
+
+
+def theta_conf_int(fit: Fitted, alpha: float, method: str | None) -> tuple[float, float]:
+    """Return a confidence interval for theta. The upper limit may be infinite."""
+    z = critical_z(alpha)
+    profile = _checked_theta_profile(fit)
+    if method is None:
+        method = "wald" if fit.cov_choice.is_robust else "profile"
+    if one_of("method", method, ("profile", "wald")) == "profile":
+        fit.warn_if_robust("A profile interval", "theta_conf_int(method='wald')")
+        with counting_passes("profile"):
+            limits = profile.interval(z)
+    elif fit.estimate.at_boundary:
+        raise NegbinError("theta is infinite, so it has no Wald interval; use method='profile'")
+    else:
+        margin = z * fit.constant_se(DISPERSION)
+        limits = (profile.centre - margin, profile.centre + margin)
+    with np.errstate(over="ignore"):
+        low, high = np.exp(limits).tolist()
+    if bias := theta_bias(fit):
+        warn(f"{bias}, so this interval may miss it. A random intercept has no such bias.")
+    return low, high
+
+
+def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Profile:
+    """Return the profile of a coefficient, or for ``"theta"`` that of log(theta)."""
+    known = fit.model.exog_names
+    if name == "theta" and name not in known:
+        return _checked_theta_profile(fit)
+    position = known.index(fit.chosen(name)[0])
+    if name in fit.aliased:
+        raise NegbinError(f"{name!r} is aliased, so it has no profile; leave it out")
+    predictor, part = next(pair for pair in fit.model.slices.items() if position < pair[1].stop)
+    return coefficient_profile(fit.to_refit(refit_theta), predictor, position - part.start)
+
+
+def _checked_theta_profile(fit: Fitted) -> Profile:
+    if DISPERSION in fit.model.specs:
+        raise NegbinError("theta varies from row to row; see the disp_ coefficients instead")
+    if not estimates_one_theta(fit.estimate):
+        raise NegbinError("this fit does not estimate theta; fit one that does, without theta=")
+    if fit.runs_off(DISPERSION):
+        raise NegbinError("theta has no finite estimate here, as the fit's warning explains")
+    if fit.runs_off(POWER):
+        raise NegbinError(
+            "the data leave NB-P's power undetermined, and theta has no scale without it; use "
+            "family='nb2' or 'nb1'"
+        )
+    return theta_profile(fit.estimate)

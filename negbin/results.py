@@ -1,0 +1,1027 @@
+"""The labelled face of a fit. Each method is a docstring and a call to a lower layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from negbin.diagnostics import measures, residuals
+from negbin.diagnostics.influence_table import Influence
+from negbin.diagnostics.quantile import quantile_residuals
+from negbin.errors import (
+    NegbinError,
+    UndefinedError,
+    unknown_name,
+    warn,
+)
+from negbin.families import POWER, Family
+from negbin.fitting import Estimate
+from negbin.formula import caller_scope
+from negbin.inference import group_effects, intervals, term_tests, testing
+from negbin.inference.adequacy import ZerosTest
+from negbin.inference.contrasts import Contrasts
+from negbin.inference.covariance import CovarianceChoice
+from negbin.inference.covariance_options import (
+    CovarianceOptions,
+)
+from negbin.inference.fitted import Fitted
+from negbin.inference.hypotheses import (
+    TestResult,
+)
+from negbin.inference.seeds import Seed
+from negbin.inference.stepwise import Search, Step
+from negbin.model import Regression
+from negbin.prediction import effects, predicting
+from negbin.prediction.distribution import Distribution
+from negbin.prediction.marginal import MarginalEffects, MarginalMeans
+from negbin.prediction.prediction import Prediction
+from negbin.report import Summary, assembly
+from negbin.report.group_remarks import all_notices
+from negbin.report.plots.methods import Plots
+
+
+def reported(fit: Fitted) -> Results:
+    """Warn of anything that is unusual in a new fit, and return its results."""
+    for notice in all_notices(fit):
+        warn(*notice)
+    return Results(fit)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Results:
+    """A fitted model. It never changes, and computes what few users read on first use.
+
+    Each Series or frame that it returns is the caller's own copy. It can be pickled, to pass it
+    between processes that run one version of negbin.
+    """
+
+    _fit: Fitted
+    _path: tuple[Step, ...] = ()
+
+    def __repr__(self) -> str:
+        model = self.formula or f"{len(self.model.exog_names)} columns"
+        return f"<{self.family.title} fit of {model}, {self.nobs:g} rows; see .summary()>"
+
+    @property
+    def model(self) -> Regression:
+        """The `Model` that was fitted."""
+        return self._fit.model
+
+    @property
+    def estimate(self) -> Estimate:
+        """The engine's own record of the maximum. It is not public."""
+        return self._fit.estimate
+
+    @property
+    def cov_choice(self) -> CovarianceChoice:
+        """How the covariance was chosen. It is not public."""
+        return self._fit.cov_choice
+
+    # Estimates, statistics and residuals
+
+    @property
+    def params(self) -> pd.Series[float]:
+        """The coefficients: NaN where aliased, and not finite where separated."""
+        return self._fit.by_name(self._fit.coefficients)
+
+    @property
+    def bse(self) -> pd.Series[float]:
+        """The standard errors of the coefficients."""
+        return self._fit.by_name(self._fit.standard_errors)
+
+    @property
+    def tvalues(self) -> pd.Series[float]:
+        """Wald's z for each coefficient."""
+        return self._fit.by_name(self._fit.wald.z)
+
+    @property
+    def pvalues(self) -> pd.Series[float]:
+        """The two-sided normal p-value of each z."""
+        return self._fit.by_name(self._fit.wald.pvalues)
+
+    def cov_params(self) -> pd.DataFrame:
+        """Return the covariance matrix of the coefficients."""
+        matrix = self._fit.jacobian @ self._fit.covariance @ self._fit.jacobian.T
+        is_finite = np.isfinite(self._fit.coefficients)
+        matrix[~is_finite], matrix[:, ~is_finite] = np.nan, np.nan
+        return pd.DataFrame(matrix, index=self._fit.names, columns=self._fit.names)
+
+    @property
+    def theta(self) -> float:
+        """Theta, in Var(Y) = mu + mu^`power` / theta. It is infinite at the Poisson limit.
+
+        It is 0 where a truncated fit goes to that edge, and NaN where the data leave it open or
+        the family has none.
+        """
+        return self._fit.theta
+
+    @property
+    def theta_se(self) -> float:
+        """The standard error of theta; NaN where theta is fixed or infinite."""
+        return self._fit.theta_se
+
+    @property
+    def alpha(self) -> float:
+        """1 / theta, the dispersion as Stata and statsmodels report it."""
+        return self._fit.alpha
+
+    @property
+    def alpha_se(self) -> float:
+        """The standard error of alpha."""
+        return self._fit.alpha_se
+
+    @property
+    def power(self) -> float:
+        """P, in NB-P's Var(Y) = mu + alpha * mu^P. It is 1 for NB1, and 2 for NB2."""
+        return self._fit.power
+
+    @property
+    def power_se(self) -> float:
+        """The standard error of `power`; NaN unless it was estimated."""
+        return self._fit.constant_se(POWER)
+
+    @property
+    def family(self) -> Family:
+        """The family, with theta at its estimate."""
+        return self._fit.family
+
+    @property
+    def formula(self) -> str | None:
+        """The formula; None for a model made from arrays."""
+        return self._fit.formula
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood."""
+        return self._fit.llf
+
+    @property
+    def llnull(self) -> float:
+        """The log-likelihood with an intercept and any offset alone, theta estimated afresh."""
+        return measures.llnull(self._fit)
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. It counts theta unless that was fixed."""
+        return self._fit.aic
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion. It counts theta unless that was fixed."""
+        return self._fit.bic
+
+    @property
+    def deviance(self) -> float:
+        """The residual deviance, at the fitted theta."""
+        return measures.deviance(self._fit)
+
+    @property
+    def null_deviance(self) -> float:
+        """The deviance of the intercept and offset alone, at the fitted theta as in R."""
+        return measures.null_deviance(self._fit)
+
+    @property
+    def pearson_chi2(self) -> float:
+        """The sum of the squared Pearson residuals."""
+        return measures.pearson_chi2(self._fit)
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows that count, each as often as its frequency weight."""
+        return self._fit.nobs
+
+    @property
+    def df_model(self) -> int:
+        """The number of coefficients and absorbed effects not aliased, less the intercepts."""
+        return self._fit.df_model
+
+    @property
+    def df_resid(self) -> float:
+        """`nobs` less the number of coefficients that are not aliased."""
+        return self._fit.df_resid
+
+    @property
+    def converged(self) -> bool:
+        """Whether the solver reached a maximum."""
+        return self.estimate.converged
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The first climb, a row an iteration: ``llf``, ``theta`` and the Newton ``decrement``."""
+        return measures.history(self._fit)
+
+    @property
+    def at_boundary(self) -> bool:
+        """Whether the data show no overdispersion, so that this is the Poisson fit."""
+        return self.estimate.at_boundary
+
+    @property
+    def aliased(self) -> list[str]:
+        """The columns that depend on those to their left."""
+        return self._fit.aliased
+
+    @property
+    def separated(self) -> list[str]:
+        """The coefficients that have no finite estimate."""
+        return self._fit.separated
+
+    @property
+    def dropped(self) -> pd.Index[Any]:
+        """The labels of the rows that were dropped for missing values."""
+        return self.model.frame.dropped
+
+    @property
+    def fittedvalues(self) -> pd.Series[float]:
+        """The fitted means."""
+        return self._fit.by_row(residuals.fitted)
+
+    @property
+    def resid_response(self) -> pd.Series[float]:
+        """The counts less their fitted means."""
+        return self._fit.by_row(residuals.response)
+
+    @property
+    def resid_pearson(self) -> pd.Series[float]:
+        """The response residuals in standard deviations, times the root of `weights`."""
+        return self._fit.by_row(residuals.pearson)
+
+    @property
+    def resid_deviance(self) -> pd.Series[float]:
+        """The signed root of each row's part in the deviance."""
+        return self._fit.by_row(residuals.deviance)
+
+    @property
+    def resid_working(self) -> pd.Series[float]:
+        """The response residuals on the scale of the linear predictor."""
+        return self._fit.by_row(residuals.working)
+
+    # statsmodels' other names
+
+    @property
+    def mu(self) -> pd.Series[float]:
+        """The fitted means: `fittedvalues`."""
+        return self.fittedvalues
+
+    @property
+    def scale(self) -> float:
+        """The GLM's scale, which is 1: theta carries the dispersion."""
+        return 1.0
+
+    @property
+    def bic_llf(self) -> float:
+        """Schwarz's criterion from the log-likelihood: `bic`."""
+        return self.bic
+
+    @property
+    def prsquared(self) -> float:
+        """McFadden's pseudo R-squared, as Stata prints it."""
+        return self.pseudo_rsquared("mcf")
+
+    def pseudo_rsquared(self, kind: str = "cs") -> float:
+        """Return Cox and Snell's pseudo R-squared (``"cs"``), or McFadden's (``"mcf"``).
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ type2 + type3 + hmo + white", nb.datasets.medpar())
+        >>> round(fit.pseudo_rsquared("mcf"), 4)
+        0.0122
+        """
+        return measures.pseudo_rsquared(self._fit, kind)
+
+    # Summaries and tables
+
+    def summary(self) -> Summary:
+        """Return the summary, which prints as text and shows as HTML in a notebook.
+
+        It also has ``as_text()``, ``as_html()`` and ``as_latex()``.
+        """
+        return assembly.summary(self._fit)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a row for each coefficient, with its Wald test and interval.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ hmo", nb.datasets.medpar()).tidy().round(3)
+                term  estimate  std_error  statistic  p_value  conf_low  conf_high
+        0  Intercept      2.31      0.022    106.901    0.000     2.268      2.353
+        1        hmo     -0.15      0.055     -2.746    0.006    -0.257     -0.043
+        """
+        return assembly.tidy(self._fit, alpha)
+
+    def glance(self) -> pd.DataFrame:
+        """Return one row of the statistics of the fit."""
+        return assembly.glance(self._fit)
+
+    def irr(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return incidence rate ratios, exp(coefficient), with their Wald intervals.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ hmo", nb.datasets.medpar()).irr().round(3)
+                      irr  std_error  conf_low  conf_high  p_value
+        Intercept  10.079      0.218     9.661     10.515    0.000
+        hmo         0.861      0.047     0.773      0.958    0.006
+        """
+        return assembly.irr(self._fit, alpha)
+
+    # Intervals and tests
+
+    def conf_int(
+        self,
+        alpha: float = 0.05,
+        method: str = "wald",
+        *,
+        names: Any = None,
+        refit_theta: bool | None = None,
+    ) -> pd.DataFrame:
+        """Return confidence intervals for the coefficients, with columns 0 and 1.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the level.
+        method : {"wald", "profile"}
+            A Wald interval uses the fit's covariance. A profile interval holds the values that
+            a likelihood ratio test would not reject, as R's ``confint`` does. It is better in
+            small samples, and gives a separated coefficient its one finite limit.
+        names : str or list of str, optional
+            The coefficients that are wanted; by default all.
+        refit_theta : bool, optional
+            Whether a profile estimates theta afresh. It does under `fit`, and not under `glm_nb`.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.glm_nb("Days ~ Eth", nb.datasets.quine()).conf_int(method="profile").round(3)
+                         0      1
+        (Intercept)  2.838  3.289
+        EthN        -0.870 -0.243
+        """
+        return intervals.conf_int(self._fit, alpha, method, names=names, refit_theta=refit_theta)
+
+    def theta_conf_int(self, alpha: float = 0.05, method: str | None = None) -> tuple[float, float]:
+        """Return a confidence interval for theta. The upper limit may be infinite.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the level.
+        method : {"profile", "wald"}, optional
+            The Wald interval is symmetric in log(theta), as Stata's is. It is the default under
+            a robust covariance, which a profile of the likelihood cannot use.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> low, high = nb.fit("Days ~ Eth", nb.datasets.quine()).theta_conf_int()
+        >>> round(low, 3), round(high, 3)
+        (0.905, 1.469)
+        """
+        return intervals.theta_conf_int(self._fit, alpha, method)
+
+    def t_test(self, hypothesis: Any) -> Contrasts:
+        """Test linear combinations of the coefficients one by one, with the fit's covariance.
+
+        Parameters
+        ----------
+        hypothesis : str, list of str, matrix, or (matrix, values)
+            Such as ``"a = b"`` or ``"a + 2 * b = 1, c"``, in the names of `params`. Without
+            ``=``, or without values, a combination is tested against zero.
+
+        Returns
+        -------
+        Contrasts
+            With `effect`, `sd`, `statistic`, `pvalue`, ``conf_int()`` and ``summary_frame()``.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> test = nb.fit("los ~ type2 + type3", nb.datasets.medpar()).t_test("type2 = type3")
+        >>> round(test.effect, 3), round(test.statistic, 2)
+        (-0.488, -5.73)
+        """
+        return testing.t_test(self._fit, hypothesis)
+
+    def wald_test(self, hypothesis: Any, *, scalar: bool = True) -> TestResult:
+        """Test linear constraints jointly, with the fit's covariance. `t_test` gives their form.
+
+        The statistic is always one number, which scripts for statsmodels ask for by `scalar`.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ type2 + type3", nb.datasets.medpar()).wald_test("type2 = type3 = 0")
+        Wald test of type2 - type3 = 0, type3 = 0
+        chi2(2) = 104.13, p = 2.45e-23
+        """
+        return testing.wald_test(self._fit, hypothesis, scalar=scalar)
+
+    def wald_test_terms(self) -> pd.DataFrame:
+        """Test, for each term, that all of its coefficients are zero, with the fit's covariance.
+
+        A term that cannot be tested, because it is separated or has as many columns as there
+        are clusters, gets NaN.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("Days ~ Eth + Age", nb.datasets.quine()).wald_test_terms().round(3)
+             df  statistic  pvalue
+        Eth   1     12.496   0.000
+        Age   3     11.722   0.008
+        """
+        return testing.wald_test_terms(self._fit)
+
+    def test_poisson(self) -> TestResult:
+        """Test the Poisson model against this one, by the likelihood ratio.
+
+        Since alpha = 0 is the edge of its range, the p-value is half the chi-squared one.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> round(nb.fit("Days ~ Eth", nb.datasets.quine()).test_poisson().statistic, 1)
+        1373.8
+        """
+        return testing.test_poisson(self._fit)
+
+    def test_zeros(self, alternative: str = "two-sided") -> ZerosTest:
+        """Test whether the data have as many zeros as the fit expects.
+
+        The statistic is a normal z, positive for a surplus. Its variance allows for the estimated
+        coefficients and theta.
+
+        Parameters
+        ----------
+        alternative : {"two-sided", "greater", "less"}
+            ``"greater"`` looks for zero inflation alone.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> test = nb.fit("Days ~ Eth", nb.datasets.quine()).test_zeros()
+        >>> test.observed, round(test.expected, 1), round(test.pvalue, 2)
+        (9.0, 6.8, 0.2)
+        """
+        return testing.test_zeros(self._fit, alternative)
+
+    # Other fits to the same data
+
+    def with_cov(self, cov_type: str | None = None, **options: Any) -> Results:
+        """Return the same fit with another covariance, as if these keywords had been the fit's.
+
+        Parameters
+        ----------
+        cov_type : str, optional
+            ``"nonrobust"``, ``"corrected"``, ``"HC0"`` to ``"HC3"``, ``"cluster"`` or
+            ``"bootstrap"``.
+        **options
+            `cluster`, `information`, `replicates` and `seed`, as for `negbin.fit`. The
+            information stays the fit's unless it is given; given alone, it is all that changes.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo", nb.datasets.medpar())
+        >>> fit.with_cov(cluster="provnum").bse.round(4).to_dict()
+        {'Intercept': 0.0589, 'hmo': 0.0722}
+        """
+        if unknown := options.keys() - CovarianceOptions.__annotations__.keys():
+            raise unknown_name("keyword", min(unknown), list(CovarianceOptions.__annotations__))
+        return Results(self._fit.with_cov({"cov_type": cov_type, **options}), self._path)
+
+    def update(self, change: str = ". ~ .", **options: NoReturn) -> Results:
+        """Fit a changed formula with the same data and options. Each ``.`` is what was there.
+
+        As in R, the rows are chosen afresh, so a term with missing values changes them.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("Days ~ Eth * Sex", nb.datasets.quine()).update(". ~ . - Eth:Sex + Lrn").formula
+        'Days ~ Eth + Sex + Lrn'
+        """
+        for keyword in options:
+            raise NegbinError(
+                f"update changes the formula alone; for another {keyword}=, fit again, as in "
+                "nb.fit(fit.formula, data, ...), or for another covariance use with_cov"
+            )
+        if not isinstance(change, str):
+            raise NegbinError(f"update takes text such as '. ~ . - x', not {change!r}")
+        self.model.refuse_changed_data()
+        model = self.model.updated(change, caller_scope())
+        return reported(self._fit.like(model, model.estimate(self.estimate.problem.stop)))
+
+    def anova(self, *, refit_theta: bool | None = None) -> pd.DataFrame:
+        """Test the terms in order by the likelihood ratio, each against those before it.
+
+        Parameters
+        ----------
+        refit_theta : bool, optional
+            Whether each model has its own theta. It does under `fit`, and not under `glm_nb`.
+
+        Returns
+        -------
+        DataFrame
+            A row a term: `df`, `statistic` and `pvalue`; and `df_resid`, `llf` and `aic` of the
+            model that ends with it.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.glm_nb("Days ~ Eth + Age", nb.datasets.quine()).anova().round(3).iloc[:, :3]
+             df  statistic  pvalue
+        Eth   1      12.98   0.000
+        Age   3      11.22   0.011
+        """
+        return term_tests.sequential_tests(self._fit, refit_theta=refit_theta)
+
+    def drop1(
+        self,
+        test: str = "lr",
+        replicates: int | None = None,
+        seed: Seed = None,
+        *,
+        scope: str | Sequence[str] | None = None,
+        refit_theta: bool | None = None,
+    ) -> pd.DataFrame:
+        """Test each term by leaving it out, on the same rows.
+
+        Parameters
+        ----------
+        test : {"lr", "bootstrap"}
+            The likelihood ratio is referred to the chi-squared distribution, or to its values
+            on responses drawn from the fit without the term. The bootstrap holds its level in
+            small samples.
+        replicates : int, default 999
+            For the bootstrap.
+        seed : int or Generator, optional
+            For the bootstrap.
+        scope : str or list of str, optional
+            The terms to test; by default, all that no interaction contains.
+        refit_theta : bool, optional
+            Whether each model has its own theta. It does under `fit` and in a bootstrap.
+            Otherwise `glm_nb` holds it, as R's ``drop1`` does; True gives MASS's ``dropterm``.
+
+        Returns
+        -------
+        DataFrame
+            A row a term: `df`, `statistic` and `pvalue`; and `df_resid`, `llf` and `aic` of the
+            model without it.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("Days ~ Eth + Sex * Age", nb.datasets.quine())
+        >>> fit.drop1().round(3).iloc[:, :3]
+                 df  statistic  pvalue
+        Eth       1     11.992   0.001
+        Sex:Age   3      9.207   0.027
+        """
+        return term_tests.drop1(
+            self._fit, test, replicates, seed, scope=scope, refit_theta=refit_theta
+        )
+
+    def add1(self, scope: str | Sequence[str], *, refit_theta: bool | None = None) -> pd.DataFrame:
+        """Test each term that could be added, on the same rows, by the likelihood ratio.
+
+        Parameters
+        ----------
+        scope : str or list of str
+            The candidates, as in ``"~ .^2 + x"`` or ``["x", "a:b"]``. An interaction is passed
+            over while one of its margins is itself a candidate.
+        refit_theta : bool, optional
+            Whether each model has its own theta. It does under `fit`. `glm_nb` holds it, as R's
+            ``add1`` does; True gives MASS's ``addterm``.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("Days ~ Eth + Sex", nb.datasets.quine())
+        >>> fit.add1("~ .^2 + Age").round(3).iloc[:, :3]
+                 df  statistic  pvalue
+        Age       3      9.202   0.027
+        Eth:Sex   1      1.183   0.277
+        """
+        return term_tests.add1(self._fit, scope, refit_theta=refit_theta, names=caller_scope())
+
+    def step(
+        self,
+        scope: str | Sequence[str] | Mapping[str, str] | None = None,
+        direction: str | None = None,
+        k: float = 2.0,
+    ) -> Results:
+        """Add and drop terms one at a time while the AIC falls, as MASS's ``stepAIC`` does.
+
+        Every model has the same rows and its own theta, and no interaction loses its margins.
+        The result's `steps` gives the path. Its p-values take no account of the search.
+
+        Parameters
+        ----------
+        scope : str, list of str or dict, optional
+            The largest model, as in ``"~ .^2"``; or ``{"lower": "~ a", "upper": "~ a * b"}``.
+        direction : {"both", "backward", "forward"}, optional
+            By default both ways with a scope, and backward without.
+        k : float, default 2
+            The penalty for each parameter. ``log(nobs)`` gives BIC.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("Days ~ Eth + Sex + Age", nb.datasets.quine()).step().formula
+        'Days ~ Eth + Age'
+        """
+        search = Search.of(self.model, scope, direction, k, caller_scope())
+        self.model.refuse_changed_data()
+        model, estimate, path = search.run(self.model, self.estimate)
+        found = self if model is self.model else reported(self._fit.like(model, estimate))
+        return replace(found, _path=path)
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """The path by which `step` reached this fit: a row a move, after one for the start."""
+        if not self._path:
+            raise UndefinedError("only a fit that step() returned has steps")
+        return pd.DataFrame(self._path).set_index("move")
+
+    # Predictions
+
+    def predict(
+        self,
+        newdata: Any = None,
+        which: str = "mean",
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        y_values: Any = None,
+        exog: Any = None,
+    ) -> Any:
+        """Predict for new rows, or for the fitted ones.
+
+        Parameters
+        ----------
+        newdata
+            A table of any kind that a fit takes; for a model made from arrays, also an array.
+            A row with a missing value gets NaN.
+        which
+            ``"mean"``, ``"link"`` (the linear predictor, with its offset), ``"variance"``,
+            ``"prob"`` (the probability of each count), or a name in ``family.quantities``.
+        offset, exposure
+            Replace the fit's arguments of these names. If the fit named a column, it is read from
+            the new rows; if it had an array, the new rows need their own.
+        y_values
+            The counts for ``which="prob"``; by default, 0 to the largest that was fitted.
+        exog
+            statsmodels' name for `newdata`.
+
+        Returns
+        -------
+        Series or DataFrame
+            On the rows' index; for ``"prob"``, with a column for each count.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo", nb.datasets.medpar())
+        >>> fit.predict({"hmo": [0, 1]}).round(2).tolist()
+        [10.08, 8.67]
+        >>> fit.predict({"hmo": [0, 1]}, "prob", y_values=[0, 1, 2]).round(3)
+               0      1      2
+        0  0.026  0.044  0.056
+        1  0.034  0.056  0.069
+        """
+        return predicting.predict(
+            self._fit,
+            newdata,
+            which,
+            offset=offset,
+            exposure=exposure,
+            y_values=y_values,
+            exog=exog,
+        )
+
+    def get_prediction(
+        self,
+        newdata: Any = None,
+        which: str = "mean",
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        y_values: Any = None,
+        exog: Any = None,
+    ) -> Prediction:
+        """Predict with standard errors and intervals. The arguments are those of `predict`.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo", nb.datasets.medpar())
+        >>> fit.get_prediction({"hmo": [0, 1]}).summary_frame(obs=True).round(2)
+            mean  mean_se  mean_ci_lower  mean_ci_upper  obs_ci_lower  obs_ci_upper
+        0  10.08     0.22           9.66          10.51           0.0          30.0
+        1   8.67     0.44           7.86           9.57           0.0          26.0
+        """
+        return predicting.get_prediction(
+            self._fit,
+            newdata,
+            which,
+            offset=offset,
+            exposure=exposure,
+            y_values=y_values,
+            exog=exog,
+        )
+
+    def get_distribution(
+        self, newdata: Any = None, *, offset: Any = None, exposure: Any = None, exog: Any = None
+    ) -> Distribution:
+        """Return each row's distribution at the estimates, with scipy's methods.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo", nb.datasets.medpar())
+        >>> fit.get_distribution({"hmo": [0, 1]}).sf(30).round(4)
+        array([0.0215, 0.0104])
+        """
+        return predicting.get_distribution(
+            self._fit, newdata, offset=offset, exposure=exposure, exog=exog
+        )
+
+    def simulate(
+        self,
+        n: int = 1,
+        seed: Seed = None,
+        *,
+        newdata: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> pd.DataFrame:
+        """Draw `n` sets of counts at the estimates, as the columns ``sim_1``, ``sim_2``...
+
+        Random effects are drawn afresh for each set. The other arguments are those of `predict`.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ hmo", nb.datasets.medpar()).simulate(200, seed=1).shape
+        (1495, 200)
+        """
+        return predicting.simulate(
+            self._fit, n, seed, newdata=newdata, offset=offset, exposure=exposure
+        )
+
+    # Marginal effects and means
+
+    def get_margeff(
+        self,
+        at: str | Mapping[str, Any] = "overall",
+        method: str = "dydx",
+        *,
+        variables: str | Sequence[str] | None = None,
+        dummy: bool = True,
+        weights: Any = None,
+    ) -> MarginalEffects:
+        """Return the effect of each variable on the mean, through every term that reads it.
+
+        A number has a slope. A factor has a difference from its first level to each other one.
+
+        Parameters
+        ----------
+        at
+            ``"overall"`` averages over the fitted rows, and a dict does so with some variables
+            set to its values. ``"mean"`` takes numbers at their means and factors in their shares.
+        method
+            ``"dydx"``; ``"eydx"`` for the effect on log(mean); ``"dyex"`` and ``"eyex"`` for
+            slopes in log(x). Differences between levels are the same with ``dx`` and ``ex``.
+        variables
+            Those to report; by default, all but those that only an ``offset()`` term reads.
+        dummy
+            Whether a number that is always 0 or 1 has the difference between those, not a slope.
+        weights
+            A column or an array to weight the average by. Frequency weights always count.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("Days ~ Eth * Sex", nb.datasets.quine())
+        >>> fit.get_margeff().margeff.round(2).to_dict()
+        {'Eth[N - A]': -9.06, 'Sex[M - F]': 2.78}
+        """
+        return effects.get_margeff(
+            self._fit, at, method, variables=variables, dummy=dummy, weights=weights
+        )
+
+    def emmeans(
+        self,
+        variables: str | Sequence[str],
+        by: str | Sequence[str] | None = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        weights: str = "equal",
+        offset: float | None = None,
+        exposure: float | None = None,
+    ) -> MarginalMeans:
+        """Return estimated marginal means, as R's ``emmeans(fit, ..., type = "response")``.
+
+        The linear predictor is averaged over the levels of the other factors, with numbers at
+        their means. A number that has only two values is treated as a factor.
+
+        Parameters
+        ----------
+        variables
+            Those whose combinations get a mean.
+        by
+            Further variables, within whose combinations `pairs` compares.
+        at
+            A value, or several, for any variable, in place of its mean or of all its levels.
+        weights
+            ``"equal"`` averages levels alike, and ``"outer"`` by their shares in the data.
+        offset, exposure
+            A number in place of the whole of the fit's offset: ``exposure=1`` gives rates for a
+            unit. By default, what the offset is made from stands at its mean.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> means = nb.fit("Days ~ Eth + Age", nb.datasets.quine()).emmeans("Eth")
+        >>> means.summary_frame().round(2)
+              rate    se  ci_lower  ci_upper
+        Eth
+        A    21.15  2.45     16.86     26.54
+        N    12.07  1.30      9.77     14.91
+        >>> means.pairs()[["ratio", "se", "pvalue"]].round(4)
+                   ratio      se  pvalue
+        contrast
+        A / N     1.7526  0.2782  0.0004
+        """
+        return effects.emmeans(
+            self._fit, variables, by, at=at, weights=weights, offset=offset, exposure=exposure
+        )
+
+    # Diagnostics
+
+    @property
+    def plot(self) -> Plots:
+        """The plots: ``diagnostics``, ``rootogram``, ``coefficients``, ``effect`` and others."""
+        return Plots(self._fit)
+
+    def resid_quantile(self, seed: Seed = None) -> pd.Series[float]:
+        """Return randomised quantile residuals, which are standard normal if the model is right.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("Days ~ Eth + Age", nb.datasets.quine())
+        >>> round(float(fit.resid_quantile(seed=1).std()), 1)
+        1.0
+        """
+        return self.model.by_row(quantile_residuals(self.estimate, seed))
+
+    def get_influence(self) -> Influence:
+        """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> influence = nb.glm_nb("Days ~ Eth + Age", nb.datasets.quine()).get_influence()
+        >>> round(float(influence.hat_diag.sum()), 6), int(influence.cooks_d.idxmax())
+        (5.0, 71)
+        """
+        return measures.get_influence(self._fit)
+
+    def get_hat_matrix_diag(self) -> pd.Series[float]:
+        """Return each row's leverage."""
+        return self.get_influence().hat_diag
+
+    def vif(self) -> pd.DataFrame:
+        """Return each term's generalised variance inflation factor, as R's ``car::vif``.
+
+        Returns
+        -------
+        DataFrame
+            ``gvif``; ``df``, the number of the term's coefficients that have a standard error; and
+            ``gvif_adjusted``, or gvif^(1 / (2 df)), the factor by which a standard error is
+            inflated. A term that is wholly aliased has infinity, and one wholly separated NaN.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.glm_nb("Days ~ Age + Lrn", nb.datasets.quine()).vif().round(2)
+             gvif  df  gvif_adjusted
+        Age  1.42   3           1.06
+        Lrn  1.42   1           1.19
+        """
+        return measures.vif(self._fit)
+
+    def empirical_bayes(self, by: Any = None) -> pd.DataFrame:
+        """Estimate each site's own mean, between its count and the model's prediction for it.
+
+        Parameters
+        ----------
+        by
+            A column or an array that says which rows are periods of one site. Their counts and
+            predictions are summed first. By default each row is a site.
+
+        Returns
+        -------
+        DataFrame
+            ``observed``; ``predicted``; the prediction's ``weight``, 1 / (1 + predicted / theta);
+            the estimate, ``expected``; its ``se``, with the parameters taken as known; and
+            ``excess``, which is expected - predicted, by which sites are ranked for treatment.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("Days ~ Eth", nb.datasets.quine()).empirical_bayes().head(1).round(2)
+           observed  predicted  weight  expected    se  excess
+        0       2.0      21.23    0.05      2.99  1.69  -18.24
+        """
+        return measures.empirical_bayes(self._fit, by)
+
+    # Absorbed and random effects
+
+    @property
+    def fixef(self) -> dict[str, pd.Series[float]]:
+        """The absorbed effects: for each factor, a Series over its levels.
+
+        The first factor's include the intercept. Each later factor's first level is zero, in
+        every set of levels that rows connect. A level with only zeros has minus infinity.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("Days ~ Eth", nb.datasets.quine(), absorb="Age + Sex")
+        >>> fit.fixef["Sex"].round(3).to_dict()
+        {'F': 0.0, 'M': 0.064}
+        """
+        return group_effects.fixef(self._fit)
+
+    @property
+    def ranef(self) -> pd.DataFrame:
+        """Each group's random intercept: its conditional mode, ``estimate``, and its ``sd``.
+
+        The conditional standard deviation takes the coefficients and `random_sd` as known.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo + (1 | provnum)", nb.datasets.medpar())
+        >>> fit.ranef.loc[30001].round(3).to_dict()
+        {'estimate': -0.261, 'sd': 0.094}
+        """
+        return group_effects.ranef(self._fit)
+
+    @property
+    def random_sd(self) -> float:
+        """The standard deviation of the random intercepts. At its boundary it is exactly 0."""
+        return group_effects.random_sd(self._fit)
+
+    @property
+    def random_sd_se(self) -> float:
+        """The standard error of `random_sd`; NaN where that is 0."""
+        return group_effects.random_sd_se(self._fit)
+
+    def random_sd_conf_int(
+        self, alpha: float = 0.05, method: str = "profile"
+    ) -> tuple[float, float]:
+        """Return an interval for `random_sd`.
+
+        Parameters
+        ----------
+        alpha : float, default 0.05
+            One less the confidence level.
+        method : {"profile", "wald"}, default "profile"
+            The profile interval may reach 0. Wald's is on the log scale, as glmmTMB's, and
+            follows the fit's covariance.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo + (1 | provnum)", nb.datasets.medpar())
+        >>> [round(limit, 3) for limit in fit.random_sd_conf_int()]
+        [0.229, 0.406]
+        """
+        return group_effects.random_sd_conf_int(self._fit, alpha, method)
+
+    def test_random(self) -> TestResult:
+        """Test that the groups do not differ, by the likelihood ratio to the fit without them.
+
+        A variance of 0 is on a boundary, so the p-value is half that of chi-squared with 1
+        degree of freedom.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo + (1 | provnum)", nb.datasets.medpar())
+        >>> round(fit.test_random().statistic, 2)
+        121.02
+        """
+        return group_effects.test_random(self._fit)
