@@ -18,7 +18,7 @@ from negbin.formula.parsing import Formula, parse
 from negbin.formula.scope import caller_scope
 from negbin.formula.spec import Design, Predictor, Spec, TermColumns
 from negbin.formula.style import PYTHON_STYLE, R_STYLE, Style
-from negbin.formula.table import Table, as_table
+from negbin.formula.table import Table, as_table, labels_of
 from negbin.formula.terms import Part, Term
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "build_frame",
     "caller_scope",
     "frame_from_arrays",
+    "labels_of",
     "parse",
     "read_grouping",
 ]

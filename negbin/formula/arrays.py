@@ -18,7 +18,7 @@ from negbin.formula.numerals import text_fault
 from negbin.formula.screening import Request
 from negbin.formula.spec import Spec, TermColumns
 from negbin.formula.style import PYTHON_STYLE
-from negbin.formula.table import Table, as_table
+from negbin.formula.table import Table, as_table, labels_of
 from negbin.formula.terms import Part, Term
 from negbin.formula.variables import column_variable
 
@@ -66,14 +66,14 @@ def frame_from_arrays(
     """
     refuse_dask(exog, "exog")
     refuse_dask(endog, "endog")
-    table = _exog_table(exog, endog)
+    table = _exog_table(exog)
     names, name = table.names, _response_name(endog)
     table = _numeric(table, names)
     key = name
     while key in table:
         key += "_"
     if endog is not None:
-        table = table.assign({key: table.align(endog, name)})
+        table = table.assign({key: table.align(endog, name)}).beside(labels_of(endog), name)
     response = None if endog is None else replace(column_variable(key), text=name)
     variables = tuple(map(column_variable, names))
     part = Part(
@@ -109,7 +109,7 @@ def _has_names(data: Any) -> bool:
     return isinstance(data, Table | Mapping) or hasattr(data, "columns")
 
 
-def _exog_table(exog: Any, endog: Any) -> Table:
+def _exog_table(exog: Any) -> Table:
     if isinstance(exog, pd.Series):
         exog = exog.to_frame("x1" if exog.name is None else exog.name)
     if _has_names(exog):
@@ -122,9 +122,7 @@ def _exog_table(exog: Any, endog: Any) -> Table:
         names = [f"x{number + 1}" for number in range(len(columns) - (constant is not None))]
         if constant is not None:
             names.insert(constant, "const")
-    table = as_table(dict(zip(names, columns, strict=True)))
-    is_labelled = isinstance(endog, pd.Series | pd.DataFrame) and len(endog) == table.n_rows
-    return table.labelled(endog.index) if is_labelled else table
+    return as_table(dict(zip(names, columns, strict=True)))
 
 
 def _columns(array: Any) -> list[Any]:

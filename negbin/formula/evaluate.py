@@ -230,7 +230,7 @@ class Evaluator:
 
     def _has_our_rows(self, value: Any) -> bool:
         if isinstance(value, pd.Series) and len(value) > self.table.n_rows:
-            return bool(self.table.index.isin(value.index).all())
+            return self.table.has_labels and bool(self.table.index.isin(value.index).all())
         is_vector = isinstance(value, list) or self._is_by_row(value)
         return is_vector and len(value) == self.table.n_rows and not hasattr(value, "columns")
 

@@ -89,6 +89,11 @@ def read_subset(evaluator: Evaluator, subset: Any) -> Indices:
     """The positions that a mask, an expression, positions or an Index of labels select."""
     table = evaluator.table
     if isinstance(subset, pd.Index) and subset.dtype != bool:
+        if not table.has_labels:
+            raise DataError(
+                "subset is an Index of labels, but the rows of this data have none; pass a mask, "
+                "or an array of positions"
+            )
         if not (known := subset.isin(table.index)).all():
             raise DataError(f"subset has the label {subset[~known][0]!r}, which the data lacks")
         return np.flatnonzero(table.index.isin(subset))

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from negbin.errors import one_of
+from negbin.errors import DataError, one_of
 from negbin.formula import checks
 from negbin.formula.columns import Column, Factor
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.groupings import read_grouping
 from negbin.formula.rows import Rows, find_missing, read_argument, read_subset
+from negbin.formula.table import Table
 from negbin.formula.terms import Part
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices
@@ -83,6 +86,8 @@ def screen(request: Request, evaluator: Evaluator) -> Screened:
     table, subset, groupings = evaluator.table, request.subset, request.groupings
     chosen = Rows(table, None if subset is None else read_subset(evaluator, subset))
     given = {role: source for role, source in request.given.items() if source is not None}
+    if not table.has_labels:
+        _refuse_different_orders(table, {**given, **groupings, "subset": subset})
     variables = request.variables
     columns = {variable.key: evaluator.value(variable) for variable in variables}
     columns |= {f"{role}=": read_argument(evaluator, role, given[role]) for role in given}
@@ -106,6 +111,18 @@ def screen(request: Request, evaluator: Evaluator) -> Screened:
 def name_of(role: str, source: object) -> str:
     """How messages name an argument: by its text, or else by its keyword."""
     return source if isinstance(source, str) else role
+
+
+def _refuse_different_orders(table: Table, arguments: Mapping[str, object]) -> None:
+    """Beside data without labels, each Series is taken by position, so their labels must agree."""
+    labelled = [(n, v.index) for n, v in arguments.items() if isinstance(v, pd.Series)]
+    for (name, labels), (other, others) in pairwise(labelled):
+        is_full = len(labels) == len(others) == table.n_rows
+        if is_full and not labels.equals(others) and labels.isin(others).all():
+            raise DataError(
+                f"{name!r} and {other!r} have the same labels in different orders, and the data "
+                "has no labels to say which is its own; sort them alike, or use .to_numpy()"
+            )
 
 
 def _complete_rows(

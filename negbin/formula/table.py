@@ -30,6 +30,7 @@ class Table:
     _labels: pd.Index[Any] | None = field(default=None, repr=False)
     _repeated: frozenset[str] = field(default=frozenset(), repr=False)
     _rows: Indices | None = field(default=None, repr=False)
+    _reordered: str | None = field(default=None, repr=False)
     _assigned: Mapping[str, Column] = field(default_factory=dict, repr=False)
 
     def __contains__(self, name: object) -> bool:
@@ -39,6 +40,11 @@ class Table:
     def names(self) -> tuple[str, ...]:
         """The names of the columns."""
         return tuple({**self._keys, **self._assigned})
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the rows have labels of their own, as those of a pandas frame do."""
+        return self._labels is not None
 
     @cached_property
     def index(self) -> pd.Index[Any]:
@@ -71,17 +77,15 @@ class Table:
         return replace(
             self,
             n_rows=len(positions),
+            _reordered=None,
             _rows=positions if self._rows is None else self._rows[positions],
             _assigned={name: column[positions] for name, column in self._assigned.items()},
         )
 
-    def labelled(self, index: pd.Index[Any]) -> Table:
-        """The whole table, with these labels for its rows."""
-        return replace(self, _labels=index)
-
     def assign(self, columns: Mapping[str, object]) -> Table:
         """A table with these columns added or replaced. A single value fills its column."""
-        added = {name: self.align(values, name) for name, values in columns.items()}
+        in_order = replace(self, _reordered=None) if self._reordered else self
+        added = {name: in_order.align(values, name) for name, values in columns.items()}
         return replace(self, _assigned={**self._assigned, **added})
 
     def align(self, values: Any, name: str) -> Column:
@@ -90,25 +94,60 @@ class Table:
         if _is_single(values):
             return read_column([values], name)[np.zeros(self.n_rows, dtype=np.intp)]
         column = read_column(values, name)
-        if isinstance(values, pd.Series | pd.DataFrame) and not values.index.equals(self.index):
-            positions = np.full(self.n_rows, -1)
-            if values.index.is_unique:
-                positions = values.index.get_indexer(self.index)
-            if (positions >= 0).all() and (self._labels is not None or len(column) == self.n_rows):
-                return column[positions]
-            if self._labels is not None:
-                label = self.index[positions < 0].tolist()[0]
-                fault = f"has no label {label!r}" if values.index.is_unique else "repeats labels"
-                raise DataError(
-                    f"{name!r} is a Series that cannot be aligned with the data, because its index "
-                    f"{fault}; give it the data's index, or use .to_numpy() to match by position"
-                )
-        if len(column) != self.n_rows:
+        positions = self.pair_rows(labels_of(values), len(column), name)
+        return column if positions is None else column[positions]
+
+    def pair_rows(self, labels: pd.Index[Any] | None, n_rows: int, name: str) -> Indices | None:
+        """Return the row of an argument that goes with each of the table's; None if in order.
+
+        This is the one rule for every argument. Rows are paired by label where both sides have
+        labels, and by position where either has none. Anything ambiguous is refused.
+
+        Parameters
+        ----------
+        labels, n_rows
+            The argument's labels, as `labels_of` gives them, and its length.
+        """
+        if labels is not None and self._labels is not None:
+            return None if labels.equals(self.index) else self._find(labels, name)
+        if n_rows != self.n_rows:
             raise DataError(
-                f"{name!r} has {len(column):,} values, but the data has {self.n_rows:,} rows; "
+                f"{name!r} has {n_rows:,} values, but the data has {self.n_rows:,} rows; "
                 "give one value for each row"
             )
-        return column
+        if self._reordered:
+            raise DataError(
+                f"{name!r} has no labels, and could follow the order of {self._reordered!r} or "
+                "that of the other data, which differ; sort them alike, or give it an index"
+            )
+        return None
+
+    def _find(self, labels: pd.Index[Any], name: str) -> Indices:
+        fault = "repeats labels"
+        if labels.is_unique:
+            positions = np.full(self.n_rows, -1)
+            if labels.nlevels == self.index.nlevels:
+                positions = labels.get_indexer(self.index)
+            if (positions >= 0).all():
+                return positions
+            fault = f"has no label {self.label(np.argmin(positions))}"
+        raise DataError(
+            f"{name!r} cannot be aligned with the data, because its index {fault}; give it the "
+            "data's index, or use .to_numpy() to match by position"
+        )
+
+    def beside(self, labels: pd.Index[Any] | None, name: str) -> Table:
+        """The table as one half of the data, whose other half, such as the counts, has `labels`.
+
+        A table without labels takes these. If the two halves are in different orders, an argument
+        without labels could follow either, so `pair_rows` then refuses it.
+        """
+        if labels is None:
+            return self
+        if self._labels is None:
+            return replace(self, _labels=labels) if len(labels) == self.n_rows else self
+        is_reordered = len(labels) == self.n_rows and not labels.equals(self.index)
+        return replace(self, _reordered=name) if is_reordered else self
 
     def no_column(self, name: str) -> DataError:
         """The error for a missing column, which suggests the nearest one."""
@@ -132,6 +171,11 @@ class Table:
     def label(self, position: int | np.integer[Any]) -> str:
         """How a message names a row."""
         return repr(self.index[[int(position)]].tolist()[0])
+
+
+def labels_of(values: object) -> pd.Index[Any] | None:
+    """The labels of an argument's rows. Only a pandas Series or DataFrame has any."""
+    return values.index if isinstance(values, pd.Series | pd.DataFrame) else None
 
 
 def as_table(data: Any) -> Table:
@@ -177,7 +221,10 @@ def _from_mapping(data: Mapping[Any, Any]) -> Table:
     labels = next((values.index for values in vectors if isinstance(values, pd.Series)), None)
     n_rows = len(labels) if labels is not None else len(vectors[0]) if vectors else 1
     blank = Table(n_rows, {}, {}, labels)
-    return _table(_Aligned(dict(data), blank), list(data), n_rows, labels)
+    for key, values in data.items():
+        blank = blank.beside(labels_of(values), str(key))
+    table = _table(_Aligned(dict(data), blank), list(data), n_rows, labels)
+    return replace(table, _reordered=blank._reordered) if blank._reordered else table
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from negbin.errors import DataError
-from negbin.formula import as_table
+from negbin.formula import as_table, frame_from_arrays
 
 FORMULA = "y ~ x + m + h + digits + bo + C(k) + I(j^5) + a:z + day + o"
 COLUMNS = ["y", "x", "m", "h", "digits", "bo", "k", "j", "a", "z", "day", "o"]
@@ -102,3 +102,23 @@ def test_a_tensor_that_records_gradients_is_read_as_its_values():
     torch = pytest.importorskip("torch")
     table = as_table({"x": torch.tensor([1.0, 2.5], requires_grad=True)})
     assert_array_equal(table.column("x"), [1.0, 2.5])
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.table, lambda d: d.to_dict("list")])
+def test_rows_without_labels_are_paired_by_position(convert, data, build):
+    shuffled = data[["y", "x", "t"]].sample(frac=1, random_state=0)
+    table = convert(shuffled.reset_index(drop=True))
+    assert_array_equal(build("y ~ x", table, weights=shuffled.t).weights, shuffled.t)
+    with pytest.raises(DataError, match="same labels in different orders"):
+        build("y ~ x", table, weights=shuffled.t, offset=data.z)
+    with pytest.raises(DataError, match="have none"):
+        build("y ~ x", table, subset=shuffled.index[:50])
+
+
+def test_an_array_beside_data_in_two_orders_is_refused(data, build):
+    backwards = data.y[::-1]
+    assert_array_equal(frame_from_arrays(backwards, data[["x"]], weights=data.t).y, data.y)
+    with pytest.raises(DataError, match="could follow the order of 'y'"):
+        frame_from_arrays(backwards, data[["x"]], weights=data.t.to_numpy())
+    with pytest.raises(DataError, match="could follow the order of 'y'"):
+        build("y ~ x + z", {"x": data.x, "y": backwards, "z": data.z.to_numpy()})
