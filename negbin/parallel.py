@@ -1,15 +1,15 @@
-"""Running blocks on threads, with BLAS held to one thread meanwhile."""
+"""Work on threads, in a way that changes no digit and leaves the process as it was."""
 
 import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from negbin.progress import count_pass
 
@@ -18,6 +18,13 @@ _Result = TypeVar("_Result")
 
 # Ctrl-C during `start` leaves a thread that may be about to run, or may never.
 _SECONDS_TO_START = 1.0
+# What limits Apple's Accelerate, which threadpoolctl cannot control, and other libraries.
+_THREAD_VARIABLES = (
+    "VECLIB_MAXIMUM_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
 
 
 class _CachedProperty(functools.cached_property[Any]):  # noqa: TID251
@@ -40,38 +47,96 @@ else:
     cached_property = _CachedProperty
 
 
+class _Blas:
+    """One BLAS library, with the number of threads that it had before we lowered it.
+
+    A limit may hold for the whole process (OpenBLAS) or for the thread that sets it (MKL, under
+    threadpoolctl 3.8), so the first limit that we set is read back from another thread.
+    """
+
+    def __init__(self, controller: LibController, no_libraries: ThreadpoolController) -> None:
+        self._get, self._controller = controller.get_num_threads, controller
+        self._no_libraries = no_libraries
+        self._is_shared: bool | None = None
+        self._before: dict[int | None, int] = {}
+
+    def lower(self) -> int:
+        """Allow one thread, and return the number that this frees for work of our own."""
+        if (threads := self._get()) > 1:
+            elsewhere = _in_new_thread(self._get) if self._is_shared is None else None
+            self._set(1)
+            if self._get() == 1:  # While the user limits it from another thread, we cannot.
+                if elsewhere is not None:
+                    self._is_shared = _in_new_thread(self._get) != elsewhere
+                self._before[self._scope] = threads
+        return self._before.get(self._scope, 1)
+
+    def restore(self, working: Collection[int]) -> None:
+        """Undo `lower`, unless it still serves one of the threads that are working."""
+        is_needed = working if self._is_shared else threading.get_ident() in working
+        if not is_needed and self._scope in self._before:
+            self._set(self._before.pop(self._scope))
+
+    @property
+    def _scope(self) -> int | None:
+        return None if self._is_shared else threading.get_ident()
+
+    def _set(self, threads: int) -> None:
+        # Under threadpoolctl 3.8, the thread that sets OpenBLAS's limit is the only one that can
+        # until it leaves a `limit` block. This block has no other effect.
+        with self._no_libraries.limit():
+            self._controller.set_num_threads(threads)
+
+
+def _in_new_thread(function: Callable[[], int]) -> int:
+    answers = []
+    thread = threading.Thread(target=lambda: answers.append(function()))
+    thread.start()
+    thread.join()
+    return answers[0]
+
+
 @functools.cache
-def _blas_libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+def _blas_libraries() -> list[_Blas]:
+    found = ThreadpoolController().select(user_api="blas")
+    no_libraries = found.select(user_api=[])
+    return [_Blas(blas, no_libraries) for blas in found.lib_controllers if blas.num_threads]
+
+
+def _threads_without_blas() -> int:
+    """Return the number of threads that the environment allows, where no BLAS can be asked."""
+    settings = (os.environ.get(name, "").partition(",")[0] for name in _THREAD_VARIABLES)
+    limits = [int(text) for text in settings if text.isdecimal() and int(text)]
+    return min([os.cpu_count() or 1, *limits])
 
 
 class _BlasLimit:
-    """The limit is process-wide, so fits that overlap share it, and the last one lifts it."""
+    """The limit that overlapping fits share. The last one to end lifts it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._holders: set[object] = set()
-        self._allowed: list[int] = []
+        self._holders: dict[object, int] = {}
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_other_threads)
 
     @contextmanager
     def held(self) -> Iterator[int]:
         """Hold BLAS to one thread, and give the number that the user had allowed it."""
-        holder, libraries = object(), _blas_libraries()
+        holder, libraries = object(), []
         try:
             with self._lock:
-                self._holders.add(holder)
-                if not self._allowed:
-                    self._allowed = [library.get_num_threads() for library in libraries]
-                    for library in libraries:
-                        library.set_num_threads(1)
-            yield min(self._allowed) if libraries else os.cpu_count() or 1
+                self._holders[holder], libraries = threading.get_ident(), _blas_libraries()
+                freed = [library.lower() for library in libraries]
+            yield min(freed) if freed else _threads_without_blas()
         finally:
             with self._lock:
-                self._holders.discard(holder)
-                if not self._holders:
-                    for library, threads in zip(libraries, self._allowed, strict=False):
-                        library.set_num_threads(threads)
-                    self._allowed = []
+                self._holders.pop(holder, None)
+                for library in libraries:
+                    library.restore(self._holders.values())
+
+    def _forget_other_threads(self) -> None:
+        self._lock, forking = threading.Lock(), threading.get_ident()
+        self._holders = {key: thread for key, thread in self._holders.items() if thread == forking}
 
 
 single_threaded_blas = _BlasLimit().held
@@ -118,7 +183,8 @@ class _Fold(Generic[_Item, _Result]):
 
     def _assist(self, done: threading.Event) -> None:
         try:
-            self._work()
+            with single_threaded_blas():  # The caller's limit may hold for its own thread only.
+                self._work()
         except BaseException as error:
             self._errors.append(error)
             self._cancel()

@@ -78,7 +78,10 @@ def tracked(items: Iterable[T], description: str, total: int | None = None) -> I
 
 def _watched() -> bool:
     """Whether a person is likely to see the output: in a terminal or a notebook."""
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    try:
+        return sys.stderr.isatty() or "ipykernel" in sys.modules
+    except (AttributeError, ValueError):  # There is no stream, or it is a logger's, or closed.
+        return False
 
 
 _progress: ContextVar[Progress | None] = ContextVar("passes", default=None)

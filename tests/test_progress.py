@@ -47,6 +47,19 @@ def test_a_log_gets_no_bar(drawn):
     assert drawn(count_to_ten, 5, io.StringIO) == ""
 
 
+def closed_stream():
+    stream = io.StringIO()
+    stream.close()
+    return stream
+
+
+@pytest.mark.parametrize("stream", [None, object(), closed_stream()])
+def test_long_work_needs_nothing_of_the_error_stream(monkeypatch, stream):
+    monkeypatch.setattr(progress, "monotonic", itertools.count(0, 5).__next__)
+    monkeypatch.setattr(sys, "stderr", stream)
+    count_to_ten()
+
+
 def test_the_bar_is_erased_when_the_work_is_interrupted(drawn):
     def interrupted():
         with pytest.raises(KeyboardInterrupt), Progress("waiting", 3) as bar:  # noqa: PT012
