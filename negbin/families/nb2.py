@@ -27,10 +27,13 @@ from negbin.families.family import (
     from_log_mean,
     read_link,
 )
-from negbin.families.special import gamma_excess, log_ratio
+from negbin.families.special import gamma_excess, log_ratio, poisson_draws
 
 # An argument this near 1 has lost three digits, so the complement, ten times as slow, takes over.
 _NEAR_ONE = 1e-3
+# From about this mean on, SciPy's incomplete gamma function cuts its series short (it is 3% off at
+# 1e7), while the incomplete beta function at a huge theta stays exact.
+_LARGE_POISSON_MEAN = 1e5
 
 
 def finite(theta: Array) -> Array:
@@ -131,7 +134,7 @@ def _tail(y: Array, mu: Array, theta: Array, *, upper: bool) -> Array:
     count, mu, theta = np.broadcast_arrays(np.maximum(np.floor(y), 0), mu, theta)
     a, b = (count + 1, theta) if upper else (theta, count + 1)
     x, rest = (part / (mu + theta) for part in ((mu, theta) if upper else (theta, mu)))
-    is_poisson = (mu + theta == theta) & (theta > 1)
+    is_poisson = (mu + theta == theta) & (theta > 1) & (mu < _LARGE_POISSON_MEAN)
     is_near_one = (rest < _NEAR_ONE) & ~is_poisson
     is_plain, tail = ~(is_poisson | is_near_one), np.empty(count.shape)
     tail[is_plain] = betainc(a[is_plain], b[is_plain], x[is_plain])
@@ -143,7 +146,7 @@ def _tail(y: Array, mu: Array, theta: Array, *, upper: bool) -> Array:
 def sample(mu: Array, theta: Array, rng: np.random.Generator) -> Array:
     """Draw Poisson counts whose means are gamma distributed, for NumPy arrays."""
     shape = np.broadcast_shapes(np.shape(mu), np.shape(theta))
-    return rng.poisson(mu / theta * rng.standard_gamma(theta, shape))
+    return poisson_draws(mu / theta * rng.standard_gamma(theta, shape), rng)
 
 
 @dataclass(frozen=True, init=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from negbin.families import nb2
 from negbin.families.arrays import Array, namespace
 from negbin.families.family import (
     MEAN,
@@ -15,6 +16,9 @@ from negbin.families.family import (
     from_log_mean,
     read_link,
 )
+from negbin.families.special import poisson_draws
+
+_POISSON_THETA = nb2.finite(np.array(math.inf))
 
 
 @dataclass(frozen=True, init=False)
@@ -58,17 +62,13 @@ class Poisson(Family):
         return self.mean(eta)
 
     def cdf(self, y: Array, eta: Predictors) -> Array:
-        from scipy.special import pdtr
-
-        return np.where(y < 0, 0.0, pdtr(np.maximum(np.floor(y), 0), self.mean(eta)))
+        return nb2.cdf(y, self.mean(eta), _POISSON_THETA)
 
     def sf(self, y: Array, eta: Predictors) -> Array:
-        from scipy.special import pdtrc
-
-        return np.where(y < 0, 1.0, pdtrc(np.maximum(np.floor(y), 0), self.mean(eta)))
+        return nb2.sf(y, self.mean(eta), _POISSON_THETA)
 
     def sample(self, eta: Predictors, rng: np.random.Generator) -> Array:
-        return rng.poisson(self.mean(eta))
+        return poisson_draws(self.mean(eta), rng)
 
     def unit_deviance(self, y: Array, eta: Predictors) -> Array:
         return -2 * self.row_terms(y, eta).value

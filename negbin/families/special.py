@@ -27,6 +27,9 @@ _SERIES = np.array(
 _AT_ONCE = 8192
 # Past this logit a probability is 1 to 35 digits; its exponential is finite in single precision.
 _CERTAIN_LOGIT = 80.0
+# NumPy's Poisson generator loses digits at huge means, and refuses those over 9e18. From this mean
+# on the skewness is under 1e-6, so a normal variable serves.
+_NORMAL_MEAN = 1e12
 
 
 def gamma_excess(x: Array) -> tuple[Array, Array, Array]:
@@ -77,3 +80,16 @@ def logistic(x: Array) -> tuple[Array, Array, Array]:
     odds = xp.exp(inside)
     rest = 1 / (1 + odds)
     return odds * rest, rest, xp.log1p(odds) + (x - inside)
+
+
+def poisson_draws(mu: Array, rng: np.random.Generator) -> Array:
+    """Draw Poisson counts with means of any size, for NumPy arrays."""
+    if not (is_huge := np.asarray(mu > _NORMAL_MEAN)).any():
+        return rng.poisson(mu)
+    normal = np.round(mu + np.sqrt(mu) * rng.standard_normal(is_huge.shape))
+    return as_counts(np.where(is_huge, normal, rng.poisson(np.where(is_huge, 0, mu))))
+
+
+def as_counts(draws: Array) -> Array:
+    """Return whole numbers as integers, unless one is too large for them."""
+    return draws.astype(np.int64) if (draws < 2.0**63).all() else draws

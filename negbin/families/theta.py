@@ -45,7 +45,7 @@ def estimate_theta(
         work through it.
     method
         ``"ml"`` maximises the likelihood. ``"moments"`` is sum(mu^2) / sum((y - mu)^2 - mu).
-        ``"pearson"`` and ``"deviance"`` set that statistic equal to `df_resid`.
+        ``"pearson"`` and ``"deviance"`` set that statistic equal to `df_resid` (Breslow, 1984).
     weights
         A weight for each row.
     df_resid
@@ -78,7 +78,7 @@ def estimate_theta(
 
     equation = partial(_EQUATIONS[method], df_resid)
     # The search is hidden from autodiff; one last Newton step carries the derivative of the root.
-    hidden = _Rows.tallied(detached(y), detached(mu), detached(weights))
+    hidden = _Counts.from_arrays(detached(y), detached(mu), detached(weights))
     root = _highest_peak(hidden) if method == "ml" else _root(equation, hidden, hidden.low_start)
     found = root < hidden.ceiling
     gap, slope = equation(hidden._replace(y=y, mu=mu, weights=weights), root)
@@ -104,7 +104,7 @@ def _checked(y: Array, mu: Array, weights: Array) -> list[Array]:
     return [y, xp.where(mu > 0, mu, 1.0), xp.where(mu > 0, weights, 0.0)]
 
 
-class _Rows(NamedTuple):
+class _Counts(NamedTuple):
     """The data, with ``counts[at] == y``, so that gamma functions are taken once for each count."""
 
     y: Array
@@ -114,7 +114,7 @@ class _Rows(NamedTuple):
     at: Array
 
     @classmethod
-    def tallied(cls, y: Array, mu: Array, weights: Array) -> "_Rows":
+    def from_arrays(cls, y: Array, mu: Array, weights: Array) -> "_Counts":
         if is_traced(y):  # The number of distinct counts is not known while JAX compiles.
             return cls(y, mu, weights, y, slice(None))
         return cls(y, mu, weights, *namespace(y).unique_inverse(y))
@@ -153,7 +153,7 @@ def _summed(terms: Derivatives, weights: Array, at: Array = slice(None)) -> _Sum
     return _Sums(*((weights * values[at]).sum() for values in rows))
 
 
-def _likelihood(rows: _Rows, log_theta: Array) -> _Sums:
+def _likelihood(rows: _Counts, log_theta: Array) -> _Sums:
     theta = nb2.theta_from(log_theta)
     of_means = _summed(nb2.mean_terms(rows.y, rows.mu, theta), rows.weights)
     of_counts = _summed(nb2.theta_terms(rows.counts, theta), rows.weights, rows.at)
@@ -161,20 +161,20 @@ def _likelihood(rows: _Rows, log_theta: Array) -> _Sums:
 
 
 # Each equation in log(theta) is positive below its root, and comes with minus its derivative.
-_Equation = Callable[[_Rows, Array], tuple[Array, Array]]
+_Equation = Callable[[_Counts, Array], tuple[Array, Array]]
 
 
-def _ml(_: None, rows: _Rows, log_theta: Array) -> tuple[Array, Array]:
+def _ml(_: None, rows: _Counts, log_theta: Array) -> tuple[Array, Array]:
     return _likelihood(rows, log_theta)[1:]
 
 
-def _pearson(df: float, rows: _Rows, log_theta: Array) -> tuple[Array, Array]:
-    share = rows.mu / (rows.mu + nb2.theta_from(log_theta))
-    squares = rows.weights * (rows.y - rows.mu) ** 2 / rows.mu * (1 - share)
-    return df - squares.sum(), (squares * share).sum()
+def _pearson(df: float, rows: _Counts, log_theta: Array) -> tuple[Array, Array]:
+    q = rows.mu / (rows.mu + nb2.theta_from(log_theta))
+    squares = rows.weights * (rows.y - rows.mu) ** 2 / rows.mu * (1 - q)
+    return df - squares.sum(), (squares * q).sum()
 
 
-def _deviance(df: float, rows: _Rows, log_theta: Array) -> tuple[Array, Array]:
+def _deviance(df: float, rows: _Counts, log_theta: Array) -> tuple[Array, Array]:
     sums = _summed(nb2.mean_terms(rows.y, rows.mu, nb2.theta_from(log_theta)), rows.weights)
     return df + 2 * sums.value, -2 * sums.score
 
@@ -186,7 +186,7 @@ _EQUATIONS: dict[str, Callable[..., tuple[Array, Array]]] = {
 }
 
 
-def _highest_peak(rows: _Rows) -> Array:
+def _highest_peak(rows: _Counts) -> Array:
     """Climb from the two highest peaks on a grid, and keep the better, or the Poisson limit."""
     xp = namespace(rows.y)
     steps = like([k / (_GRID_POINTS - 1) for k in range(_GRID_POINTS)], rows.y)
@@ -211,7 +211,7 @@ class _Bracket(NamedTuple):
     steps: Array
 
 
-def _root(equation: _Equation, rows: _Rows, start: Array) -> Array:
+def _root(equation: _Equation, rows: _Counts, start: Array) -> Array:
     """Find a root by Newton steps inside a shrinking bracket, or stop at the ceiling."""
     xp, precision, ceiling = namespace(start), rows.precision, rows.ceiling
 
@@ -225,8 +225,11 @@ def _root(equation: _Equation, rows: _Rows, start: Array) -> Array:
         return _Bracket(point, low, high, abs(point - now.point), now.steps + 1)
 
     far = like(math.inf, start)
-    return repeat_while(
+    last = repeat_while(
         lambda now: (now.moved > precision) & (now.steps < _MOST_STEPS),
         advance,
         _Bracket(start, -far, far, far, like(0, start)),
-    ).point
+    )
+    if is_seen(last.moved > precision):
+        raise NegbinError("the search for theta did not converge; check that mu is on y's scale")
+    return last.point

@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from negbin.errors import DataError, NegbinError
-from negbin.families.arrays import Array, namespace
+from negbin.families.arrays import Array, is_seen, namespace
 from negbin.families.family import (
     DISPERSION,
     MEAN,
@@ -26,14 +26,16 @@ from negbin.families.family import (
     Quantity,
 )
 from negbin.families.nb2 import NegativeBinomial
-from negbin.families.special import logistic
+from negbin.families.special import as_counts, logistic
 
 # Below this log(mu), 1 - P(0) may underflow, and the likelihood is a straight line in it.
 _LEAST_LOG_MEAN = -150.0
 # Where P(0) is smaller than the exponential of this, truncation changes nothing.
 _LEAST_LOG_ZERO = -80.0
-# Doubles hold every whole number up to twice this.
-_LARGEST_COUNT = 2.0**52
+# It stands for a log(mu) of minus infinity, which would give NaN where it meets a slope of zero.
+_FARTHEST = 2.0**52
+# A variance this small has lost half of its digits, and P(2) / P(1) is then nearer the truth.
+_NEARLY_CERTAIN = 1e-8
 # From a probability nearer to 0 or 1 than this, Newton's first step overshoots.
 _RARE = 0.15
 
@@ -101,15 +103,9 @@ class Wrapper(Family):
     @abstractmethod
     def expectation(self, eta: Predictors) -> Quantity: ...
 
-    @abstractmethod
-    def sf(self, y: Array, eta: Predictors) -> Array: ...
-
     @property
     def quantities(self) -> Mapping[str, Predictable]:
         return {**super().quantities, "mean-main": self.count.expectation}
-
-    def cdf(self, y: Array, eta: Predictors) -> Array:
-        return 1 - self.sf(y, eta)
 
 
 @dataclass(frozen=True)
@@ -141,7 +137,7 @@ class Truncated(Wrapper):
     def row_terms(self, y: Array, eta: Predictors) -> Derivatives:
         inside = _inside(eta)
         value, score, information = self.count.row_terms(y, inside).plus(self._divisor(inside))
-        beyond = (eta[MEAN] - inside[MEAN]).clip(-_LARGEST_COUNT)  # Finite, as it may meet a zero.
+        beyond = (eta[MEAN] - inside[MEAN]).clip(-_FARTHEST)
         return Derivatives(value + score[MEAN] * beyond, score, information)
 
     def terms(self, y: Array, eta: Predictors) -> Derivatives:
@@ -175,7 +171,23 @@ class Truncated(Wrapper):
         positive = -xp.expm1(log_zero)
         mean = self.count.mean(inside) / positive
         spread = self.count.response_variance(inside) / positive - mean * mean * xp.exp(log_zero)
-        return spread.clip(0)
+        if is_seen(is_lost := spread < _NEARLY_CERTAIN):
+            one, two = (self.count.terms(k + 0 * spread, inside).value for k in (1, 2))
+            return xp.where(is_lost, xp.exp(two - one), spread)
+        return spread
+
+    def cdf(self, y: Array, eta: Predictors) -> Array:
+        y, zero, *values = np.broadcast_arrays(
+            y, self.count.zero_probability(eta).value, *eta.values()
+        )
+        # Each form keeps its digits where the other would subtract nearly equal numbers.
+        rare, lower = zero < 0.5, np.empty(y.shape)
+        at_rare, at_common = (
+            {name: v[rows] for name, v in zip(eta, values, strict=True)} for rows in (rare, ~rare)
+        )
+        lower[rare] = (self.count.cdf(y[rare], at_rare) - zero[rare]) / (1 - zero[rare])
+        lower[~rare] = 1 - self.sf(y[~rare], at_common)
+        return np.where(y < 1, 0.0, np.minimum(lower, 1))
 
     def sf(self, y: Array, eta: Predictors) -> Array:
         inside = _inside(eta)
@@ -183,22 +195,22 @@ class Truncated(Wrapper):
         return np.where(y < 1, 1.0, np.minimum(self.count.sf(y, inside) / positive, 1))
 
     def sample(self, eta: Predictors, rng: np.random.Generator) -> Array:
-        draws = np.array(self.count.sample(_inside(eta), rng))
+        draws = np.array(self.count.sample(_inside(eta), rng), dtype=float)
         again = draws == 0
         # Drawing until the count is positive would never end where f(0) is nearly 1.
         rest = {name: np.broadcast_to(values, draws.shape)[again] for name, values in eta.items()}
         draws[again] = self._upper_quantile(1 - rng.random(np.count_nonzero(again)), rest)
-        return draws
+        return as_counts(draws)
 
     def _upper_quantile(self, tail: Array, eta: Predictors) -> Array:
         """Return the least count beyond which no more than `tail` is left, by bisection."""
-        low, high = np.zeros(len(tail)), np.full(len(tail), _LARGEST_COUNT)
+        low, high = np.zeros(len(tail)), np.full(len(tail), np.inf)
         rows = np.arange(len(tail))
         while len(rows):
-            trial = np.minimum(2 * low[rows] + 1, (low[rows] + high[rows]) // 2)
+            trial = np.minimum(2 * low[rows] + 1, np.floor((low[rows] + high[rows]) / 2))
             is_short = self.sf(trial, {name: v[rows] for name, v in eta.items()}) > tail[rows]
             low[rows[is_short]], high[rows[~is_short]] = trial[is_short], trial[~is_short]
-            rows = rows[high[rows] - low[rows] > 1]
+            rows = rows[high[rows] - low[rows] > np.maximum(1, np.spacing(low[rows]))]
         return high
 
 
@@ -234,6 +246,11 @@ class _Mixture(Wrapper):
         share, rest, _ = logistic(eta[ZERO])
         spread = self._main_probability(eta).value * self._main.response_variance(eta)
         return spread + share * rest * self._main.mean(eta) ** 2
+
+    def cdf(self, y: Array, eta: Predictors) -> Array:
+        main = self._main_probability(eta).value
+        other = self._main_probability({ZERO: -eta[ZERO]}).value
+        return np.where(y < 0, 0.0, np.minimum(other + main * self._main.cdf(y, eta), 1))
 
     def sf(self, y: Array, eta: Predictors) -> Array:
         return np.where(y < 0, 1.0, self._main_probability(eta).value * self._main.sf(y, eta))
