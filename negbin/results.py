@@ -29,11 +29,11 @@ from negbin.inference.covariance_options import (
     CovarianceOptions,
 )
 from negbin.inference.fitted import Fitted
-from negbin.inference.hypotheses import (
-    TestResult,
-)
 from negbin.inference.seeds import Seed
 from negbin.inference.stepwise import Search, Step
+from negbin.inference.wald import (
+    TestResult,
+)
 from negbin.model import Regression
 from negbin.prediction import effects, predicting
 from negbin.prediction.distribution import Distribution
@@ -95,17 +95,22 @@ class Results:
 
     @property
     def tvalues(self) -> pd.Series[float]:
-        """Wald's z for each coefficient."""
-        return self._fit.by_name(self._fit.wald.z)
+        """Wald's statistic for each coefficient: a t on `df` degrees of freedom, or a z."""
+        return self._fit.by_name(self._fit.wald.statistics)
+
+    @property
+    def df(self) -> pd.Series[float]:
+        """The degrees of freedom of each coefficient: infinite for a z, and NaN for no test."""
+        return self._fit.by_name(self._fit.df)
 
     @property
     def pvalues(self) -> pd.Series[float]:
-        """The two-sided normal p-value of each z."""
+        """The two-sided p-value of each of `tvalues`."""
         return self._fit.by_name(self._fit.wald.pvalues)
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance matrix of the coefficients."""
-        matrix = self._fit.jacobian @ self._fit.covariance @ self._fit.jacobian.T
+        matrix = self._fit.jacobian @ self._fit.covariance.matrix @ self._fit.jacobian.T
         is_finite = np.isfinite(self._fit.coefficients)
         matrix[~is_finite], matrix[:, ~is_finite] = np.nan, np.nan
         return pd.DataFrame(matrix, index=self._fit.names, columns=self._fit.names)

@@ -88,7 +88,7 @@ def get_influence(fit: Fitted) -> Influence:
 
 def vif(fit: Fitted) -> pd.DataFrame:
     """Return each term's generalised variance inflation factor, as R's ``car::vif``."""
-    covariance = fit.jacobian @ fit.covariance @ fit.jacobian.T
+    covariance = fit.jacobian @ fit.covariance.matrix @ fit.jacobian.T
     has_error, labels, factors, sizes = fit.standard_errors > 0, [], [], list[int]()
     for name, spec in fit.model.specs.items():
         positions = np.arange(len(has_error))[fit.model.slices[name]]

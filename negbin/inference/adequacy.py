@@ -13,8 +13,8 @@ from negbin.families import POWER
 from negbin.fitting import Block, Estimate
 from negbin.fitting.problem import informative_rows
 from negbin.inference.covariance import inverse_information
-from negbin.inference.hypotheses import TestResult, boundary_pvalue
 from negbin.inference.submodels import estimates_one_theta, with_log_theta
+from negbin.inference.wald import TestResult, boundary_pvalue
 from negbin.matrix import Floats
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import qr
 
 from negbin.errors import NegbinError, unknown_name
 from negbin.matrix import Floats
 
+# Constraints whose coefficients agree to about ten digits are one constraint.
+_REDUNDANT = 1e-10
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 # A name ends where an operator, a bracket that closes, or the text does.
 _NAME_END = r"(?![^\s=,+\-*/)])"
@@ -47,6 +51,21 @@ def read_constraints(hypothesis: Any, names: Sequence[str]) -> Constraints:
         raise NegbinError("each constraint must involve a coefficient, and only finite numbers")
     labels = [_label(row, value, names) for row, value in zip(matrix, values, strict=True)]
     return Constraints(matrix, values, labels)
+
+
+def independent_constraints(matrix: Floats, values: Floats) -> tuple[Floats, Floats]:
+    """Leave out of ``matrix @ b = values`` the rows that follow from the others."""
+    sizes = abs(matrix).max(axis=0)
+    scaled = matrix / np.where(sizes > 0, sizes, 1)
+    lengths = np.linalg.norm(scaled, axis=1)
+    scaled, targets = scaled / lengths[:, None], values / lengths
+    triangle, order = qr(scaled.T, mode="r", pivoting=True)
+    kept = np.sort(order[: np.count_nonzero(abs(triangle.diagonal()) > _REDUNDANT)])
+    if len(kept) < len(matrix):
+        solution = np.linalg.lstsq(scaled[kept], targets[kept])[0]
+        if (abs(scaled @ solution - targets) > math.sqrt(_REDUNDANT) * abs(targets).max()).any():
+            raise NegbinError("these constraints contradict each other; remove one of them")
+    return matrix[kept], values[kept]
 
 
 def _read_numbers(hypothesis: Any, names: Sequence[str]) -> tuple[Floats, Floats]:

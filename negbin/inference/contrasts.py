@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from negbin.inference.normal import Wald
 from negbin.inference.tabular import Tabular
+from negbin.inference.wald import Wald
 from negbin.matrix import Floats
 
 
@@ -32,7 +32,7 @@ class Contrasts(Tabular):
     @property
     def statistic(self) -> Any:
         """Its distance from the hypothesised value, in standard errors."""
-        return self._labelled(self._wald.z)
+        return self._labelled(self._wald.statistics)
 
     tvalue = statistic
 

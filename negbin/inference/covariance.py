@@ -13,6 +13,7 @@ from negbin.inference.clusters import Clusters
 from negbin.inference.correction import degrees_correction
 from negbin.inference.resampling import bootstrap_covariance
 from negbin.inference.sandwich import cluster_meat, row_meat
+from negbin.inference.wald import Covariance
 from negbin.matrix import Floats
 
 COV_TYPES = ("nonrobust", "corrected", "HC0", "HC1", "HC2", "HC3", "cluster", "bootstrap")
@@ -64,7 +65,7 @@ class CovarianceChoice:
         return f"{self.information} information{corrected}"
 
 
-def covariance(estimate: Estimate, choice: CovarianceChoice) -> Floats:
+def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     """Return the covariance of `estimate.params`; it is zero for what is held fixed."""
     if choice.kind == "bootstrap":
         matrix = bootstrap_covariance(estimate, choice.replicates, choice.seed, choice.clusters)
@@ -75,7 +76,7 @@ def covariance(estimate: Estimate, choice: CovarianceChoice) -> Floats:
             matrix = matrix @ _meat(estimate, choice) @ matrix
     if choice.clusters and len(choice.clusters.names) > 1:
         _warn_of_negative_variances(estimate, matrix)
-    return matrix
+    return Covariance(matrix, choice.description)
 
 
 def inverse_information(estimate: Estimate) -> Floats:

@@ -25,8 +25,8 @@ from negbin.inference.covariance import CovarianceChoice, covariance
 from negbin.inference.covariance_options import (
     choose_covariance,
 )
-from negbin.inference.normal import Wald, errors_from
 from negbin.inference.submodels import holding_theta
+from negbin.inference.wald import Covariance, Wald, errors_from
 from negbin.matrix import Floats, Mask
 from negbin.model import Regression
 
@@ -146,7 +146,7 @@ class Fitted:
 
     @property
     @remembered
-    def covariance(self) -> Floats:
+    def covariance(self) -> Covariance:
         """The covariance of the estimate's working parameters."""
         with np.errstate(all="ignore"):
             return covariance(self.estimate, self.cov_choice)
@@ -160,12 +160,22 @@ class Fitted:
     @property
     @remembered
     def standard_errors(self) -> Floats:
-        variances = np.vecdot(self.jacobian @ self.covariance, self.jacobian)
+        variances = np.vecdot(self.jacobian @ self.covariance.matrix, self.jacobian)
         return errors_from(np.where(np.isfinite(self.coefficients), variances, np.nan))
 
     @property
+    @remembered
+    def df(self) -> Floats:
+        """The degrees of freedom of each coefficient's t."""
+        df = self.covariance.df(self.jacobian)
+        if self.covariance.fixed_df is None:
+            df[~np.isfinite(self.coefficients)] = np.nan
+        return df
+
+    @property
     def wald(self) -> Wald:
-        return Wald(self.coefficients, self.standard_errors)
+        df = self.covariance.fixed_df or self.df
+        return Wald(self.coefficients, self.standard_errors, df=df)
 
     @property
     def theta(self) -> float:
@@ -214,7 +224,7 @@ class Fitted:
         if name not in self.estimate.constants or self.runs_off(name):
             return math.nan
         index = self.estimate.layout.slices[name].start
-        variance = self.covariance[index, index]
+        variance = self.covariance.matrix[index, index]
         return math.sqrt(variance) if variance > 0 else math.nan
 
     def by_name(self, values: Floats) -> pd.Series[float]:
@@ -244,7 +254,7 @@ class Fitted:
         if self.cov_choice.is_robust:
             warn(
                 f"{what} rests on the likelihood, which takes the model as right and the rows as "
-                f"independent. It does not use this fit's {self.cov_choice.description}; "
+                f"independent. It does not use this fit's {self.covariance.description}; "
                 f"{instead} does."
             )
 

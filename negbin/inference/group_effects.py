@@ -16,11 +16,11 @@ from negbin.fitting.absorbed import AbsorbedEstimate
 from negbin.fitting.random import RANDOM_SD, RandomEstimate
 from negbin.inference.fitted import Fitted
 from negbin.inference.group_variance import sd_interval
-from negbin.inference.hypotheses import (
+from negbin.inference.wald import (
     TestResult,
     boundary_pvalue,
+    critical_z,
 )
-from negbin.inference.normal import critical_z
 
 # With more rows than this for each effect, theta's bias is under about 3%.
 _LONG_PANEL = 50

@@ -18,9 +18,9 @@ from negbin.inference.fitted import Fitted
 from negbin.inference.group_effects import (
     theta_bias,
 )
-from negbin.inference.normal import critical_z
 from negbin.inference.profile import Profile, coefficient_profile, theta_profile
 from negbin.inference.submodels import estimates_one_theta
+from negbin.inference.wald import critical_z
 from negbin.progress import counting_passes, tracked
 
 

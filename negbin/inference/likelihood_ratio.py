@@ -12,7 +12,7 @@ from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate
 from negbin.fitting.problem import informative_rows
 from negbin.fitting.random import RANDOM_SD
-from negbin.inference.hypotheses import boundary_pvalue, chi2_pvalue
+from negbin.inference.wald import boundary_pvalue, upper_pvalue
 from negbin.matrix import Floats
 
 # Relative to the log-likelihood, a difference this small is rounding.
@@ -59,7 +59,7 @@ def likelihood_ratio(
     gains_sd = RANDOM_SD in larger.constants and RANDOM_SD not in smaller.constants
     gains_theta = _is_poisson(smaller) and larger.family.estimates_theta
     is_on_edge = df > 0 and (gains_sd or gains_theta)
-    return Ratio(df, statistic, (boundary_pvalue if is_on_edge else chi2_pvalue)(statistic, df))
+    return Ratio(df, statistic, (boundary_pvalue if is_on_edge else upper_pvalue)(statistic, df))
 
 
 def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:

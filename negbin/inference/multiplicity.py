@@ -7,7 +7,7 @@ import math
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from negbin.inference.normal import critical_z
+from negbin.inference.wald import critical_z
 from negbin.matrix import Floats, slices_of
 
 ADJUSTMENTS = ("tukey", "bonferroni", "holm", "sidak", "fdr", "none")

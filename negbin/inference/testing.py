@@ -16,27 +16,22 @@ from negbin.errors import (
     warn,
 )
 from negbin.inference.adequacy import ZerosTest, poisson_test, zeros_test
-from negbin.inference.constraints import Constraints, read_constraints
+from negbin.inference.constraints import Constraints, independent_constraints, read_constraints
 from negbin.inference.contrasts import Contrasts
 from negbin.inference.fitted import Fitted
-from negbin.inference.hypotheses import (
-    TestResult,
-    chi2_pvalue,
-    independent_constraints,
-    wald_statistic,
-)
-from negbin.inference.normal import Wald, errors_from
 from negbin.inference.terms import (
     fitted_terms,
+)
+from negbin.inference.wald import (
+    TestResult,
 )
 
 
 def t_test(fit: Fitted, hypothesis: Any) -> Contrasts:
     """Test linear combinations of the coefficients one by one, with the fit's covariance."""
     matrix, values, labels = _constraints(fit, hypothesis)
-    gradients = matrix @ fit.jacobian
-    errors = errors_from(np.vecdot(gradients @ fit.covariance, gradients))
-    return Contrasts(labels, Wald(matrix @ fit.finite_coefficients, errors, values))
+    effects = matrix @ fit.finite_coefficients
+    return Contrasts(labels, fit.covariance.wald(effects, matrix @ fit.jacobian, values))
 
 
 def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
@@ -45,9 +40,8 @@ def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
     constraints = _constraints(fit, hypothesis)
     matrix, values = independent_constraints(constraints.matrix, constraints.values)
     effects = matrix @ fit.finite_coefficients - values
-    statistic = wald_statistic(effects, matrix @ fit.jacobian, fit.covariance)
     title = f"Wald test of {', '.join(constraints.labels)}"
-    return TestResult(title, statistic, len(matrix), chi2_pvalue(statistic, len(matrix)))
+    return fit.covariance.joint_test(effects, matrix @ fit.jacobian, title)
 
 
 def wald_test_terms(fit: Fitted) -> pd.DataFrame:
@@ -56,12 +50,14 @@ def wald_test_terms(fit: Fitted) -> pd.DataFrame:
     covariance, rows = fit.covariance, {}
     for term in fitted_terms(fit.model):
         at = np.arange(len(is_aliased))[fit.model.slices[term.predictor]][term.columns]
-        at, statistic = at[~is_aliased[at]], math.nan
+        at = at[~is_aliased[at]]
+        test = TestResult("", math.nan, len(at), math.nan, df_denom=math.nan)
         if len(at) and not fit.is_separated[at].any():
             with suppress(DataError):
-                statistic = wald_statistic(fit.coefficients[at], fit.jacobian[at], covariance)
-        rows[term.label] = (len(at), statistic, chi2_pvalue(statistic, len(at)))
-    return pd.DataFrame(list(rows.values()), list(rows), ["df", "statistic", "pvalue"])
+                test = covariance.joint_test(fit.coefficients[at], fit.jacobian[at])
+        rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
+    table = pd.DataFrame(list(rows.values()), list(rows), ["df", "statistic", "pvalue", "df_denom"])
+    return table.drop(columns="df_denom") if covariance.fixed_df == math.inf else table
 
 
 def test_poisson(fit: Fitted) -> TestResult:

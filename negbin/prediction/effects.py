@@ -81,7 +81,7 @@ def emmeans(
 
 def delta_method(fit: Fitted) -> Uncertain:
     """Return the delta method at this fit's covariance."""
-    return Uncertain.of(fit.estimate, fit.covariance, fit.cov_choice)
+    return Uncertain.of(fit.estimate, fit.covariance.matrix, fit.cov_choice)
 
 
 @remembered

@@ -12,8 +12,8 @@ import pandas as pd
 from negbin.errors import NegbinError, one_of
 from negbin.families import Link
 from negbin.inference.multiplicity import ADJUSTMENTS, adjusted_pvalues, critical_value
-from negbin.inference.normal import Wald, critical_z, errors_from
 from negbin.inference.tabular import Tabular
+from negbin.inference.wald import Wald, critical_z, errors_from
 from negbin.matrix import Floats
 from negbin.prediction.grid import combinations
 from negbin.prediction.means import CellMeans
@@ -51,7 +51,7 @@ class MarginalEffects(Tabular):
     @property
     def tvalues(self) -> pd.Series[float]:
         """Wald's z for each effect."""
-        return self._labelled(self._wald.z)
+        return self._labelled(self._wald.statistics)
 
     @property
     def pvalues(self) -> pd.Series[float]:
@@ -125,7 +125,7 @@ class MarginalMeans(Tabular):
             gaps, errors = self._cells.differences(
                 (starts + first).ravel(), (starts + second).ravel()
             )
-            z = Wald(gaps, errors).z.reshape(len(starts), -1)
+            z = Wald(gaps, errors).statistics.reshape(len(starts), -1)
             pvalues = np.concatenate([adjusted_pvalues(family, adjust) for family in z])
             sizes = np.isfinite(z).sum(axis=1).tolist()
             critical = {size: critical_value(alpha, size, adjust) for size in set(sizes)}

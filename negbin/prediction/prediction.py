@@ -12,7 +12,7 @@ import pandas as pd
 
 from negbin.errors import NegbinError
 from negbin.fitting import Block, Estimate
-from negbin.inference.normal import critical_z
+from negbin.inference.wald import critical_z
 from negbin.matrix import Floats
 from negbin.model.rows import NewRows
 from negbin.prediction.delta import Uncertain

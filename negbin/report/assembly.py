@@ -75,7 +75,7 @@ def fit_report(fit: Fitted) -> FitReport:
         sections=list(_sections(fit)),
         parameters=list(parameters(fit)),
         separated=fit.separated,
-        covariance=fit.cov_choice.description,
+        covariance=fit.covariance.description,
         default_covariance=fit.cov_choice == CovarianceChoice("expected"),
         nobs=fit.nobs,
         dropped=fit.model.frame.n_dropped,
@@ -96,7 +96,7 @@ def fit_report(fit: Fitted) -> FitReport:
 def _sections(fit: Fitted) -> Iterator[Coefficients]:
     names = fit.model.exog_names
     wald = fit.wald
-    columns = np.array([wald.values, wald.errors, wald.z, wald.pvalues])
+    columns = np.array([wald.values, wald.errors, wald.statistics, wald.pvalues])
     headings = {
         MEAN: "Count part" if ZERO in fit.model.specs else "Coefficients",
         ZERO: f"Zero part (the logit of {fit.family.zero_event})",

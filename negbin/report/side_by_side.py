@@ -61,4 +61,4 @@ def _column(fit: Fitted, name: str, facts: dict[str, str], irr: bool) -> FitColu
     }
     coefficients = dict(zip(fit.model.exog_names, cells, strict=True))
     warnings = [notice.text for notice in all_notices(fit)]
-    return FitColumn(name, coefficients, constants, facts, fit.cov_choice.description, warnings)
+    return FitColumn(name, coefficients, constants, facts, fit.covariance.description, warnings)

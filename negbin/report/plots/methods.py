@@ -18,8 +18,8 @@ from negbin.errors import NegbinError, one_of, whole_number
 from negbin.families import MEAN
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import conf_int, named_profile
-from negbin.inference.normal import critical_z
 from negbin.inference.seeds import Seed
+from negbin.inference.wald import critical_z
 from negbin.prediction.covariates import distinct_names, variable_names
 from negbin.prediction.effects import covariates, emmeans
 from negbin.report import plots

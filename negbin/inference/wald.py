@@ -1,0 +1,266 @@
+"""A covariance with its reference distribution, and the Wald tests that follow from the two."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.special import chdtrc, fdtrc, ndtr, ndtri, stdtr, stdtrit
+
+from negbin.errors import DataError, NegbinError
+from negbin.matrix import Floats
+
+# A combination of standardised parameters with less variance than this has none.
+_NO_VARIANCE = 1e-12
+# Unit vectors whose product is this near to 1 point the same way.
+_PARALLEL = 1 - 1e-13
+
+
+def critical_z(alpha: float) -> float:
+    """Return the z that leaves `alpha` in the two tails together."""
+    if not (isinstance(alpha, Real) and 0 < alpha < 1):
+        raise NegbinError(f"alpha must be between 0 and 1, such as 0.05, not {alpha!r}")
+    return float(-ndtri(alpha / 2))
+
+
+def critical_t(alpha: float, df: Floats | float) -> Any:
+    """Return the t that leaves `alpha` in the two tails together, for each of `df`."""
+    z = critical_z(alpha)
+    if np.all(df == math.inf):
+        return z
+    return np.where(df == math.inf, z, -stdtrit(df, alpha / 2))[()]
+
+
+def two_sided_pvalues(statistics: Floats, df: Floats | float) -> Floats:
+    """Return the chance of a t that is further from zero than each statistic."""
+    tail = ndtr(-abs(statistics)) if np.all(df == math.inf) else stdtr(df, -abs(statistics))
+    return np.asarray(2 * tail)
+
+
+def upper_pvalue(statistic: float, df: float, df_denom: float = math.inf) -> float:
+    """Return the upper tail of F, or of chi-squared if `df_denom` is infinite.
+
+    It is NaN where nothing was tested.
+    """
+    if not df > 0:
+        return math.nan
+    statistic = max(statistic, 0.0)
+    return float(chdtrc(df, statistic) if df_denom == math.inf else fdtrc(df, df_denom, statistic))
+
+
+def boundary_pvalue(statistic: float, df: int = 1, df_denom: float = math.inf) -> float:
+    """Return the p-value of a likelihood ratio when one of `df` parameters is tested at its edge.
+
+    Half the time the estimate would lie past the edge, and that parameter adds nothing (Self and
+    Liang, 1987).
+    """
+    without = upper_pvalue(statistic, df - 1, df_denom) if df > 1 else float(statistic <= 0)
+    return (without + upper_pvalue(statistic, df, df_denom)) / 2
+
+
+def errors_from(variances: Floats) -> Floats:
+    """Return standard errors; NaN for a negative variance, as two-way clustering can give."""
+    return np.sqrt(np.where(variances >= 0, variances, np.nan))
+
+
+class Wald(NamedTuple):
+    """Estimates with their standard errors, and the values that they are tested against.
+
+    `df` holds the degrees of freedom of each t. It is infinite for a normal z, and NaN where no
+    test exists.
+    """
+
+    values: Floats
+    errors: Floats
+    null: Floats | float = 0.0
+    df: Floats | float = math.inf
+
+    @property
+    def statistics(self) -> Floats:
+        """The distances from `null` in standard errors; NaN for a value that has no test."""
+        has_test = (self.errors > 0) & (self.df > 0)
+        return (self.values - self.null) / np.where(has_test, self.errors, np.nan)
+
+    @property
+    def pvalues(self) -> Floats:
+        """The two-sided p-value of each statistic."""
+        return two_sided_pvalues(self.statistics, self.df)
+
+    def limits(self, alpha: float) -> Floats:
+        """Return the intervals, with a row for each value."""
+        margin = critical_t(alpha, self.df) * self.errors
+        return np.column_stack([self.values - margin, self.values + margin])
+
+    def table(self, alpha: float) -> Floats:
+        """Return a row for each value: itself, its error, statistic, p-value and limits."""
+        columns = self.values, self.errors, self.statistics, self.pvalues, self.limits(alpha)
+        return np.column_stack(columns)
+
+
+@dataclass(frozen=True, repr=False)
+class TestResult:
+    """A test of one hypothesis.
+
+    Attributes
+    ----------
+    title : str
+        What was tested, and how.
+    statistic : float
+        The test statistic: F if `df_denom` is finite, and otherwise chi-squared or z.
+    df : int or None
+        Its degrees of freedom; None for a normal z.
+    pvalue : float
+        The probability, under the hypothesis, of a statistic at least as extreme.
+    df_denom : float
+        The denominator degrees of freedom of F. It is NaN where no test exists.
+    """
+
+    __test__: ClassVar[bool] = False  # Its name would make pytest collect it.
+
+    title: str
+    statistic: float
+    df: int | None
+    pvalue: float
+    df_denom: float = field(default=math.inf, kw_only=True)
+
+    def __repr__(self) -> str:
+        if math.isnan(self.df_denom):
+            return f"{self.title}\nNo test exists: too few clusters bear on this hypothesis."
+        name = "z" if self.df is None else f"chi2({self.df})"
+        if self.df_denom < math.inf:
+            name = f"F({self.df}, {round(self.df_denom, 2):.10g})"
+        pvalue = "< 1e-300" if self.pvalue < 1e-300 else f"= {self.pvalue:.3g}"  # It underflows.
+        return f"{self.title}\n{name} = {self.statistic:.5g}, p {pvalue}"
+
+
+class Reference(Protocol):
+    """Degrees of freedom that depend on what is tested. Gradients have shape (k, parameters)."""
+
+    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
+        """Return the degrees of freedom of each function's variance."""
+
+    def joint_df(self, gradients: Floats) -> float:
+        """Return those of the Wishart distribution that their covariance is taken to follow."""
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    """The covariance of an estimate's working parameters, and how far it can itself be trusted.
+
+    Attributes
+    ----------
+    matrix
+        It is zero for what is held fixed.
+    description
+        What a summary calls it.
+    reference
+        Its degrees of freedom: one number, which is infinite for z tests, or a `Reference`.
+    is_scaled
+        Whether it is a known matrix times one estimated scale. A joint test is then an ordinary
+        F test, and otherwise Hotelling's.
+    notes
+        Sentences for the foot of a summary.
+    """
+
+    matrix: Floats
+    description: str
+    reference: Reference | float = math.inf
+    is_scaled: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def fixed_df(self) -> float | None:
+        """The degrees of freedom, if they are the same for every function of the parameters."""
+        return self.reference if isinstance(self.reference, float | int) else None
+
+    def df(self, gradients: Floats, *, conditional: bool = False) -> Floats:
+        """Return the degrees of freedom for each row of `gradients`; NaN where no test exists.
+
+        Where the model has an effect for every cluster, a prediction is `conditional` on those
+        effects, so it has an interval although each effect rests on one cluster.
+        """
+        if isinstance(self.reference, float | int):
+            return np.full(len(gradients), float(self.reference))
+        return self.reference.df(gradients, conditional=conditional)
+
+    def wald(self, values: Floats, gradients: Floats, null: Floats | float = 0.0) -> Wald:
+        """Return Wald's test of each of some functions of the parameters."""
+        errors = errors_from(np.vecdot(gradients @ self.matrix, gradients))
+        return Wald(values, errors, null, self.fixed_df or self.df(gradients))
+
+    def joint_test(self, effects: Floats, gradients: Floats, title: str = "") -> TestResult:
+        """Test that functions with independent gradients are all zero."""
+        count, df = len(effects), self.reference
+        df = df if isinstance(df, float | int) else df.joint_df(gradients)
+        df_denom = df if self.is_scaled else df - count + 1
+        if not df_denom > 0:
+            return TestResult(title, math.nan, count, math.nan, df_denom=math.nan)
+        statistic = _wald_statistic(effects, gradients, self.matrix)
+        if df < math.inf:
+            statistic *= df_denom / (df * count)
+        pvalue = upper_pvalue(statistic, count, df_denom)
+        return TestResult(title, statistic, count, pvalue, df_denom=float(df_denom))
+
+    def stored(self, jacobian: Floats) -> Covariance:
+        """Return the covariance with the coefficients' degrees of freedom, and no rows' sums."""
+        if self.fixed_df is not None:
+            return self
+        note = (
+            "This model was loaded without its rows, so a prediction or a new contrast uses the "
+            "smallest degrees of freedom of any coefficient."
+        )
+        reference = StoredDegrees(jacobian, self.df(jacobian))
+        return replace(self, reference=reference, notes=(*self.notes, note))
+
+
+@dataclass(frozen=True, eq=False)
+class StoredDegrees:
+    """The degrees of freedom of each coefficient, the smallest of which serves anything else."""
+
+    jacobian: Floats
+    degrees: Floats
+
+    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
+        is_estimated = self.jacobian.any(axis=1)
+        jacobian, degrees = self.jacobian[is_estimated], self.degrees[is_estimated]
+        df = np.full(len(gradients), np.fmin.reduce(degrees, initial=np.nan))
+        with np.errstate(all="ignore"):
+            weights = gradients @ np.linalg.pinv(jacobian) * np.linalg.norm(jacobian, axis=1)
+            weights = abs(weights) / np.linalg.norm(weights, axis=1, keepdims=True)
+        functions, coefficients = np.nonzero(weights > _PARALLEL)
+        df[functions] = degrees[coefficients]
+        if not conditional:
+            df[(weights[:, np.isnan(degrees)] ** 2 > 1 - _PARALLEL).any(axis=1)] = np.nan
+        return df
+
+    def joint_df(self, gradients: Floats) -> float:
+        return float(self.df(gradients, conditional=False).min())
+
+
+def _wald_statistic(effects: Floats, gradients: Floats, covariance: Floats) -> float:
+    """Return e'(G V G')^-1 e for effects e, whose gradients G in the parameters are independent.
+
+    G V G' itself is never formed, since it squares the condition of nearly collinear columns.
+    """
+    spread = np.sqrt(abs(covariance.diagonal()))
+    units = np.where(spread > 0, spread, 1)
+    directions, triangle = np.linalg.qr((gradients * spread).T)
+    correlation = directions.T @ (covariance / np.outer(units, units)) @ directions
+    if not np.isfinite(correlation).all():
+        return math.nan
+    variances, axes = np.linalg.eigh(correlation)
+    if (
+        len(variances) < len(effects)
+        or variances[0] < _NO_VARIANCE
+        or not triangle.diagonal().all()
+    ):
+        raise DataError(
+            f"the covariance of these {len(effects)} constraints is not positive definite, as "
+            "when there are too few clusters or replicates; test fewer at once"
+        )
+    standardised = axes.T @ solve_triangular(triangle, effects, trans="T")
+    return float(standardised @ (standardised / variances))
