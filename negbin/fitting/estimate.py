@@ -10,12 +10,13 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN, Family
+from negbin.fitting.fit import fit
 from negbin.fitting.likelihood import Layout, constant_loglik
-from negbin.fitting.problem import Problem, in_bases, is_informative
-from negbin.fitting.rows import Block, Blocks
-from negbin.fitting.safeguards.bounded import Edge, bounded_maximum
-from negbin.fitting.safeguards.peaks import global_maximum, highest_peak, poisson_limit
-from negbin.fitting.safeguards.plateau import Plateau, find_plateau
+from negbin.fitting.problem import Problem
+from negbin.fitting.rows import Block, Blocks, is_informative
+from negbin.fitting.safeguards.basis import in_bases
+from negbin.fitting.safeguards.bounded import Edge
+from negbin.fitting.safeguards.plateau import Plateau
 from negbin.fitting.scores import RowWeights, row_scores, weighted_information
 from negbin.fitting.solver import Iterate, Solution, Stop
 from negbin.matrix import Floats, Mask, Matrix
@@ -29,34 +30,10 @@ def estimate(
 
     `start` may hold, for any predictor, coefficients of its design or its constant value.
     """
-    history: list[Iterate] = []
-    plateau = None
     with np.errstate(all="ignore"), single_threaded_blas():
-        problem, edge = Problem.from_blocks(family, data, stop), None
-        if family.link.is_bounded:
-            problem, best, edge = bounded_maximum(problem, problem.start(start), history)
-        else:
-            best = global_maximum(problem, problem.objective(), problem.start(start), history)
-        if not (problem.is_concave or edge):
-            best, plateau = _with_plateau(problem, highest_peak(problem, best))
-            if problem.pilot is not problem.rows:
-                # This information can move by more than the last step does, and that step
-                # depends on the pilot's rows, and so on how the data were partitioned.
-                there = problem.objective().likelihood.expand(best.params)
-                best = best._replace(information=there.information)
+        problem = Problem.from_blocks(family, data, stop)
+        problem, best, history, edge, plateau = fit(problem, problem.start(start))
     return Estimate.at(data, problem, best, history, edge=edge, plateau=plateau)
-
-
-def _with_plateau(problem: Problem, best: Solution) -> tuple[Solution, Plateau | None]:
-    """Find the flat directions at a maximum. Where they lead to the Poisson limit, go there."""
-    if not best.converged[0]:
-        return best, None
-    plateau = find_plateau(problem, best.params[0], best.information[0])
-    if plateau and problem.layout.ends_in_theta and not problem.holds_theta(best.params[0]):
-        limit = poisson_limit(problem.objective(), best, problem.stop)
-        if limit.converged[0] and limit.loglik[0] > best.loglik[0] - problem.stop.same_peak:
-            return _with_plateau(problem, limit)
-    return best, plateau
 
 
 @dataclass(frozen=True)

@@ -1,54 +1,81 @@
-"""The log-likelihood of independent rows, with its score and information."""
+"""What the solver maximises: a log-likelihood, the order of its parameters, and any penalty."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from negbin.families import DISPERSION, Derivatives, Family
+from negbin.families import DISPERSION, Family
 from negbin.families.arrays import Array
-from negbin.families.family import Predictors
 from negbin.fitting.rows import Block, Blocks
-from negbin.matrix import Floats, Indices, slices_of
+from negbin.matrix import Floats, Indices
+
+SCALES = "scales"
+"""The name of the parameters of the effects' priors, such as a standard deviation."""
+
+# No step that the damping alone limits is longer than this.
+_LONGEST_DAMPED_STEP = 2.0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The coefficients of each design in order, then the constants, of which log(theta) is last.
+    """Where each named group of parameters stands in the one vector that the solver moves.
 
-    A constant is a predictor without a design. It has one parameter: its value.
+    First come the coefficients of each design, then the constants, which are the predictors that
+    have no design, then any scales. A constant log(theta) stands last.
+
+    Attributes
+    ----------
+    slices
+        The positions of each predictor's parameters, and of any scales.
+    has_theta
+        Whether one log(theta) serves every row.
     """
 
     slices: Mapping[str, slice]
     size: int
-    ends_in_theta: bool
+    has_theta: bool
 
     @classmethod
-    def from_widths(cls, family: Family, widths: Mapping[str, int]) -> Layout:
+    def from_widths(cls, family: Family, widths: Mapping[str, int], n_scales: int = 0) -> Layout:
         """Lay out a family's predictors, given the widths of those that have designs."""
-        ends_in_theta = DISPERSION in family.predictors and DISPERSION not in widths
+        has_theta = DISPERSION in family.predictors and DISPERSION not in widths
+        sizes = {**widths, **{name: 1 for name in family.predictors if name not in widths}}
+        if n_scales:
+            sizes[SCALES] = n_scales
+        if has_theta:
+            sizes[DISPERSION] = sizes.pop(DISPERSION)
         slices, size = {}, 0
-        constants = [name for name in family.predictors if name not in widths]
-        for name in (*widths, *sorted(constants, key=lambda name: name == DISPERSION)):
-            slices[name] = slice(size, size + widths.get(name, 1))
-            size = slices[name].stop
-        return cls(slices, size, ends_in_theta)
+        for name, width in sizes.items():
+            slices[name] = slice(size, size + width)
+            size += width
+        return cls(slices, size, has_theta)
+
+    @property
+    def ends_in_theta(self) -> bool:
+        return self.has_theta
+
+    @property
+    def beta(self) -> slice:
+        """The positions of all the parameters but a constant log(theta)."""
+        return slice(0, self.size - self.has_theta)
+
+    @property
+    def log_theta(self) -> int:
+        """The position of log(theta), in a layout that `has_theta`."""
+        return int(self.slices[DISPERSION].start)
 
     def predictors(self, block: Block, params: Floats) -> dict[str, Array]:
         """Return the linear predictors of a block, for each row of `params`."""
-        eta = {name: params[:, part] for name, part in self.slices.items()}
+        eta = {name: params[:, part] for name, part in self.slices.items() if name != SCALES}
         for name, matrix in block.matrices.items():
             eta[name] = matrix.predict(eta[name])
         for name, offset in block.offsets.items():
             eta[name] = eta[name] + offset
         return eta
-
-
-# Responses are taken in groups whose weighted designs hold about this many numbers.
-_CELLS = 200_000
 
 
 class Expansion(NamedTuple):
@@ -70,7 +97,7 @@ class Expansion(NamedTuple):
 
 
 class Likelihood(Protocol):
-    """A function to maximise, for several responses at once."""
+    """A function to maximise, for several responses or several starts at once."""
 
     @property
     def layout(self) -> Layout:
@@ -83,109 +110,24 @@ class Likelihood(Protocol):
         """Return the function for some of the responses."""
 
 
-@dataclass(frozen=True)
-class RowLikelihood:
-    """The weighted sum of a family's log-likelihood over the rows."""
-
-    family: Family
-    blocks: Blocks
-    layout: Layout
-
-    def expand(self, params: Floats) -> Expansion:
-        return Expansion(*self.blocks.reduce(lambda block: self._of_block(block, params)))
-
-    def responses(self, members: Indices) -> RowLikelihood:
-        return replace(self, blocks=self.blocks.apply(lambda block: block.responses(members)))
-
-    def _of_block(self, block: Block, params: Floats) -> Expansion:
-        count, size = params.shape
-        at_once = max(1, _CELLS // max(1, block.n_rows * size))
-        if count > at_once:
-            groups = slices_of(count, at_once)
-            return Expansion.joined(self._of_block(block.responses(g), params[g]) for g in groups)
-        sums, eta = Expansion.zeros(count, size), self.layout.predictors(block, params)
-        accumulate(sums, self.family.row_terms(block.y, eta), block, self.layout)
-        accumulate_counts(sums, self.family, eta, block, self.layout)
-        return sums
-
-
 def constant_loglik(family: Family, blocks: Blocks) -> Floats:
     """Return the part of each response's log-likelihood that no parameter changes."""
     sums: Floats = blocks.reduce(lambda b: b.tally.total(family.constant_term(b.tally.y)))
     return sums
 
 
-def accumulate_counts(
-    sums: Expansion, family: Family, eta: Predictors, block: Block, layout: Layout
-) -> None:
-    """Add the family's count terms, on the distinct counts where theta is a constant."""
-    counts = block if DISPERSION in block.matrices else block.tally
-    accumulate(sums, family.count_terms(counts.y, eta), counts, layout)
+class Criterion(Likelihood, Protocol):
+    """The likelihood of one response, from which effects have been profiled or integrated out."""
 
-
-def accumulate(sums: Expansion, terms: Derivatives, block: Block, layout: Layout) -> None:
-    """Add per-row derivatives in the predictors to sums of derivatives in the parameters."""
-    loglik, score, information = sums
-    matrices, slices = block.matrices, layout.slices
-    loglik += block.total(terms.value)
-    for name, values in terms.score.items():
-        if name in matrices:
-            score[:, slices[name]] += matrices[name].project(block.weighted(values))
-        else:
-            score[:, slices[name].start] += block.total(values)
-    for pair, values in terms.information.items():
-        left, right = pair if pair[0] in matrices else pair[::-1]
-        if right in matrices:
-            part = matrices[left].cross(matrices[right], block.weighted(values))
-        elif left in matrices:
-            part = matrices[left].project(block.weighted(values))[:, :, None]
-        else:
-            part = block.total(values)[:, None, None]
-        total = information[:, slices[left], slices[right]]
-        total += part
-        if left != right:
-            information[:, slices[right], slices[left]] = total.mT
-
-
-# No step that the damping alone limits is longer than this.
-_LONGEST_STEP = 2.0
-
-
-@dataclass(frozen=True)
-class Damped:
-    """A likelihood with more curvature in some parameters, the further it is from a maximum.
-
-    Attributes
-    ----------
-    constants
-        The positions of those parameters.
-    scales
-        The root mean square of each parameter's column.
-    """
-
-    likelihood: Likelihood
-    constants: list[int]
-    scales: Floats
-
-    @property
-    def layout(self) -> Layout:
-        return self.likelihood.layout
-
-    def expand(self, params: Floats) -> Expansion:
-        sums = self.likelihood.expand(params)
-        slope = abs(sums.score[:, : len(self.scales)] / self.scales).max(axis=1, keepdims=True)
-        sums.information[:, self.constants, self.constants] += slope / _LONGEST_STEP
-        return sums
-
-    def responses(self, members: Indices) -> Damped:
-        return replace(self, likelihood=self.likelihood.responses(members))
+    def conditional_rows(self, params: Floats) -> Blocks:
+        """Return the rows, with the effects that go with `params[0]` among their offsets."""
 
 
 class Penalty(Protocol):
-    """A sum of functions of one parameter each, added to a log-likelihood."""
+    """Something that is added to a log-likelihood, such as the logarithm of a prior."""
 
-    def terms(self, params: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return its value, its gradient, and minus the diagonal of its Hessian."""
+    def add_to(self, sums: Expansion, params: Floats) -> None:
+        """Add its value, its gradient and minus its Hessian to the likelihood's."""
 
     def responses(self, members: Indices) -> Penalty:
         """Return the penalty of some of the responses."""
@@ -203,27 +145,39 @@ class Penalised:
         return self.likelihood.layout
 
     def expand(self, params: Floats) -> Expansion:
-        loglik, score, information = self.likelihood.expand(params)
-        value, gradient, curvature = self.penalty.terms(params)
-        diagonal = range(params.shape[1])
-        information[:, diagonal, diagonal] += curvature
-        return Expansion(loglik + value, score + gradient, information)
+        sums = self.likelihood.expand(params)
+        self.penalty.add_to(sums, params)
+        return sums
 
     def responses(self, members: Indices) -> Penalised:
         return Penalised(self.likelihood.responses(members), self.penalty.responses(members))
 
 
 @dataclass(frozen=True)
-class Ridge:
-    """Minus half the sum of the squared parameters, each times its `strength`."""
+class Damping:
+    """More curvature in some constants, the further the likelihood is from a maximum.
 
-    strength: Floats
+    An aliased column is found before the fit, but a constant has no column. NB-P's power is one:
+    where the means are all alike, theta can undo any change in it, and the likelihood has a level
+    ridge on which Newton's equations are singular. Curvature in proportion to the score, as in
+    Levenberg's (1944) method, keeps the steps along that ridge short. It vanishes at a maximum,
+    so it changes no estimate and no standard error.
 
-    def terms(self, params: Floats) -> tuple[Floats, Floats, Floats]:
-        # An unpenalised log(theta) may be infinite.
-        penalised = np.where(self.strength > 0, params, 0)
-        pull = self.strength * penalised
-        return -np.vecdot(pull, penalised) / 2, -pull, self.strength
+    Attributes
+    ----------
+    constants
+        The positions of those parameters.
+    column_sizes
+        The root mean square of each parameter's column.
+    """
 
-    def responses(self, members: Indices) -> Ridge:
+    constants: list[int]
+    column_sizes: Floats
+
+    def add_to(self, sums: Expansion, params: Floats) -> None:
+        slopes = abs(sums.score[:, : len(self.column_sizes)] / self.column_sizes)
+        curvature = slopes.max(axis=1, keepdims=True) / _LONGEST_DAMPED_STEP
+        sums.information[:, self.constants, self.constants] += curvature
+
+    def responses(self, members: Indices) -> Damping:
         return self

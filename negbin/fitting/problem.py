@@ -12,13 +12,13 @@ import numpy as np
 from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, Family, Link
 from negbin.families.arrays import Array
-from negbin.fitting.irls import Irls, solve_uphill
-from negbin.fitting.likelihood import Damped, Layout, Likelihood, RowLikelihood
-from negbin.fitting.rows import Block, Blocks, add
-from negbin.fitting.safeguards.basis import Basis, find_basis, is_well_conditioned
+from negbin.fitting.irls import Irls, RowLikelihood, solve_uphill
+from negbin.fitting.likelihood import Criterion, Damping, Layout, Likelihood, Penalised, Penalty
+from negbin.fitting.rows import Block, Blocks, add, informative_rows
+from negbin.fitting.safeguards.basis import Basis, find_basis, in_bases, is_well_conditioned
 from negbin.fitting.safeguards.separation import Separation, find_separation
 from negbin.fitting.solver import Stop, maximize
-from negbin.matrix import Floats, Mask
+from negbin.matrix import Floats
 from negbin.parallel import cached_property
 
 # Keeps the square of an exposure finite, whatever the offset.
@@ -117,6 +117,10 @@ class Problem:
         A sample of `rows` to start from, or all of them.
     grams
         X'WX of each predictor's working columns, on the pilot's rows.
+    criterion
+        The likelihood, in a model with effects. Any other model's is the sum over `rows`.
+    penalty
+        What is added to the likelihood.
     """
 
     family: Family
@@ -128,6 +132,8 @@ class Problem:
     stop: Stop
     pilot: Blocks
     grams: Mapping[str, Floats]
+    criterion: Criterion | None = None
+    penalty: Penalty | None = None
 
     @classmethod
     def from_blocks(cls, family: Family, data: Blocks, stop: Stop) -> Problem:
@@ -153,6 +159,37 @@ class Problem:
         layout = Layout.from_widths(family, {name: basis.rank for name, basis in bases.items()})
         stop = Stop(stop.maxiter, stop.tol, moments.n_rows, moments.weight.max() / moments.n_rows)
         return cls(family, rows, bases, separations, layout, moments, stop, pilot, grams)
+
+    def with_responses(
+        self,
+        rows: Blocks,
+        *,
+        family: Family | None = None,
+        penalty: Penalty | None = None,
+        grams: Mapping[str, Floats] | None = None,
+    ) -> Problem:
+        """Return the same design with a batch of other counts, weights or offsets.
+
+        `rows` have this problem's working columns, and a leading axis of responses. No column or
+        row is set aside again, so a response that is separated ends with parameters far out, at
+        the supremum of its likelihood. Where the weights differ among the responses, `start`
+        needs their `grams`.
+        """
+        family = family or self.family
+        if grams is None:
+            share = rows.n_rows / self.pilot.n_rows
+            grams = {name: share * gram for name, gram in self.grams.items()}
+        moments = Moments.from_blocks(rows, family.link)
+        moments = moments._replace(weight=np.broadcast_to(moments.weight, moments.y.shape))
+        return replace(
+            self,
+            family=family,
+            rows=rows,
+            moments=moments,
+            pilot=rows,
+            grams=grams,
+            penalty=penalty,
+        )
 
     @property
     def is_concave(self) -> bool:
@@ -180,32 +217,49 @@ class Problem:
         return self.moments._replace(largest=largest).theta_ceiling
 
     def holds_theta(self, params: Floats) -> bool:
-        """Tell whether one response's parameters end in a theta that is fixed or infinite."""
-        is_held = DISPERSION in self.family.fixed or params[-1] == np.inf
-        return self.layout.ends_in_theta and bool(is_held)
+        """Tell whether one response's parameters have a theta that is given or infinite."""
+        if not self.layout.has_theta:
+            return False
+        return DISPERSION in self.family.fixed or bool(params[self.layout.log_theta] == np.inf)
 
-    def objective(self, rows: Blocks | None = None) -> Irls:
-        """Return the objective on this problem's rows, or on others with the same columns."""
+    def conditional_rows(self, params: Floats) -> Blocks:
+        """Return the rows, with any effects that go with `params` among their offsets."""
+        return self.criterion.conditional_rows(params) if self.criterion else self.rows
+
+    def likelihood(self, rows: Blocks | None = None) -> Likelihood:
+        """Return what is maximised: on this problem's rows, or on others with the same columns."""
+        likelihood: Likelihood = RowLikelihood(self.family, rows or self.rows, self.layout)
+        if self.criterion and rows is None:
+            likelihood = self.criterion
+        if self.penalty:
+            likelihood = Penalised(likelihood, self.penalty)
+        if names := set(self.family.predictors) - {*self.bases, DISPERSION}:
+            constants = [self.layout.slices[name].start for name in names]
+            column_sizes = np.sqrt(self.metric.diagonal()[self.layout.beta])
+            likelihood = Penalised(likelihood, Damping(constants, column_sizes))
+        return likelihood
+
+    def objective(
+        self,
+        rows: Blocks | None = None,
+        *,
+        hold_theta: bool = False,
+        subspace: Floats | None = None,
+    ) -> Irls:
+        """Return the `likelihood` with the steps that climb it. `Irls` describes the keywords."""
         metric = self.metric.copy()
-        if self.layout.ends_in_theta:
-            metric[-1, -1] = 0
+        if self.layout.has_theta:
+            metric[self.layout.log_theta] = 0
         if self.family.link.is_bounded:
             metric[self.layout.slices[MEAN]] = 0
         return Irls(
-            self._likelihood(rows or self.rows),
+            self.likelihood(rows),
             metric,
             self.family.overdispersion(self.moments.typical_count),
             self.theta_ceiling,
-            hold_theta=DISPERSION in self.family.fixed,
+            hold_theta or DISPERSION in self.family.fixed,
+            subspace,
         )
-
-    def _likelihood(self, rows: Blocks) -> Likelihood:
-        likelihood, slices = RowLikelihood(self.family, rows, self.layout), self.layout.slices
-        constants = [slices[name].start for name in slices.keys() - {*self.bases, DISPERSION}]
-        if not constants:
-            return likelihood
-        size = self.layout.size - self.layout.ends_in_theta
-        return Damped(likelihood, constants, np.sqrt(self.metric.diagonal()[:size]))
 
     def start(self, given: Mapping[str, Floats] | None = None) -> Floats:
         """Return starting parameters. `given` holds some predictors' design coefficients."""
@@ -249,31 +303,6 @@ class Problem:
             else sums
             for name, sums in self.pilot.reduce(projections, combine).items()
         }
-
-
-def is_informative(block: Block) -> Mask:
-    """Tell which rows have both weight and exposure."""
-    keep: Mask = np.ones_like(block.y[0], bool)
-    if block.weights is not None:
-        keep &= (block.weights > 0).any(axis=0)
-    if MEAN in block.offsets:
-        keep &= (block.offsets[MEAN] > -np.inf).any(axis=0)
-    return keep
-
-
-def in_bases(bases: Mapping[str, Basis], block: Block) -> Block:
-    """Return a block with working columns in place of its designs."""
-    if all(basis.is_plain for basis in bases.values()):
-        return block
-    matrices = {name: bases[name].apply(matrix) for name, matrix in block.matrices.items()}
-    return replace(block, matrices=matrices)
-
-
-def informative_rows(block: Block) -> Block:
-    """Return the rows that have both weight and exposure."""
-    return (
-        block.where(is_informative(block)) if block.offsets or block.weights is not None else block
-    )
 
 
 def _bases(family: Family, rows: Blocks) -> dict[str, Basis]:

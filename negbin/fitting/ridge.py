@@ -11,13 +11,13 @@ from scipy.linalg.lapack import dpotrf
 from scipy.sparse.linalg import LinearOperator, cg
 
 from negbin.families import DISPERSION, MEAN, Family
-from negbin.fitting.irls import Irls
-from negbin.fitting.likelihood import Expansion, Layout, Penalised, Ridge, RowLikelihood
-from negbin.fitting.problem import Problem, informative_rows
-from negbin.fitting.rows import Block, Blocks, MemoryBlocks
-from negbin.fitting.safeguards.peaks import global_maximum, no_suspects
+from negbin.fitting.irls import Irls, RowLikelihood
+from negbin.fitting.likelihood import Expansion, Layout, Penalised
+from negbin.fitting.problem import Problem
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
+from negbin.fitting.safeguards.peaks import global_maximum
 from negbin.fitting.solver import Proposal, Solution, Stop, maximize
-from negbin.matrix import Floats, Matrix
+from negbin.matrix import Floats, Indices, Matrix
 from negbin.parallel import single_threaded_blas
 
 # Each Newton step is solved this closely; the next one mends the rest.
@@ -28,6 +28,28 @@ _COLUMNS_A_ROW = 2
 _MOST_ROWS = 3_000
 # A row with less than this share of its sum of squares new would be lost in the rounding of XX'.
 _LEAST_OWN_SHARE = 1e-6
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Minus half the sum of the squared parameters, each times its `strength`."""
+
+    strength: Floats
+
+    def terms(self, params: Floats) -> tuple[Floats, Floats]:
+        # An unpenalised log(theta) may be infinite.
+        penalised = np.where(self.strength > 0, params, 0)
+        gradient = -self.strength * penalised
+        return np.vecdot(gradient, penalised) / 2, gradient
+
+    def add_to(self, sums: Expansion, params: Floats) -> None:
+        value, gradient = self.terms(params)
+        sums.loglik[:] += value
+        sums.score[:] += gradient
+        sums.information[:] += np.diag(self.strength)
+
+    def responses(self, members: Indices) -> Ridge:
+        return self
 
 
 @dataclass(frozen=True)
@@ -95,7 +117,7 @@ class MatrixFree(Irls):
         rows, params = self.rows, self.to_params(point)
         matrix, eta = rows.matrices[MEAN], self.likelihood.layout.predictors(rows, params)
         terms = self.family.row_terms(rows.y, eta).plus(self.family.count_terms(rows.y, eta))
-        value, gradient, _ = self.ridge.terms(params)
+        value, gradient = self.ridge.terms(params)
         columns = [matrix.project(rows.weighted(terms.score[MEAN])) + gradient[:, self._own]]
         slope, curvature = np.zeros((2, len(point)))
         if self.moves_theta:
@@ -106,8 +128,14 @@ class MatrixFree(Irls):
         solved = np.stack(
             [self._conjugate_gradients(*each) for each in zip(weights, sides, strict=True)]
         )
-        here = Expansion(rows.total(terms.value) + value, slope[:, None], curvature[:, None, None])
-        return self._proposal(point, here, sides, solved)
+        shape = (len(point), self.layout.size)
+        score, last_row = np.zeros((2, *shape))
+        score[:, -1], last_row[:, -1] = slope, curvature
+        score[:, self._own], last_row[:, self._own] = sides[:, :, 0], sides[:, :, -1]
+        information = np.broadcast_to(last_row[:, None], (*shape, shape[1]))
+        here = Expansion(rows.total(terms.value) + value, score, information)
+        proposal = self._proposal(point, here, solved[:, :, 0], solved[:, :, -1])
+        return proposal._replace(information=curvature[:, None, None])
 
     @property
     def _own(self) -> slice:
@@ -207,12 +235,12 @@ def _better_end(problem: Problem, objective: Irls, start: Floats) -> Solution:
 
     Many columns can explain the spread of the counts in place of theta, which gives a second peak.
     """
-    best = global_maximum(problem, objective, start, suspects=no_suspects)
+    best = global_maximum(problem, objective, start, scan=False)
     if not objective.moves_theta or np.isinf(best.params[0, -1]):
         return best
     limit = best.params.copy()
     limit[:, -1] = np.log(objective.theta_ceiling)
     poisson = maximize(replace(objective, hold_theta=True), limit, problem.stop, rival=best.loglik)
     if poisson.loglik[0] > best.loglik[0]:
-        return global_maximum(problem, objective, poisson.params, suspects=no_suspects)
+        return global_maximum(problem, objective, poisson.params, scan=False)
     return best

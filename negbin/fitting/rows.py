@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from negbin.families import MEAN
 from negbin.families.arrays import Array
 from negbin.matrix import Indices, Mask, Matrix
 from negbin.parallel import cached_property, fold
@@ -156,6 +157,23 @@ _Result = TypeVar("_Result")
 _BLOCK_ROWS = 32_768
 _BLOCK_CELLS = 600_000
 _FEWEST_ROWS = 2_048
+
+
+def is_informative(block: Block) -> Mask:
+    """Tell which rows have both weight and exposure."""
+    keep: Mask = np.ones_like(block.y[0], bool)
+    if block.weights is not None:
+        keep &= (block.weights > 0).any(axis=0)
+    if MEAN in block.offsets:
+        keep &= (block.offsets[MEAN] > -np.inf).any(axis=0)
+    return keep
+
+
+def informative_rows(block: Block) -> Block:
+    """Return the rows that have both weight and exposure."""
+    return (
+        block.where(is_informative(block)) if block.offsets or block.weights is not None else block
+    )
 
 
 def add(left: Any, right: Any) -> Any:

@@ -11,7 +11,7 @@ from scipy.special import ndtr
 from negbin.errors import DataError, NegbinError, one_of
 from negbin.families import POWER
 from negbin.fitting import Block, Estimate
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import informative_rows
 from negbin.inference.covariance import inverse_information
 from negbin.inference.submodels import estimates_one_theta, with_log_theta
 from negbin.inference.wald import TestResult, boundary_pvalue

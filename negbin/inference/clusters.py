@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import informative_rows
 from negbin.matrix import Floats, Indices, Matrix
 
 CLUSTER_KEYS = ("cluster", "second cluster")

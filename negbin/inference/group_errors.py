@@ -13,7 +13,7 @@ from negbin.errors import NegbinError
 from negbin.fitting import Block, Estimate
 from negbin.fitting.absorbed import AbsorbedEstimate
 from negbin.fitting.absorbed.sandwich import Sandwich
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import informative_rows
 from negbin.inference.covariance import CovarianceChoice, inverse_information
 from negbin.inference.sandwich import cluster_factor, inflation, row_factor
 from negbin.matrix import Floats

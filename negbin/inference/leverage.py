@@ -8,7 +8,7 @@ from scipy.linalg import orth
 
 from negbin.families import MEAN, Family, Predictors
 from negbin.fitting import Block, Estimate
-from negbin.fitting.problem import informative_rows, is_informative
+from negbin.fitting.rows import informative_rows, is_informative
 from negbin.matrix import Floats, Matrix, slices_of
 
 # Rows times columns of a sparse design that are made dense at once.

@@ -10,8 +10,8 @@ import numpy as np
 from negbin.errors import ConvergenceWarning, warn
 from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate
-from negbin.fitting.problem import informative_rows
 from negbin.fitting.random import RANDOM_SD
+from negbin.fitting.rows import informative_rows
 from negbin.inference.wald import boundary_pvalue, upper_pvalue
 from negbin.matrix import Floats
 

@@ -8,9 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from negbin.errors import DataError
-from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.fitting.problem import Moments
-from negbin.fitting.safeguards.peaks import global_maximum, no_suspects
+from negbin.fitting import Block, Estimate, MemoryBlocks, fit
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats
 from negbin.parallel import single_threaded_blas
@@ -59,11 +57,7 @@ def fit_together(estimate: Estimate, rows: Block, start: Floats, *, scan: bool =
     rows = replace(rows, y=np.broadcast_to(rows.y, (count, rows.n_rows)))
     blocks = MemoryBlocks.from_rows(estimate.working(rows))
     with np.errstate(all="ignore"), single_threaded_blas():
-        moments = Moments.from_blocks(blocks, estimate.family.link)
-        moments = moments._replace(weight=np.broadcast_to(moments.weight, count))
-        problem = replace(estimate.problem, rows=blocks, moments=moments)
-        suspects = None if scan else no_suspects
-        return global_maximum(problem, problem.objective(), start, suspects=suspects)
+        return fit(estimate.problem.with_responses(blocks), start, scan=scan).solution
 
 
 def fit_alone(

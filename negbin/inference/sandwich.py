@@ -6,7 +6,7 @@ import numpy as np
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Estimate
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import informative_rows
 from negbin.inference.clusters import Clusters, Way, totals_within
 from negbin.inference.leverage import leverage
 from negbin.matrix import Floats

@@ -9,8 +9,7 @@ import numpy as np
 
 from negbin.errors import ConvergenceWarning, DataError, warn
 from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.fitting.problem import informative_rows
-from negbin.fitting.rows import FREQUENCY
+from negbin.fitting.rows import FREQUENCY, informative_rows
 from negbin.inference.replicates import (
     NOTABLE_LOSS,
     batches,

@@ -17,7 +17,8 @@ from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks
 from negbin.fitting.irls import Irls
 from negbin.fitting.likelihood import Expansion, Layout, Likelihood
-from negbin.fitting.problem import Moments, Problem, in_bases
+from negbin.fitting.problem import Moments, Problem
+from negbin.fitting.safeguards.basis import in_bases
 from negbin.many.panel import usable
 from negbin.many.survey import ALONE, COMPLETE, Pattern, Survey
 from negbin.matrix import Floats, Indices, Mask

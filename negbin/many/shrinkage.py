@@ -10,7 +10,7 @@ from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, nb2
 from negbin.fitting import Block, Stop
 from negbin.fitting.irls import solve_uphill
-from negbin.fitting.likelihood import Penalised
+from negbin.fitting.likelihood import Expansion, Penalised
 from negbin.fitting.solver import maximize
 from negbin.many.batch import Batch, collect
 from negbin.many.fits import Fits, Maxima
@@ -123,13 +123,12 @@ class _Adjustment:
         """Return the part of the variance that is not the Poisson's."""
         return self.mean / (self.mean + np.exp(log_theta))
 
-    def terms(self, params: Floats) -> tuple[Floats, Floats, Floats]:
+    def add_to(self, sums: Expansion, params: Floats) -> None:
         distance, share = params[:, -1] - self.trend, self.share(params[:, -1])
         ratio, volume = np.exp(distance), np.log1p(self.mean * np.exp(-params[:, -1]))
-        gradient, curvature = np.zeros((2, *params.shape))
-        gradient[:, -1] = (self.prior_df * (1 - ratio) - self.rank * share) / 2
-        curvature[:, -1] = (self.prior_df * ratio - self.rank * share * (1 - share)) / 2
-        return (self.prior_df * (distance - ratio) + self.rank * volume) / 2, gradient, curvature
+        sums.loglik[:] += (self.prior_df * (distance - ratio) + self.rank * volume) / 2
+        sums.score[:, -1] += (self.prior_df * (1 - ratio) - self.rank * share) / 2
+        sums.information[:, -1, -1] += (self.prior_df * ratio - self.rank * share * (1 - share)) / 2
 
     def responses(self, members: Indices) -> _Adjustment:
         return _Adjustment(

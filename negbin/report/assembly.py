@@ -16,7 +16,7 @@ from negbin.errors import (
     NegbinError,
 )
 from negbin.families import DISPERSION, MEAN, ZERO
-from negbin.fitting.problem import is_informative
+from negbin.fitting.rows import is_informative
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted
 from negbin.report import Coefficients, FitReport, Parameter, Summary

@@ -16,7 +16,7 @@ from negbin.errors import (
 )
 from negbin.families import DISPERSION, MEAN, ZERO, Family
 from negbin.fitting import Block, Estimate
-from negbin.fitting.problem import is_informative
+from negbin.fitting.rows import is_informative
 from negbin.fitting.safeguards.plateau import FAR
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Mask

@@ -21,7 +21,7 @@ def loglik_if(always, draw):
 
 
 def outcome(draw):
-    with patch.object(peaks, "scan", wraps=peaks.scan) as scan:
+    with patch.object(peaks, "scan_profile", wraps=peaks.scan_profile) as scan:
         found = fit(draw).llf
     best = loglik_if(True, draw)
     lowest = best - 1e-6 - 1e-9 * abs(best)

@@ -15,9 +15,8 @@ from negbin.fitting.absorbed.sandwich import Sandwich
 from negbin.fitting.absorbed.screening import ScreenedPanel
 from negbin.fitting.groups import TYPICAL, codes_of
 from negbin.fitting.likelihood import Layout
-from negbin.fitting.problem import in_bases
 from negbin.fitting.rows import Block
-from negbin.fitting.safeguards.basis import Basis
+from negbin.fitting.safeguards.basis import Basis, in_bases
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,21 +15,18 @@ from negbin.fitting.absorbed.effects import Effects
 from negbin.fitting.absorbed.likelihood import ProfileLikelihood, ProfilePoint
 from negbin.fitting.absorbed.screening import ScreenedPanel
 from negbin.fitting.estimate import Estimate
-from negbin.fitting.likelihood import RowLikelihood
-from negbin.fitting.problem import Problem, in_bases, informative_rows
-from negbin.fitting.rows import Block, Blocks, MemoryBlocks
-from negbin.fitting.safeguards.peaks import global_maximum, may_have_second_peak
+from negbin.fitting.fit import fit
+from negbin.fitting.irls import RowLikelihood
+from negbin.fitting.problem import Problem
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
 from negbin.fitting.safeguards.plateau import find_plateau
 from negbin.fitting.scores import RowWeights
-from negbin.fitting.solver import Iterate, Stop
-from negbin.matrix import Floats, Mask, Matrix
+from negbin.fitting.solver import Stop
+from negbin.matrix import Floats, Matrix
 from negbin.parallel import single_threaded_blas
 
 ABSORBED = "absorbed"
 """The name of the effects among an estimate's `ranks`."""
-
-# With fewer rows than this to spare, the effects can bend far enough to give theta a second peak.
-_FEW_SPARE_ROWS = 100
 
 
 def estimate_absorbed(
@@ -41,7 +37,6 @@ def estimate_absorbed(
     start: Mapping[str, Floats] | None = None,
 ) -> AbsorbedEstimate:
     """Find the maximum likelihood estimate, with an effect for each level of factors so large."""
-    history: list[Iterate] = []
     with np.errstate(all="ignore"), single_threaded_blas():
         screened = ScreenedPanel.of(informative_rows(data.collect("absorb=")), sizes)
         span, guess = screened.within.span, _first_effects(screened)
@@ -50,15 +45,9 @@ def estimate_absorbed(
         )
         likelihood = ProfileLikelihood(family, problem.rows, problem.layout, span, problem.stop)
 
-        def suspects(problem: Problem, params: Floats) -> Mask:
-            if likelihood.last is None or problem.moments.n_rows - span.rank < _FEW_SPARE_ROWS:
-                return np.ones(1, dtype=bool)
-            rows = _within_rows(screened, guess + likelihood.last.effects)
-            blocks = MemoryBlocks.from_rows(rows).apply(partial(in_bases, problem.bases))
-            return may_have_second_peak(replace(problem, rows=blocks), params)
-
-        objective = replace(problem.objective(), likelihood=likelihood)
-        best = global_maximum(problem, objective, problem.start(start), history, suspects)
+        problem = replace(problem, criterion=likelihood)
+        _, best, history, _, _ = fit(problem, problem.start(start))
+        problem = replace(problem, criterion=None)
         profile, is_reached = likelihood.profile(best.params[0], is_final=True)
         effects = _fitted_effects(screened, problem, profile, guess)
         separations = {MEAN: screened.separation} if screened.separation else {}

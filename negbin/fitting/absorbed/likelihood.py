@@ -17,9 +17,9 @@ from negbin.families import MEAN, Derivatives, Family
 from negbin.fitting.absorbed.normal import EXACT, Normal
 from negbin.fitting.absorbed.span import Span
 from negbin.fitting.groups import codes_of
-from negbin.fitting.irls import solve_uphill
-from negbin.fitting.likelihood import Expansion, Layout, accumulate, accumulate_counts
-from negbin.fitting.rows import Block, Blocks
+from negbin.fitting.irls import accumulate, accumulate_counts, solve_uphill
+from negbin.fitting.likelihood import Expansion, Layout
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks
 from negbin.fitting.solver import Objective, Proposal, Stop, maximize
 from negbin.matrix import Floats, Indices
 
@@ -69,6 +69,12 @@ class ProfileLikelihood:
 
     def responses(self, members: Indices) -> ProfileLikelihood:
         return self
+
+    def conditional_rows(self, params: Floats) -> Blocks:
+        effects = self.profile(params[0], is_final=False)[0].effects
+        rows = self.rows.collect("absorb=")
+        offset = rows.offsets[MEAN] + self.span.factors.spread(effects)
+        return MemoryBlocks.from_rows(replace(rows, offsets={**rows.offsets, MEAN: offset}))
 
     def profile(self, params: Floats, *, is_final: bool) -> tuple[ProfilePoint, bool]:
         """Maximise over the effects, and tell whether their maximum was reached."""

@@ -17,11 +17,11 @@ from negbin.fitting.random.intercepts import Intercepts
 from negbin.fitting.random.likelihood import MarginalLikelihood
 from negbin.fitting.random.runs import RANDOM_SD, Run, runs_of
 from negbin.fitting.rows import Block, Blocks
-from negbin.fitting.safeguards.peaks import global_maximum, may_have_second_peak, no_suspects
+from negbin.fitting.safeguards.peaks import global_maximum, highest_in_theta
 from negbin.fitting.safeguards.plateau import find_plateau
 from negbin.fitting.scores import RowWeights
-from negbin.fitting.solver import Iterate, Solution, Stop
-from negbin.matrix import Floats, Mask, Matrix
+from negbin.fitting.solver import Iterate, Solution, Stop, maximize
+from negbin.matrix import Floats, Matrix
 from negbin.parallel import cached_property, single_threaded_blas
 
 # The rules that are tried in turn, until one gives what the one before it gave.
@@ -120,20 +120,17 @@ def _highest_peak(
 
     Theta and the sd can each explain the same spread, and each explanation may be a peak.
     """
-
-    def suspects(problem: Problem, params: Floats) -> Mask:
-        if likelihood.last is None:
-            return np.ones(1, dtype=bool)
-        return may_have_second_peak(replace(problem, rows=likelihood.conditional_rows()), params)
-
-    objective = replace(problem.objective(), likelihood=likelihood)
-    best = global_maximum(problem, objective, start, history, suspects)
+    problem = replace(problem, criterion=likelihood)
+    objective = problem.objective()
+    best = highest_in_theta(
+        problem, objective, maximize(objective, start, problem.stop, history=history)
+    )
     if not best.loglik[0] > pooled_loglik + _CLEAR_GAIN * problem.stop.row_weight:
         start, at_sd = start.copy(), problem.layout.slices[RANDOM_SD]
         start[:, at_sd] = _LARGE_SD
         if objective.moves_theta:
             start[:, -1] += _LARGE_SD
-        rival = global_maximum(problem, objective, start, None, no_suspects)
+        rival = global_maximum(problem, objective, start, scan=False)
         if rival.converged[0] and not rival.loglik[0] < best.loglik[0] + problem.stop.same_peak:
             return rival
     return best
@@ -146,7 +143,7 @@ def _refined(
     objective, weight = replace(problem.objective(), likelihood=likelihood), problem.stop.row_weight
     for nodes in rules:
         likelihood.nodes = nodes
-        coarse, best = best, global_maximum(problem, objective, best.params, None, no_suspects)
+        coarse, best = best, global_maximum(problem, objective, best.params, scan=False)
         best.iterations[0] += coarse.iterations[0] - 1
         shift = np.where(np.isfinite(best.params), best.params - coarse.params, 0)[0]
         errors = np.sqrt(abs(shift @ best.information[0] @ shift) / weight)
@@ -268,5 +265,5 @@ class RandomEstimate(Estimate):
         others = np.delete(np.eye(self.layout.size - self.layout.ends_in_theta), self.at_sd, axis=1)
         objective = replace(self.problem.objective(), likelihood=likelihood, subspace=others)
         with np.errstate(all="ignore"), single_threaded_blas():
-            best = global_maximum(self.problem, objective, start, None, no_suspects)
+            best = global_maximum(self.problem, objective, start, scan=False)
         return replace(self, params=best.params[0], varying_loglik=float(best.loglik[0]))

@@ -48,9 +48,10 @@ class MarginalLikelihood:
             self.last = params, groups
         return Expansion(loglik, score, information), groups
 
-    def conditional_rows(self) -> Blocks:
+    def conditional_rows(self, params: Floats) -> Blocks:
         """Return the rows with the last intercepts as an offset."""
-        assert self.last is not None
+        if self.last is None:
+            return MemoryBlocks(tuple(run.block for run in self.runs))
         sd, blocks = self.last[0][self.layout.slices[RANDOM_SD]], []
         for run, groups in zip(self.runs, self.last[1], strict=True):
             offset = run.block.offsets.get(MEAN, 0) + run.spread(sd * groups.modes)[None]

@@ -16,7 +16,8 @@ import numpy as np
 from scipy.special import roots_hermitenorm
 
 from negbin.families import MEAN, Derivatives
-from negbin.fitting.likelihood import Expansion, Layout, accumulate, accumulate_counts
+from negbin.fitting.irls import accumulate, accumulate_counts
+from negbin.fitting.likelihood import Expansion, Layout
 from negbin.fitting.random.modes import Integrand
 from negbin.fitting.random.runs import RANDOM_SD
 from negbin.matrix import Floats

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -95,6 +95,14 @@ class Basis:
             return kept
         kept[..., 0] += kept @ self.centre
         return np.asarray(solve_triangular(self.rotation, kept.T, check_finite=False).T)
+
+
+def in_bases(bases: Mapping[str, Basis], block: Block) -> Block:
+    """Return a block with working columns in place of its designs."""
+    if all(basis.is_plain for basis in bases.values()):
+        return block
+    matrices = {name: bases[name].apply(matrix) for name, matrix in block.matrices.items()}
+    return replace(block, matrices=matrices)
 
 
 def find_basis(blocks: Blocks, name: str) -> Basis:

@@ -112,7 +112,7 @@ def _higher_point(problem: Problem, best: Solution) -> Solution | None:
         stop = replace(problem.stop, maxiter=_SEARCH_STEPS, tol=tol)
         climbs = maximize(_barred(problem, barrier), params, stop)
         params, steps = climbs.params, steps + climbs.iterations
-    heights = np.nan_to_num(problem.objective().likelihood.expand(params).loglik, nan=-np.inf)
+    heights = np.nan_to_num(problem.likelihood().expand(params).loglik, nan=-np.inf)
     winner = np.argsort(-heights)[:1]
     is_higher = heights[winner] > best.loglik + problem.stop.same_peak
     return climbs._replace(iterations=steps).take(winner) if is_higher else None
@@ -221,11 +221,10 @@ def _held_on_edge(
     start = near.params.copy()
     start[0, part] -= np.linalg.lstsq(columns, gaps, rcond=1e-10)[0] / scale
     along = null_space(columns, rcond=1e-10) / scale[:, None]
-    others = problem.layout.size - problem.layout.ends_in_theta - part.stop
-    subspace = block_diag(along, np.eye(others))
+    subspace = block_diag(along, np.eye(problem.layout.beta.stop - part.stop))
 
     inner = replace(problem, rows=problem.rows.apply(partial(_off_edge, on_edge)))
-    best = global_maximum(inner, replace(inner.objective(), subspace=subspace), start)
+    best = global_maximum(inner, inner.objective(subspace=subspace), start)
     if not best.converged[0]:
         return None
     rounding = 1e-12 * problem.family.link(float(problem.moments.largest[0]))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from negbin.families import MEAN
 from negbin.fitting.irls import Irls, solve_uphill
+from negbin.fitting.likelihood import SCALES
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block
 from negbin.fitting.safeguards.plateau import is_above
-from negbin.fitting.solver import Iterate, Solution, Stop, maximize
+from negbin.fitting.solver import Solution, Stop, maximize
 from negbin.matrix import Floats, Indices, Mask
 
 # The signs of a second peak. docs/method.md gives their record against a scan of every fit.
@@ -22,27 +23,36 @@ _TIGHT_LARGE_COUNTS = 0.6
 _GRID_MARGIN = 3.0
 _GRID_SPACING = 0.6
 _GRID_TOL = 1e-3
+# A climb that ends this near the ceiling of log(theta) was stopped by it.
+_AT_CEILING = 1e-6
 
 
 def global_maximum(
-    problem: Problem,
-    objective: Irls,
-    start: Floats,
-    history: list[Iterate] | None = None,
-    suspects: Callable[[Problem, Floats], Mask] | None = None,
+    problem: Problem, objective: Irls, start: Floats, *, scan: bool = True
 ) -> Solution:
-    """Maximise for each response. Where the Poisson limit wins, log(theta) comes back infinite."""
-    stop = problem.stop
-    best = maximize(objective, start, stop, history=history)
+    """Climb from `start`, and go on to the highest peak in theta."""
+    return highest_in_theta(problem, objective, maximize(objective, start, problem.stop), scan=scan)
+
+
+def highest_in_theta(
+    problem: Problem, objective: Irls, best: Solution, *, scan: bool = True
+) -> Solution:
+    """Go from where each response's climb ended to its highest peak in theta.
+
+    Where that is the Poisson limit, log(theta) comes back infinite. Without `scan`, only a
+    response whose climb failed has its profile scanned for other peaks.
+    """
     if not objective.moves_theta:
         return best
-    is_suspect = (suspects or may_have_second_peak)(problem, best.params)
-    members = np.flatnonzero(is_suspect | ~best.converged)
-    if len(members):
+    stop, is_suspect = problem.stop, ~best.converged
+    if scan:
+        is_suspect |= may_have_second_peak(problem, best.params)
+    if len(members := is_suspect.nonzero()[0]):
         largest = problem.moments.largest[members]
-        best.put(members, scan(objective.responses(members), best.take(members), largest, stop))
-    members = np.flatnonzero(best.params[:, -1] > np.log(objective.theta_ceiling) - 1e-6)
-    if len(members):
+        higher = scan_profile(objective.responses(members), best.take(members), largest, stop)
+        best.put(members, higher)
+    log_theta = best.params[:, problem.layout.log_theta]
+    if len(members := (log_theta > np.log(objective.theta_ceiling) - _AT_CEILING).nonzero()[0]):
         near = best.take(members)
         limit = poisson_limit(objective.responses(members), near, stop)
         # Another parameter may run off with theta, and keep the counts overdispersed.
@@ -55,7 +65,7 @@ def global_maximum(
 def poisson_limit(objective: Irls, near: Solution, stop: Stop) -> Solution:
     """Maximise with theta infinite, from solutions whose theta is large."""
     limit = near.params.copy()
-    limit[:, -1] = np.inf
+    limit[:, objective.layout.log_theta] = np.inf
     poisson = maximize(replace(objective, hold_theta=True), limit, stop)
     return poisson._replace(iterations=near.iterations)
 
@@ -73,35 +83,31 @@ def may_have_second_peak(problem: Problem, params: Floats) -> Mask:
         eta = problem.layout.predictors(block, params)
         mu, variance = family.mean(eta), family.response_variance(eta)
         squares = (block.y - mu) ** 2
-        # Nearly a row's information on alpha.
-        say = block.weighted((mu * family.overdispersion(mu) / variance) ** 2)
+        # This is nearly each row's information on alpha = 1 / theta.
+        information = block.weighted((mu * family.overdispersion(mu) / variance) ** 2)
         totals = map(block.total, (variance, squares, squares / variance))
-        return say.sum(-1), np.vecdot(say, say), *totals
+        return information.sum(-1), np.vecdot(information, information), *totals
 
-    say, say_squares, variance, squares, pearson = problem.rows.reduce(sums)
-    rows = say * say / say_squares
+    rows = problem.conditional_rows(params)
+    information, information_squares, variance, squares, pearson = rows.reduce(sums)
+    effective_rows = information * information / information_squares  # Kish (1965)
     # Written so that a sum which overflowed counts as a sign.
     return ~(
-        (rows >= _FEW_ROWS_A_PARAMETER * problem.layout.size)
+        (effective_rows >= _FEW_ROWS_A_PARAMETER * problem.layout.size)
         & (squares >= _TIGHT_LARGE_COUNTS * variance)
-        & (pearson - problem.moments.weight <= rows * problem.stop.row_weight)
+        & (pearson - problem.moments.weight <= effective_rows * problem.stop.row_weight)
     )
 
 
-def no_suspects(problem: Problem, params: Floats) -> Mask:
-    """Stand in for `may_have_second_peak` where no scan is wanted."""
-    return np.zeros(len(params), dtype=bool)
-
-
-def scan(objective: Irls, best: Solution, largest_count: Floats, stop: Stop) -> Solution:
+def scan_profile(objective: Irls, best: Solution, largest_count: Floats, stop: Stop) -> Solution:
     """Trace each response's profile on a grid, climb every other peak, and keep the highest."""
-    log_theta = best.params[:, -1]
+    log_theta = best.params[:, objective.layout.log_theta]
     low, high = np.minimum(log_theta, 0) - _GRID_MARGIN, np.log1p(largest_count) + _GRID_MARGIN
     grid = np.linspace(low, high, int(np.max(high - low) / _GRID_SPACING) + 2, axis=1)
     grid = np.column_stack([grid, np.log(objective.theta_ceiling)])
     owner: Indices = np.repeat(np.arange(len(grid)), grid.shape[1])
     starts = best.params[owner]
-    starts[:, -1] = grid.ravel()
+    starts[:, objective.layout.log_theta] = grid.ravel()
     held = replace(objective.responses(owner), hold_theta=True)
     profile = maximize(held, starts, replace(stop, tol=_GRID_TOL), rival=best.loglik[owner])
 
@@ -137,7 +143,7 @@ _ROUGH_STEPS = 40
 _FINALISTS = 4
 
 
-def highest_peak(problem: Problem, best: Solution) -> Solution:
+def highest_from_other_starts(problem: Problem, objective: Irls, best: Solution) -> Solution:
     """Climb from other starts, unless `best` is plainly the only peak of its one response."""
     stop = problem.stop
     if is_well_determined(problem, best, stop.n_rows):
@@ -146,7 +152,7 @@ def highest_peak(problem: Problem, best: Solution) -> Solution:
     nobs = problem.n_repeated_rows
     if is_well_determined(problem, best, nobs):
         return best
-    objective, count = problem.objective(), np.clip(_BUDGET // nobs, _FEWEST_STARTS, _MOST_STARTS)
+    count = np.clip(_BUDGET // nobs, _FEWEST_STARTS, _MOST_STARTS)
     rough = replace(
         stop,
         maxiter=min(stop.maxiter // 2, _ROUGH_STEPS),
@@ -181,7 +187,7 @@ def other_starts(problem: Problem, count: int) -> Floats:
     starts = np.tile(problem.start()[0], (count, 1))
     rng = np.random.default_rng(0)
     for name, part in problem.layout.slices.items():
-        if name in problem.family.fixed or name == MEAN:
+        if name in (MEAN, SCALES, *problem.family.fixed):
             continue
         if name in problem.grams:
             starts[1:, part] = [*_tilts(problem, name, count - 1, rng)]

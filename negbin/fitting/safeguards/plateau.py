@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import eigh
 
+from negbin.fitting.likelihood import SCALES
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block
 from negbin.fitting.safeguards.separation import forced_limit
@@ -67,7 +68,8 @@ def find_plateau(problem: Problem, params: Floats, information: Floats) -> Plate
     # No row moves by more than all of them together, which spares most fits the passes below.
     if is_above(information, _FLAT * problem.stop.n_rows * problem.metric[:size, :size]):
         return None
-    metric = problem.rows.reduce(lambda block: _relative_metric(problem, params, block))
+    rows = problem.conditional_rows(params[None])
+    metric = rows.reduce(lambda block: _relative_metric(problem, params, block))
     scale = np.sqrt(metric.diagonal()[:size])
     scales = np.outer(scale, scale)
     curvatures, vectors = eigh(
@@ -79,12 +81,12 @@ def find_plateau(problem: Problem, params: Floats, information: Floats) -> Plate
         moves = (abs(m).max(-1, initial=0) for _, m in _moves(problem, params, directions, block))
         return np.asarray(np.max([*moves], axis=0))
 
-    largest = problem.rows.reduce(largest_moves, lambda a, b: np.maximum(a, b))
+    largest = rows.reduce(largest_moves, lambda a, b: np.maximum(a, b))
     is_flat = abs(curvatures) < _FLAT * largest**2
     if not is_flat.any():
         return None
     flat = directions[:, is_flat]
-    outward = problem.rows.reduce(
+    outward = rows.reduce(
         lambda block: _outward(problem, params, flat, largest[is_flat].min(), block),
         lambda *pair: _thinned(np.vstack(pair)),
     )
@@ -116,6 +118,8 @@ def _yardsticks(
 
 def _relative_metric(problem: Problem, params: Floats, block: Block) -> Floats:
     metric = np.zeros((problem.layout.size,) * 2)
+    if scales := problem.layout.slices.get(SCALES):  # Each counts as a constant predictor would.
+        metric[scales, scales] = np.diag(block.n_rows / (1 + abs(params[scales])) ** 2)
     for name, matrix, _, yardstick in _yardsticks(problem, params, block):
         part = problem.layout.slices[name]
         metric[part, part] = matrix.gram(yardstick * yardstick)[0]
