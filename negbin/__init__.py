@@ -10,8 +10,8 @@ Examples
 
 from negbin import datasets, families
 from negbin.api.comparison import anova, compare
-from negbin.api.fit import fit, glm_nb
-from negbin.api.zeros import hurdle, truncated, zeroinfl
+from negbin.api.fit import fit, glm_nb, hurdle, truncated, zeroinfl
+from negbin.api.model import Model
 from negbin.errors import (
     BoundaryWarning,
     ConvergenceWarning,
@@ -25,7 +25,6 @@ from negbin.errors import (
 )
 from negbin.families import estimate_theta
 from negbin.many.api import ManyResults, fit_many, size_factors
-from negbin.model import Model
 from negbin.results import Results
 
 __version__ = "0.1.0"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,6 @@ from negbin.diagnostics.quantile import quantile_residuals
 from negbin.errors import (
     NegbinError,
     UndefinedError,
-    unknown_name,
     warn,
 )
 from negbin.families import POWER, Family
@@ -25,9 +24,6 @@ from negbin.inference import group_effects, intervals, term_tests, testing
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.contrasts import Contrasts
 from negbin.inference.covariance import CovarianceChoice
-from negbin.inference.covariance_options import (
-    CovarianceOptions,
-)
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
 from negbin.inference.stepwise import Search, Step
@@ -35,6 +31,7 @@ from negbin.inference.wald import (
     TestResult,
 )
 from negbin.model import Regression
+from negbin.model.options import CovarianceSettings, check_keywords, lists_keywords
 from negbin.prediction import effects, predicting
 from negbin.prediction.distribution import Distribution
 from negbin.prediction.marginal import MarginalEffects, MarginalMeans
@@ -237,7 +234,8 @@ class Results:
     @property
     def dropped(self) -> pd.Index[Any]:
         """The labels of the rows that were dropped for missing values."""
-        return self.model.frame.dropped
+        labels: pd.Index[Any] = self.model.source.dropped
+        return labels
 
     @property
     def fittedvalues(self) -> pd.Series[float]:
@@ -480,7 +478,10 @@ class Results:
 
     # Other fits to the same data
 
-    def with_cov(self, cov_type: str | None = None, **options: Any) -> Results:
+    @lists_keywords(CovarianceSettings)
+    def with_cov(
+        self, cov_type: str | None = None, **options: Unpack[CovarianceSettings]
+    ) -> Results:
         """Return the same fit with another covariance, as if these keywords had been the fit's.
 
         Parameters
@@ -499,8 +500,7 @@ class Results:
         >>> fit.with_cov(cluster="provnum").bse.round(4).to_dict()
         {'Intercept': 0.0589, 'hmo': 0.0722}
         """
-        if unknown := options.keys() - CovarianceOptions.__annotations__.keys():
-            raise unknown_name("keyword", min(unknown), list(CovarianceOptions.__annotations__))
+        check_keywords(options, CovarianceSettings, "with_cov")
         return Results(self._fit.with_cov({"cov_type": cov_type, **options}), self._path)
 
     def update(self, change: str = ". ~ .", **options: NoReturn) -> Results:
@@ -888,7 +888,7 @@ class Results:
         >>> round(float(fit.resid_quantile(seed=1).std()), 1)
         1.0
         """
-        return self.model.by_row(quantile_residuals(self.estimate, seed))
+        return self.model.by_row(quantile_residuals(self.estimate, seed), is_random=True)
 
     def get_influence(self) -> Influence:
         """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals.

@@ -24,7 +24,7 @@ from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
 from negbin.fitting.ridge import RidgeFit, ridge_maximum
 from negbin.matrix import Floats, Matrix, slices_of
-from negbin.model.solver_options import read_stop
+from negbin.model.options import read_stop
 from negbin.parallel import for_each
 
 require("sklearn", "sklearn")

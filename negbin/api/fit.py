@@ -1,15 +1,24 @@
 """Fitting a formula in one call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
+from negbin.api.model import Model
 from negbin.conventions import STANDARD, Convention, R
+from negbin.families import Family, Hurdle, Truncated, ZeroInflated, resolve_family
 from negbin.formula import caller_scope
-from negbin.model import Model
-from negbin.model.options import FitOptions, Options, check_keywords, only
+from negbin.model.options import (
+    FamilyOptions,
+    FitOptions,
+    Options,
+    check_keywords,
+    lists_keywords,
+    only,
+)
 from negbin.results import Results
 
 
+@lists_keywords(Options)
 def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     """Fit a negative binomial regression by maximum likelihood.
 
@@ -81,9 +90,10 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     >>> round(result.theta, 4), round(result.aic, 2)
     (2.2434, 9606.95)
     """
-    return fit_call(formula, data, options, caller_scope(), STANDARD)
+    return _fit("fit", formula, data, options, STANDARD)
 
 
+@lists_keywords(Options)
 def glm_nb(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     """Fit as `fit` does, but report R's numbers and names, as ``MASS::glm.nb`` gives them.
 
@@ -96,17 +106,80 @@ def glm_nb(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     >>> nb.glm_nb("Days ~ Eth", nb.datasets.quine()).bse.round(4).to_dict()
     {'(Intercept)': 0.1149, 'EthN': 0.1597}
     """
-    return fit_call(formula, data, options, caller_scope(), R)
+    return _fit("glm_nb", formula, data, options, R)
 
 
-def fit_call(
+@lists_keywords(Options)
+def zeroinfl(formula: str, data: Any, **options: Unpack[Options]) -> Results:
+    """Fit a zero-inflated model: a count family, and a logit for P(structural zero).
+
+    Parameters
+    ----------
+    formula : str
+        ``"y ~ x | z"``, with the terms of the count part and then those of the zero part.
+        ``"y ~ x"`` puts the same terms in both. Either part may hold ``offset(...)``.
+    data : table
+        As for `fit`.
+    **options
+        Those of `fit`. `family`, `theta`, `offset` and `exposure` describe the count part.
+
+    Returns
+    -------
+    Results
+        The zero part's coefficients follow the count part's, with the prefix ``zero_``.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> nb.zeroinfl("Days ~ Eth | 1", nb.datasets.quine()).params.round(3).to_dict()
+    {'Intercept': 3.061, 'Eth[T.N]': -0.537, 'zero_Intercept': -4.199}
+    """
+    return _fit("zeroinfl", formula, data, options, STANDARD, ZeroInflated)
+
+
+@lists_keywords(Options)
+def hurdle(formula: str, data: Any, **options: Unpack[Options]) -> Results:
+    """Fit a hurdle model: a logit for P(y > 0), and a truncated family for the positive counts.
+
+    The arguments and the result are those of `zeroinfl`.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> nb.hurdle("Days ~ Eth | 1", nb.datasets.quine()).params.round(3).to_dict()
+    {'Intercept': 3.044, 'Eth[T.N]': -0.481, 'zero_Intercept': 2.723}
+    """
+    return _fit("hurdle", formula, data, options, STANDARD, Hurdle)
+
+
+@lists_keywords(Options)
+def truncated(formula: str, data: Any, **options: Unpack[Options]) -> Results:
+    """Fit a model for counts of which the zeros cannot be observed.
+
+    The arguments are those of `fit`. The coefficients describe the mean before truncation, and
+    fitted values the mean after it.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> round(nb.truncated("los ~ hmo", nb.datasets.medpar()).theta, 3)
+    1.631
+    """
+    return _fit("truncated", formula, data, options, STANDARD, Truncated)
+
+
+def _fit(
+    function: str,
     formula: str,
     data: Any,
     options: Mapping[str, Any],
-    scope: Mapping[str, Any],
     convention: Convention,
+    wrap: Callable[[Family], Family] | None = None,
 ) -> Results:
-    """Make the model of a call, and fit it."""
-    check_keywords(options, Options)
-    model = Model.from_call(formula, data, options, scope, convention)
+    """Make the model of a call to one of the functions above, and fit it."""
+    check_keywords(options, Options, function)
+    if wrap is not None:
+        family = wrap(resolve_family(**only(options, FamilyOptions)))
+        options = {**options, "family": family, "link": None, "theta": None}
+    model = Model.from_call(formula, data, options, caller_scope(depth=2), convention)
     return model.fit(**only(options, FitOptions))

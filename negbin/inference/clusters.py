@@ -14,9 +14,7 @@ from negbin.errors import DataError
 from negbin.fitting import Block, Blocks
 from negbin.fitting.rows import informative_rows
 from negbin.matrix import Floats, Indices, Matrix
-
-CLUSTER_KEYS = ("cluster", "second cluster")
-"""The extras that hold the codes of the first grouping and of the second."""
+from negbin.model.options import CLUSTER_KEYS
 
 # 2^64 over the golden ratio. Its multiples lie so far apart modulo 2^64 that no two pairs of
 # codes under 2^31 are mixed to the same number. It is signed, as the codes are.

@@ -14,7 +14,7 @@ from negbin.formula import PYTHON_STYLE, Frame, as_table, build_frame, parse
 from negbin.many.panel import Panel
 from negbin.many.reading import Columns, is_matrix, read_counts, read_offsets
 from negbin.matrix import Matrix
-from negbin.model.solver_options import read_stop
+from negbin.model.options import read_stop
 
 
 class ManyOptions(TypedDict, total=False):

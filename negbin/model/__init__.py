@@ -1,7 +1,5 @@
 """Where a formula, data and a family meet."""
 
-from negbin.model.model import Model
+from negbin.model.regression import Regression
 
-Regression = Model
-
-__all__ = ["Model", "Regression"]
+__all__ = ["Regression"]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from negbin.errors import DataError, FormulaError, NegbinError, whole_number
 from negbin.families import Family
-from negbin.fitting import Estimate, Stop, estimate
+from negbin.fitting import Blocks, Estimate, Stop, estimate
 from negbin.fitting.absorbed import estimate_absorbed
 from negbin.fitting.groups import NEW, TYPICAL, group_key
 from negbin.fitting.random import MOST_NODES, estimate_random
@@ -28,8 +28,8 @@ from negbin.formula import (
 from negbin.matrix import Floats, Indices, Mask
 from negbin.model.options import cluster_groupings
 
-if TYPE_CHECKING:
-    from negbin.model.model import Model
+Levels = Mapping[str, Any]
+"""The levels of each grouping in the fit, by its key."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Grouping:
         """Return the extras of rows that stand for no group in particular."""
         return {key: np.full(n_rows, TYPICAL) for key in self.keyed}
 
-    def new_codes(self, frame: Frame, table: Table) -> tuple[dict[str, Indices], Mask | None]:
+    def new_codes(self, levels: Levels, table: Table) -> tuple[dict[str, Indices], Mask | None]:
         """Return the extras of new rows, and which of those rows lack a value that they need."""
         return {}, None
 
@@ -79,11 +79,18 @@ class Grouping:
         """Return the frame that is to be fitted."""
         return frame
 
-    def estimate(self, model: Model, stop: Stop, start: Mapping[str, Floats] | None) -> Estimate:
+    def estimate(
+        self,
+        family: Family,
+        blocks: Blocks,
+        levels: Levels,
+        stop: Stop,
+        start: Mapping[str, Floats] | None,
+    ) -> Estimate:
         """Find the maximum."""
-        return estimate(model.family, model.blocks, stop, start)
+        return estimate(family, blocks, stop, start)
 
-    def covariance_options(self, model: Model, options: Any) -> Any:
+    def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
         """Fill in the default covariance, and refuse one that the groups rule out."""
         return options
 
@@ -98,11 +105,11 @@ class Absorbed(Grouping):
     def label(self) -> str:
         return f"absorb {' + '.join(self.sources)}"
 
-    def new_codes(self, frame: Frame, table: Table) -> tuple[dict[str, Indices], Mask | None]:
+    def new_codes(self, levels: Levels, table: Table) -> tuple[dict[str, Indices], Mask | None]:
         codes = {}
         for key, source in self.keyed.items():
             given = read_grouping(table, source)
-            codes[key] = given.codes_in(frame.groupings[key].levels.tolist())
+            codes[key] = given.codes_in(levels[key].tolist())
             if len(unseen := np.flatnonzero(codes[key] == UNSEEN)):
                 raise DataError(
                     f"{source!r} has the level {given[unseen[:1]].values()[0]!r} in row "
@@ -129,11 +136,18 @@ class Absorbed(Grouping):
                 )
         return replace(frame, designs=(_without_intercept(frame.designs[0]), *frame.designs[1:]))
 
-    def estimate(self, model: Model, stop: Stop, start: Mapping[str, Floats] | None) -> Estimate:
-        sizes = tuple(len(factor.levels) for factor in self.factors(model.frame))
-        return estimate_absorbed(model.family, model.blocks, sizes, stop, start)
+    def estimate(
+        self,
+        family: Family,
+        blocks: Blocks,
+        levels: Levels,
+        stop: Stop,
+        start: Mapping[str, Floats] | None,
+    ) -> Estimate:
+        sizes = tuple(map(len, levels.values()))
+        return estimate_absorbed(family, blocks, sizes, stop, start)
 
-    def covariance_options(self, model: Model, options: Any) -> Any:
+    def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
         is_chosen = options.get("cov_type") is not None or options.get("cluster") is not None
         return options if is_chosen else {**options, "cov_type": "corrected"}
 
@@ -148,7 +162,7 @@ class RandomIntercept(Grouping):
     def label(self) -> str:
         return f"(1 | {self.sources[0]})"
 
-    def new_codes(self, frame: Frame, table: Table) -> tuple[dict[str, Indices], Mask | None]:
+    def new_codes(self, levels: Levels, table: Table) -> tuple[dict[str, Indices], Mask | None]:
         ((key, source),) = self.keyed.items()
         try:
             given = read_grouping(table, source)
@@ -157,7 +171,7 @@ class RandomIntercept(Grouping):
                 f"{error}. New rows need their group: a label that the fit has not seen for a new "
                 "group, or None for the typical one"
             ) from error
-        known = frame.groupings[key].levels.tolist()
+        known = levels[key].tolist()
         codes = given.codes_in(known)
         _refuse_respelled(source, given[codes == UNSEEN].drop_unused().levels.tolist(), known)
         return {key: np.select([codes == UNSEEN, codes == MISSING], [NEW, TYPICAL], codes)}, None
@@ -170,11 +184,18 @@ class RandomIntercept(Grouping):
             raise DataError(f"{self.label} needs two groups or more, but the rows have only one")
         return frame
 
-    def estimate(self, model: Model, stop: Stop, start: Mapping[str, Floats] | None) -> Estimate:
-        n_groups = len(self.factors(model.frame)[0].levels)
-        return estimate_random(model.family, model.blocks, n_groups, self.quadrature, stop, start)
+    def estimate(
+        self,
+        family: Family,
+        blocks: Blocks,
+        levels: Levels,
+        stop: Stop,
+        start: Mapping[str, Floats] | None,
+    ) -> Estimate:
+        (n_groups,) = map(len, levels.values())
+        return estimate_random(family, blocks, n_groups, self.quadrature, stop, start)
 
-    def covariance_options(self, model: Model, options: Any) -> Any:
+    def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
         cov_type, cluster = options.get("cov_type"), options.get("cluster")
         if cov_type == "bootstrap":
             raise NegbinError(
@@ -187,9 +208,9 @@ class RandomIntercept(Grouping):
                 f"cov_type={cov_type!r} works row by row, but under {self.label} the rows of a "
                 f"group are not independent; use cluster={self.sources[0]!r}"
             )
-        groups = self.factors(model.frame)[0]
+        groups = factor(self.sources[0], "groups")
         for key, source in cluster_groupings(cluster).items():
-            clusters = model.factor(source, key).codes
+            clusters = factor(source, key).codes
             of_group = np.empty(len(groups.levels), dtype=clusters.dtype)
             of_group[groups.codes] = clusters
             if (of_group[groups.codes] != clusters).any():

@@ -8,8 +8,7 @@ from typing import Any
 
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
-from negbin.formula import Formula, Frame, Style, Table, build_frame, parse
-from negbin.formula.cautions import holding_cautions
+from negbin.formula import Formula, Style, Table, build_frame, parse
 from negbin.model.grouping import Grouping, grouping_of, read_absorb
 from negbin.model.options import RowOptions, cluster_groupings, copied, only
 from negbin.parallel import cached_property
@@ -20,6 +19,8 @@ class Recipe:
     """A formula, and the arguments that go with it."""
 
     formula: Formula
+    family: Family
+    style: Style
     dispersion: str | None
     rows: RowOptions
     groupings: Mapping[str, object]
@@ -27,11 +28,15 @@ class Recipe:
     quadrature: int | None = None
 
     @classmethod
-    def of(cls, formula: str, table: Table, options: Mapping[str, Any]) -> Recipe:
+    def from_call(
+        cls, formula: str, table: Table, family: Family, style: Style, options: Mapping[str, Any]
+    ) -> Recipe:
         """Read the formula and the keywords of a call."""
         absorbed = read_absorb(options.get("absorb"), table)
         return cls(
             parse(formula).expand(table, groups=absorbed),
+            family,
+            style,
             options.get("dispersion"),
             copied(only(options, RowOptions)),
             cluster_groupings(options.get("cluster")),
@@ -44,52 +49,47 @@ class Recipe:
         """The absorbed effects or the random intercept, if there is either."""
         return grouping_of(self.formula, self.absorbed, self.quadrature)
 
+    @property
+    def predictors(self) -> tuple[str, ...]:
+        """The predictor that each design of the frame belongs to."""
+        parts = self.family.formula_parts
+        return parts if self.dispersion is None else (*parts, DISPERSION)
+
+    def changed(self, change: str) -> Recipe:
+        """Return the recipe whose formula is changed as by ``". ~ . - x"``."""
+        formula = self.formula.update(change)
+        return replace(
+            self, formula=formula, quadrature=self.quadrature if formula.groups else None
+        )
+
+    def with_subset(self, subset: object) -> Recipe:
+        """Return the recipe for other rows of the same table."""
+        return replace(self, rows=self.rows | {"subset": subset})
+
     def build(
-        self,
-        family: Family,
-        table: Table,
-        scope: Mapping[str, Any],
-        style: Style,
-        builder: Callable[..., Any] = build_frame,
-    ) -> tuple[Frame, tuple[str, ...]]:
-        """Return the frame, and the predictor that each of its designs belongs to."""
-        formula, names = self._with_every_part(family), family.formula_parts
-        self.grouping.check(family)
+        self, table: Table, scope: Mapping[str, Any], builder: Callable[..., Any] = build_frame
+    ) -> Any:
+        """Return the frame that `builder` makes of a table."""
+        formula = self._with_every_part()
+        self.grouping.check(self.family)
         extra_parts = []
         if self.dispersion is not None:
-            if not family.estimates_theta:
+            if not self.family.estimates_theta:
                 raise NegbinError(
                     "dispersion= models theta, which this family does not estimate; "
                     "leave out dispersion=, or theta="
                 )
-            extra_parts, names = [parse(self.dispersion)], (*names, DISPERSION)
+            extra_parts = [parse(self.dispersion)]
         frame = builder(
             formula,
             table,
             scope=scope,
-            style=style,
+            style=self.style,
             extra_parts=extra_parts,
             groupings={**self.groupings, **self.grouping.keyed},
             **self.rows,
         )
-        return self.grouping.prepare(frame), names
-
-    def refuse_changed_data(self, family: Family, frame: Frame, style: Style) -> None:
-        """Refuse to read a frame's table again, if the caller has since written to it.
-
-        The table shares the caller's memory, since a copy would double what a fit needs.
-        """
-        again = replace(self, rows=self.rows | {"subset": frame.rows})
-        try:
-            with holding_cautions():
-                if again.build(family, frame.table, frame.scope, style)[0].has_values_of(frame):
-                    return
-        except DataError:
-            pass
-        raise DataError(
-            "the data no longer give the values that were fitted, and this method reads them "
-            "again; refit, and pass a copy of any data that you will change in place"
-        )
+        return self.grouping.prepare(frame)
 
     def refuse_lost_rows(self, n_lost: int) -> None:
         """Refuse a formula that cannot use all the rows of the fit that it is compared with."""
@@ -99,8 +99,8 @@ class Recipe:
                 "cannot be compared; drop those rows and fit again"
             )
 
-    def _with_every_part(self, family: Family) -> Formula:
-        formula, wanted = self.formula, len(family.formula_parts)
+    def _with_every_part(self) -> Formula:
+        formula, wanted = self.formula, len(self.family.formula_parts)
         if formula.response is None:
             raise FormulaError(f"{formula.text!r} has no response; write it as 'y ~ x'")
         if len(formula.parts) > wanted:

@@ -2,34 +2,73 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from negbin.fitting import Block, Blocks
+from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.fitting.rows import FREQUENCY
 from negbin.formula import Design
 from negbin.matrix import Floats, Indices, Mask
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(frozen=True)
-class NewRows:
-    """Rows to predict for. Those that are `missing` a value hold filler, and so do the counts."""
+class NewRows(ABC):
+    """Encoded rows to predict for, wherever they are kept.
+
+    Attributes
+    ----------
+    blocks
+        The rows. New rows hold filler for their counts, and for any value that is missing.
+    missing
+        Which rows lack a value, if they are in memory and any does.
+    """
 
     blocks: Blocks
-    index: pd.Index[Any]
-    missing: Mask | None = None
+    missing: Mask | None
 
+    @abstractmethod
     def by_row(
-        self, values: Callable[[Block], Floats], columns: Sequence[Any] | None = None
+        self,
+        values: Callable[[Block], Floats],
+        columns: Sequence[Any] | None = None,
+        *,
+        is_random: bool = False,
     ) -> Any:
         """Compute a Series, or a frame from values of shape (columns, rows).
 
-        Rows that are missing a value get NaN.
+        Rows that are missing a value get NaN. A function that `is_random` is promised blocks with
+        distinct numbers, by which to seed its draws.
         """
+
+    @abstractmethod
+    def reduce(self, function: Callable[[Block], _Result]) -> _Result:
+        """Add up a function of each block of the complete rows."""
+
+    def count(self, chosen: Callable[[Block], Mask]) -> int:
+        """Count the complete rows that a function of each block chooses."""
+        return self.reduce(lambda block: int(np.count_nonzero(chosen(block))))
+
+
+@dataclass(frozen=True)
+class MemoryRows(NewRows):
+    """`NewRows` in memory."""
+
+    index: pd.Index[Any]
+
+    def by_row(
+        self,
+        values: Callable[[Block], Floats],
+        columns: Sequence[Any] | None = None,
+        *,
+        is_random: bool = False,
+    ) -> Any:
         with np.errstate(all="ignore"):
             found = self.blocks.map(values)
         if self.missing is not None:
@@ -39,9 +78,12 @@ class NewRows:
             return pd.Series(found, index=index, copy=False)
         return pd.DataFrame(found.T, index=index, columns=pd.Index(columns), copy=False)
 
-    def count(self, chosen: Callable[[Block], Mask]) -> int:
-        """Count the complete rows that a function of each block chooses."""
-        return int(self.by_row(lambda block: np.where(chosen(block), 1.0, 0.0)).sum())
+    def reduce(self, function: Callable[[Block], _Result]) -> _Result:
+        blocks = self.blocks
+        if self.missing is not None:
+            blocks = MemoryBlocks.from_rows(blocks.collect("a sum").where(~self.missing))
+        with np.errstate(all="ignore"):
+            return blocks.reduce(function)
 
 
 def to_block(

@@ -68,7 +68,7 @@ def simulate(
     rows = _rows_to_predict(fit, newdata, offset, exposure)
     _check_size(rows, n, "lower n")
     names = [f"sim_{number + 1}" for number in range(n)]
-    counts: pd.DataFrame = rows.by_row(simulator(fit.estimate, n, seed), names)
+    counts: pd.DataFrame = rows.by_row(simulator(fit.estimate, n, seed), names, is_random=True)
     return counts
 
 

@@ -78,7 +78,7 @@ def fit_report(fit: Fitted) -> FitReport:
         covariance=fit.covariance.description,
         default_covariance=fit.cov_choice == CovarianceChoice("expected"),
         nobs=fit.nobs,
-        dropped=fit.model.frame.n_dropped,
+        dropped=fit.model.source.n_dropped,
         uninformative=fit.estimate.data.reduce(lambda b: int((~is_informative(b)).sum())),
         log_likelihood=fit.llf,
         aic=fit.aic,

@@ -7,30 +7,30 @@ statistic of its column, each partition evaluates as far as that call, and answe
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from negbin.dask.partitions import Partitions, Reduction, stacked
 from negbin.errors import DataError
 from negbin.formula import Factor, Style, as_table, checks
 from negbin.formula.cautions import holding_cautions
 from negbin.formula.evaluate import Evaluator
+from negbin.formula.learn import MAX_COLUMNS
 from negbin.formula.pool import Reduce
 from negbin.matrix import Floats
-from negbin.partitioned.partitions import Partitions, stacked
-from negbin.partitioned.reduction import Reduction
-from negbin.partitioned.witnesses import Witnesses, first_of_each_level
 
 # Enough rows to show whether a function of the caller's works row by row.
 _SPECIMEN_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Lessons:
+class TransformState:
     """What the variables have learned, with which any rows are evaluated alike.
 
     Attributes
@@ -45,7 +45,7 @@ class Lessons:
     kinds: Mapping[str, str]
 
     @classmethod
-    def of(cls, evaluator: Evaluator) -> Lessons:
+    def from_evaluator(cls, evaluator: Evaluator) -> TransformState:
         """Take what an evaluator has learned so far."""
         kinds = {name: checks.kind_of(column) for name, column in evaluator.columns.items()}
         return cls(evaluator.kept, evaluator.style, evaluator.state, kinds)
@@ -67,7 +67,7 @@ def learner(partitions: Partitions, scope: Mapping[str, Any], style: Style) -> E
 def _specimen(partitions: Partitions) -> pd.DataFrame:
     """Return a few rows in which each column has a value, if it has one anywhere."""
     for parts in (partitions.parts[:1], partitions.parts):
-        rows = Reduction.of(
+        rows = Reduction.plan(
             parts, _telling_rows, lambda *two: _telling_rows(stacked(two))
         ).compute()
         if rows is not None and len(rows) >= _SPECIMEN_ROWS and rows.notna().any().all():
@@ -102,10 +102,10 @@ class _AllPartitions:
     def factor(self, node: ast.expr) -> Factor:
         partitions, share = self._shares(node)
 
-        def witnesses(rows: pd.DataFrame) -> Witnesses:
-            return Witnesses.of(rows, {"levels": first_of_each_level(share(rows)[0])})
+        def sample(rows: pd.DataFrame) -> SampleRows:
+            return SampleRows.from_positions(rows, {"levels": first_of_each_level(share(rows)[0])})
 
-        found = partitions.reduce(witnesses, Witnesses.merged)
+        found = partitions.reduce(sample, SampleRows.merged)
         assert found is not None
         factor: Factor = share(found.rows)[0]
         return factor
@@ -116,12 +116,55 @@ class _AllPartitions:
 
     def _shares(self, node: ast.expr) -> tuple[Partitions, Callable[[pd.DataFrame], Any]]:
         """Return the columns that a call reads, and the function from rows to what it is given."""
-        known, names = Lessons.of(self.specimen), self._reads(node)
+        known, names = TransformState.from_evaluator(self.specimen), self._reads(node)
         kinds = {name: known.kinds[name] for name in names}
-        lessons = Lessons(known.scope, known.style, known.state, kinds)
-        return self.partitions.reading(names), partial(_share, lessons, node)
+        transforms = TransformState(known.scope, known.style, known.state, kinds)
+        return self.partitions.reading(names), partial(_share, transforms, node)
 
 
-def _share(lessons: Lessons, node: ast.expr, rows: pd.DataFrame) -> tuple[Any, ...]:
+def _share(transforms: TransformState, node: ast.expr, rows: pd.DataFrame) -> tuple[Any, ...]:
     with holding_cautions():
-        return lessons.evaluator(rows).unlearned(node)
+        return transforms.evaluator(rows).unlearned(node)
+
+
+# One level more than a design can have is enough to have a factor refused.
+MOST_LEVELS = MAX_COLUMNS + 1
+
+
+@dataclass(frozen=True, eq=False)
+class SampleRows:
+    """Rows, and for each topic the position of the first row that shows each of its values."""
+
+    rows: pd.DataFrame
+    positions: Mapping[Hashable, Mapping[Hashable, int]]
+
+    @classmethod
+    def from_positions(
+        cls, rows: pd.DataFrame, positions: Mapping[Hashable, Mapping[Hashable, int]]
+    ) -> SampleRows:
+        """Keep just the rows that show something."""
+        topics = {
+            topic: dict(islice(shown.items(), MOST_LEVELS)) for topic, shown in positions.items()
+        }
+        kept = sorted({row for shown in topics.values() for row in shown.values()})
+        place = {row: index for index, row in enumerate(kept)}
+        moved = {
+            t: {value: place[row] for value, row in shown.items()} for t, shown in topics.items()
+        }
+        return cls(rows.take(kept), moved)
+
+    def merged(self, later: SampleRows) -> SampleRows:
+        """Add the later rows that show something new."""
+        positions = {topic: dict(shown) for topic, shown in self.positions.items()}
+        for topic, shown in later.positions.items():
+            known = positions.setdefault(topic, {})
+            for value, row in shown.items():
+                known.setdefault(value, len(self.rows) + row)
+        return SampleRows.from_positions(stacked([self.rows, later.rows]), positions)
+
+
+def first_of_each_level(factor: Factor) -> dict[Hashable, int]:
+    """Return the first row at each level that occurs, and at None if a value is missing."""
+    codes = pd.Series(factor.codes).drop_duplicates().iloc[:MOST_LEVELS]
+    rows = codes.index.to_numpy(np.intp)
+    return dict(zip(factor[rows].values().tolist(), rows.tolist(), strict=True))

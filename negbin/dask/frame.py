@@ -1,7 +1,7 @@
-"""A formula's designs, settled over all partitions before the first iteration.
+"""A formula's designs, learned over all partitions before the first iteration.
 
-Each partition screens its own rows and names a few witnesses. The formula layer then learns
-levels, contrasts and names from the witnesses, as it would from the whole.
+Each partition screens its own rows and picks a few sample rows. The formula layer then learns
+levels, contrasts and names from that sample, as it would from the whole.
 """
 
 from __future__ import annotations
@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from negbin.dask.learning import SampleRows, TransformState, first_of_each_level, learner
+from negbin.dask.partitions import Partitions, stacked, within
 from negbin.errors import DataError, FormulaError, NegbinError
-from negbin.formula import Design, Factor, Formula, Frame, Spec, Style
+from negbin.formula import Factor, Formula, Frame, Spec, Style
 from negbin.formula.bases import EXTRAPOLATED
 from negbin.formula.cautions import Caution, holding_cautions
 from negbin.formula.columns import Basis, Column, as_factor, is_same
@@ -25,9 +27,6 @@ from negbin.formula.learn import is_factor
 from negbin.formula.rows import read_argument
 from negbin.formula.screening import Request, Screened, screen
 from negbin.matrix import Mask, slices_of
-from negbin.partitioned.learning import Lessons, learner
-from negbin.partitioned.partitions import Partitions, stacked, within
-from negbin.partitioned.witnesses import Witnesses, first_of_each_level
 
 # A partition is encoded in pieces of so many cells, so that its whole design never exists.
 _PIECE_CELLS = 2**21
@@ -47,7 +46,7 @@ class Reader:
     """Turns the rows of any partition into frames."""
 
     request: Request
-    lessons: Lessons
+    transforms: TransformState
     specs: Sequence[Spec] = ()
 
     @property
@@ -66,8 +65,8 @@ class Reader:
         )
 
     def screened(self, rows: pd.DataFrame) -> tuple[Request, Evaluator, Screened]:
-        """Screen rows in silence: their cautions were given when the designs were settled."""
-        request, evaluator = self.request_for(rows), self.lessons.evaluator(rows)
+        """Screen rows in silence: their cautions were given when the designs were learned."""
+        request, evaluator = self.request_for(rows), self.transforms.evaluator(rows)
         with holding_cautions():
             return request, evaluator, screen(request, evaluator)
 
@@ -93,8 +92,8 @@ class SameRows:
 
 
 @dataclass(frozen=True, eq=False)
-class Settled:
-    """What a `Frame` is to rows in memory. Whatever would need them all at once is refused.
+class PartitionedFrame:
+    """What a `Frame` is to rows in memory.
 
     Attributes
     ----------
@@ -102,32 +101,29 @@ class Settled:
         All the columns, with any arguments that were Dask Series.
     partitions
         The columns that the model reads.
-    witness
+    sample
         The frame of the few rows from which the designs were learned.
+    dropping
+        The reader that dropped rows. After `add1` or `step`, that is the first fit's.
     """
 
     data: Partitions
     partitions: Partitions
     reader: Reader
-    witness: Frame
+    sample: Frame
     n_rows: int
     n_dropped: int
     dropping: Reader
 
     @property
-    def designs(self) -> tuple[Design, ...]:
-        """The designs of the witnesses, whose specs are those of all the rows."""
-        return self.witness.designs
-
-    @property
     def response(self) -> str | None:
         """The name of the response."""
-        return self.witness.response
+        return self.reader.request.response_name
 
     @property
     def scope(self) -> Mapping[str, Any]:
         """The caller's functions and constants that the formula used."""
-        return self.reader.lessons.scope
+        return self.reader.transforms.scope
 
     @property
     def dropped(self) -> Any:
@@ -139,11 +135,6 @@ class Settled:
 
         return self.partitions.by_row(marks, pd.Series(dtype=bool)).index
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not (name in Frame.__annotations__ or hasattr(Frame, name)):
-            raise AttributeError(name)
-        raise needs_memory(f"the frame's {name}")
-
 
 def needs_memory(purpose: str) -> NegbinError:
     """Return the error that refuses to collect a Dask DataFrame."""
@@ -153,7 +144,7 @@ def needs_memory(purpose: str) -> NegbinError:
     )
 
 
-def settle(
+def build_partitioned_frame(
     data: Partitions,
     formula: Formula,
     table: Any,
@@ -165,23 +156,25 @@ def settle(
     subset: Any = None,
     missing: str = "drop",
     **given: Any,
-) -> Settled:
+) -> PartitionedFrame:
     """Do for partitions what `build_frame` does for a table, which here has only the names."""
     request = Request(*expanded(formula, extra_parts, table), given, subset, groupings, missing)
     partitions = data.reading(_sources(request))
     with np.errstate(all="ignore"):
         reader = Reader(request, _learn(request, partitions, table, scope, style))
-        survey = partitions.reduce(partial(_Survey.of, reader), _Survey.merged)
-        assert survey is not None
-        survey.report()
-        rows = survey.witnesses.rows
+        screening = partitions.reduce(partial(_Screening.from_rows, reader), _Screening.merged)
+        assert screening is not None
+        screening.report()
+        rows = screening.sample.rows
         with holding_cautions():
-            evaluator = reader.lessons.evaluator(rows)
-            witness = assemble(reader.request_for(rows), evaluator, survey.n_rows)
+            evaluator = reader.transforms.evaluator(rows)
+            sample_frame = assemble(reader.request_for(rows), evaluator, screening.n_rows)
         if evaluator.factors_shown:
             partitions.reduce(partial(_refuse_own_levels, reader, rows), max)
-    reader = replace(reader, specs=[design.spec for design in witness.designs])
-    return Settled(data, partitions, reader, witness, survey.n_rows, survey.n_dropped, reader)
+    reader = replace(reader, specs=[design.spec for design in sample_frame.designs])
+    return PartitionedFrame(
+        data, partitions, reader, sample_frame, screening.n_rows, screening.n_dropped, reader
+    )
 
 
 def _sources(request: Request) -> list[object]:
@@ -193,7 +186,7 @@ def _sources(request: Request) -> list[object]:
 
 def _learn(
     request: Request, partitions: Partitions, table: Any, scope: Mapping[str, Any], style: Style
-) -> Lessons:
+) -> TransformState:
     # The table has every name, so that it can answer a misspelt one with the right one.
     for name in filter(None, (variable.column for variable in request.variables)):
         owner = name.partition(".")[0]
@@ -205,15 +198,15 @@ def _learn(
     for role, source in (*request.given.items(), ("subset", request.subset)):
         if isinstance(source, str):
             read_argument(evaluator, role, source)
-    return Lessons.of(evaluator)
+    return TransformState.from_evaluator(evaluator)
 
 
-def _refuse_own_levels(reader: Reader, witnesses: pd.DataFrame, rows: pd.DataFrame) -> bool:
+def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame) -> bool:
     """Refuse a variable whose values in a partition change once every level is beside them."""
-    alone, joined = map(reader.lessons.evaluator, (rows, stacked([witnesses, rows])))
+    alone, joined = map(reader.transforms.evaluator, (rows, stacked([sample, rows])))
     for variable in reader.request.variables:
         with holding_cautions(), np.errstate(all="ignore"):
-            own, shared = alone.value(variable), joined.value(variable)[len(witnesses) :]
+            own, shared = alone.value(variable), joined.value(variable)[len(sample) :]
         if not is_same(own, shared):
             raise FormulaError(
                 f"{variable.text} depends on which categories a Dask partition has; make them the "
@@ -222,33 +215,37 @@ def _refuse_own_levels(reader: Reader, witnesses: pd.DataFrame, rows: pd.DataFra
     return True
 
 
-class _Survey(NamedTuple):
+class _Screening(NamedTuple):
     """What screening finds in some partitions."""
 
     n_rows: int
     n_dropped: int
     cautions: dict[str, Caution]
-    witnesses: Witnesses
+    sample: SampleRows
 
     @classmethod
-    def of(cls, reader: Reader, rows: pd.DataFrame) -> _Survey:
-        request, evaluator = reader.request_for(rows), reader.lessons.evaluator(rows)
+    def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> _Screening:
+        request, evaluator = reader.request_for(rows), reader.transforms.evaluator(rows)
         with holding_cautions() as held:
             found = screen(request, evaluator)
         shown = {
             topic: {value: found.rows.position(row) for value, row in firsts.items()}
-            for topic, firsts in (_testimony(request, evaluator, found) if len(found.rows) else ())
+            for topic, firsts in (
+                _rows_to_sample(request, evaluator, found) if len(found.rows) else ()
+            )
         }
         cautions = {caution.topic: caution for caution in held if caution.topic != EXTRAPOLATED}
-        return cls(len(found.rows), len(found.dropped), cautions, Witnesses.of(rows, shown))
+        return cls(
+            len(found.rows), len(found.dropped), cautions, SampleRows.from_positions(rows, shown)
+        )
 
-    def merged(self, later: _Survey) -> _Survey:
+    def merged(self, later: _Screening) -> _Screening:
         cautions = dict(self.cautions)
         for topic, caution in later.cautions.items():
             first = cautions.get(topic, caution._replace(n_rows=0))
             cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
         totals = self.n_rows + later.n_rows, self.n_dropped + later.n_dropped
-        return _Survey(*totals, cautions, self.witnesses.merged(later.witnesses))
+        return _Screening(*totals, cautions, self.sample.merged(later.sample))
 
     def report(self) -> None:
         if not self.n_rows:
@@ -259,7 +256,7 @@ class _Survey(NamedTuple):
             caution.give()
 
 
-def _testimony(
+def _rows_to_sample(
     request: Request, evaluator: Evaluator, found: Screened
 ) -> Iterator[tuple[Hashable, dict[Hashable, int]]]:
     """Yield, by topic, the kept rows that learning a design and checking the whole can need."""

@@ -8,20 +8,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from negbin.dask.frame import needs_memory
+from negbin.dask.partitions import Reduction
+from negbin.dask.shipping import NotSerialised
 from negbin.fitting import Block, MemoryBlocks
 from negbin.fitting.rows import add
-from negbin.partitioned.reduction import Reduction
-from negbin.partitioned.settling import needs_memory
-from negbin.partitioned.shipping import StaysHome
+from negbin.formula import Factor
+from negbin.formula.style import r_text
 
 _Result = TypeVar("_Result")
+
 
 # A sample is held on one worker, in at most 64 MB. A larger one would save no pass.
 _SAMPLE_CELLS = 8_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class PartitionedBlocks(StaysHome):
+class PartitionedBlocks(NotSerialised):
     """Blocks that are made from each partition when a pass needs them, and then let go.
 
     Attributes
@@ -74,7 +81,7 @@ class PartitionedBlocks(StaysHome):
     ) -> Reduction:
         """Each result is in a list of one, to tell a result of None from a lack of rows."""
         of_part = partial(_folded, self.unpack, function, combine)
-        return Reduction.of(self.parts, of_part, lambda left, right: [combine(*left, *right)])
+        return Reduction.plan(self.parts, of_part, lambda left, right: [combine(*left, *right)])
 
 
 def _folded(
@@ -97,3 +104,29 @@ def _changed(
 
 def _regrouped(result: list[list[Block]]) -> Sequence[Block]:
     return MemoryBlocks.from_rows(Block.joined(*result)).parts
+
+
+def shared_codes(factor: Factor) -> NDArray[np.int64]:
+    """Return a code for each row that depends on its label alone.
+
+    A whole number is its own code. Any other label has a 64-bit hash, and the chance that two of
+    a million labels share one is 3e-8.
+    """
+    labels = pd.Index(factor.levels, tupleize_cols=False).infer_objects().to_numpy()
+    if labels.dtype.kind in "biu":
+        codes = labels.astype(np.int64)
+    elif labels.dtype.kind == "f":  # Whole numbers are floats in a partition that lacks some.
+        whole = labels.astype(np.int64)
+        codes = np.where(whole == labels, whole, labels.astype(np.float64).view(np.int64))
+    else:
+        texts = np.array(list(map(_text, factor.levels.tolist())), dtype=object)
+        codes = pd.util.hash_array(texts, categorize=False).view(np.int64)
+    return codes.take(factor.codes)
+
+
+def _text(label: object) -> str:
+    if isinstance(label, tuple):
+        return repr(list(map(_text, label)))
+    if isinstance(label, float):
+        return str(int(label)) if label.is_integer() else repr(label)
+    return r_text(label)

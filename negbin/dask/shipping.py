@@ -17,7 +17,7 @@ from negbin.formula.scope import KeptScope
 from negbin.parallel import single_threaded_blas
 
 
-class StaysHome:
+class NotSerialised:
     """Marks what refers to all the data, as an estimate's blocks do. It is never shipped."""
 
 
@@ -54,11 +54,8 @@ def _packed(function: Callable[..., Any]) -> bytes:
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> Any:
-            if isinstance(value, StaysHome | MemoryBlocks) or is_dask(value):
+            if isinstance(value, NotSerialised | MemoryBlocks) or is_dask(value):
                 return _LeftBehind, ()
-            if names := getattr(type(value), "row_attributes", None):
-                state = {name: held for name, held in vars(value).items() if name not in names}
-                return object.__new__, (type(value),), state
             if isinstance(value, KeptScope):  # A saved fit drops lambdas, but a worker needs them.
                 return KeptScope, (dict(value),)
             return super().reducer_override(value)

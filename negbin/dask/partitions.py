@@ -1,0 +1,227 @@
+"""The partitions of a Dask DataFrame, and the two ways to run a function on them.
+
+A reduction is a graph for whichever scheduler Dask would use. A result for each row stays lazy.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import pandas as pd
+
+from negbin.dask.shipping import NotSerialised, Task
+from negbin.errors import DataError, NegbinError
+from negbin.formula.columns import is_dask
+from negbin.matrix import slices_of
+from negbin.parallel import cached_property
+from negbin.progress import Progress, count_pass
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Carried:
+    """An argument that was a Dask Series, and now travels as this column."""
+
+    column: str
+
+
+def within(source: Any, rows: pd.DataFrame) -> Any:
+    """Return an argument as some rows of a partition see it."""
+    return rows[source.column].array if isinstance(source, Carried) else source
+
+
+@dataclass(frozen=True, eq=False)
+class Partitions(NotSerialised):
+    """A Dask DataFrame. Its scheduler is whichever Dask would use."""
+
+    frame: Any
+
+    @classmethod
+    def from_frame(cls, data: Any) -> Partitions:
+        """Take a Dask DataFrame, and refuse Dask's other collections."""
+        if getattr(data, "ndim", None) != 2 or not hasattr(data, "map_partitions"):
+            raise DataError(f"the data must be a Dask DataFrame, not a Dask {type(data).__name__}")
+        return cls(data)
+
+    def carrying(self, arguments: Mapping[str, Any]) -> tuple[Partitions, dict[str, Any]]:
+        """Make a column of each argument that is a Dask Series; an array cannot be split."""
+        frame, sources = self.frame, dict(arguments)
+        for role, source in arguments.items():
+            if is_dask(source) and hasattr(source, "to_frame"):
+                sources[role] = Carried(f"{role}=")
+                frame = frame.assign(**{f"{role}=": source})
+            elif is_dask(source) or (hasattr(source, "__len__") and not isinstance(source, str)):
+                raise DataError(
+                    f"{role}= cannot be matched with the partitions of a Dask DataFrame; give a "
+                    "column's name, an expression in the columns, or a Dask Series"
+                )
+        return Partitions(frame), sources
+
+    def reading(self, sources: Iterable[object]) -> Partitions:
+        """Keep the columns that some texts or `Carried` name, so that no others are read."""
+        texts = (source.column if isinstance(source, Carried) else source for source in sources)
+        text = "\n".join(each for each in texts if isinstance(each, str))
+        names = dict.fromkeys(self.frame.columns)
+        named = [n for n in names if re.search(rf"(?<!\w){re.escape(str(n))}(?!\w)", text)]
+        return Partitions(self.frame[named or list(names)[:1]])
+
+    def blank(self) -> pd.DataFrame:
+        """Return a frame with these columns and no rows."""
+        return pd.DataFrame(columns=self.frame.columns)
+
+    @cached_property
+    def parts(self) -> list[Any]:
+        """A delayed pandas frame for each partition."""
+        return list(self.frame.to_delayed())
+
+    def reduce(
+        self,
+        function: Callable[[pd.DataFrame], _Result | None],
+        combine: Callable[[_Result, _Result], _Result],
+    ) -> _Result | None:
+        """Combine `function` of each partition that has rows, in order, in one compute."""
+        result: _Result | None = Reduction.plan(self.parts, function, combine).compute()
+        return result
+
+    def by_row(
+        self, function: Callable[[pd.DataFrame, int], Any], blank: Any, *, numbered: bool = False
+    ) -> Any:
+        """Return, lazily, `function` of each partition and its number, shaped like `blank`.
+
+        Only random draws need the number, so it is 0 unless it is asked for.
+        """
+        from dask.dataframe import map_partitions
+
+        index = self.frame.index
+        blank = blank.set_axis(pd.Index([], dtype=index.dtype, name=index.name))
+        task = Task(partial(_rows_or_blank, function, blank))
+        # Given a frame of some columns, Dask may read it apart from the rest, and merge its files
+        # into other partitions. Series stay aligned with whatever the caller combines them with.
+        columns = [self.frame[name] for name in dict.fromkeys(self.frame.columns)]
+        number: Any = [0]
+        if numbered:
+            # Dask's own partition_info starts again from 0 in any selection, such as tail().
+            number = columns[0].map_partitions(_one, meta=(None, int)).cumsum()
+        return map_partitions(_run, number, *columns, task=task, meta=blank, enforce_metadata=False)
+
+
+def stacked(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Join rows as Dask's own compute does, which unites the categories of partitions."""
+    from dask.dataframe.dispatch import concat
+
+    joined: pd.DataFrame = concat(list(frames), uniform=True)
+    return joined
+
+
+def _one(column: pd.Series[Any]) -> pd.Series[int]:
+    return pd.Series([1])
+
+
+def _run(number: Sequence[int], *columns: pd.Series[Any], task: Task) -> Any:
+    return task(pd.concat(columns, axis=1), int(number[0]))
+
+
+def _rows_or_blank(
+    function: Callable[[pd.DataFrame, int], Any], blank: Any, rows: pd.DataFrame, number: int
+) -> Any:
+    found = function(rows, number) if len(rows) else None
+    return blank.set_axis(rows.index[:0]) if found is None else found
+
+
+# Results are combined in a tree of this fan, so that no one machine holds them all.
+_FAN = 16
+
+
+class Reduction(NamedTuple):
+    """The delayed result of each partition, and that of them all. None counts as no result."""
+
+    leaves: Sequence[Any]
+    root: Any
+
+    @classmethod
+    def plan(
+        cls,
+        parts: Sequence[Any],
+        function: Callable[[Any], Any],
+        combine: Callable[[Any, Any], Any],
+    ) -> Reduction:
+        """Plan to combine `function` of each delayed part that has rows, in order."""
+        from dask import delayed
+
+        leaf = delayed(Task(partial(_attempt, function)), name=_key("pass"))
+        branch = delayed(Task(partial(_merged, combine)), name=_key("sum"))
+        leaves = level = [leaf(part, number) for number, part in enumerate(parts)]
+        while len(level) > 1:
+            level = [branch(*level[part]) for part in slices_of(len(level), _FAN)]
+        return cls(leaves, level[0])
+
+    def compute(self) -> Any:
+        """Return the result, or raise the first error that a partition met."""
+        result = self._run(lambda root: root.compute())
+        if isinstance(result, NegbinError):
+            raise result
+        return result
+
+    def persist(self) -> Any:
+        """Return the result as a delayed value, which stays where it was computed."""
+        return self._run(lambda root: root.persist())
+
+    def _run(self, finish: Callable[[Any], Any]) -> Any:
+        from dask.callbacks import Callback
+
+        keys = {leaf.key for leaf in self.leaves}
+        with (
+            Progress("this pass, partitions", len(keys)) as progress,
+            Callback(posttask=lambda key, *_: progress.advance(int(key in keys))),
+        ):
+            result = finish(self._followed_on_cluster(progress))
+        count_pass()
+        return result
+
+    def _followed_on_cluster(self, progress: Progress) -> Any:
+        """A cluster calls no callbacks, so each partition gets a small task that can be awaited."""
+        import dask
+        from dask.base import get_scheduler
+
+        client = getattr(get_scheduler(collections=[self.root]), "__self__", None)
+        if len(self.leaves) == 1 or not hasattr(client, "futures_of"):
+            return self.root
+        from distributed import as_completed, futures_of
+
+        root, *marks = dask.persist(self.root, *map(dask.delayed(_done), self.leaves))
+        for mark in as_completed(futures_of(marks), loop=client.loop):  # type: ignore[union-attr]
+            if mark.status == "error":  # The root has failed with it, and will say why.
+                break
+            progress.advance()
+        return root
+
+
+def _done(result: object) -> None:
+    return None
+
+
+def _key(step: str) -> str:
+    return f"negbin_{step}-{uuid.uuid4().hex}"
+
+
+def _attempt(function: Callable[[Any], Any], part: Any, number: int) -> Any:
+    """An error is a result, so that the first is raised whichever worker is the quickest."""
+    if isinstance(part, NegbinError):
+        return part
+    try:
+        return function(part) if part is not None and len(part) else None
+    except NegbinError as error:
+        return type(error)(f"{error} (in partition {number})")
+
+
+def _merged(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
+    found = [result for result in results if result is not None]
+    errors = [result for result in found if isinstance(result, NegbinError)]
+    return errors[0] if errors else functools.reduce(combine, found) if found else None

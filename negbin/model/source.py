@@ -1,0 +1,168 @@
+"""Where a model's rows are kept: the seam, and its kind for rows in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from negbin.dask.shipping import NotSerialised
+from negbin.errors import DataError
+from negbin.fitting import Block, Blocks, MemoryBlocks
+from negbin.formula import Factor, Frame, Spec
+from negbin.formula.cautions import holding_cautions
+from negbin.matrix import Mask
+from negbin.model.recipe import Recipe
+from negbin.model.rows import MemoryRows, NewRows, to_block
+
+_Result = TypeVar("_Result")
+
+Encode = Callable[..., NewRows]
+"""The function from a table, and the keywords of `Regression.new_rows`, to its encoded rows."""
+
+
+class Source(Protocol):
+    """The fitted rows of a model, and all that needs to know where they are."""
+
+    has_rows: bool
+    blocks: Blocks
+    specs: dict[str, Spec]
+    response: str | None
+    n_dropped: int
+    recipe: Recipe | None
+
+    @property
+    def groups(self) -> Mapping[str, Any]:
+        """The levels of each grouping that has effects, by its key."""
+
+    @property
+    def specimen(self) -> Block:
+        """A few rows, which show what a function of a block gives."""
+
+    @property
+    def dropped(self) -> Any:
+        """The labels of the rows that were dropped for a missing value."""
+
+    def in_memory(self, purpose: str) -> MemorySource:
+        """Return this source if it is in memory, or else refuse, naming the `purpose`."""
+
+    def fitted_rows(self, encode: Encode, changes: Mapping[str, Any]) -> NewRows:
+        """Return the fitted rows, encoded afresh if there are `changes`, such as an exposure."""
+
+    def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
+        """Return the rows with the integer codes of each grouping among their extras."""
+
+    def reduce_frames(
+        self,
+        function: Callable[[Frame, Block], _Result],
+        combine: Callable[[_Result, _Result], _Result],
+        read: Mapping[str, Any],
+    ) -> _Result:
+        """Combine `function` of each part of the rows, given with the data that it came from."""
+
+    def labels_where(self, chosen: Callable[[Block], Mask]) -> list[Any]:
+        """Return the labels of some of the rows; only the first few, if they are elsewhere."""
+
+    def rebuilt(self, recipe: Recipe, scope: Mapping[str, Any], *, same_rows: bool) -> Source:
+        """Return the source of another formula on the same data."""
+
+    def refuse_changed_data(self) -> None:
+        """Check that the data still give the fitted values, before they are read again."""
+
+
+class MemorySource(NotSerialised):
+    """Rows in memory: a frame, the predictor of each of its designs, and any recipe for it."""
+
+    has_rows = True
+
+    def __init__(
+        self, frame: Frame, predictors: Sequence[str], recipe: Recipe | None = None
+    ) -> None:
+        self.frame, self.recipe = frame, recipe
+        self.response, self.n_dropped = frame.response, frame.n_dropped
+        designs = dict(zip(predictors, frame.designs, strict=True))
+        self.specs = {name: design.spec for name, design in designs.items()}
+        codes = {} if recipe is None else recipe.grouping.codes(frame)
+        assert frame.y is not None
+        self.rows = to_block(frame.y, designs, codes, frame.weights, frame.freq_weights)
+        self.blocks: Blocks = MemoryBlocks.from_rows(self.rows)
+
+    @property
+    def groups(self) -> Mapping[str, Any]:
+        keys = () if self.recipe is None else self.recipe.grouping.keyed
+        return {key: self.frame.groupings[key].levels for key in keys}
+
+    @property
+    def specimen(self) -> Block:
+        return self.rows.take(slice(2))
+
+    @property
+    def dropped(self) -> Any:
+        return self.frame.dropped
+
+    def in_memory(self, purpose: str) -> MemorySource:
+        return self
+
+    def fitted_rows(self, encode: Encode, changes: Mapping[str, Any]) -> NewRows:
+        frame = self.frame
+        if not changes:
+            return MemoryRows(self.blocks, None, frame.index)
+        self.refuse_changed_data()
+        own = {"offset": frame.offset, "exposure": frame.exposure}
+        return encode(frame.table.take(frame.rows), **{**own, **changes})
+
+    def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
+        codes = {key: self.factor(source, key).codes for key, source in groupings.items()}
+        return MemoryBlocks.from_rows(replace(self.rows, extras={**self.rows.extras, **codes}))
+
+    def factor(self, source: object, name: str) -> Factor:
+        """Return a grouping of the fitted rows, which the frame may have read already."""
+        known = (
+            {} if self.recipe is None else {**self.recipe.groupings, **self.recipe.grouping.keyed}
+        )
+        for key, given in known.items():
+            if given is source:
+                return self.frame.groupings[key]
+        return self.frame.grouping(source, name)
+
+    def reduce_frames(
+        self,
+        function: Callable[[Frame, Block], _Result],
+        combine: Callable[[_Result, _Result], _Result],
+        read: Mapping[str, Any],
+    ) -> _Result:
+        self.refuse_changed_data()
+        return function(self.frame, self.rows)
+
+    def labels_where(self, chosen: Callable[[Block], Mask]) -> list[Any]:
+        with np.errstate(all="ignore"):
+            return list(self.frame.index[self.blocks.map(chosen)].tolist())
+
+    def rebuilt(self, recipe: Recipe, scope: Mapping[str, Any], *, same_rows: bool) -> Source:
+        old = self.frame
+        chosen = recipe.with_subset(old.rows) if same_rows else recipe
+        frame = chosen.build(old.table, {**scope, **old.scope})
+        if same_rows:
+            recipe.refuse_lost_rows(frame.n_dropped)
+            frame = replace(frame, dropped_rows=old.dropped_rows)
+        return MemorySource(frame, recipe.predictors, recipe)
+
+    def refuse_changed_data(self) -> None:
+        """The table shares the caller's memory, since a copy would double what a fit needs."""
+        if self.recipe is None:
+            return
+        frame = self.frame
+        with suppress(DataError), holding_cautions():
+            if (
+                self.recipe.with_subset(frame.rows)
+                .build(frame.table, frame.scope)
+                .has_values_of(frame)
+            ):
+                return
+        raise DataError(
+            "the data no longer give the values that were fitted, and this method reads them "
+            "again; refit, and pass a copy of any data that you will change in place"
+        )
