@@ -36,9 +36,10 @@ from negbin.prediction import effects, predicting
 from negbin.prediction.distribution import Distribution
 from negbin.prediction.marginal import MarginalEffects, MarginalMeans
 from negbin.prediction.prediction import Prediction
-from negbin.report import Summary, assembly
+from negbin.report import assembly
 from negbin.report.group_remarks import all_notices
 from negbin.report.plots.methods import Plots
+from negbin.tables import EstimateFrame, Summary
 
 
 def reported(fit: Fitted) -> Results:
@@ -298,12 +299,20 @@ class Results:
 
     # Summaries and tables
 
-    def summary(self) -> Summary:
+    def summary(self, alpha: float | None = None, *, irr: bool = False) -> Summary:
         """Return the summary, which prints as text and shows as HTML in a notebook.
 
-        It also has ``as_text()``, ``as_html()`` and ``as_latex()``.
+        It also has ``as_text()``, ``as_html()``, ``as_latex()``, ``as_markdown()`` and
+        ``as_frame()``.
+
+        Parameters
+        ----------
+        alpha
+            Adds confidence intervals: 0.05 gives 95% ones.
+        irr
+            Whether to show rate ratios, and a zero part's odds ratios, with their intervals.
         """
-        return assembly.summary(self._fit)
+        return assembly.summary(self._fit, alpha, irr)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return a row for each coefficient, with its Wald test and interval.
@@ -322,8 +331,11 @@ class Results:
         """Return one row of the statistics of the fit."""
         return assembly.glance(self._fit)
 
-    def irr(self, alpha: float = 0.05) -> pd.DataFrame:
+    def irr(self, alpha: float = 0.05) -> EstimateFrame:
         """Return incidence rate ratios, exp(coefficient), with their Wald intervals.
+
+        The rows of a zero part follow, and are odds ratios. The table is a data frame that also
+        has ``tidy()``, ``as_markdown()`` and ``as_latex()``.
 
         Examples
         --------

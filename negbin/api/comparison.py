@@ -1,15 +1,15 @@
 """Functions of several fits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from negbin.errors import NegbinError
 from negbin.inference.nested import nested_tests
-from negbin.report import Summary
-from negbin.report.side_by_side import side_by_side
+from negbin.report import compare as side_by_side
 from negbin.results import Results
+from negbin.tables import Summary
 
 __all__ = ["anova", "compare"]
 
@@ -46,10 +46,17 @@ def compare(
     *fits: Results,
     names: Sequence[str] | None = None,
     digits: int = 3,
-    stars: bool = True,
+    stars: bool | Sequence[float] = True,
     irr: bool = False,
+    ci: bool | float = False,
+    keep: str | Sequence[str] | None = None,
+    drop: str | Sequence[str] | None = None,
+    order: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    rows: Mapping[str, Sequence[Any]] | None = None,
+    caption: str | None = None,
 ) -> Summary:
-    """Set fits side by side, with each one's standard errors in parentheses.
+    """Set fits side by side, as a table for a paper.
 
     Parameters
     ----------
@@ -59,15 +66,31 @@ def compare(
         The headings; by default ``(1)``, ``(2)`` and so on.
     digits : int, default 3
         The decimals of the estimates.
-    stars : bool, default True
-        Whether to mark small p-values.
+    stars : bool or list of float, default True
+        The p-values below which an estimate gains a star. True means ``(0.05, 0.01, 0.001)``.
     irr : bool, default False
         Whether to show exp(coefficient), which for the mean is a rate ratio.
+    ci : bool or float, default False
+        Whether to show 95% intervals in place of standard errors; or another level, such as 0.9.
+    keep, drop : str or list of str, optional
+        The coefficients to show, in this order, and those to leave out. Each entry is a full
+        name, or else a part of several names, or else a regular expression. A full name also drops
+        one of the other rows, such as ``"BIC"``.
+    order : str or list of str, optional
+        The coefficients to put first, chosen in the same way.
+    rename : dict or function, optional
+        The labels of rows, by their names. Coefficients of different fits that get the same label
+        share a row.
+    rows : dict, optional
+        Further rows, each with an entry for every fit, as in ``{"Sample": ["All", "Women"]}``.
+    caption : str, optional
+        The table's caption. In LaTeX it makes the table a numbered float.
 
     Returns
     -------
     Summary
-        It prints as text, shows as HTML in a notebook, and has ``as_latex()``.
+        It prints as text, shows as HTML in a notebook, and has ``as_latex()``, ``as_markdown()``
+        and ``as_frame()``.
 
     Examples
     --------
@@ -81,7 +104,9 @@ def compare(
     ...
     """
     _check_fits("compare", fits)
-    return side_by_side([fit._fit for fit in fits], names, digits, stars, irr)
+    style = side_by_side.CellFormat.from_arguments(digits, stars, ci, irr)
+    choice = side_by_side.RowChoice(keep, drop, order, rename)
+    return side_by_side.compare([fit._fit for fit in fits], names, style, choice, rows, caption)
 
 
 def _check_fits(function: str, fits: Sequence[Any]) -> None:

@@ -2,38 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pandas as pd
 
-from negbin.diagnostics.measures import (
-    deviance,
-    null_deviance,
-    pearson_chi2,
-)
-from negbin.errors import (
-    NegbinError,
-)
-from negbin.families import DISPERSION, MEAN, ZERO
+from negbin.diagnostics.measures import deviance, null_deviance, pearson_chi2
+from negbin.errors import NegbinError, one_of
+from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
 from negbin.fitting.rows import is_informative
 from negbin.inference.covariance import CovarianceChoice
-from negbin.inference.fitted import Fitted
-from negbin.report import Coefficients, FitReport, Parameter, Summary
+from negbin.inference.fitted import Fitted, remembered
 from negbin.report.group_remarks import all_notices, group_notes
-from negbin.report.summary import r_summary, standard_summary
+from negbin.report.summary import Coefficients, FitReport, Parameter, r_summary, standard_summary
+from negbin.tables import BROOM_COLUMNS, Element, EstimateFrame, Summary
+
+EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = ()
+"""Each gives the tables, if any, that a kind of term adds to a summary below the coefficients."""
+
+_RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}
+_ROW_ARGUMENTS = ("exposure", "offset", "weights", "freq_weights", "subset")
 
 
-def summary(fit: Fitted) -> Summary:
+def summary(fit: Fitted, alpha: float | None, irr: bool) -> Summary:
     """Return the summary, which prints as text and shows as HTML in a notebook."""
     layout = r_summary if fit.model.convention.prints_as_r else standard_summary
-    return layout(fit_report(fit))
+    if one_of("irr", irr, (True, False)) and alpha is None:
+        alpha = 0.05
+    return layout(fit_report(fit, alpha, irr))
 
 
 def tidy(fit: Fitted, alpha: float) -> pd.DataFrame:
     """Return a row for each coefficient, with its Wald test and interval."""
-    columns = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
-    table = pd.DataFrame(fit.wald.table(alpha), fit.names.view(), columns)
+    table = pd.DataFrame(fit.wald.table(alpha), fit.names.view(), BROOM_COLUMNS)
     return table.rename_axis("term").reset_index()
 
 
@@ -49,30 +50,101 @@ def glance(fit: Fitted) -> pd.DataFrame:
     return pd.DataFrame([row])
 
 
-def irr(fit: Fitted, alpha: float) -> pd.DataFrame:
-    """Return incidence rate ratios, exp(coefficient), with their Wald intervals."""
-    if fit.family.link.is_bounded:
-        raise NegbinError(
-            f"under the {fit.family.link} link a coefficient is not the log of a rate ratio; "
-            "use the log link, or get_margeff()"
-        )
-    table = tidy(fit, alpha).set_index("term").rename_axis(None)
-    table = table.iloc[: len(fit.model.specs[MEAN].names)]
-    with np.errstate(over="ignore"):
-        ratios = table[["estimate", "conf_low", "conf_high"]].apply(np.exp)
-    ratios.insert(1, "std_error", ratios["estimate"] * table["std_error"])
-    return ratios.rename(columns={"estimate": "irr"}).assign(p_value=table["p_value"])
+def irr(fit: Fitted, alpha: float) -> EstimateFrame:
+    """Return the rate ratios of the mean and the odds ratios of a zero part."""
+    estimates = estimate_table(fit, alpha, as_ratios=True)
+    parts = (part for name, part in fit.model.slices.items() if name in _RATIOS)
+    estimates = pd.concat([estimates.iloc[part] for part in parts])
+    shown = estimates[["estimate", "std_error", "conf_low", "conf_high", "p_value"]]
+    table = EstimateFrame(shown.rename(columns={"estimate": "irr"}))
+    table.estimates, table.notes = estimates, [*ratio_notes(fit), *unit_notes(fit)]
+    return table
 
 
-def fit_report(fit: Fitted) -> FitReport:
+def estimate_table(fit: Fitted, alpha: float, *, as_ratios: bool) -> pd.DataFrame:
+    """Return the coefficients or their exponentials, whose errors come from the delta method."""
+    table = fit.wald.table(alpha)
+    if as_ratios:
+        if fit.family.link.is_bounded:
+            raise NegbinError(
+                f"under the {fit.family.link} link a coefficient is not the log of a rate ratio; "
+                "use the log link, or get_margeff()"
+            )
+        on_scale = [BROOM_COLUMNS.index(name) for name in ("estimate", "conf_low", "conf_high")]
+        with np.errstate(all="ignore"):
+            table[:, on_scale] = np.exp(table[:, on_scale])
+            table[:, 1] *= table[:, 0]
+    return pd.DataFrame(table, fit.names.view(), BROOM_COLUMNS)
+
+
+def ratio_notes(fit: Fitted) -> Iterator[str]:
+    """Say which of the exponentiated coefficients are not rate ratios."""
+    if ZERO in fit.model.specs:
+        yield f"The {fit.model.prefix(ZERO)} rows are odds ratios of {fit.family.zero_event}."
+
+
+def unit_notes(fit: Fitted) -> Iterator[str]:
+    """Give the unit of each time that enters as a number, since its slope is unreadable without."""
+    yield from ()
+
+
+def arguments(fit: Fitted) -> dict[str, str]:
+    """Return what defines a model beside its formula and family, by the keyword that sets it."""
+    model, found = fit.model, {}
+    recipe = model.recipe
+    if recipe and ZERO in model.specs:
+        found["zero"] = f"~ {recipe.formula.parts[-1]}"
+    if recipe and recipe.dispersion:
+        found["dispersion"] = recipe.dispersion
+    if model.grouping.absorbs_intercept:
+        found["absorb"] = " + ".join(model.grouping.sources)
+    return found | row_arguments(fit)
+
+
+def group_labels(fit: Fitted) -> list[str]:
+    """Name each absorbed factor and random term."""
+    grouping = fit.model.grouping
+    if grouping.absorbs_intercept:
+        return [f"Absorbed: {source}" for source in grouping.sources]
+    return [f"Random: {grouping.label}"] if grouping.sources else []
+
+
+@remembered
+def row_arguments(fit: Fitted) -> dict[str, str]:
+    """Return the exposure, offset, weights and subset that the fit was given."""
+    given = fit.model.recipe.rows if fit.model.recipe else {}
+    return {
+        name: _described(value) for name in _ROW_ARGUMENTS if (value := given.get(name)) is not None
+    }
+
+
+def _described(value: object) -> str:
+    """Name an argument without showing any of its values."""
+    name = value if isinstance(value, str) else getattr(value, "name", None)
+    return name if isinstance(name, str) and name else "(an array)"
+
+
+def _family_arguments(fit: Fitted) -> dict[str, str]:
+    family = fit.estimate.family
+    if family.is_plain_count and not family.estimates_theta and DISPERSION in family.fixed:
+        given = {"theta": f"{fit.theta:g}"}
+    else:
+        given = {}
+    return given if isinstance(family, NegativeBinomial) else {"family": family.title, **given}
+
+
+def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> FitReport:
     """Gather all that a summary prints."""
     has_deviance = fit.has_deviances
     return FitReport(
         title=f"{fit.estimate.family.title} regression",
         formula=fit.formula,
+        arguments=arguments(fit),
+        family_arguments=_family_arguments(fit),
         link=fit.family.link,
         variance=fit.estimate.family.count_family.variance_formula,
-        sections=list(_sections(fit)),
+        sections=list(_sections(fit, alpha, irr)),
+        extras=[table for tables in EXTRA_TABLES for table in tables(fit)],
         parameters=list(parameters(fit)),
         separated=fit.separated,
         covariance=fit.covariance.description,
@@ -89,22 +161,34 @@ def fit_report(fit: Fitted) -> FitReport:
         df_null=fit.nobs - fit.has_intercept,
         iterations=fit.estimate.iterations,
         warnings=[notice.text for notice in all_notices(fit)],
-        notes=list(group_notes(fit)),
+        notes=[*group_notes(fit), *fit.covariance.notes, *unit_notes(fit)],
     )
 
 
-def _sections(fit: Fitted) -> Iterator[Coefficients]:
-    names = fit.model.exog_names
-    wald = fit.wald
-    columns = np.array([wald.values, wald.errors, wald.statistics, wald.pvalues])
+def _sections(fit: Fitted, alpha: float | None, irr: bool) -> Iterator[Coefficients]:
+    table = estimate_table(fit, 0.05 if alpha is None else alpha, as_ratios=irr).to_numpy().T
+    df = np.broadcast_to(fit.wald.df, len(fit.names))
     headings = {
         MEAN: "Count part" if ZERO in fit.model.specs else "Coefficients",
         ZERO: f"Zero part (the logit of {fit.family.zero_event})",
         DISPERSION: "Coefficients of log(theta)",
     }
+    if irr:
+        headings |= {ZERO: f"Zero part (the odds of {fit.family.zero_event})", DISPERSION: "Theta"}
+    levels = [] if alpha is None else [f"{100 * tail:g} %" for tail in (alpha / 2, 1 - alpha / 2)]
     for name, part in fit.model.slices.items():
-        heading = headings.get(name, f"Coefficients of {name}")
-        yield Coefficients(heading, names[part], *columns[:, part])
+        estimates, errors, statistics, pvalues, *limits = table[:, part]
+        yield Coefficients(
+            headings.get(name, f"Coefficients of {name}"),
+            fit.model.exog_names[part],
+            estimates,
+            errors,
+            statistics,
+            pvalues,
+            df=None if (df == np.inf).all() else df[part],
+            limits=dict(zip(levels, limits, strict=False)),
+            label=_RATIOS.get(name, "Ratio") if irr else "Estimate",
+        )
 
 
 def parameters(fit: Fitted) -> Iterator[Parameter]:

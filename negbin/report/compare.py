@@ -1,92 +1,215 @@
 """Several fits side by side, as a paper shows them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
-from textwrap import TextWrapper
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
 
-from negbin.report.numbers import STARS, format_number
-from negbin.report.table import Summary, Table
+import numpy as np
+from pandas.api.types import is_list_like
 
-# The mark for a p-value up to 0.1 is a full stop, which would read as part of the number.
-_MARKS = tuple((limit, mark) for limit, mark in STARS if "*" in mark)
-_LEGEND = ", ".join(f"{mark} p < {limit:g}" for limit, mark in _MARKS)
-_WIDEST_MARK = max(len(mark) for _, mark in _MARKS)
+from negbin.errors import NegbinError, one_of, unknown_name, whole_number
+from negbin.inference.fitted import Fitted
+from negbin.inference.wald import critical_z
+from negbin.report import assembly
+from negbin.report.group_remarks import all_notices
+from negbin.report.summary import argument_label
+from negbin.tables import Summary, Table
+from negbin.tables.numbers import format_number
+
+Patterns: TypeAlias = str | Sequence[str] | None
+Labels: TypeAlias = Mapping[str, str] | Callable[[str], str] | None
+
+_DEFAULT_STARS = (0.05, 0.01, 0.001)
+# A double has no more decimals to show.
+_MOST_DIGITS = 15
 # Past this, a number in fixed notation would set the width of the whole table.
 _LARGEST_PLAIN = 1e7
-# Four columns this wide fit in a terminal.
-_WIDEST_TEXT = 13
 
 
-@dataclass(frozen=True)
-class Cell:
-    """An estimate, with its standard error and p-value where it has them."""
+class _Cell(NamedTuple):
+    """One estimate of one fit."""
 
     estimate: float
-    se: float = math.nan
-    pvalue: float = math.nan
+    std_error: float
+    p_value: float
+    conf_low: float
+    conf_high: float
 
 
 @dataclass(frozen=True)
-class FitColumn:
-    """One fit.
+class CellFormat:
+    """How an estimate is written.
 
     Attributes
     ----------
-    coefficients, parameters
-        Estimates by name. The parameters are those, such as theta, that are no coefficients.
-    facts
-        Text by name, such as the number of rows.
-    covariance
-        What the standard errors come from.
-    warnings
-        Why the fit cannot be read as usual.
+    levels
+        The p-values below which it gains a star, from the largest down.
+    coverage
+        That of the interval under it, or None for its standard error.
     """
 
-    name: str
-    coefficients: Mapping[str, Cell]
-    parameters: Mapping[str, Cell]
-    facts: Mapping[str, str]
-    covariance: str
-    warnings: Sequence[str] = ()
+    digits: int
+    levels: tuple[float, ...]
+    coverage: float | None
+    irr: bool
+
+    @classmethod
+    def from_arguments(cls, digits: int, stars: Any, ci: Any, irr: bool) -> "CellFormat":
+        """Check the arguments of `negbin.compare` that have these names."""
+        if stars is None or isinstance(stars, bool | np.bool_):
+            stars = _DEFAULT_STARS if stars else ()
+        levels = list(stars) if is_list_like(stars) and not isinstance(stars, Mapping) else [stars]
+        is_valid = all(isinstance(level, Real) and 0 < float(level) < 1 for level in levels)
+        if not is_valid or len(set(levels)) < len(levels):
+            raise NegbinError(
+                f"stars must be True, False or p-values such as (0.1, 0.05, 0.01), not {stars!r}"
+            )
+        if isinstance(ci, bool | np.bool_):
+            ci = 0.95 if ci else None
+        elif not (isinstance(ci, Real) and 0.5 <= float(ci) < 1):
+            raise NegbinError(f"ci must be True, False or a level such as 0.9, not {ci!r}")
+        return cls(
+            whole_number("digits", digits, 0, _MOST_DIGITS),
+            tuple(sorted(levels, reverse=True)),
+            ci,
+            one_of("irr", irr, (True, False)),
+        )
+
+    @property
+    def alpha(self) -> float:
+        return 1 - (self.coverage or 0.95)
+
+    def lines(self, cell: _Cell | None) -> tuple[str, str]:
+        """Return an estimate with its stars, and what stands under it."""
+        if cell is None:
+            return "", ""
+        stars = "*" * sum(cell.p_value < level for level in self.levels)
+        if self.coverage is None:
+            below = "" if math.isnan(cell.std_error) else f"({self._number(cell.std_error)})"
+        else:
+            limits = f"[{self._number(cell.conf_low)}, {self._number(cell.conf_high)}]"
+            below = "" if math.isnan(cell.conf_low) else limits
+        return self._number(cell.estimate) + stars, below
+
+    def _number(self, value: float) -> str:
+        """Give the decimals asked for, unless they hide a small number or bloat a large one."""
+        if not math.isfinite(value):
+            return format_number(value)
+        is_plain = value == 0 or 0.5 * 10.0**-self.digits <= abs(value) < _LARGEST_PLAIN
+        return f"{value:.{self.digits}f}" if is_plain else f"{value:.{max(1, self.digits - 2)}e}"
 
 
-def comparison(columns: Sequence[FitColumn], digits: int, stars: bool, title: str = "") -> Summary:
+@dataclass(frozen=True)
+class RowChoice:
+    """Which rows are shown, in what order and under what labels, as `negbin.compare` takes it."""
+
+    keep: Patterns
+    drop: Patterns
+    order: Patterns
+    rename: Labels
+
+    def shown(self, coefficients: list[str], *others: list[str]) -> list[list[str]]:
+        """Return the names to show in each section. Only a full name drops one of the `others`."""
+        rest = [name for names in others for name in names]
+        if isinstance(self.rename, Mapping):
+            for name in self.rename.keys() - {*coefficients, *rest}:
+                raise unknown_name("row to rename", name, coefficients + rest)
+        elif self.rename is not None and not callable(self.rename):
+            raise NegbinError("rename must be a dict from names to labels, or a function")
+        dropped = set(_matching("drop", self.drop, coefficients, rest))
+        kept = (
+            coefficients if self.keep is None else _matching("keep", self.keep, coefficients, rest)
+        )
+        first = _matching("order", self.order, coefficients, [])
+        kept = [n for n in dict.fromkeys([*first, *kept]) if n in kept and n in coefficients]
+        return [[name for name in names if name not in dropped] for names in (kept, *others)]
+
+    def label(self, name: str) -> str:
+        """Return what a row is called."""
+        if isinstance(self.rename, Mapping):
+            return str(self.rename.get(name, name))
+        return name if self.rename is None else str(self.rename(name))
+
+
+def compare(
+    fits: Sequence[Fitted],
+    names: Sequence[str] | None,
+    style: CellFormat,
+    choice: RowChoice,
+    rows: Mapping[str, Sequence[Any]] | None,
+    caption: str | None,
+) -> Summary:
     """Lay out a column for each fit, and a row for everything that any of them has."""
+    headings = [f"({number + 1})" for number in range(len(fits))]
+    if names is not None:
+        headings = _for_each_fit("names", names, len(fits))
+    if style.irr and any(fit.family.link.is_bounded for fit in fits):
+        raise NegbinError("irr=True needs the log link in every fit; leave it out")
+    if not isinstance(rows, Mapping | None):
+        raise NegbinError("rows must be a dict, such as {'Sample': ['All', 'Women']}")
+    if not isinstance(caption, str | None):
+        raise NegbinError(f"caption must be text, not {caption!r}")
+    coefficients = [_coefficients(fit, style) for fit in fits]
+    parameters = [dict(_parameters(fit, style)) for fit in fits]
+    own = {str(k): _for_each_fit(f"rows[{k!r}]", v, len(fits)) for k, v in (rows or {}).items()}
+    facts = _descriptions(fits) | own | {k: v for k, v in _statistics(fits).items() if k not in own}
+    shown = choice.shown(_union(coefficients), _union(parameters), list(facts))
     sections = [
-        _estimate_rows([column.coefficients for column in columns], digits, stars),
-        _estimate_rows([column.parameters for column in columns], digits, stars),
-        [
-            [name, *(column.facts.get(name, "") for column in columns)]
-            for name in _union([column.facts for column in columns])
-        ],
+        list(_estimate_rows(shown[0], coefficients, style, choice)),
+        list(_estimate_rows(shown[1], parameters, style, choice)),
+        [[choice.label(name), *facts[name]] for name in shown[2]],
     ]
-    rows: list[list[str]] = []
-    rules = []
-    for section in filter(None, sections):
-        rules.append(len(rows))
-        rows += section
-    footer = [_covariances(columns), *([_LEGEND] if stars else [])]
-    footer += [f"{column.name}: {text}" for column in columns for text in column.warnings]
-    header = ["", *(column.name for column in columns)]
-    return Summary([_HangingMarks(rows, header, title=title, footer=footer, rules=rules[1:])])
+    table = Table(
+        rows=[row for section in sections for row in section],
+        header=["", *headings],
+        align="l" + "d" * len(fits),
+        title="Exponentiated coefficients" * style.irr,
+        caption=caption or "",
+        footer=list(_footer(fits, headings, style)),
+        rules=np.cumsum([len(section) for section in sections if section])[:-1].tolist(),
+        gap=2 if style.coverage or not style.levels else 1,
+    )
+    return Summary([table])
 
 
-def _estimate_rows(
-    cells: Sequence[Mapping[str, Cell]], digits: int, stars: bool
-) -> list[list[str]]:
-    rows = []
-    for name in _union(cells):
-        found = [column.get(name) for column in cells]
-        rows.append([name, *(_estimate(cell, digits, stars) if cell else "" for cell in found)])
-        errors = [cell.se if cell else math.nan for cell in found]
-        if not all(map(math.isnan, errors)):
-            rows.append(["", *("" if math.isnan(e) else f"({_number(e, digits)})" for e in errors)])
-    return rows
+def _for_each_fit(argument: str, values: Any, count: int) -> list[str]:
+    if (
+        not is_list_like(values)
+        or isinstance(values, Mapping | set)
+        or len(values := list(values)) != count
+    ):
+        raise NegbinError(f"{argument} must be a list with an entry for each of the {count} fits")
+    return ["" if value is None else str(value) for value in values]
 
 
-def _union(named: Sequence[Mapping[str, object]]) -> list[str]:
+def _matching(
+    argument: str, patterns: Patterns, names: list[str], others: Collection[str]
+) -> list[str]:
+    """Return, for each pattern in turn, the row of that name, or else the `names` that hold it."""
+    found: list[str] = []
+    given: Any = patterns if is_list_like(patterns) else [] if patterns is None else [patterns]
+    for pattern in given:
+        if not isinstance(pattern, str):
+            raise NegbinError(f"{argument} takes the names of coefficients, not {pattern!r}")
+        matches = [pattern] if pattern in names or pattern in others else _search(pattern, names)
+        if not matches:
+            raise unknown_name(f"row to {argument} matches", pattern, names)
+        found += matches
+    return found
+
+
+def _search(pattern: str, names: list[str]) -> list[str]:
+    """Find the text in the names, which have brackets of their own, or else the expression."""
+    try:
+        return [n for n in names if pattern in n] or [n for n in names if re.search(pattern, n)]
+    except re.error:
+        return []
+
+
+def _union(named: Iterable[Collection[str]]) -> list[str]:
     """List every name once. One that an earlier column lacks stays ahead of those that it has."""
     names: list[str] = []
     for column in named:
@@ -100,43 +223,88 @@ def _union(named: Sequence[Mapping[str, object]]) -> list[str]:
     return names
 
 
-def _estimate(cell: Cell, digits: int, stars: bool) -> str:
-    marks = (mark for limit, mark in _MARKS if stars and cell.pvalue < limit)
-    return _number(cell.estimate, digits) + next(marks, "")
+def _estimate_rows(
+    names: list[str], columns: Sequence[Mapping[str, _Cell]], style: CellFormat, choice: RowChoice
+) -> Iterator[list[str]]:
+    """Give two rows for each label. Coefficients of different fits may share one."""
+    sharing: dict[str, list[str]] = {}
+    for name in names:
+        sharing.setdefault(choice.label(name), []).append(name)
+    for label, shared in sharing.items():
+        found = [[column[name] for name in shared if name in column] for column in columns]
+        if any(len(cells) > 1 for cells in found):
+            raise NegbinError(
+                f"rename calls two rows of one fit {label!r}; give each its own label"
+            )
+        above, below = zip(*(style.lines(next(iter(cells), None)) for cells in found), strict=True)
+        yield [label, *above]
+        if any(below):
+            yield ["", *below]
 
 
-def _number(value: float, digits: int) -> str:
-    """Give `digits` decimals, unless they would hide a small number or bloat a large one."""
-    if not math.isfinite(value):
-        return format_number(value)
-    is_plain = value == 0 or 0.5 * 10.0**-digits <= abs(value) < _LARGEST_PLAIN
-    return f"{value:.{digits}f}" if is_plain else f"{value:.{max(1, digits - 2)}e}"
+def _coefficients(fit: Fitted, style: CellFormat) -> dict[str, _Cell]:
+    table = assembly.estimate_table(fit, style.alpha, as_ratios=style.irr)
+    return dict(
+        zip(
+            table.index,
+            map(_Cell._make, table[list(_Cell._fields)].to_numpy().tolist()),
+            strict=True,
+        )
+    )
 
 
-def _covariances(columns: Sequence[FitColumn]) -> str:
+def _parameters(fit: Fitted, style: CellFormat) -> Iterator[tuple[str, _Cell]]:
+    for parameter in assembly.parameters(fit):
+        name, value, error = parameter.name, parameter.estimate, parameter.se or math.nan
+        margins = critical_z(style.alpha) * error * np.array([-1, 1])
+        with np.errstate(all="ignore"):  # Theta's interval is taken on the log scale.
+            limits = value * np.exp(margins / value) if name == "theta" else value + margins
+        if name != "alpha":
+            yield name, _Cell(value, error, math.nan, *limits.tolist())
+
+
+def _descriptions(fits: Sequence[Fitted]) -> dict[str, list[str]]:
+    """Return the rows that say what each model is, beyond its coefficients."""
+    kinds = {
+        "Response": [fit.model.endog_names or "" for fit in fits],
+        "Family": [fit.estimate.family.title for fit in fits],
+        "Link": [str(fit.family.link) for fit in fits],
+    }
+    rows = {name: values for name, values in kinds.items() if len(set(values)) > 1}
+    arguments = [assembly.row_arguments(fit) for fit in fits]
+    for name in _union(arguments):
+        rows[argument_label(name)] = [given.get(name, "") for given in arguments]
+    groups = [assembly.group_labels(fit) for fit in fits]
+    return rows | {
+        name: ["Yes" if name in own else "No" for own in groups] for name in _union(groups)
+    }
+
+
+def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:
+    criteria = {"Log-likelihood": "llf", "AIC": "aic", "BIC": "bic"}
+    rows = {"Observations": [f"{fit.nobs:,.12g}" for fit in fits]}
+    for label, name in criteria.items():
+        values = [getattr(fit, name) for fit in fits]
+        if not all(map(math.isnan, values)):
+            rows[label] = ["" if math.isnan(value) else f"{value:.1f}" for value in values]
+    return rows
+
+
+def _footer(fits: Sequence[Fitted], headings: list[str], style: CellFormat) -> Iterator[str]:
     users: dict[str, list[str]] = {}
-    for column in columns:
-        users.setdefault(column.covariance, []).append(column.name)
+    for fit, heading in zip(fits, headings, strict=True):
+        users.setdefault(fit.covariance.description, []).append(heading)
     kinds = (k if len(users) == 1 else f"{k} for {', '.join(names)}" for k, names in users.items())
-    return f"Standard errors in parentheses: {'; '.join(kinds)}."
-
-
-class _HangingMarks(Table):
-    """A table whose numbers end in one column in text, with their marks hanging after them."""
-
-    def as_text(self) -> str:
-        """Render for a terminal."""
-        lines = (line for row in self.rows for line in _wrapped(row))
-        rows = [[label, *map(_hanging, cells)] for label, *cells in lines]
-        header = [self.header[0], *(name + " " * _WIDEST_MARK for name in self.header[1:])]
-        return Table(rows, header, "", self.title, self.footer, self.rules, gap=1).as_text()
-
-
-def _wrapped(row: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """Break a long text, such as a family's name, so that it does not widen its column."""
-    wrap = TextWrapper(_WIDEST_TEXT, break_long_words=False, break_on_hyphens=False).wrap
-    return zip_longest(row[:1], *map(wrap, row[1:]), fillvalue="")
-
-
-def _hanging(cell: str) -> str:
-    return cell + " " * (_WIDEST_MARK - (len(cell) - len(cell.rstrip("*)"))))
+    below = "Standard errors in parentheses"
+    if style.coverage:
+        below = f"{100 * style.coverage:g}% confidence intervals in brackets"
+    yield f"{below}: {'; '.join(kinds)}."
+    if style.levels:
+        marks = [f"{'*' * count} p < {level:g}" for count, level in enumerate(style.levels, 1)]
+        yield ", ".join(reversed(marks))
+    notes: dict[str, list[str]] = {}
+    for fit, heading in zip(fits, headings, strict=True):
+        texts = [*(notice.text for notice in all_notices(fit)), *assembly.unit_notes(fit)]
+        for text in [*texts, *(assembly.ratio_notes(fit) if style.irr else ())]:
+            notes.setdefault(text, []).append(heading)
+    yield from (f"{', '.join(names)}: {text}" for text, names in notes.items())

@@ -1,14 +1,17 @@
 """What a fit has to report, and two layouts of it: R's and our own."""
 
 import math
+import re
+import sys
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from negbin.report.numbers import (
+from negbin.tables import WIDTH, Element, Heading, Note, Summary, Table, Text
+from negbin.tables.numbers import (
     LEGEND,
     decimals_for,
     format_column,
@@ -18,12 +21,12 @@ from negbin.report.numbers import (
     format_statistics,
     stars,
 )
-from negbin.report.table import WIDTH, Element, Heading, Note, Summary, Table, Text
 
 Numbers = Sequence[float] | NDArray[np.float64]
 
 POISSON_LIMIT = "The counts show no overdispersion: theta is infinite, and this is the Poisson fit."
 _POISSON_PART = "The count part shows no overdispersion: theta is infinite, so it is Poisson."
+_ARGUMENT_LABELS = {"zero": "Zero part", "absorb": "Absorbed", "freq_weights": "Frequencies"}
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,26 @@ class Coefficients:
 
     The heading has no colon. An estimate is NaN where its column is aliased, and is not finite
     where it is separated.
+
+    Attributes
+    ----------
+    df
+        The degrees of freedom of each t; none for z tests.
+    limits
+        The lower and upper confidence limits by their headings, if they are to be shown.
+    label
+        What the estimates are called, such as ``"Rate ratio"``.
     """
 
     heading: str
     names: Sequence[str]
     estimates: Numbers
     standard_errors: Numbers
-    z: Numbers
+    statistics: Numbers
     p: Numbers
+    df: Numbers | None = None
+    limits: Mapping[str, Numbers] = field(default_factory=dict)
+    label: str = "Estimate"
 
 
 @dataclass(frozen=True)
@@ -65,8 +80,11 @@ class FitReport:
         The model, such as ``"Negative binomial regression"``.
     formula : str or None
         None for a model made from arrays.
-    call : str or None
-        The call that R's layout shows; by default one made of the formula and the link.
+    arguments : mapping of str to str
+        What else defines the model, such as the exposure, by the keyword that sets it.
+    family_arguments : mapping of str to str
+        Those that choose a family other than the default. Only R's layout, which has no title,
+        shows them.
     link : str
         The name of the link of the mean.
     variance : str or None
@@ -75,6 +93,8 @@ class FitReport:
         One for each linear predictor.
     parameters : sequence of Parameter
         R's layout shows only the one named ``"theta"``.
+    extras : sequence of Element
+        Further tables, such as variance components. They follow the coefficients.
     separated : sequence of str
         Coefficients with no finite estimate, which are not counted as aliased where they are NaN.
     covariance : str
@@ -95,11 +115,13 @@ class FitReport:
 
     title: str
     formula: str | None = None
-    call: str | None = None
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    family_arguments: Mapping[str, str] = field(default_factory=dict)
     link: str
     variance: str | None = None
     sections: Sequence[Coefficients]
     parameters: Sequence[Parameter] = ()
+    extras: Sequence[Element] = ()
     separated: Sequence[str] = ()
     covariance: str
     default_covariance: bool = True
@@ -125,7 +147,8 @@ def standard_summary(report: FitReport) -> Summary:
             *_warnings(report),
             Heading(report.title),
             _description(report),
-            *_coefficient_tables(report, gap=2),
+            *_coefficient_tables(report, as_r=False),
+            *report.extras,
             *([_parameter_table(report.parameters)] if report.parameters else []),
             _statistics(report),
             *_aliasing_notes(report),
@@ -141,12 +164,14 @@ def r_summary(report: FitReport) -> Summary:
     if theta:
         family = f"Negative Binomial({format_number(round(theta.estimate, 4))})"
     model = f"glm_nb(formula = {report.formula}" if report.formula else "Model(endog, exog"
-    call = report.call or f"{model}, link = {report.link})"
+    arguments = {**report.arguments, **report.family_arguments, "link": report.link}
+    call = ", ".join([model, *(f"{name} = {value}" for name, value in arguments.items())]) + ")"
     return Summary(
         [
             *_warnings(report),
             Text(["", "Call:", *_fold(call, WIDTH, indent="    ")]),
-            *_coefficient_tables(report, gap=1),
+            *_coefficient_tables(report, as_r=True),
+            *report.extras,
             *([] if report.default_covariance else [Note(f"Std. errors: {report.covariance}")]),
             Text([f"(Dispersion parameter for {family} family taken to be 1)"]),
             Text(_r_statistics(report)),
@@ -157,39 +182,52 @@ def r_summary(report: FitReport) -> Summary:
     )
 
 
-def _coefficient_tables(report: FitReport, gap: int) -> list[Element]:
+def argument_label(keyword: str) -> str:
+    """Return what a table calls a keyword of the fit."""
+    return _ARGUMENT_LABELS.get(keyword, keyword.capitalize())
+
+
+def _coefficient_tables(report: FitReport, *, as_r: bool) -> list[Element]:
     """A table for each predictor, and the legend under the last of them if any has a star."""
     tables = [
-        _coefficient_table(section, len(_aliased(section, report)), gap)
+        _coefficient_table(section, len(_aliased(section, report)))
         for section in report.sections
         if len(section.names)
     ]
     if not tables:
         return [Text(["No Coefficients"])]
     if any(stars(p) for section in report.sections for p in section.p):
-        tables[-1] = replace(tables[-1], footer=[LEGEND])
-    return [*tables]
+        tables[-1] = replace(tables[-1], footer=[_r_legend() if as_r else LEGEND])
+    return [replace(table, gap=1, folds_labels=False) if as_r else table for table in tables]
 
 
-def _coefficient_table(section: Coefficients, aliased: int, gap: int) -> Table:
+def _r_legend() -> str:
+    """R curls its quotation marks where it prints in UTF-8, and nowhere else."""
+    if str(getattr(sys.stdout, "encoding", None)).lower() not in ("utf-8", "utf8"):
+        return LEGEND
+    return re.sub("'(.+?)'", lambda quoted: f"\u2018{quoted[1]}\u2019", LEGEND)
+
+
+def _coefficient_table(section: Coefficients, aliased: int) -> Table:
     estimates, errors = format_estimates(section.estimates, section.standard_errors)
     width = max(map(len, estimates + errors))
     columns = {
-        "Estimate": [cell.rjust(width) for cell in estimates],
+        section.label: [cell.rjust(width) for cell in estimates],
         "Std. Error": [cell.rjust(width) for cell in errors],
-        "z value": format_statistics(section.z),
-        "Pr(>|z|)": format_pvalues(section.p),
     }
+    if section.limits:
+        columns |= zip(section.limits, format_estimates(*section.limits.values()), strict=True)
+    letter = "z" if section.df is None else "t"
+    columns[f"{letter} value"] = format_statistics(section.statistics)
+    if section.df is not None:
+        columns["df"] = format_column(round(float(df), 1) for df in section.df)
+    columns[f"Pr(>|{letter}|)"] = format_pvalues(section.p)
+    align = "l" + "d" * len(columns)
     if any(marks := [stars(p) for p in section.p]):
-        columns[""] = marks
+        columns[""], align = marks, align + "s"
     remark = f" ({aliased} not defined because of singularities)" if aliased else ""
-    return Table(
-        rows=list(zip(section.names, *columns.values(), strict=True)),
-        header=["", *columns],
-        align="lrrrrl"[: 1 + len(columns)],
-        title=f"{section.heading}:{remark}",
-        gap=gap,
-    )
+    rows = list(zip(section.names, *columns.values(), strict=True))
+    return Table(rows, ["", *columns], align, title=f"{section.heading}:{remark}")
 
 
 def _description(report: FitReport) -> Table:
@@ -201,13 +239,14 @@ def _description(report: FitReport) -> Table:
     rows_used = _count(report.nobs) + (f" ({remarks})" if remarks else "")
     facts = {
         "Formula:": report.formula,
+        **{f"{argument_label(name)}:": text for name, text in report.arguments.items()},
         "Link:": report.link,
         "Variance:": report.variance,
         "Observations:": rows_used,
         "Covariance:": report.covariance,
         "Iterations:": str(report.iterations),
     }
-    room = WIDTH - max(map(len, facts)) - Table.gap
+    room = WIDTH - max(len(label) for label, fact in facts.items() if fact) - Table.gap
     rows = [
         ("" if number else label, line)
         for label, fact in facts.items()
@@ -222,7 +261,7 @@ def _parameter_table(parameters: Sequence[Parameter]) -> Table:
         (estimate,), (error,) = format_estimates([parameter.estimate], [se])
         return parameter.name, estimate, "(fixed)" if parameter.fixed else error
 
-    return Table([*map(row, parameters)], header=["", "Estimate", "Std. Error"])
+    return Table([*map(row, parameters)], header=["", "Estimate", "Std. Error"], align="ldd")
 
 
 def _statistics(report: FitReport) -> Table:

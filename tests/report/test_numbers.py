@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import reference
 
-from negbin.report.numbers import format_column, format_estimates, format_pvalues, stars
+from negbin.tables.numbers import format_column, format_estimates, format_pvalues, stars
 
 COLUMNS = {name: case for name, case in reference("formats").items() if "cells" in case}
 

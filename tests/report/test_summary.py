@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import reference, without_call
 
-from negbin.report import Coefficients, FitReport, Parameter, r_summary, standard_summary
+from negbin.report.summary import Coefficients, FitReport, Parameter, r_summary, standard_summary
 
 MODELS = reference("glm_nb")
 TABLES = {name: case for name, case in reference("formats").items() if "lines" in case}

@@ -2,7 +2,7 @@ import pickle
 import re
 from html.parser import HTMLParser
 
-from negbin.report import Heading, Note, Summary, Table, Text
+from negbin.tables import Heading, Note, Summary, Table, Text
 
 TABLE = Table(
     [("a", "1.5", "x"), ("long", "-22.25", "yy"), ("n", "7", "")],

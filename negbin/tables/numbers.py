@@ -9,7 +9,7 @@ SMALLEST_P = sys.float_info.epsilon
 # Smaller p-values are formatted apart, so that they do not lengthen the others.
 SMALLEST_PLAIN_P = 1e-4
 STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
-LEGEND = "Signif. codes:  0 ‘***’ 0.001 ‘**’ 0.01 ‘*’ 0.05 ‘.’ 0.1 ‘ ’ 1"  # noqa: RUF001
+LEGEND = "Signif. codes:  0 '***' 0.001 '**' 0.01 '*' 0.05 '.' 0.1 ' ' 1"
 
 
 def format_column(values: Iterable[float], digits: int = 7, min_decimals: int = 0) -> list[str]:
