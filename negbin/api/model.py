@@ -28,6 +28,7 @@ from negbin.model.options import (
     FormulaOptions,
     RowOptions,
     check_keywords,
+    described,
     lists_keywords,
     only,
     read_start,
@@ -70,6 +71,7 @@ class Model(Regression):
             bare = replace(design, offset=None, spec=replace(design.spec, arguments={}))
             frame = replace(frame, designs=(design, *[bare] * (len(names) - 1)))
         super().__init__(family, STANDARD, MemorySource(frame, names))
+        self.row_arguments = described(options)
 
     @classmethod
     @lists_keywords(FormulaOptions)

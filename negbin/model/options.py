@@ -160,6 +160,18 @@ def copied(options: Mapping[str, Any]) -> Any:
     }
 
 
+def described(options: Mapping[str, Any]) -> dict[str, str]:
+    """Name the arguments that scale, weigh or choose the rows, without any of their values."""
+    names = {
+        key: value if isinstance(value, str) else getattr(value, "name", None)
+        for key in ("exposure", "offset", "weights", "freq_weights", "subset")
+        if (value := options.get(key)) is not None
+    }
+    return {
+        key: name if isinstance(name, str) and name else "(given)" for key, name in names.items()
+    }
+
+
 def only(options: Mapping[str, Any], kind: type) -> Any:
     """Return the options of one kind."""
     return {key: value for key, value in options.items() if key in kind.__annotations__}

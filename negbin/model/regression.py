@@ -28,6 +28,7 @@ from negbin.model.dask_source import DaskSource, LazyRows
 from negbin.model.grouping import Grouping
 from negbin.model.options import (
     FamilyOptions,
+    described,
     only,
 )
 from negbin.model.recipe import Recipe
@@ -98,6 +99,11 @@ class Regression:
     def formula(self) -> Formula | None:
         """The parsed formula; None for a model made from arrays."""
         return None if self.recipe is None else self.recipe.formula
+
+    @cached_property
+    def row_arguments(self) -> dict[str, str]:
+        """The exposure, offset, weights and subset, as a summary names them."""
+        return described(self.recipe.rows if self.recipe else {})
 
     @property
     def endog(self) -> Floats:

@@ -21,7 +21,7 @@ EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = ()
 """Each gives the tables, if any, that a kind of term adds to a summary below the coefficients."""
 
 _RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}
-_ROW_ARGUMENTS = ("exposure", "offset", "weights", "freq_weights", "subset")
+_TIME_UNITS = {"dates": "day", "times": "second"}
 
 
 def summary(fit: Fitted, alpha: float | None, irr: bool) -> Summary:
@@ -85,7 +85,18 @@ def ratio_notes(fit: Fitted) -> Iterator[str]:
 
 def unit_notes(fit: Fitted) -> Iterator[str]:
     """Give the unit of each time that enters as a number, since its slope is unreadable without."""
-    yield from ()
+    units = {
+        name: _TIME_UNITS[spec.reads[name]]
+        for spec in fit.model.specs.values()
+        for name, predictor in spec.predictors.items()
+        if spec.reads[name] in _TIME_UNITS and predictor.levels is None
+        if any(name in term.label.split(":") for term in spec.terms)
+    }
+    for name, unit in units.items():
+        yield (
+            f"The slope of {name} is per {unit}, counted from 1970. For another unit or origin, "
+            "add a column such as the years since the study began."
+        )
 
 
 def arguments(fit: Fitted) -> dict[str, str]:
@@ -112,16 +123,7 @@ def group_labels(fit: Fitted) -> list[str]:
 @remembered
 def row_arguments(fit: Fitted) -> dict[str, str]:
     """Return the exposure, offset, weights and subset that the fit was given."""
-    given = fit.model.recipe.rows if fit.model.recipe else {}
-    return {
-        name: _described(value) for name in _ROW_ARGUMENTS if (value := given.get(name)) is not None
-    }
-
-
-def _described(value: object) -> str:
-    """Name an argument without showing any of its values."""
-    name = value if isinstance(value, str) else getattr(value, "name", None)
-    return name if isinstance(name, str) and name else "(an array)"
+    return fit.model.row_arguments
 
 
 def _family_arguments(fit: Fitted) -> dict[str, str]:
