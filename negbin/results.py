@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Unpack
 
 import numpy as np
@@ -23,7 +23,6 @@ from negbin.formula import caller_scope
 from negbin.inference import group_effects, intervals, term_tests, testing
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.contrasts import Contrasts
-from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
 from negbin.inference.stepwise import Search, Step
@@ -59,25 +58,16 @@ class Results:
 
     _fit: Fitted
     _path: tuple[Step, ...] = ()
+    model: Regression = field(init=False)
+    """The `Model` that was fitted."""
+    estimate: Estimate = field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self).update(model=self._fit.model, estimate=self._fit.estimate)
 
     def __repr__(self) -> str:
         model = self.formula or f"{len(self.model.exog_names)} columns"
         return f"<{self.family.title} fit of {model}, {self.nobs:g} rows; see .summary()>"
-
-    @property
-    def model(self) -> Regression:
-        """The `Model` that was fitted."""
-        return self._fit.model
-
-    @property
-    def estimate(self) -> Estimate:
-        """The engine's own record of the maximum. It is not public."""
-        return self._fit.estimate
-
-    @property
-    def cov_choice(self) -> CovarianceChoice:
-        """How the covariance was chosen. It is not public."""
-        return self._fit.cov_choice
 
     # Estimates, statistics and residuals
 

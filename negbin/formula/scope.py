@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import pickle
+import sys
 from collections import ChainMap
 from collections.abc import Mapping
 from types import ModuleType
@@ -37,7 +38,9 @@ def _picklable(name: str, value: object) -> object:
     try:
         pickle.dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return _Lost(name)
+        # A worker of joblib has a script's functions by value, but the script has them by name.
+        is_in_script = getattr(value, "__module__", None) == "__main__"
+        return _InScript(name, getattr(value, "__qualname__", "")) if is_in_script else _Lost(name)
     return value
 
 
@@ -47,6 +50,18 @@ class _Import:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, (self.module,)
+
+
+class _InScript:
+    def __init__(self, name: str, defined_as: str) -> None:
+        self.name, self.defined_as = name, defined_as
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_script, (self.name, self.defined_as)
+
+
+def _from_script(name: str, defined_as: str) -> object:
+    return getattr(sys.modules["__main__"], defined_as, _Lost(name))
 
 
 class _Lost:

@@ -1,0 +1,176 @@
+"""Whether two fits have the same rows, and whether one's designs lie within the other's."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.sparse import csr_array, hstack
+from scipy.sparse.linalg import LinearOperator, lsmr
+
+from negbin.errors import DataError
+from negbin.families import DISPERSION, MEAN, ZERO
+from negbin.fitting import Block
+from negbin.inference.fitted import Fitted
+from negbin.inference.likelihood_ratio import fingerprint
+from negbin.inference.terms import additions, own_scope
+from negbin.matrix import Floats, Indices, Matrix
+from negbin.model import Regression
+from negbin.model.source import MemorySource
+
+# Sums over the same rows, taken in another order, agree to this.
+_SAME_SUMS = 1e-11
+# Least squares leaves less than this share of a vector that lies in the span of the columns.
+_UNEXPLAINED = 1e-7
+# LSMR needs about as many steps as there are columns, or levels along the longest chain of groups.
+_MOST_STEPS = 10_000
+
+
+def check_same_rows(one: Fitted, other: Fitted) -> None:
+    """Refuse two fits whose likelihoods are not of the same counts and weights."""
+    sums = fingerprint(one.estimate), fingerprint(other.estimate)
+    is_same = np.allclose(*sums, rtol=_SAME_SUMS, atol=0)
+    if is_same and _are_comparable(one.model, other.model):
+        is_same = _pairing(one.model, other.model) is not None
+    if not is_same:
+        sizes = f"{one.nobs:,.12g} and {other.nobs:,.12g} rows"
+        fault = "different rows, counts or weights" if one.nobs == other.nobs else sizes
+        raise DataError(
+            f"these fits have {fault}, so their likelihoods cannot be compared; fit each to "
+            "the same rows, as by dropping those with missing values first"
+        )
+
+
+def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
+    """Say what keeps the larger model from giving every linear predictor that the smaller can."""
+    if not _are_comparable(smaller.model, larger.model):
+        return _why_not_nested_by_terms(smaller, larger)
+    rows, wide = smaller.model.rows.take(_paired(smaller.model, larger.model)), larger.model.rows
+    for name in set(smaller.estimate.family.predictors) & set(larger.estimate.family.predictors):
+        columns, effects = wide.design(name), _effects(larger.model, name)
+        with np.errstate(invalid="ignore"):  # Rows without exposure are infinite in both.
+            gap = (wide.offsets.get(name, 0 * wide.y) - rows.offsets.get(name, 0))[0]
+        if np.isinf(gap).any() or not _is_spanned(gap, columns, effects, gap):
+            return "have different offsets or exposures"
+        probe, left = _probe(smaller.model, larger.model, name, rows)
+        if not _is_spanned(left, columns, effects, probe):
+            return "are not nested"
+    return None
+
+
+def _are_comparable(one: Regression, other: Regression) -> bool:
+    """Tell whether two models can be compared row by row."""
+    in_memory = all(isinstance(model.source, MemorySource) for model in (one, other))
+    return in_memory and len(one.endog) == len(other.endog)
+
+
+def _pairing(one: Regression, other: Regression) -> Indices | None:
+    """Return the row of `one` that is each row of `other`; by label, if their data are as long."""
+    index, size = one.frame.index, one.frame.table.n_rows
+    positions = np.arange(len(index))
+    if index.is_unique and size == other.frame.table.n_rows:
+        by_label = index.get_indexer(other.frame.index)
+        if (by_label >= 0).all():
+            positions = by_label
+        elif len(index) < size:
+            return None
+    return positions if np.array_equal(one.endog[positions], other.endog) else None
+
+
+def _paired(one: Regression, other: Regression) -> Indices | slice:
+    positions = _pairing(one, other)
+    assert positions is not None
+    return slice(None) if (np.diff(positions) == 1).all() else positions
+
+
+def _effects(model: Regression, predictor: str) -> csr_array:
+    """Return the dummies of a predictor's absorbed effects."""
+    n_rows, is_absorbed = len(model.endog), predictor == MEAN and model.grouping.absorbs_intercept
+    dummies = [
+        csr_array((np.ones(n_rows), (np.arange(n_rows), factor.codes)))
+        for factor in (model.grouping.factors(model.frame) if is_absorbed else ())
+    ]
+    return csr_array(hstack(dummies)) if dummies else csr_array((n_rows, 0))
+
+
+def _probe(
+    smaller: Regression, larger: Regression, name: str, rows: Block
+) -> tuple[Floats, Floats]:
+    """Return a random linear predictor of the smaller model, which stands for them all.
+
+    The second vector is what is left of it once the larger model's columns of the same names, and
+    its effects of the same factors, have been given the same coefficients.
+    """
+    rng, own, theirs = np.random.default_rng(0), rows.design(name), larger.rows.design(name)
+    sizes = abs(own).project(np.ones((1, rows.n_rows)))[0] / rows.n_rows
+    beta = rng.uniform(1, 2, own.n_columns) / np.where(sizes > 0, sizes, 1)
+    probe = own.predict(beta[None])[0]
+    if smaller.grouping != larger.grouping:
+        effects = _effects(smaller, name)[_paired(smaller, larger), :]
+        probe = probe + effects @ rng.normal(size=effects.shape[1])
+    names = [
+        model.specs[name].names if name in model.specs else [""] for model in (smaller, larger)
+    ]
+    by_name = dict(zip(names[0], beta, strict=True))
+    shared = np.array([by_name.get(column, 0.0) for column in names[1]])
+    return probe, probe - theirs.predict(shared[None])[0]
+
+
+def _is_spanned(vector: Floats, columns: Matrix, effects: csr_array, whole: Floats) -> bool:
+    """Tell whether columns and effects leave next to nothing, beside `whole`, of a vector.
+
+    Rows where the vector is NaN do not count. LSMR is that of Fong and Saunders (2011).
+    """
+    is_known = ~np.isnan(vector)
+    vector, negligible = np.nan_to_num(vector), _UNEXPLAINED * np.linalg.norm(np.nan_to_num(whole))
+    if np.linalg.norm(vector) <= negligible:
+        return True
+    squares = np.append(columns.gram(np.ones((1, len(vector))))[0].diagonal(), effects.sum(axis=0))
+    scale, width = 1 / np.sqrt(np.where(squares > 0, squares, 1)), columns.n_columns
+
+    def predict(beta: Floats) -> Floats:
+        beta = scale * beta
+        return np.asarray(
+            is_known * (columns.predict(beta[None, :width])[0] + effects @ beta[width:])
+        )
+
+    def project(values: Floats) -> Floats:
+        values = is_known * values
+        return np.asarray(scale * np.append(columns.project(values[None])[0], values @ effects))
+
+    design = LinearOperator((len(vector), len(scale)), predict, project, dtype=float)
+    beta = lsmr(design, vector, atol=1e-14, btol=1e-10, conlim=0, maxiter=_MOST_STEPS)[0]
+    return bool(np.linalg.norm(vector - predict(beta)) <= negligible)
+
+
+def _why_not_nested_by_terms(smaller: Fitted, larger: Fitted) -> str | None:
+    """Where rows cannot be paired, add the smaller model's terms, and see if the rank grows."""
+    sums = [fit.estimate.data.reduce(_offset_sums) for fit in (smaller, larger)]
+    if not np.allclose(sums[0], sums[1], rtol=_SAME_SUMS, atol=0):
+        return "have different offsets or exposures"
+    if smaller.model.formula is None or larger.model.formula is None:
+        return "have rows that cannot be paired, to see whether they are nested"
+    union, scope = larger.model, smaller.model.specs[MEAN].scope
+    while moves := additions(own_scope(union), own_scope(smaller.model)):
+        try:
+            union = union.updated(moves[0].change(union), scope, same_rows=True)
+        except DataError:
+            return "are not nested"
+    is_wider = union is not larger.model and (
+        larger.estimate.refit(union.blocks).n_params > larger.estimate.n_params
+    )
+    dispersions = [
+        {term.variables for term in fit.model.specs[DISPERSION].terms}
+        if DISPERSION in fit.model.specs
+        else set()
+        for fit in (smaller, larger)
+    ]
+    return "are not nested" if is_wider or dispersions[0] - dispersions[1] else None
+
+
+def _offset_sums(block: Block) -> Floats:
+    """Return sums that differ where the offsets do, whatever the order of the rows."""
+    sums = []
+    for name in (MEAN, ZERO, DISPERSION):
+        offset = block.offsets.get(name, 0 * block.y)
+        offset = np.where(np.isfinite(offset), offset, 0.0)
+        sums += [block.total(offset * offset), block.total(offset * (1 + block.y))]
+    return np.concatenate(sums)
