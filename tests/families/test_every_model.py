@@ -137,7 +137,7 @@ def refusals(spec):
 
 def not_estimated(spec):
     """The members that are NaN or infinite, since the model fixes them."""
-    fixed = set() if spec.family == "nbp" else {"power_se"}
+    fixed = {"df"} if spec.family == "nbp" else {"df", "power_se"}
     return fixed | ({"theta", "theta_se", "alpha_se"} if spec.family == "poisson" else set())
 
 
