@@ -37,7 +37,7 @@ from negbin.prediction.marginal import MarginalEffects, MarginalMeans
 from negbin.prediction.prediction import Prediction
 from negbin.report import assembly
 from negbin.report.group_remarks import all_notices
-from negbin.report.plots.methods import Plots
+from negbin.report.plots import Plots
 from negbin.tables import EstimateFrame, Summary
 
 

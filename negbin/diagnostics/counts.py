@@ -26,7 +26,8 @@ def frequencies(estimate: Estimate, largest: int | None) -> Frequencies:
     require_whole_counts(estimate, "a rootogram")
     largest = _most_counts(estimate) if largest is None else largest
     width = -(-(largest + 1) // _MOST_BARS)
-    edges = np.arange(0.0, largest + width + 1, width)
+    # The zeros, which are what a model most often gets wrong, are never pooled with other counts.
+    edges = np.append(0.0, np.arange(1, largest + width + 1, width))
 
     def of_block(block: Block) -> tuple[Floats, Floats]:
         eta, weights = estimate.predictors(block), block.row_weights[0]

@@ -271,13 +271,24 @@ def _descriptions(fits: Sequence[Fitted]) -> dict[str, list[str]]:
         "Link": [str(fit.family.link) for fit in fits],
     }
     rows = {name: values for name, values in kinds.items() if len(set(values)) > 1}
-    arguments = [assembly.row_arguments(fit) for fit in fits]
+    arguments = [_row_arguments(fit) for fit in fits]
     for name in _union(arguments):
         rows[argument_label(name)] = [given.get(name, "") for given in arguments]
     groups = [assembly.group_labels(fit) for fit in fits]
     return rows | {
         name: ["Yes" if name in own else "No" for own in groups] for name in _union(groups)
     }
+
+
+def _row_arguments(fit: Fitted) -> dict[str, str]:
+    """Return those that a summary names, with the offsets that only the formula would show."""
+    given = dict(assembly.row_arguments(fit))
+    for part, spec in fit.model.specs.items():
+        key = f"{fit.model.prefix(part)}offset"
+        terms = [term.text.removeprefix("offset(").removesuffix(")") for term in spec.offsets]
+        if terms:
+            given[key] = " + ".join(filter(None, [given.get(key), *terms]))
+    return given
 
 
 def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:

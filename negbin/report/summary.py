@@ -184,7 +184,7 @@ def r_summary(report: FitReport) -> Summary:
 
 def argument_label(keyword: str) -> str:
     """Return what a table calls a keyword of the fit."""
-    return _ARGUMENT_LABELS.get(keyword, keyword.capitalize())
+    return _ARGUMENT_LABELS.get(keyword, keyword.capitalize().replace("_", " "))
 
 
 def _coefficient_tables(report: FitReport, *, as_r: bool) -> list[Element]:

@@ -6,7 +6,7 @@ import unicodedata
 
 # Greys and tints are translucent and text keeps its colour, to suit light and dark themes alike.
 STYLE = """<style>
-div.negbin { line-height: 1.4; max-width: 56em; overflow-x: auto; }
+div.negbin { line-height: 1.4; max-width: 64em; overflow-x: auto; }
 div.negbin > * { margin: 0 0 0.9em; }
 div.negbin .title { font-size: 1.15em; font-weight: 600; margin-bottom: 0.4em; }
 div.negbin pre { background: none; color: inherit; padding: 0; white-space: pre-wrap; }
@@ -20,10 +20,11 @@ div.negbin table th, div.negbin table td { border: none; padding: 0.15em 0 0.15e
 div.negbin table tbody th { font-weight: normal; }
 div.negbin table .l { padding-left: 0.7em; text-align: left; }
 div.negbin table tr > :first-child { padding-left: 0; }
-div.negbin table th, div.negbin table td:not(.l) { white-space: nowrap; }
+div.negbin table thead th, div.negbin table td:not(.l) { white-space: nowrap; }
+div.negbin table thead + tbody th { overflow-wrap: anywhere; min-width: 8em; }
 div.negbin table thead tr, div.negbin table tr.rule { border-top: 1px solid #8889; }
 div.negbin table thead tr, div.negbin table thead + tbody { border-bottom: 1px solid #8889; }
-div.negbin table.marked tr > :not(:first-child) { padding-right: 1.3em; }
+div.negbin table.marked tr > :not(:first-child) { padding-right: 1.6em; }
 div.negbin table td span { display: inline-block; text-align: left; width: 0; }
 div.negbin .footer { font-size: 0.85em; margin-top: -0.7em; opacity: 0.75; }
 div.negbin .warning { background: #e8a3172b; border-left: 3px solid #e8a317; padding: 0.4em 0.7em; }
@@ -88,6 +89,7 @@ def escape_latex(text: str) -> str:
     a\_b \& $-$1.5\%
     """
     escaped = one_line(text).translate(_LATEX_ESCAPES)
+    escaped = escaped.replace(r"\textasciitilde{} ", r"$\sim$ ")  # As a formula has it.
     return _DOUBLED_HYPHEN.sub("-{}", _MINUS.sub("$-$", escaped))
 
 

@@ -1,6 +1,8 @@
 """nb.compare sets fits side by side."""
 
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -101,3 +103,101 @@ def test_the_footer_repeats_a_warning_about_groups():
     with pytest.warns(nb.BoundaryWarning) as caught:
         fit = nb.fit("y ~ 1 + (1 | g)", data)
     assert str(caught[0].message) in " ".join(nb.compare(fit).as_text().split())
+
+
+def labels(table):
+    return [label for label in table.as_frame().index if label]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"keep": ["Eth[T.N]", "Age"]}, ["Eth[T.N]", "Age[T.F1]", "Age[T.F2]", "Age[T.F3]"]),
+        ({"keep": r"F[23]\]$|^Int"}, ["Intercept", "Age[T.F2]", "Age[T.F3]"]),
+        ({"drop": ["Age", "Intercept"]}, ["Eth[T.N]"]),
+        ({"order": "Eth", "drop": "Age"}, ["Eth[T.N]", "Intercept"]),
+        ({"keep": "Eth", "rename": {"Eth[T.N]": "Not Aboriginal"}}, ["Not Aboriginal"]),
+    ],
+)
+def test_coefficients_are_chosen_ordered_and_renamed(quine, options, expected):
+    found = labels(nb.compare(nb.fit("Days ~ Age + Eth", quine), **options))
+    assert found == [*expected, "theta", "Observations", "Log-likelihood", "AIC", "BIC"]
+
+
+def test_names_with_one_label_share_a_row(quine):
+    fits = nb.fit("Days ~ Eth", quine), nb.glm_nb("Days ~ Eth", quine)
+    table = nb.compare(*fits, rename={"EthN": "Eth[T.N]"}, drop=["Intercept", "(Intercept)", "BIC"])
+    assert labels(table) == ["Eth[T.N]", "theta", "Observations", "Log-likelihood", "AIC"]
+    assert len(cells(table, "Eth[T.N]")) == 2
+
+
+def test_star_levels_are_obeyed_in_any_order(fits):
+    for levels in ([0.1, 0.05, 0.01], (0.01, 0.1, 0.05)):
+        table = nb.compare(fits[0], stars=levels)
+        assert cells(table, "hmo") == ["-0.150***"]
+        assert "*** p < 0.01, ** p < 0.05, * p < 0.1" in table.as_text()
+
+
+@pytest.mark.parametrize(("ci", "alpha"), [(True, 0.05), (0.9, 0.1)])
+def test_intervals_are_those_of_conf_int(fits, ci, alpha):
+    frame = nb.compare(*fits, ci=ci, irr=True, keep="hmo").as_frame()
+    limits = [np.exp(fit.conf_int(alpha).loc["hmo"]) for fit in fits]
+    assert list(frame.iloc[1]) == [f"[{low:.3f}, {high:.3f}]" for low, high in limits]
+    low, high = fits[0].theta_conf_int(alpha, method="wald")
+    assert frame.iloc[3, 0] == f"[{low:.3f}, {high:.3f}]"
+
+
+def test_what_else_defines_each_model_gets_a_row():
+    data = load("medpar")
+    one = nb.fit("los ~ hmo + offset(log(type))", data, absorb="age80 + died", subset="white == 1")
+    other = nb.fit("los ~ hmo", data, absorb="died", exposure="type", freq_weights=data["type"])
+    frame = nb.compare(one, other, rows={"Year": [1991, None]}).as_frame()
+    expected = {
+        "Offset": ["log(type)", ""],
+        "Exposure": ["", "type"],
+        "Frequencies": ["", "type"],
+        "Subset": ["white == 1", ""],
+        "Absorbed: age80": ["Yes", "No"],
+        "Absorbed: died": ["Yes", "Yes"],
+        "Year": ["1991", ""],
+    }
+    assert {label: list(frame.loc[label]) for label in expected} == expected
+
+
+def test_latex_raises_the_stars_and_lines_up_the_decimal_points(fits):
+    latex = nb.compare(fits[0], caption="Days & nights").as_latex()
+    assert r"hmo & $-$0.150\rlap{$^{**}$} \\" in latex
+    assert r"Observations & 1,495\hphantom{.000} \\" in latex
+    assert r"\caption{Days \& nights}" in latex
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles_with_booktabs_alone(fits, tmp_path):
+    text = "[a_b] ~ 50% & {$x^2$} # \\ \u2265 \u03bb"
+    options = {"rename": {"hmo": text}, "rows": {text: [text, -1]}, "names": [text, "*"]}
+    tables = [nb.compare(*fits, **options, caption=text), nb.compare(*fits, ci=True), fits[1].irr()]
+    body = "\n\n".join(table.as_latex() for table in [*tables, fits[0].summary(irr=True)])
+    page = (
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    (tmp_path / "paper.tex").write_text(page, encoding="utf-8")
+    command = ["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper.tex"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": "whte"}, "did you mean 'white'"),
+        ({"drop": "("}, "no row to drop"),
+        ({"rename": {"HMO": "x"}}, "no row to rename"),
+        ({"rename": {"hmo": "white"}}, "two rows of one fit"),
+        ({"stars": [5, 1]}, "stars must be"),
+        ({"stars": "yes"}, "stars must be"),
+        ({"ci": 0.05}, "a level such as"),
+        ({"rows": {"Sample": ["All"]}}, "each of the 2"),
+    ],
+)
+def test_an_option_that_cannot_be_obeyed_is_refused(fits, options, message):
+    with pytest.raises(nb.NegbinError, match=message):
+        nb.compare(*fits, **options)

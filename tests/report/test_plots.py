@@ -61,7 +61,7 @@ def test_other_models_have_every_plot(articles, make):
 @pytest.mark.parametrize("largest", [8, 119])
 def test_a_rootogram_hangs_the_observed_from_the_expected(fit, articles, largest):
     bars = fit.plot.rootogram(largest).patches
-    edges = np.linspace(0, largest + 1, len(bars) + 1) - 0.5
+    edges = np.append(0, 1 + (1 if largest < 60 else 2) * np.arange(len(bars))) - 0.5
     model = stats.nbinom(fit.theta, fit.theta / (fit.theta + fit.fittedvalues))
     expected = np.diff(model.cdf(edges[:, None]).sum(axis=1))
     assert_allclose(
@@ -126,3 +126,18 @@ def test_an_effect_averaged_over_a_separated_level_is_refused(articles):
 def test_bad_arguments_are_refused_with_the_remedy(fit, call, message):
     with pytest.raises(nb.NegbinError, match=message):
         call(fit.plot)
+
+
+def test_a_rootogram_of_large_counts_gives_the_zeros_their_own_bar():
+    y = np.random.default_rng(0).negative_binomial(0.5, 0.001, 400)
+    first = nb.fit("y ~ 1", {"y": y}).plot.rootogram().patches[0]
+    assert first.get_height() ** 2 == pytest.approx(np.sum(y == 0))
+
+
+def test_no_row_gets_the_same_random_draw_in_every_set_of_data():
+    def third_residual(seed):
+        y = np.random.default_rng(seed).negative_binomial(1, 0.5, 30) * (np.arange(30) != 2)
+        return nb.fit("y ~ 1", {"y": y}).plot.diagnostics("residuals").lines[1].get_ydata()[2]
+
+    assert third_residual(0) == third_residual(0)
+    assert np.median([third_residual(seed) for seed in range(7)]) > -2

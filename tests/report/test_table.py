@@ -2,6 +2,9 @@ import pickle
 import re
 from html.parser import HTMLParser
 
+import pytest
+from markdown_it import MarkdownIt
+
 from negbin.tables import Heading, Note, Summary, Table, Text
 
 TABLE = Table(
@@ -94,3 +97,22 @@ def test_a_summary_shows_itself_in_a_terminal_and_a_notebook():
     summary = pickle.loads(pickle.dumps(Summary([Heading("Title"), Note("Text.")])))
     assert str(summary) == repr(summary) == "Title\n\nText."
     assert summary._repr_html_() == summary.as_html()
+
+
+def test_markdown_is_a_pipe_table():
+    assert TABLE.as_markdown().splitlines()[2:5] == [
+        "|      |    One | Two |",
+        "| :--- | -----: | :-- |",
+        "| a    |    1.5 | x   |",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a|b *c* _d_ `e` \\", "<b>&amp;", "[a](b) ![c](d)", "# a", "1. a", "- a", "~~a~~ a_b", "---"],
+)
+def test_text_stays_text_in_markdown(text):
+    reader = MarkdownIt().enable(["table", "strikethrough"])
+    page, plain = (Page(reader.render(everywhere(t).as_markdown())) for t in (text, "plain"))
+    assert page.tags == plain.tags
+    assert page.text.count(text) == 11

@@ -66,9 +66,10 @@ def diagnostics(rows: Residuals, panels: Sequence[str], ax: Any) -> Any:
 def rootogram(
     edges: Floats, observed: Floats, expected: Floats, style: str, name: str, ax: Any
 ) -> Axes:
-    """Draw Tukey's rootogram: on the scale of roots, every bar has about the same noise."""
+    """Draw a rootogram (Kleiber and Zeileis, 2016), whose bars all have about the same noise."""
     axes = one_axes(ax)
-    centres, width = (edges[:-1] + edges[1:] - 1) / 2, 0.85 * (edges[1] - edges[0])
+    shared = edges[-1] - edges[-2]  # The zeros' bar is drawn as wide as the others.
+    centres, width = edges[1:] - (shared + 1) / 2, 0.85 * shared
     seen, wanted = np.sqrt(observed), np.sqrt(expected)
     is_difference, axes.use_sticky_edges = style == "suspended", style == "standing"
     axes.bar(
@@ -84,8 +85,8 @@ def rootogram(
     axes.plot(centres, wanted, "o-", color=ORANGE, markersize=3, linewidth=1.3, label="Expected")
     axes.axhline(0, color="black", linewidth=0.8)
     axes.locator_params(axis="x", integer=True)
-    if (shared := edges[1] - edges[0]) > 1:
-        name = f"{name} ({shared:,.0f} counts to a bar)"
+    if shared > 1:
+        name = f"{name} (the zeros, then {shared:,.0f} counts to a bar)"
     axes.set(xlabel=plain(name), ylabel="Square root of frequency")
     axes.legend(frameon=False, reverse=True)
     return axes
