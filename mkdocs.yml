@@ -11,6 +11,7 @@ nav:
       - Choosing a model: models.md
       - Tests and intervals: inference.md
       - Prediction and effects: prediction.md
+      - Tables for papers: tables.md
       - Diagnostics and plots: diagnostics.md
       - Grouped data: groups.md
       - Many responses: many.md

@@ -27,6 +27,8 @@ _DEFAULT_STARS = (0.05, 0.01, 0.001)
 _MOST_DIGITS = 15
 # Past this, a number in fixed notation would set the width of the whole table.
 _LARGEST_PLAIN = 1e7
+# This many columns fit in a terminal only if they stand close together.
+_CROWDED = 4
 
 
 class _Cell(NamedTuple):
@@ -162,15 +164,17 @@ def compare(
         list(_estimate_rows(shown[1], parameters, style, choice)),
         [[choice.label(name), *facts[name]] for name in shown[2]],
     ]
+    has_one_part = all(len(fit.model.specs) == 1 for fit in fits)
+    ratios = "Rate ratios" if has_one_part else "Exponentiated coefficients"
     table = Table(
         rows=[row for section in sections for row in section],
         header=["", *headings],
         align="l" + "d" * len(fits),
-        title="Exponentiated coefficients" * style.irr,
+        title=ratios if style.irr else "",
         caption=caption or "",
         footer=list(_footer(fits, headings, style)),
         rules=np.cumsum([len(section) for section in sections if section])[:-1].tolist(),
-        gap=2 if style.coverage or not style.levels else 1,
+        gap=2 if len(fits) < _CROWDED else 1,
     )
     return Summary([table])
 
