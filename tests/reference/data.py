@@ -15,6 +15,8 @@ PACKAGES = {
     "InsectSprays": "datasets",
     "NMES1988": "AER",
     "Ornstein": "carData",
+    "quakes": "datasets",
+    "Seatbelts": "datasets",
     "ships": "MASS",
     "Traffic": "MASS",
     "warpbreaks": "datasets",

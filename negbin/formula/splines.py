@@ -1,0 +1,324 @@
+"""The bases of smooths, each with its penalty on wiggliness (Wood, 2017, chapter 5).
+
+Every basis of one covariate is a cubic between knots, so all of them are evaluated as one kind of
+piecewise polynomial. SciPy's interpolation is imported on first use, because it is slow to load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from negbin.matrix import Floats, slices_of
+
+MOST_KNOTS = 2_000
+"""A thin-plate basis has a knot at each distinct point of the data, up to this many."""
+
+# Distances from rows to knots are taken in runs of about this many, which stay in cache.
+_DISTANCES = 100_000
+# So many rows, spread over the data, are enough to give the columns a convenient scale.
+_ROWS_FOR_SCALE = 5_000
+# Eigenvectors this accurate move a fit by far less than the digits that are printed.
+_LANCZOS = 1e-7
+# As in mgcv, a P-spline's knots reach this share of the range beyond each end of it.
+_P_SPLINE_MARGIN = 0.001
+
+
+@dataclass(frozen=True, eq=False)
+class Curves:
+    """Functions of one covariate that are cubic between breaks.
+
+    Attributes
+    ----------
+    coefficients
+        Shape (4, pieces, functions), from the highest power of the distance to a piece's start.
+    is_cyclic
+        Whether the functions repeat beyond the breaks. Otherwise the outer pieces go on.
+    """
+
+    breaks: Floats
+    coefficients: Floats
+    is_cyclic: bool = False
+
+    def __call__(self, points: Floats) -> Floats:
+        """Return the functions, with shape (rows, functions), at points of shape (1, rows)."""
+        from scipy.interpolate import PPoly
+
+        pieces = PPoly(self.coefficients, self.breaks, "periodic" if self.is_cyclic else True)
+        return np.asarray(pieces(points[0]))
+
+    def with_straight_ends(self) -> Curves:
+        """Return the curves that go on as their tangents beyond the breaks."""
+        (a, b, c, d), widths = self.coefficients[:, -1], np.diff(self.breaks)
+        slope, value, h = self.coefficients[2, 0], self.coefficients[3, 0], widths[-1]
+        reach = self.breaks[-1] - self.breaks[0]
+        ends = np.zeros((4, 2, len(a)))
+        ends[2:, 0] = slope, value - reach * slope
+        ends[2:, 1] = (3 * a * h + 2 * b) * h + c, ((a * h + b) * h + c) * h + d
+        breaks = np.r_[self.breaks[0] - reach, self.breaks, self.breaks[-1] + reach]
+        return Curves(breaks, np.concatenate([ends[:, :1], self.coefficients, ends[:, 1:]], axis=1))
+
+    def curvature_penalty(self) -> Floats:
+        """Return the integral of f''(x) g''(x) for each pair of functions."""
+        widths = np.diff(self.breaks)[:, None]
+        rise = 6 * self.coefficients[0] * widths
+        middle = 2 * self.coefficients[1] + rise / 2
+        return np.asarray(middle.T @ (widths * middle) + rise.T @ (widths * rise) / 12)
+
+
+@dataclass(frozen=True, eq=False)
+class Surfaces:
+    """Functions of two covariates: sums of r^2 log(r) about knots, then 1 and the covariates.
+
+    Attributes
+    ----------
+    knots
+        Shape (2, knots), measured from `centre`.
+    weights
+        Shape (knots, sums).
+    """
+
+    centre: Floats
+    knots: Floats
+    weights: Floats
+
+    def __call__(self, points: Floats) -> Floats:
+        """Return the functions, with shape (rows, functions), at points of shape (2, rows)."""
+        points = points - self.centre[:, None]
+        values = np.ones((points.shape[1], self.weights.shape[1] + 3))
+        values[:, -2:] = points.T / abs(self.knots).max()
+        for run in slices_of(len(values), _DISTANCES // len(self.weights)):
+            values[run, :-3] = _radial(points[:, run], self.knots) @ self.weights
+        return values
+
+
+class Spline(NamedTuple):
+    """A basis, the penalty on its coefficients, and how many directions that leaves free."""
+
+    functions: Curves | Surfaces
+    penalty: Floats
+    null_size: int
+
+
+def cubic_spline(knots: Floats) -> Spline:
+    """Return the natural cubic spline whose coefficients are its values at the knots."""
+    from scipy.interpolate import CubicSpline
+
+    curves = Curves(knots, CubicSpline(knots, np.eye(len(knots)), bc_type="natural").c)
+    return Spline(curves.with_straight_ends(), curves.curvature_penalty(), 2)
+
+
+def cyclic_spline(knots: Floats) -> Spline:
+    """Return the cubic spline whose first and last knots are the same point of a cycle."""
+    from scipy.interpolate import CubicSpline
+
+    values = np.eye(len(knots) - 1)[np.arange(len(knots)) % (len(knots) - 1)]
+    curves = Curves(knots, CubicSpline(knots, values, bc_type="periodic").c, is_cyclic=True)
+    return Spline(curves, curves.curvature_penalty(), 1)
+
+
+def p_spline(low: float, high: float, size: int) -> Spline:
+    """Return even cubic B-splines with a penalty on second differences (Eilers and Marx, 1996)."""
+    from scipy.interpolate import BSpline
+
+    margin = _P_SPLINE_MARGIN * (high - low)
+    spacing = (high - low + 2 * margin) / (size - 3)
+    knots = low - margin + spacing * np.arange(-3, size + 1)
+    splines, breaks = BSpline(knots, np.eye(size), 3), knots[3:-3]
+    taylor = [splines(breaks[:-1], order) / scale for order, scale in enumerate((1, 1, 2, 6))]
+    differences = np.diff(np.eye(size), 2, axis=0)
+    curves = Curves(breaks, np.array(taylor[::-1])).with_straight_ends()
+    return Spline(curves, differences.T @ differences, 2)
+
+
+def thin_plate_knots(points: Floats, centre: Floats) -> Floats:
+    """Return the distinct points, with shape (covariates, knots), or a sample if they are many.
+
+    The sample decides the basis, and another one can move a large fit by several standard errors.
+    So it is the one that mgcv draws, which lists pairs of covariates in the order of their text.
+    """
+    distinct = np.unique(points[0])[None] if len(points) == 1 else np.unique(points, axis=1)
+    if distinct.shape[1] <= MOST_KNOTS:
+        return distinct
+    if len(points) > 1:
+        texts = [f"{x:.15g}*{z:.15g}" for x, z in (distinct.T - centre).tolist()]
+        distinct = distinct[:, np.argsort(texts)]
+    return distinct[:, sorted(_sample_as_in_r(distinct.shape[1], MOST_KNOTS))]
+
+
+def _sample_as_in_r(population: int, size: int) -> list[int]:
+    """Return the positions that R draws with ``set.seed(1); sample(population, size)``."""
+    # R fills the Mersenne Twister's state from the seed by a linear congruential generator.
+    seeds = accumulate(range(675), lambda seed, _: (69069 * seed + 1) % 2**32, initial=1)
+    state = {"key": np.array([*seeds][-624:], dtype=np.uint32), "pos": 624}
+    twister = np.random.MT19937()
+    twister.state = {"bit_generator": "MT19937", "state": state}  # type: ignore[typeddict-item]
+    drawn, moved = list[int](), dict[int, int]()
+    while len(drawn) < size:
+        bits, draw = (population - 1).bit_length(), 0
+        for _ in range(0, bits + 1, 16):
+            draw = draw << 16 | twister.random_raw() >> 16
+        if (position := draw % 2**bits) < population:
+            population -= 1
+            drawn.append(moved.get(position, position))
+            moved[position] = moved.get(population, population)
+    return drawn
+
+
+def thin_plate_curves(knots: Floats, centre: float, size: int) -> Spline:
+    """Return the thin-plate regression spline of one covariate (Wood, 2003), on sorted knots.
+
+    Its kernel is |x - knot|^3, so a weighted sum of kernels is a cubic between knots, whose
+    coefficients are cumulative sums. No matrix of knots by knots is needed.
+    """
+    scale = knots[-1] - knots[0]
+    x = (knots - centre) / scale
+    powers = np.array([x * x * x, x * x, x, np.ones_like(x)])
+    binomial = np.array([[1], [-3], [3], [-1]]) * powers[::-1]
+
+    def about_zero(weights: Floats) -> Floats:
+        """Return the coefficients of x^3, x^2, x and 1 to the right of each knot."""
+        sums = np.cumsum(binomial * weights[..., None, :], axis=-1)
+        return np.asarray(2 * sums - sums[..., -1:])
+
+    def kernel_times(weights: Floats) -> Floats:
+        return np.asarray(np.einsum("pn,...pn->...n", powers, about_zero(weights)))
+
+    weights, penalty = _truncated(kernel_times, powers[2:], size)
+    a, b, c, d = np.concatenate([about_zero(weights.T), np.zeros((2, 4, len(x)))]).swapaxes(0, 1)
+    d[-2], c[-1] = 1, 1
+    at_knots = [a, 3 * a * x + b, (3 * a * x + 2 * b) * x + c, ((a * x + b) * x + c) * x + d]
+    coefficients = np.array(at_knots).mT[:, :-1] / scale ** np.arange(3, -1, -1)[:, None, None]
+    return Spline(Curves(knots, coefficients).with_straight_ends(), penalty, 2)
+
+
+def thin_plate_surfaces(knots: Floats, centre: Floats, size: int) -> Spline:
+    """Return the thin-plate regression spline of two covariates, on knots of shape (2, knots)."""
+    knots = knots - centre[:, None]
+    kernel = _radial(knots, knots)
+    planes = np.vstack([np.ones(knots.shape[1]), knots / abs(knots).max()])
+    weights, penalty = _truncated(lambda weights: weights @ kernel, planes, size)
+    return Spline(Surfaces(centre, knots, weights), penalty, 3)
+
+
+def _radial(points: Floats, knots: Floats) -> Floats:
+    from scipy.spatial.distance import cdist
+
+    squares = cdist(points.T, knots.T, "sqeuclidean")
+    return np.asarray(squares * np.log(squares + np.finfo(float).tiny))
+
+
+def _truncated(
+    kernel_times: Callable[[Floats], Floats], unpenalised: Floats, size: int
+) -> tuple[Floats, Floats]:
+    """Return the knots' weights in each penalised function, and the penalty of all `size`.
+
+    The weights span the kernel's leading eigenvectors, and are orthogonal to the `unpenalised`
+    functions. Each function has a root mean square of 1 on the knots.
+    """
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    n_free, n_knots = unpenalised.shape
+    operator = LinearOperator((n_knots, n_knots), kernel_times, dtype=float)
+    start = np.random.default_rng(0).normal(size=n_knots)
+    leading = np.eye(size) if size == n_knots else eigsh(operator, size, v0=start, tol=_LANCZOS)[1]
+    weights = leading @ np.linalg.svd(unpenalised @ leading)[2][n_free:].T
+    values = kernel_times(weights.T).T
+    sizes = np.sqrt(np.mean(values * values, axis=0))
+    penalty = np.zeros((size, size))
+    penalty[:-n_free, :-n_free] = (weights / sizes).T @ (values / sizes)
+    return weights / sizes, penalty
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothBasis:
+    """The columns of a smooth, in coordinates in which every penalty is diagonal.
+
+    The first columns are the null space, which no penalty touches. The coefficients of the others
+    are independent, with the precisions sum_m shares[m] / sd[m]^2. At sds of 1 the wiggly part has
+    a root mean square of about 1, whatever the covariates' units.
+
+    Attributes
+    ----------
+    margins
+        The functions of each covariate in a tensor product, or the only ones.
+    transform
+        From the products of the margins' functions to the columns.
+    shares
+        Shape (penalties, penalised columns). Each column's shares add up to 1.
+    """
+
+    margins: tuple[Curves | Surfaces, ...]
+    transform: Floats
+    shares: Floats
+
+    @property
+    def null_size(self) -> int:
+        """The number of columns that have no penalty."""
+        return int(self.transform.shape[1] - self.shares.shape[1])
+
+    def columns(self, points: Floats) -> Floats:
+        """Return the columns, with shape (columns, rows), at points of shape (covariates, rows)."""
+        return self.transform.T @ _products(self.margins, points).T
+
+
+def learn_basis(
+    splines: Sequence[Spline], points: Floats, frequencies: Floats | None, *, centred: bool
+) -> tuple[SmoothBasis, Floats]:
+    """Return the basis of one spline or of their tensor product, and its columns at `points`.
+
+    A `centred` smooth sums to zero over the rows, which leaves the constant to the intercept.
+    """
+    margins = tuple(spline.functions for spline in splines)
+    products = _products(margins, points)
+    rotation, penalties = _diagonalised(splines)
+    is_null = ~penalties.any(axis=0)
+    null, wiggly, penalties = rotation[:, is_null], rotation[:, ~is_null], penalties[:, ~is_null]
+    if centred:
+        totals = (np.ones(len(products)) if frequencies is None else frequencies) @ products
+        null, wiggly = _centred(null, wiggly, totals)
+
+    few = products[:: 1 + len(products) // _ROWS_FOR_SCALE]
+    squares = np.mean((few @ wiggly) ** 2, axis=0)
+    for penalty in penalties:
+        penalty *= np.sum(squares[penalty > 0] / penalty[penalty > 0])
+    precisions = penalties.sum(axis=0)
+    null = null / np.sqrt(np.mean((few @ null) ** 2, axis=0))
+    transform = np.hstack([null, wiggly / np.sqrt(precisions)])
+    return SmoothBasis(margins, transform, penalties / precisions), transform.T @ products.T
+
+
+def _products(margins: Sequence[Curves | Surfaces], points: Floats) -> Floats:
+    """Return each product of one function from each margin, with shape (rows, products)."""
+    first, *others = map(lambda f, x: f(x), margins, np.split(points, len(margins)))
+    for other in others:
+        first = (first[:, :, None] * other[:, None]).reshape(-1, first.shape[1] * other.shape[1])
+    return first
+
+
+def _diagonalised(splines: Sequence[Spline]) -> tuple[Floats, Floats]:
+    """Return the eigenvectors that all the margins' penalties share, and each one's eigenvalues."""
+    spectra = [np.linalg.eigh(spline.penalty) for spline in splines]
+    for (values, _), spline in zip(spectra, splines, strict=True):
+        # Very uneven knots leave the smallest eigenvalues to rounding, which may be negative.
+        np.maximum(values, np.finfo(float).eps * values[-1], out=values)
+        values[: spline.null_size] = 0
+    penalties = np.meshgrid(*(values for values, _ in spectra), indexing="ij")
+    rotation = reduce(np.kron, (vectors for _, vectors in spectra))
+    return rotation, np.reshape(penalties, (len(splines), -1))
+
+
+def _centred(null: Floats, wiggly: Floats, totals: Floats) -> tuple[Floats, Floats]:
+    """Make every direction's total zero, by adding directions that have no penalty.
+
+    The wiggly ones stay orthogonal to the null space that is left, as in mgcv. That choice moves
+    no REML fit, but it decides what maximum likelihood integrates out.
+    """
+    along = totals @ null
+    left = null @ np.linalg.svd(along[None])[2][1:].T
+    return left, wiggly - np.outer(null @ along, totals @ wiggly) / (along @ along)
