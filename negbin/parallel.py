@@ -54,9 +54,8 @@ class _Blas:
     threadpoolctl 3.8), so the first limit that we set is read back from another thread.
     """
 
-    def __init__(self, controller: LibController, no_libraries: ThreadpoolController) -> None:
-        self._get, self._controller = controller.get_num_threads, controller
-        self._no_libraries = no_libraries
+    def __init__(self, controller: LibController) -> None:
+        self._get, self._set = controller.get_num_threads, controller.set_num_threads
         self._is_shared: bool | None = None
         self._before: dict[int | None, int] = {}
 
@@ -74,18 +73,16 @@ class _Blas:
     def restore(self, working: Collection[int]) -> None:
         """Undo `lower`, unless it still serves one of the threads that are working."""
         is_needed = working if self._is_shared else threading.get_ident() in working
-        if not is_needed and self._scope in self._before:
+        if not is_needed:
             self._set(self._before.pop(self._scope))
+
+    @property
+    def is_lowered(self) -> bool:
+        return self._scope in self._before
 
     @property
     def _scope(self) -> int | None:
         return None if self._is_shared else threading.get_ident()
-
-    def _set(self, threads: int) -> None:
-        # Under threadpoolctl 3.8, the thread that sets OpenBLAS's limit is the only one that can
-        # until it leaves a `limit` block. This block has no other effect.
-        with self._no_libraries.limit():
-            self._controller.set_num_threads(threads)
 
 
 def _in_new_thread(function: Callable[[], int]) -> int:
@@ -98,9 +95,13 @@ def _in_new_thread(function: Callable[[], int]) -> int:
 
 @functools.cache
 def _blas_libraries() -> list[_Blas]:
-    found = ThreadpoolController().select(user_api="blas")
-    no_libraries = found.select(user_api=[])
-    return [_Blas(blas, no_libraries) for blas in found.lib_controllers if blas.num_threads]
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [_Blas(library) for library in found if library.num_threads]
+
+
+@functools.cache
+def _no_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api=[])
 
 
 def _threads_without_blas() -> int:
@@ -122,17 +123,21 @@ class _BlasLimit:
     @contextmanager
     def held(self) -> Iterator[int]:
         """Hold BLAS to one thread, and give the number that the user had allowed it."""
-        holder, libraries = object(), []
+        holder, libraries = object(), _blas_libraries()
         try:
             with self._lock:
-                self._holders[holder], libraries = threading.get_ident(), _blas_libraries()
+                self._holders[holder] = threading.get_ident()
                 freed = [library.lower() for library in libraries]
             yield min(freed) if freed else _threads_without_blas()
         finally:
             with self._lock:
                 self._holders.pop(holder, None)
-                for library in libraries:
-                    library.restore(self._holders.values())
+                if lowered := [library for library in libraries if library.is_lowered]:
+                    # Under threadpoolctl 3.8, a thread that has set OpenBLAS's limit is the only
+                    # one that can, until it leaves a `limit` block. This one has no other effect.
+                    with _no_libraries().limit():
+                        for library in lowered:
+                            library.restore(self._holders.values())
 
     def _forget_other_threads(self) -> None:
         self._lock, forking = threading.Lock(), threading.get_ident()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hard import kinds
 from numpy.testing import assert_array_equal
-from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import negbin as nb
 from negbin import parallel
@@ -116,7 +116,7 @@ class PerThreadBlas(threading.local):
 
 def test_a_limit_that_holds_for_one_thread_is_set_and_lifted_in_each(monkeypatch):
     blas = PerThreadBlas()
-    libraries = [parallel._Blas(blas, ThreadpoolController().select(user_api=[]))]
+    libraries = [parallel._Blas(blas)]
     monkeypatch.setattr(parallel, "_blas_libraries", lambda: libraries)
     assert overlap(blas.get_num_threads) == [1, 1, 1, 4, 1, 4]
 

@@ -216,7 +216,8 @@ def _coefficient_table(section: Coefficients, aliased: int) -> Table:
         "Std. Error": [cell.rjust(width) for cell in errors],
     }
     if section.limits:
-        columns |= zip(section.limits, format_estimates(*section.limits.values()), strict=True)
+        low, high = section.limits.values()
+        columns |= zip(section.limits, format_estimates(low, high), strict=True)
     letter = "z" if section.df is None else "t"
     columns[f"{letter} value"] = format_statistics(section.statistics)
     if section.df is not None:

@@ -28,8 +28,9 @@ def poisson_upper_tail(k, mu):
 def test_the_poisson_upper_tail_is_exact_at_huge_means(family, mu, z):
     k = np.array([round(mu + z * mu**0.5)], dtype=float)
     expected = poisson_upper_tail(int(k[0]), mu)
-    assert family.sf(k, eta(mu)) == pytest.approx(expected, rel=1e-8, abs=0)
-    assert family.cdf(k, eta(mu)) == pytest.approx(1 - expected, rel=1e-9)
+    # SciPy 1.13's incomplete beta function has seven digits at 1e9; later ones have ten.
+    assert family.sf(k, eta(mu)) == pytest.approx(expected, rel=1e-7, abs=0)
+    assert family.cdf(k, eta(mu)) == pytest.approx(1 - expected, rel=1e-7)
 
 
 @pytest.mark.parametrize(
