@@ -126,7 +126,8 @@ class RowChoice:
             coefficients if self.keep is None else _matching("keep", self.keep, coefficients, rest)
         )
         first = _matching("order", self.order, coefficients, [])
-        kept = [n for n in dict.fromkeys([*first, *kept]) if n in kept and n in coefficients]
+        allowed = set(kept) & set(coefficients)
+        kept = [name for name in dict.fromkeys([*first, *kept]) if name in allowed]
         return [[name for name in names if name not in dropped] for names in (kept, *others)]
 
     def label(self, name: str) -> str:

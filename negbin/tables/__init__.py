@@ -9,6 +9,7 @@ from typing import Protocol
 
 import pandas as pd
 
+from negbin.errors import NegbinError
 from negbin.tables.markup import STYLE, escape_latex, escape_markdown, one_line
 from negbin.tables.table import WIDTH, Table, wrapped
 
@@ -176,7 +177,11 @@ class EstimateFrame(pd.DataFrame):
 
     def tidy(self) -> pd.DataFrame:
         """Return a row for each estimate, with the columns of a fit's ``tidy()``."""
-        table = pd.DataFrame(self) if self.estimates is None else self.estimates.loc[self.index]
+        table = pd.DataFrame(self)
+        if self.estimates is not None:
+            if not self.index.isin(self.estimates.index).all():
+                raise NegbinError("these rows have been relabelled; call tidy() before renaming")
+            table = self.estimates.loc[self.index]
         table = table.reindex(columns=BROOM_COLUMNS)
         return (table if any(table.index.names) else table.rename_axis("term")).reset_index()
 
