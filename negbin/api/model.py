@@ -65,7 +65,9 @@ class Model(Regression):
         if endog is None:
             raise DataError("endog is None; pass the counts")
         family = resolve_family(**only(options, FamilyOptions))
-        frame = frame_from_arrays(endog, exog, **only(options, RowOptions))
+        frame = frame_from_arrays(
+            endog, exog, log_link=not family.link.is_bounded, **only(options, RowOptions)
+        )
         names, (design,) = family.formula_parts, frame.designs
         if len(names) > 1:  # Each part has the same columns, but offsets belong to the counts.
             bare = replace(design, offset=None, spec=replace(design.spec, arguments={}))

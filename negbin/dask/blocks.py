@@ -18,7 +18,7 @@ from negbin.dask.shipping import NotSerialised
 from negbin.fitting import Block, MemoryBlocks
 from negbin.fitting.rows import add
 from negbin.formula import Factor
-from negbin.formula.style import r_text
+from negbin.formula.contrasts import r_text
 
 _Result = TypeVar("_Result")
 

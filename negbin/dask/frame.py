@@ -6,7 +6,7 @@ levels, contrasts and names from that sample, as it would from the whole.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,13 +19,19 @@ from negbin.dask.partitions import Partitions, stacked, within
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.formula import Factor, Formula, Frame, Spec, Style
 from negbin.formula.bases import EXTRAPOLATED
-from negbin.formula.cautions import Caution, holding_cautions
+from negbin.formula.checks import Caution, holding_cautions
 from negbin.formula.columns import Basis, Column, as_factor, is_same
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.frame import assemble, encoded, expanded
+from negbin.formula.frame import (
+    Request,
+    Screened,
+    assemble,
+    encoded,
+    expanded,
+    screen,
+)
+from negbin.formula.groups import evaluate_grouping
 from negbin.formula.learn import is_factor
-from negbin.formula.rows import read_argument
-from negbin.formula.screening import Request, Screened, screen
 from negbin.matrix import Mask, slices_of
 
 # A partition is encoded in pieces of so many cells, so that its whole design never exists.
@@ -113,6 +119,7 @@ class PartitionedFrame:
     sample: Frame
     n_rows: int
     n_dropped: int
+    n_weightless: int
     dropping: Reader
 
     @property
@@ -154,16 +161,28 @@ def build_partitioned_frame(
     extra_parts: Sequence[Formula],
     groupings: Mapping[str, object],
     subset: Any = None,
+    absorbed: Collection[str] = (),
     missing: str = "drop",
+    log_link: bool = True,
     **given: Any,
 ) -> PartitionedFrame:
     """Do for partitions what `build_frame` does for a table, which here has only the names."""
-    request = Request(*expanded(formula, extra_parts, table), given, subset, groupings, missing)
+    request = Request(
+        *expanded(formula, extra_parts, table),
+        given,
+        subset,
+        groupings,
+        missing,
+        absorbed,
+        log_link,
+    )
     partitions = data.reading(_sources(request))
     with np.errstate(all="ignore"):
         reader = Reader(request, _learn(request, partitions, table, scope, style))
         screening = partitions.reduce(partial(_Screening.from_rows, reader), _Screening.merged)
         assert screening is not None
+        if screening.n_weightless and not screening.n_rows:
+            raise request.no_weight()
         screening.report()
         rows = screening.sample.rows
         with holding_cautions():
@@ -173,7 +192,14 @@ def build_partitioned_frame(
             partitions.reduce(partial(_refuse_own_levels, reader, rows), max)
     reader = replace(reader, specs=[design.spec for design in sample_frame.designs])
     return PartitionedFrame(
-        data, partitions, reader, sample_frame, screening.n_rows, screening.n_dropped, reader
+        data,
+        partitions,
+        reader,
+        sample_frame,
+        screening.n_rows,
+        screening.n_dropped,
+        screening.n_weightless,
+        reader,
     )
 
 
@@ -192,12 +218,15 @@ def _learn(
         owner = name.partition(".")[0]
         if name not in table and owner not in table and owner not in scope:
             raise table.no_column(name)
-    evaluator = learner(partitions, scope, style)
+    evaluator = learner(partitions, scope, style, request.weights)
     for variable in request.variables:
         evaluator.value(variable)
     for role, source in (*request.given.items(), ("subset", request.subset)):
         if isinstance(source, str):
-            read_argument(evaluator, role, source)
+            evaluator.argument(role, source)
+    for key, source in request.groupings.items():
+        if isinstance(source, str):
+            evaluate_grouping(evaluator, source, key)
     return TransformState.from_evaluator(evaluator)
 
 
@@ -220,6 +249,7 @@ class _Screening(NamedTuple):
 
     n_rows: int
     n_dropped: int
+    n_weightless: int
     cautions: dict[str, Caution]
     sample: SampleRows
 
@@ -236,7 +266,11 @@ class _Screening(NamedTuple):
         }
         cautions = {caution.topic: caution for caution in held if caution.topic != EXTRAPOLATED}
         return cls(
-            len(found.rows), len(found.dropped), cautions, SampleRows.from_positions(rows, shown)
+            len(found.rows),
+            len(found.dropped),
+            found.n_weightless,
+            cautions,
+            SampleRows.from_positions(rows, shown),
         )
 
     def merged(self, later: _Screening) -> _Screening:
@@ -245,7 +279,12 @@ class _Screening(NamedTuple):
             first = cautions.get(topic, caution._replace(n_rows=0))
             cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
         totals = self.n_rows + later.n_rows, self.n_dropped + later.n_dropped
-        return _Screening(*totals, cautions, self.sample.merged(later.sample))
+        return _Screening(
+            *totals,
+            self.n_weightless + later.n_weightless,
+            cautions,
+            self.sample.merged(later.sample),
+        )
 
     def report(self) -> None:
         if not self.n_rows:
@@ -260,16 +299,17 @@ def _rows_to_sample(
     request: Request, evaluator: Evaluator, found: Screened
 ) -> Iterator[tuple[Hashable, dict[Hashable, int]]]:
     """Yield, by topic, the kept rows that learning a design and checking the whole can need."""
-    for role, values in {**found.weights, "response": found.weighted_counts()}.items():
-        row = int(values.argmax())
-        yield role, {bool(values[row] > 0): row}
+    assert found.y is not None
+    row = int(found.y.argmax())
+    yield "response", {bool(found.y[row] > 0): row}
     factors: dict[Hashable, Column] = {}
     for variable in request.variables:
         if isinstance(value := evaluator.value(variable), Factor):
             factors["variable", variable.key] = value
         for name in () if variable.column else evaluator.reads[variable.key]:
-            if is_factor(evaluator.columns[name]) or variable.is_factor_of(name):
-                factors["column", name] = evaluator.columns[name]
+            column = evaluator.columns.get(name)
+            if column is not None and (is_factor(column) or variable.is_factor_of(name)):
+                factors["column", name] = column
     for topic, column in factors.items():
         if not isinstance(column, Basis):
             yield topic, first_of_each_level(as_factor(found.rows.of(column)))

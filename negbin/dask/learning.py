@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from negbin.dask.partitions import Partitions, Reduction, stacked
+from negbin.dask.partitions import Partitions, Reduction, stacked, within
 from negbin.errors import DataError
-from negbin.formula import Factor, Style, as_table, checks
-from negbin.formula.cautions import holding_cautions
+from negbin.formula import Factor, Style, as_table
+from negbin.formula.checks import holding_cautions
 from negbin.formula.evaluate import Evaluator
+from negbin.formula.frame import weightless_rows
 from negbin.formula.learn import MAX_COLUMNS
-from negbin.formula.pool import Reduce
+from negbin.formula.state import Reduce
 from negbin.matrix import Floats
 
 # Enough rows to show whether a function of the caller's works row by row.
@@ -47,20 +48,24 @@ class TransformState:
     @classmethod
     def from_evaluator(cls, evaluator: Evaluator) -> TransformState:
         """Take what an evaluator has learned so far."""
-        kinds = {name: checks.kind_of(column) for name, column in evaluator.columns.items()}
-        return cls(evaluator.kept, evaluator.style, evaluator.state, kinds)
+        return cls(evaluator.kept, evaluator.style, evaluator.state, dict(evaluator.kinds))
 
     def evaluator(self, rows: pd.DataFrame) -> Evaluator:
         """Return an evaluator of some rows."""
-        table = as_table(rows)
-        columns = {n: checks.same_kind(n, table.column(n), kind) for n, kind in self.kinds.items()}
-        return Evaluator(table, self.scope, self.style, dict(self.state), False, columns)
+        state, kinds = dict(self.state), dict(self.kinds)
+        return Evaluator(as_table(rows), self.scope, self.style, state, False, kinds)
 
 
-def learner(partitions: Partitions, scope: Mapping[str, Any], style: Style) -> Evaluator:
-    """Return an evaluator of a specimen, whose calls learn from all the partitions."""
+def learner(
+    partitions: Partitions, scope: Mapping[str, Any], style: Style, weights: Mapping[str, Any]
+) -> Evaluator:
+    """Return an evaluator of a specimen, whose calls learn from all the rows that have weight."""
     evaluator = Evaluator(as_table(_specimen(partitions)), scope, style)
-    evaluator.elsewhere = _AllPartitions(partitions, evaluator)
+    evaluator.remote = _AllPartitions(partitions, evaluator, {})
+    for role, source in weights.items():
+        if isinstance(source, str):
+            evaluator.argument(role, source)
+    evaluator.remote = _AllPartitions(partitions, evaluator, weights)
     return evaluator
 
 
@@ -87,6 +92,7 @@ def _telling_rows(rows: pd.DataFrame) -> pd.DataFrame:
 class _AllPartitions:
     partitions: Partitions
     specimen: Evaluator = field(repr=False)
+    weights: Mapping[str, Any]
 
     def holds(self, node: ast.expr, values: Floats) -> bool:
         return values.shape[-1:] == (self.specimen.table.n_rows,) and bool(self._reads(node))
@@ -102,7 +108,12 @@ class _AllPartitions:
     def factor(self, node: ast.expr) -> Factor:
         partitions, share = self._shares(node)
 
+        with_weight = partial(
+            _with_weight, TransformState.from_evaluator(self.specimen), self.weights
+        )
+
         def sample(rows: pd.DataFrame) -> SampleRows:
+            rows = with_weight(rows)
             return SampleRows.from_positions(rows, {"levels": first_of_each_level(share(rows)[0])})
 
         found = partitions.reduce(sample, SampleRows.merged)
@@ -112,19 +123,28 @@ class _AllPartitions:
 
     def _reads(self, node: ast.expr) -> list[str]:
         text = ast.unparse(node)
-        return [name for name in self.specimen.columns if name in text]
+        return [name for name in self.specimen.kinds if name in text]
 
     def _shares(self, node: ast.expr) -> tuple[Partitions, Callable[[pd.DataFrame], Any]]:
         """Return the columns that a call reads, and the function from rows to what it is given."""
-        known, names = TransformState.from_evaluator(self.specimen), self._reads(node)
-        kinds = {name: known.kinds[name] for name in names}
-        transforms = TransformState(known.scope, known.style, known.state, kinds)
-        return self.partitions.reading(names), partial(_share, transforms, node)
+        partitions = self.partitions.reading([*self._reads(node), *self.weights.values()])
+        transforms = TransformState.from_evaluator(self.specimen)
+        return partitions, partial(_share, transforms, self.weights, node)
 
 
-def _share(transforms: TransformState, node: ast.expr, rows: pd.DataFrame) -> tuple[Any, ...]:
+def _share(
+    transforms: TransformState, weights: Mapping[str, Any], node: ast.expr, rows: pd.DataFrame
+) -> tuple[Any, ...]:
     with holding_cautions():
-        return transforms.evaluator(rows).unlearned(node)
+        return transforms.evaluator(_with_weight(transforms, weights, rows)).unlearned(node)
+
+
+def _with_weight(
+    transforms: TransformState, weights: Mapping[str, Any], rows: pd.DataFrame
+) -> pd.DataFrame:
+    own = {role: within(source, rows) for role, source in weights.items()}
+    absent = weightless_rows(own, transforms.evaluator(rows))
+    return rows if absent is None else rows[~absent]
 
 
 # One level more than a design can have is enough to have a factor refused.

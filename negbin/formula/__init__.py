@@ -2,24 +2,32 @@
 
 A formula passes through these modules in turn:
 
-- `tokens`, `variables`, `terms` and `parsing` read the text, with no data;
+- `variables` and `parsing` read the text, with no data;
 - `table` and `columns` read the data, from any library;
-- `evaluate` computes each variable, with `operators`, `functions`, `factors` and `bases`;
-- `rows` drops the incomplete rows, and `checks` refuses bad values in the others;
-- `learn` fixes levels, `contrasts` and names in a `Spec`, with which `encoding` writes any rows;
-- `frame` and `arrays` put those steps together.
+- `evaluate` computes each variable, with `functions`, `factors` and `bases`, which keep what they
+  learn in a `state`, and with the caller's `scope`; `groups` reads clusters and other groupings;
+- `frame` drops the incomplete rows, and `checks` refuses bad values in the others;
+- `learn` fixes levels, `contrasts` and names in a `spec`, which encodes any rows;
+- `arrays` does the same without a formula.
 """
 
 from negbin.formula.arrays import frame_from_arrays
 from negbin.formula.columns import MISSING, UNSEEN, Factor
+from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Style
 from negbin.formula.frame import Frame, build_frame
-from negbin.formula.groupings import read_grouping
-from negbin.formula.parsing import Formula, parse
+from negbin.formula.groups import read_absorb, read_grouping
+from negbin.formula.parsing import Formula, Part, RandomTerm, Term, parse
 from negbin.formula.scope import caller_scope
-from negbin.formula.spec import Design, Predictor, Spec, TermColumns
-from negbin.formula.style import PYTHON_STYLE, R_STYLE, Style
+from negbin.formula.spec import (
+    Design,
+    EventStudy,
+    Predictor,
+    RandomDesign,
+    RandomSpec,
+    Spec,
+    TermColumns,
+)
 from negbin.formula.table import Table, as_table, labels_of
-from negbin.formula.terms import Part, Term
 
 __all__ = [
     "MISSING",
@@ -27,11 +35,15 @@ __all__ = [
     "R_STYLE",
     "UNSEEN",
     "Design",
+    "EventStudy",
     "Factor",
     "Formula",
     "Frame",
     "Part",
     "Predictor",
+    "RandomDesign",
+    "RandomSpec",
+    "RandomTerm",
     "Spec",
     "Style",
     "Table",
@@ -43,5 +55,6 @@ __all__ = [
     "frame_from_arrays",
     "labels_of",
     "parse",
+    "read_absorb",
     "read_grouping",
 ]

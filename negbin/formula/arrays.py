@@ -11,15 +11,14 @@ import pandas as pd
 
 from negbin.errors import DataError
 from negbin.families.arrays import from_tensor
+from negbin.formula.checks import text_fault
 from negbin.formula.columns import Column, Factor, floats, refuse_dask
+from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.frame import NO_GROUPINGS, Frame, assemble
-from negbin.formula.numerals import text_fault
-from negbin.formula.screening import Request
+from negbin.formula.frame import NO_GROUPINGS, Frame, Request, assemble
+from negbin.formula.parsing import Part, Term
 from negbin.formula.spec import Spec, TermColumns
-from negbin.formula.style import PYTHON_STYLE
 from negbin.formula.table import Table, as_table, labels_of
-from negbin.formula.terms import Part, Term
 from negbin.formula.variables import column_variable
 
 
@@ -30,7 +29,7 @@ class ArraySpec(Spec):
     def table_of(self, data: Any) -> Table:
         """New rows as a table."""
         refuse_dask(data, "the data")
-        if _has_names(data):
+        if _has_names(data) or _is_record(data, self.names):
             return _numeric(as_table(data), self.names)
         array = np.asanyarray(from_tensor(data))
         if array.ndim == 1 and len(self.names) > 1:
@@ -55,6 +54,7 @@ def frame_from_arrays(
     subset: Any = None,
     groupings: Mapping[str, object] = NO_GROUPINGS,
     missing: str = "drop",
+    log_link: bool = True,
 ) -> Frame:
     """Make a frame of a response and its columns. No intercept is added.
 
@@ -85,7 +85,7 @@ def frame_from_arrays(
         "offset": offset,
         "exposure": exposure,
     }
-    request = Request(response, (part,), given, subset, groupings, missing)
+    request = Request(response, (part,), given, subset, groupings, missing, log_link=log_link)
     with np.errstate(all="ignore"):
         frame = assemble(request, Evaluator(table, {}, PYTHON_STYLE))
     (design,) = frame.designs
@@ -107,6 +107,13 @@ def frame_from_arrays(
 
 def _has_names(data: Any) -> bool:
     return isinstance(data, Table | Mapping) or hasattr(data, "columns")
+
+
+def _is_record(data: Any, names: Sequence[str]) -> bool:
+    """Whether this is one row that names its values, or a list of such rows."""
+    if isinstance(data, pd.Series):
+        return not data.index.intersection(names).empty
+    return isinstance(data, list) and any(isinstance(record, Mapping) for record in data[:1])
 
 
 def _exog_table(exog: Any) -> Table:

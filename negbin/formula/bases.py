@@ -12,11 +12,10 @@ import numpy as np
 from formulaic import transforms  # type: ignore[import-untyped]
 
 from negbin.errors import DataError, FormulaError
-from negbin.formula.cautions import Caution
+from negbin.formula.checks import Caution
 from negbin.formula.columns import Basis
-from negbin.formula.operators import apply, numbers
-from negbin.formula.pool import Pool
-from negbin.formula.site import Site
+from negbin.formula.functions import apply, numbers
+from negbin.formula.state import CallState, Sample
 from negbin.matrix import Floats
 
 # Real bases have a few dozen columns at most.
@@ -26,20 +25,22 @@ _KNOT_SHOVE = 1 / 8
 EXTRAPOLATED = "bs() is extrapolated"
 
 
-def scale(site: Site, x: Any, center: Any = True, scale: Any = True) -> Any:
+def scale(call: CallState, x: Any, center: Any = True, scale: Any = True) -> Any:
     """R's ``scale``, which divides by the standard deviation with n - 1."""
-    return _standardize(site, x, center, scale, ddof=1)
+    return _standardize(call, x, center, scale, ddof=1)
 
 
-def standardize(site: Site, x: Any, center: Any = True, rescale: Any = True, ddof: int = 0) -> Any:
+def standardize(
+    call: CallState, x: Any, center: Any = True, rescale: Any = True, ddof: int = 0
+) -> Any:
     """The ``standardize`` of patsy, which takes the spread about the mean in every case."""
-    return _standardize(site, x, center, rescale, ddof, about_mean=not center)
+    return _standardize(call, x, center, rescale, ddof, about_mean=not center)
 
 
 def _standardize(
-    site: Site, x: Any, center: Any, spread: Any, ddof: int, *, about_mean: bool = False
+    call: CallState, x: Any, center: Any, spread: Any, ddof: int, *, about_mean: bool = False
 ) -> Any:
-    def moments(column: Pool) -> tuple[float, float]:
+    def moments(column: Sample) -> tuple[float, float]:
         mean = column.finite().mean()
         middle = mean if center is True else float(center)
         if not isinstance(spread, bool) or not spread:
@@ -50,22 +51,26 @@ def _standardize(
         return middle, math.sqrt(squares / max(column.extent.size - ddof, 1))
 
     values = numbers(x)
-    learned = site.remember(lambda *each: np.array([*map(moments, each)]), *np.atleast_2d(values))
+    learned = call.remember(lambda *each: np.array([*map(moments, each)]), *np.atleast_2d(values))
     middle, width = learned.T[..., None] if values.ndim == 2 else learned[0]
     return apply(lambda values: (values - middle) / width, x)
 
 
-def poly(site: Site, x: Any, *others: Any, degree: int = 1, raw: bool = False) -> Basis:
+def poly(
+    call: CallState, x: Any, *others: Any, degree: int | None = None, raw: bool = False
+) -> Basis:
     """R's ``poly``, of one variable or of several."""
     if len(others) == 1 and np.ndim(others[0]) == 0:
+        if degree is not None:
+            raise FormulaError("the degree is given twice")
         degree, others = others[0], ()
     columns = [numbers(column) for column in (x, *others)]
-    degree = _count("degree", degree, 1)
+    degree = _count("degree", 1 if degree is None else degree, 1)
     _count("the number of columns", math.comb(degree + len(columns), degree) - 1, 1)
     if raw:
         powers = [[column**power for power in range(degree + 1)] for column in columns]
     else:
-        learned = site.remember(lambda *each: [_recurrence(p, degree) for p in each], *columns)
+        learned = call.remember(lambda *each: [_recurrence(p, degree) for p in each], *columns)
         powers = [
             [values / math.sqrt(n) for values, n in zip(_monic(c, a, ns), ns, strict=True)]
             for c, (a, ns) in zip(columns, learned, strict=True)
@@ -75,7 +80,7 @@ def poly(site: Site, x: Any, *others: Any, degree: int = 1, raw: bool = False) -
         math.prod(power[j] for power, j in zip(powers, exponents, strict=True) if j)
         for exponents in grid
     )
-    return Basis.of(map(np.asarray, products), (".".join(map(str, row)) for row in grid))
+    return Basis.from_columns(map(np.asarray, products), (".".join(map(str, row)) for row in grid))
 
 
 def _exponents(n_variables: int, degree: int) -> Iterable[tuple[int, ...]]:
@@ -88,7 +93,7 @@ def _exponents(n_variables: int, degree: int) -> Iterable[tuple[int, ...]]:
     )
 
 
-def _recurrence(column: Pool, degree: int) -> tuple[list[float], list[float]]:
+def _recurrence(column: Sample, degree: int) -> tuple[list[float], list[float]]:
     """The centres and squared norms of the polynomials that are orthogonal on a column."""
     n_distinct = column.finite().n_distinct(degree + 1)
     if degree >= n_distinct:
@@ -118,7 +123,7 @@ def _monic(x: Floats, centres: list[float], norms: list[float]) -> list[Floats]:
 
 
 def bs(
-    site: Site,
+    call: CallState,
     x: Any,
     df: int | None = None,
     knots: Any = None,
@@ -133,11 +138,13 @@ def bs(
     """B-splines, with R's arguments or patsy's. Past the boundary the end pieces continue."""
     values, intercept = numbers(x), bool(intercept or include_intercept)
     degree = _count("degree", degree, 0)
+    if boundary_knots is not None and (lower_bound, upper_bound) != (None, None):
+        raise FormulaError("give Boundary.knots=, or lower_bound= and upper_bound=, but not both")
     bounds = (lower_bound, upper_bound) if boundary_knots is None else boundary_knots
-    inner, low, high = site.remember(
+    inner, low, high = call.remember(
         lambda column: _knots(column, df, degree + intercept, knots, bounds), values
     )
-    if not site.learning and ((values < low) | (values > high)).any():
+    if not call.learning and ((values < low) | (values > high)).any():
         Caution(EXTRAPOLATED, f" beyond its range of {low:g} to {high:g}").give()
     pieces = transforms.basis_spline(
         values,
@@ -148,11 +155,13 @@ def bs(
         upper_bound=high,
         extrapolation="extend",
     )
-    return Basis.of(np.where(np.isnan(values), np.nan, piece) for piece in pieces.values())
+    return Basis.from_columns(
+        np.where(np.isnan(values), np.nan, piece) for piece in pieces.values()
+    )
 
 
 def ns(
-    site: Site,
+    call: CallState,
     x: Any,
     df: int | None = None,
     knots: Any = None,
@@ -163,7 +172,7 @@ def ns(
     from scipy.interpolate import BSpline  # slow to import, and seldom needed
 
     values = numbers(x)
-    inner, low, high = site.remember(
+    inner, low, high = call.remember(
         lambda column: _knots(column, df, 1 + intercept, knots, boundary_knots), values
     )
     all_knots = np.concatenate([[low] * 4, inner, [high] * 4])
@@ -174,14 +183,16 @@ def ns(
     nearest = np.clip(values, low, high)
     slope_low, slope_high = spline([low, high], nu=1)
     slope = np.where(values < low, slope_low[:, None], slope_high[:, None])
-    return Basis.of(spline(nearest).T + (values - nearest) * slope)
+    return Basis.from_columns(spline(nearest).T + (values - nearest) * slope)
 
 
 def _knots(
-    column: Pool, df: int | None, n_without_knots: int, knots: Any, bounds: Any
+    column: Sample, df: int | None, n_without_knots: int, knots: Any, bounds: Any
 ) -> tuple[Floats, float, float]:
     """The inner knots, which are quantiles unless they are given, and the two boundaries."""
     extent = column.finite().extent
+    if len(bounds) != 2:
+        raise FormulaError("Boundary.knots= takes two values")
     low = float(extent.low if bounds[0] is None else bounds[0])
     high = float(extent.high if bounds[1] is None else bounds[1])
     if not low < high:
@@ -206,22 +217,34 @@ def _knots(
 
 
 def _regression_spline(
-    spline: Callable[..., Any], site: Site, x: Any, df: int | None = None, *args: Any, **kwargs: Any
+    spline: Callable[..., Any],
+    call: CallState,
+    x: Any,
+    df: int | None = None,
+    knots: Any = None,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    constraints: Any = None,
 ) -> Basis:
     """The ``cr`` and ``cc`` of patsy."""
     values = numbers(x)
     df = None if df is None else _count("df", df, 1)
-    options = dict(zip(("knots", "lower_bound", "upper_bound"), args, strict=False), **kwargs)
+    options = {
+        "knots": knots,
+        "lower_bound": lower_bound,
+        "upper_bound": upper_bound,
+        "constraints": constraints,
+    }
 
-    def learn(column: Pool) -> dict[str, Any]:
+    def learn(column: Sample) -> dict[str, Any]:
         state: dict[str, Any] = {}
         whole = column.finite().whole("the knots of cr() and cc()", "use ns() or bs()")
         spline(whole, df, **options, _state=state)
         return state
 
-    state, missing = dict(site.remember(learn, values)), np.isnan(values)
+    state, missing = dict(call.remember(learn, values)), np.isnan(values)
     pieces = spline(np.where(missing, 0.0, values), df, **options, _state=state)
-    return Basis.of(np.where(missing, np.nan, piece) for piece in pieces.values())
+    return Basis.from_columns(np.where(missing, np.nan, piece) for piece in pieces.values())
 
 
 def _count(name: str, value: float, least: int) -> int:
@@ -234,7 +257,7 @@ def _count(name: str, value: float, least: int) -> int:
 
 BASIS_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scale": scale,
-    "center": lambda site, x: scale(site, x, scale=False),
+    "center": lambda call, x: scale(call, x, scale=False),
     "standardize": standardize,
     "poly": poly,
     "bs": bs,

@@ -1,15 +1,17 @@
-"""The values of a variable: numbers, a factor or a basis, from any library's column.
+"""The values of a variable: numbers, times, a factor or a basis, from any library's column.
 
-Numbers are a NumPy vector. A missing float is NaN; integers and logicals with missing values are
-masked arrays, so that they stay integers and logicals.
+Numbers are a NumPy vector in the column's own precision. A missing float is NaN; integers and
+logicals with missing values are masked arrays, so that they stay integers and logicals.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from datetime import UTC, tzinfo
+from typing import Any, TypeAlias
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -18,11 +20,12 @@ from negbin.errors import DataError
 from negbin.families.arrays import from_tensor
 from negbin.matrix import Floats, Indices, Mask
 
-if TYPE_CHECKING:
-    from negbin.formula.contrasts import Contrast
-
 Array: TypeAlias = NDArray[Any]
 MISSING, UNSEEN = -1, -2
+# Stands in a factor for every level that the fit has not seen.
+NEW_LEVEL = "<a new level>"
+# Whole numbers below this are exact in float64.
+EXACT_INTEGERS = 2**53
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,10 @@ class Factor:
         The levels are text in order of appearance; a style has yet to sort them.
     declared
         The user said that this is a factor; it is not just a column of text.
+    contrast
+        The `Contrast` that the formula chose for it, if any.
+    multiplier
+        A number for each row that multiplies its dummy, as in ``i(year, treated)``.
     """
 
     codes: NDArray[np.integer[Any]]
@@ -44,13 +51,15 @@ class Factor:
     ordered: bool = False
     unsorted: bool = False
     declared: bool = True
-    contrast: Contrast | None = None
+    contrast: Any = None
+    multiplier: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: Indices | Mask | slice) -> Factor:
-        return replace(self, codes=self.codes[rows])
+        multiplier = None if self.multiplier is None else self.multiplier[rows]
+        return replace(self, codes=self.codes[rows], multiplier=multiplier)
 
     def used(self) -> Mask:
         """Which levels occur."""
@@ -89,7 +98,7 @@ class Basis:
     suffixes: tuple[str, ...]
 
     @classmethod
-    def of(cls, columns: Iterable[Array], suffixes: Iterable[str] = ()) -> Basis:
+    def from_columns(cls, columns: Iterable[Array], suffixes: Iterable[str] = ()) -> Basis:
         """Stack columns, which are numbered from 1 unless they have names."""
         stacked = np.array(list(columns), dtype=np.float64)
         return cls(stacked, tuple(suffixes) or tuple(map(str, range(1, len(stacked) + 1))))
@@ -101,11 +110,38 @@ class Basis:
         return Basis(self.columns[:, rows], self.suffixes)
 
 
+class ZonedTimes(np.ndarray[Any, Any]):
+    """Times in UTC, with the time zone in which their column shows them."""
+
+    zone: tzinfo | None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.zone = getattr(source, "zone", None)
+
+    def __array_wrap__(self, result: Any, *args: Any, **kwargs: Any) -> Any:
+        return np.asarray(result)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return in_zone, (np.asarray(self), self.zone)
+
+
+def in_zone(utc: Array, zone: tzinfo | None) -> Array:
+    """Attach a time zone to times in UTC."""
+    times = utc.view(ZonedTimes)
+    times.zone = zone
+    return times
+
+
+def zone_of(column: object) -> tzinfo | None:
+    """The time zone of a column, if it has one."""
+    return column.zone if isinstance(column, ZonedTimes) else None
+
+
 Column: TypeAlias = Array | Factor | Basis
 
 
 def read_column(values: Any, name: str) -> Column:
-    """Read a Series, an Arrow or NumPy array or a list, sharing its memory where possible."""
+    """Read a Series of any library, an array or a list, sharing its memory where possible."""
     if isinstance(values, (pd.Series, pd.Index)):
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     if isinstance(values, np.ndarray):
@@ -115,19 +151,24 @@ def read_column(values: Any, name: str) -> Column:
     if isinstance(values, Factor | Basis):
         return values
     refuse_dask(values, repr(name))
-    library = type(values).__module__.partition(".")[0]
-    if library == "pyarrow":
-        return read_column(values.to_pandas(types_mapper=pd.ArrowDtype), name)
-    if library == "polars" and hasattr(values, "dtype"):
-        return _from_polars(values, name)
+    if (pyarrow := nw.dependencies.get_pyarrow()) and isinstance(values, pyarrow.Array):
+        values = pyarrow.chunked_array([values])
+    if isinstance(series := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
+        return _from_narwhals(series, name)
     if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
         return _from_numpy(object_array(values), name)
     try:
-        return _from_numpy(np.asarray(from_tensor(values)), name)
+        array = np.asarray(from_tensor(values))
     except (TypeError, ValueError, RuntimeError) as error:
-        if isinstance(error, DataError):
-            raise
         raise DataError(f"cannot read {name!r} as one value a row: {error}") from error
+    return _from_numpy(array, name)
+
+
+def constant_column(value: Any, name: str, n_rows: int) -> Column:
+    """A column with the same value in every row."""
+    if isinstance(value, str):
+        return Factor(np.zeros(n_rows, np.intp), np.array([value], object), False, True, False)
+    return _from_numpy(np.asarray(from_tensor(value)).reshape(1).repeat(n_rows), name)
 
 
 def is_dask(values: object) -> bool:
@@ -145,20 +186,26 @@ def refuse_dask(values: object, name: str) -> None:
 
 
 def _from_numpy(values: Array, name: str) -> Column:
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
     if values.ndim == 2 and values.shape[1] == 1:
         values = np.ravel(values)
     if values.ndim == 2 and values.dtype.kind in "biuf":
-        return Basis.of(floats(values).T)
+        return Basis.from_columns(floats(values).T)
     if values.ndim != 1:
         raise DataError(f"{name!r} must have one value a row, but its shape is {values.shape}")
-    if values.dtype.kind in "biuM":
+    if values.dtype.kind in "biu":
         return values
-    if values.dtype.kind == "f":
-        return floats(values) if isinstance(values, np.ma.MaskedArray) else values
+    if isinstance(values, np.ma.MaskedArray):
+        blank = {"f": np.nan, "M": "NaT", "m": "NaT"}.get(values.dtype.kind)
+        return _from_numpy(
+            values.filled(blank) if blank else np.where(values.mask, np.array(None), values), name
+        )
+    if values.dtype.kind in "fMm":
+        return values
     if values.dtype.kind in "OUST":
-        return _from_objects(values.astype(str) if values.dtype.kind == "S" else values, name)
-    remedy = "divide it by a unit of time" if values.dtype.kind == "m" else "convert it to floats"
-    raise DataError(f"{name!r} has the type {values.dtype}, which a model cannot use; {remedy}")
+        return _from_objects(np.char.decode(values) if values.dtype.kind == "S" else values, name)
+    raise DataError(f"{name!r} has the type {values.dtype}, which a model cannot use; convert it")
 
 
 def _from_objects(values: Array, name: str) -> Column:
@@ -169,16 +216,22 @@ def _from_objects(values: Array, name: str) -> Column:
     kind = pd.api.types.infer_dtype(levels)
     if kind == "string":
         return Factor(codes, levels, unsorted=True, declared=False)
-    if kind in ("integer", "boolean"):
-        return with_missing(np.array(levels.tolist())[codes], codes < 0)
-    if kind in ("floating", "mixed-integer-float", "decimal", "empty"):
-        return np.append(levels.astype(np.float64), np.nan)[codes]
+    if kind in ("integer", "boolean") and (whole := np.array(levels.tolist())).dtype.kind in "biu":
+        return with_missing(whole[codes], codes < 0)
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty"):
+        numbers = levels.astype(np.float64)
+        if kind == "integer" and len(np.unique(numbers)) < len(numbers):
+            raise DataError(f"{name!r} has whole numbers beyond 64 bits; convert labels to text")
+        return np.append(numbers, np.nan)[codes]
     if kind == "date":
         return np.array([*levels, None], dtype="datetime64[D]")[codes]
     if kind in ("datetime", "datetime64"):
-        return read_column(pd.to_datetime(values, utc=True), name)
-    if kind == "timedelta":
-        return read_column(pd.to_timedelta(values), name)
+        zones = {str(zone := getattr(time, "tzinfo", None)): zone for time in levels}
+        utc = np.asarray(pd.to_datetime(values, utc=True).tz_convert(None))
+        zone = zones.popitem()[1] if len(zones) == 1 else UTC
+        return utc if zone is None else in_zone(utc, zone)
+    if kind in ("timedelta", "timedelta64"):
+        return np.asarray(pd.to_timedelta(values))
     merged, texts = pd.factorize(object_array(map(str, levels)))
     return Factor(np.append(merged, MISSING)[codes], texts, unsorted=True, declared=False)
 
@@ -190,29 +243,35 @@ def _from_pandas(values: Any, name: str) -> Column:
         return Factor(codes, np.asarray(levels, dtype=object), unsorted=True, declared=False)
     if isinstance(values, pd.Categorical):
         return Factor(values.codes, np.asarray(dtype.categories.array, object), bool(dtype.ordered))
-    if isinstance(dtype, pd.ArrowDtype) and hasattr(dtype.pyarrow_dtype, "index_type"):
-        return read_column(values.__arrow_array__().to_pandas(), name)
-    if dtype.kind == "f":
-        return np.asarray(values.to_numpy(np.float64, na_value=np.nan))
-    if dtype.kind in "biu":
-        kind = bool if dtype.kind == "b" else int
-        filled = values.to_numpy(kind, na_value=kind())
-        return with_missing(filled, np.asarray(values.isna()))
+    if isinstance(dtype, pd.ArrowDtype):
+        return read_column(values.__arrow_array__(), name)
     if isinstance(dtype, pd.DatetimeTZDtype):
-        return np.asarray(values.tz_convert(None))
-    return _from_objects(values.to_numpy(dtype=object), name)
+        return in_zone(np.asarray(values.tz_convert(None)), dtype.tz)
+    own = getattr(dtype, "numpy_dtype", None)
+    if own is None or dtype.kind not in "biuf":
+        return _from_numpy(np.asarray(values), name)
+    if dtype.kind == "f":
+        return np.asarray(values.to_numpy(own, na_value=np.nan))
+    return with_missing(values.to_numpy(own, na_value=own.type()), np.asarray(values.isna()))
 
 
-def _from_polars(values: Any, name: str) -> Column:
-    kind = values.dtype.base_type().__name__
-    if kind == "Enum":
-        codes = values.to_physical().cast(int).fill_null(MISSING).to_numpy()
-        return Factor(codes, values.dtype.categories.to_numpy())
-    if values.has_nulls() and (kind == "Boolean" or values.dtype.is_integer()):
-        filled = values.fill_null(strategy="zero").to_numpy()
-        return with_missing(filled, values.is_null().to_numpy())
-    column = _from_numpy(values.to_numpy(), name)
-    if kind == "Categorical" and isinstance(column, Factor):
+def _from_narwhals(series: nw.Series[Any], name: str) -> Column:
+    """Read a column of polars or Arrow, which need not have each other installed."""
+    dtype = series.dtype
+    if isinstance(dtype, nw.Enum):  # It is ordered, as it is after ``to_pandas``.
+        codes = series.to_native().to_physical().cast(int).fill_null(MISSING).to_numpy()
+        return Factor(codes, object_array(dtype.categories), ordered=True)
+    if dtype == nw.Categorical and series.implementation.is_pyarrow():
+        return read_column(series.to_native().to_pandas(), name)
+    if dtype in (nw.Int128, nw.UInt128):
+        return _from_objects(object_array(series.to_list()), name)
+    if (dtype == nw.Boolean or dtype.is_integer()) and series.null_count():
+        filled = series.fill_null(False if dtype == nw.Boolean else 0).to_numpy()
+        return with_missing(filled, series.is_null().to_numpy())
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
+        return in_zone(series.to_numpy(), pd.Timestamp(0, tz=dtype.time_zone).tz)
+    column = _from_numpy(series.to_numpy(), name)
+    if dtype == nw.Categorical and isinstance(column, Factor):
         return replace(column, declared=True)
     return column
 
@@ -229,11 +288,16 @@ def with_missing(values: Array, missing: Mask) -> Array:
 
 def floats(values: Array) -> Floats:
     """Numbers as float64. As in R, a date counts days and a time seconds, from 1970."""
-    if values.dtype.kind == "M":
-        unit = np.timedelta64(1, "D") if is_date(values) else np.timedelta64(1, "s")
-        return np.asarray((values - np.datetime64("1970-01-01")) / unit)
+    if values.dtype.kind in "Mm":
+        elapsed = values - np.datetime64("1970-01-01") if values.dtype.kind == "M" else values
+        return np.asarray(elapsed / np.timedelta64(1, "D" if is_date(values) else "s"))
     converted = values.astype(np.float64, copy=False)
     return converted.filled(np.nan) if isinstance(converted, np.ma.MaskedArray) else converted
+
+
+def is_narrow(value: object) -> bool:
+    """Whether this is an array of floats with fewer than 64 bits."""
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize < 8
 
 
 def is_date(values: Array) -> bool:
@@ -247,15 +311,19 @@ def is_missing(column: Column) -> Mask:
         return column.codes < 0
     if isinstance(column, Basis):
         return np.asarray(np.isnan(column.columns).any(axis=0))
-    return np.isnan(column) if column.dtype.kind in "fM" else np.ma.getmaskarray(column)
+    return np.isnan(column) if column.dtype.kind in "fMm" else np.ma.getmaskarray(column)
 
 
 def is_same(first: Column, second: Column) -> bool:
     """Whether two columns have the same values, but for rounding."""
     if isinstance(first, Factor) and isinstance(second, Factor):
-        return np.array_equal(first.values(), second.values())
+        return np.array_equal(first.values(), second.values()) and (
+            first.multiplier is None
+            or second.multiplier is None
+            or is_same(first.multiplier, second.multiplier)
+        )
     if isinstance(first, Factor) or isinstance(second, Factor):
-        return False
+        return bool(is_missing(first).all() and is_missing(second).all())
     left, right = (s.columns if isinstance(s, Basis) else floats(s) for s in (first, second))
     return left.shape == right.shape and np.allclose(left, right, atol=0, equal_nan=True)
 
@@ -264,29 +332,51 @@ def as_factor(column: Array | Factor) -> Factor:
     """Make a level of each distinct value. A logical always has both of its levels."""
     if isinstance(column, Factor):
         return column
-    values = np.ma.getdata(column)
-    if values.dtype.kind == "b":
+    if not isinstance(column, np.ndarray) or column.ndim != 1:
+        raise DataError("a factor is made from one column of the data")
+    if column.dtype.kind == "b":
         return Factor(np.ma.filled(column.astype(np.intp), MISSING), np.array([False, True]))
+    values = np.asarray(column)
     codes, levels = pd.factorize(floats(values) if values.dtype.kind == "f" else values, sort=True)
-    if values.dtype.kind == "M":
-        times = pd.DatetimeIndex(levels)
-        return Factor(codes, times.date if is_date(values) else times.to_numpy(object))
+    if values.dtype.kind in "Mm":
+        times = to_pandas(in_zone(levels, zone) if (zone := zone_of(column)) else levels)
+        is_day = values.dtype.kind == "M" and is_date(values)
+        return Factor(codes, (times.dt.date if is_day else times).to_numpy(object))
+    if is_narrow(values):  # The level is the 0.1 that the user sees, not 0.10000000149.
+        return Factor(codes, levels.astype(values.dtype).astype(str).astype(np.float64))
     if isinstance(column, np.ma.MaskedArray):
         return Factor(np.where(is_missing(column), MISSING, codes), levels).drop_unused()
     return Factor(codes, levels)
 
 
 def to_pandas(column: Column) -> Any:
-    """A copy of the column, as a Series (or a basis as an array), for a user's own functions."""
+    """A copy of the column as a Series, or of a basis as an array."""
     if isinstance(column, Basis):
         return column.columns.T.copy()
-    if isinstance(column, Factor) and column.unsorted:
+    if isinstance(column, Factor) and not column.declared:
         return pd.Series(column.values())
+    if isinstance(column, Factor) and column.unsorted:
+        return pd.Series(column.values(), dtype="category")
     if isinstance(column, Factor):
         dtype = pd.CategoricalDtype(column.levels.tolist(), column.ordered)
         return pd.Series(pd.Categorical.from_codes(column.codes, dtype=dtype), copy=True)
-    if isinstance(column, np.ma.MaskedArray) and column.dtype.kind == "b":
-        return pd.Series(pd.arrays.BooleanArray(column.data, np.ma.getmaskarray(column), True))
-    if isinstance(column, np.ma.MaskedArray) or column.dtype.kind == "f":
-        return pd.Series(floats(column), copy=True)
-    return pd.Series(column.astype(np.int64) if column.dtype.kind in "iu" else column, copy=True)
+    if zone := zone_of(column):
+        return pd.Series(np.asarray(column), copy=True).dt.tz_localize(UTC).dt.tz_convert(zone)
+    if not isinstance(column, np.ma.MaskedArray):
+        return pd.Series(column, copy=True)
+    if column.dtype.kind == "b":
+        return pd.Series(pd.arrays.BooleanArray(column.data, is_missing(column), copy=True))
+    if (np.abs(floats(column)) >= EXACT_INTEGERS).any():
+        return pd.Series(pd.arrays.IntegerArray(column.data, is_missing(column), copy=True))
+    return pd.Series(floats(column))
+
+
+def own_series(values: Any) -> pd.Series[Any] | None:
+    """A column as a Series of its own values, where reading it as a `Column` would change them."""
+    if isinstance(values, pd.Series):
+        return values if getattr(values.dtype, "isnative", True) else None
+    if isinstance(values := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
+        dtype = values.dtype
+        if dtype.is_nested() or dtype.is_decimal() or dtype in (nw.Time, nw.Binary, nw.Object):
+            return pd.Series(object_array(values.to_list()))
+    return None

@@ -1,4 +1,8 @@
-"""Evaluate the variables of a formula on a table."""
+"""Evaluate the variables of a formula on a table.
+
+Our own operators and functions work on a `Column`. Any other code, such as the user's function or
+a method of pandas, is given a Series with the column's own values, and its result is converted.
+"""
 
 from __future__ import annotations
 
@@ -6,33 +10,60 @@ import ast
 import builtins
 import inspect
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
 from functools import reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, FormulaError, NegbinError
-from negbin.formula import operators
-from negbin.formula.columns import Basis, Column, Factor, is_dask, is_same, read_column, to_pandas
-from negbin.formula.functions import (
-    CONSTANTS,
-    CONTRAST_NICKNAMES,
-    LEARNING_FUNCTIONS,
-    PLAIN_FUNCTIONS,
-    RESERVED,
+from negbin.formula import checks, functions
+from negbin.formula.bases import BASIS_FUNCTIONS
+from negbin.formula.columns import (
+    Basis,
+    Column,
+    Factor,
+    floats,
+    is_dask,
+    is_missing,
+    is_narrow,
+    is_same,
+    read_column,
+    to_pandas,
+    zone_of,
 )
-from negbin.formula.scope import KeptScope
-from negbin.formula.site import Elsewhere, Site, UnlearnedError
-from negbin.formula.style import Style
-from negbin.formula.table import Table
-from negbin.formula.variables import Variable
+from negbin.formula.contrasts import Style
+from negbin.formula.factors import FACTOR_FUNCTIONS
+from negbin.formula.functions import CONSTANTS, CONTRAST_NICKNAMES, PLAIN_FUNCTIONS, RESERVED
+from negbin.formula.scope import KeptScope, is_from_library, is_safe_attribute
+from negbin.formula.state import CallState, RemoteData, UnlearnedError, source_of
+from negbin.formula.table import Rows, Table, as_table
+from negbin.formula.variables import Variable, parse_argument
+from negbin.matrix import Indices
 
-# After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
-_LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
+# These take their `CallState` first.
+LEARNING_FUNCTIONS = {**FACTOR_FUNCTIONS, **BASIS_FUNCTIONS, **functions.SUMMARY_FUNCTIONS}
+# Keys of the state: the formula came from a file; the outside names that a variable needs.
+FROM_FILE, NEEDED_BY = "from a file", "needed by "
+
+_PLAIN_DATA = (int, float, str, list, tuple, range, date, timedelta)
+
+
+class _DataColumn(NamedTuple):
+    """A column of the data, which is yet to be read as a `Column` or as a Series."""
+
+    name: str
+
+
+class _Foreign(NamedTuple):
+    """A value for each row, as code that is not ours returned it."""
+
+    values: Any
 
 
 @dataclass
@@ -44,12 +75,16 @@ class Evaluator:
 
     Attributes
     ----------
-    columns
-        Those read so far. At the fit, that includes the caller's own vectors.
+    table
+        The data. Any of the caller's vectors that a variable names become columns of it.
+    kinds
+        What each column that was read held at the fit. New rows are made to agree.
     kept
         The caller's other names that were used.
-    elsewhere
-        The whole of the data, if `table` is only a specimen of it.
+    remote
+        The whole of the data, if `table` is only a few of its rows.
+    present
+        The rows that variables are computed on and learn from, if some have a weight of 0.
     factors_shown
         How many times code that is not ours was given a factor, and so could see its levels.
     """
@@ -59,25 +94,61 @@ class Evaluator:
     style: Style
     state: dict[str, Any] = field(default_factory=dict)
     learning: bool = True
-    columns: dict[str, Column] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
     kept: KeptScope = field(default_factory=KeptScope)
-    elsewhere: Elsewhere | None = None
-    reads: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    factors_shown: int = 0
-    _values: dict[str, Column] = field(default_factory=dict)
-    _trail: list[str] = field(default_factory=list)
-    _ran_foreign_code: bool = False
+    remote: RemoteData | None = None
+    unseen: str = "raise"
+    present: Indices | None = None
+    columns: dict[str, Column] = field(default_factory=dict, init=False)
+    reads: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False)
+    factors_shown: int = field(default=0, init=False)
+    _taken_from: Rows | None = None
+    _values: dict[str, Column] = field(default_factory=dict, init=False)
+    # What the variable at hand has used so far.
+    _read: list[str] = field(default_factory=list, init=False)
+    _needed: list[str] = field(default_factory=list, init=False)
+    _ran_foreign_code: bool = field(default=False, init=False)
 
     def value(self, variable: Variable) -> Column:
         """The variable's value for each row. `reads` then lists the columns behind it."""
         if variable.key not in self._values:
-            self._trail, self._ran_foreign_code = [], False
-            self._values[variable.key] = self._compute(variable)
-            self.reads[variable.key] = tuple(dict.fromkeys(self._trail))
-            if self.learning and self._ran_foreign_code and not self._is_row_by_row(variable):
-                self._need_whole_column(variable.text)
-                self.state[f"whole column for {variable.key}"] = True
+            self._read, self._needed, self._ran_foreign_code = [], [], False
+            if variable.column is not None and variable.column in self.table:
+                value = checks.not_duration(variable.column, self.column(variable.column))
+                self._read.append(variable.column)
+            elif self.present is None:
+                value = self._learn(variable)
+            else:
+                value = self._on_present_rows(variable, self.present)
+            self._values[variable.key] = value
+            self.reads[variable.key] = tuple(dict.fromkeys(self._read))
         return self._values[variable.key]
+
+    def column(self, name: str) -> Column:
+        """A column of the data, of the kind that it had at the fit."""
+        if name not in self.columns:
+            column = self.table.column(name)
+            if self.learning:
+                self.kinds[name] = checks.kind_of(column)
+                if isinstance(column, np.ndarray) and (is_narrow(column) or zone_of(column)):
+                    self.state[f"type of {name}"] = zone_of(column) or column.dtype.name
+            elif name in self.kinds:
+                fitted = self.kinds[name], self.state.get(f"type of {name}")
+                given, column = column, checks.same_kind(self.table, name, column, *fitted)
+                if column is not given:
+                    self.table = self.table.with_column(name, column)
+            self.columns[name] = column
+        return self.columns[name]
+
+    def argument(self, role: str, argument: Any) -> Column:
+        """Read an argument: a column's name, an expression in the columns, or values."""
+        if not isinstance(argument, str):
+            return checks.not_duration(role, self.table.align(argument, role))
+        variable = None if argument in self.table else parse_argument(role, argument)
+        if variable is None or (variable.column and "." not in variable.column):
+            name = (variable and variable.column) or argument
+            return checks.not_duration(name, self.column(name))
+        return self.value(variable)
 
     def unlearned(self, call: ast.expr) -> tuple[Any, ...]:
         """Return this table's share of the values that a call is still to learn from."""
@@ -85,80 +156,163 @@ class Evaluator:
             self._evaluate(call)
         except UnlearnedError as reached:
             return reached.values
-        raise AssertionError(f"{ast.unparse(call)} has nothing to learn")
+        raise AssertionError(f"{source_of(call)} has nothing to learn")
+
+    # Whole variables
+
+    def _on_present_rows(self, variable: Variable, present: Indices) -> Column:
+        """Compute as if the other rows were not there. They get filler, which is never read."""
+        for name in {*variable.names, *(name.partition(".")[0] for name in variable.names)}:
+            if self.learning and name not in self.table and name in self.scope:
+                self._adopt_vector(name)
+        whole = Rows(self.table, present)
+        inner = replace(self, table=self.table.take(present), present=None, _taken_from=whole)
+        value = inner.value(variable)
+        self._read, self.factors_shown = inner._read, self.factors_shown + inner.factors_shown
+        for name in inner.columns:
+            self.column(name)
+        places = np.zeros(self.table.n_rows, dtype=np.intp)
+        places[present] = np.arange(len(present))
+        return value[places]
+
+    def _learn(self, variable: Variable) -> Column:
+        """Compute an expression, and note what it will take to compute it on other rows."""
+        if not self.learning and f"whole column for {variable.key}" in self.state:
+            raise _depends_on_other_rows(variable)
+        n_known = len(self.state)
+        value = self._compute(variable)
+        if self._ran_foreign_code and not self._is_row_by_row(variable, value):
+            if not self.learning:
+                raise _depends_on_other_rows(variable)
+            self._need_whole_column(variable.text)
+            self._forget_since(n_known)
+            self.state[f"whole column for {variable.key}"] = True
+        elif self.learning and self._needed:
+            self.state[NEEDED_BY + variable.key] = list(dict.fromkeys(self._needed))
+        return value
+
+    def _is_row_by_row(self, variable: Variable, value: Column) -> bool:
+        """Whether a few rows alone get the values that they got among all, unlike a rank."""
+        columns = [self.columns[name] for name in set(self._read) if name in self.columns]
+        scope = self.kept if self.learning else self.scope
+        for rows in _telling_rows(columns, self.table.n_rows, gaps_only=not self.learning):
+            few = Evaluator(self.table.take(rows), scope, self.style, self.state, False, self.kinds)
+            few.unseen = self.unseen
+            try:
+                with checks.holding_cautions():
+                    if not is_same(few._compute(variable), value[rows]):
+                        return False
+            except (NegbinError, Warning):  # It would stop on a few new rows too.
+                return False
+        return True
 
     def _need_whole_column(self, text: str) -> None:
-        if self.elsewhere:
+        if self.remote:
             raise FormulaError(
                 f"{text} needs all the rows at once, or values from outside the data, and a Dask "
                 "partition has neither; make it a column first, or use mean(), sd(), median(), "
                 "quantile() or scale(), which are learned over all partitions"
             )
 
-    def _is_row_by_row(self, variable: Variable) -> bool:
-        """Whether a few rows alone get the values that they got among all, unlike a rank."""
-        rows = np.unique(self.table.n_rows * np.array([2, 3, 4]) // 5)
-        columns = {name: column[rows] for name, column in self.columns.items()}
-        alone = Evaluator(self.table.take(rows), self.kept, self.style, self.state, False, columns)
-        try:
-            return is_same(alone.value(variable), self._values[variable.key][rows])
-        except Exception:  # whatever stops it here would stop it on a few new rows too
-            return False
+    def _forget_since(self, n_known: int) -> None:
+        """Drop the values of intermediate steps, which new rows skip and which may hold rows."""
+        for key in list(self.state)[n_known:]:
+            if key.startswith("value of "):
+                del self.state[key]
 
     def _compute(self, variable: Variable) -> Column:
-        if variable.column is not None and variable.column in self.table:
-            return self._column(variable.column)
-        if not self.learning and f"whole column for {variable.key}" in self.state:
-            raise FormulaError(
-                f"{variable.text} depends on other rows or on values outside the data, so on new "
-                "rows it would mean something else; make it a column and fit again"
-            )
         try:
             value = self._evaluate(variable.tree)
+            if self._is_by_row(value):
+                return read_column(value, variable.text)
         except NegbinError as error:
             if variable.column is not None:
                 raise
             raise type(error)(f"in {variable.text}: {error}") from None
         except Warning:
-            raise  # the caller has made warnings into errors
+            raise  # The caller has made warnings into errors.
         except Exception as error:
             if variable.column is not None:
                 raise self.table.no_column(variable.column) from None
             raise FormulaError(
                 f"cannot evaluate {variable.text}: {type(error).__name__}: {error}"
             ) from error
-        if self._is_by_row(value):
-            return read_column(value, variable.text)
-        for name in sorted(variable.names - RESERVED.keys()):
-            if name not in self.table and not self._trail and np.ndim(value) == 0:
-                raise self.table.no_column(name)
-        if isinstance(value, np.ndarray | pd.Series | list) and np.ndim(value):
+        is_vector = isinstance(value, pd.Series | list) or getattr(value, "ndim", 0) > 0
+        if is_vector and not isinstance(value, Factor | Basis):
             self._need_whole_column(variable.text)
-            return self.table.align(value, variable.text)
-        raise FormulaError(f"{variable.text} must give a value for each row, but it is {value}")
+            return self._align(value, variable.text)
+        for name in sorted(variable.names - RESERVED.keys()):
+            if name not in self.table and not self._read:
+                raise self.table.no_column(name)
+        found = f"has {len(value):,}" if isinstance(value, Factor | Basis) else f"is {value}"
+        raise FormulaError(f"{variable.text} must give a value for each row, but it {found}")
 
-    def _evaluate(self, node: ast.expr) -> Any:
+    # Expressions
+
+    def _evaluate(self, node: ast.expr, *, widen: bool = True) -> Any:
+        """The value of an expression for our own functions."""
+        value = self._visit(node, widen)
+        if isinstance(value, _DataColumn):
+            return self.column(value.name)
+        return read_column(value.values, source_of(node)) if isinstance(value, _Foreign) else value
+
+    def _for_foreign_code(self, value: Any) -> Any:
+        """A Series for a column, as under patsy, and a copy that the code cannot harm."""
+        if isinstance(value, _Foreign):
+            return value.values
+        if isinstance(value, _DataColumn):
+            return self._series(value.name)
+        self.factors_shown += isinstance(value, Factor)
+        if isinstance(value, Basis):
+            return to_pandas(value)
+        is_vector = isinstance(value, np.ndarray) and value.shape == (self.table.n_rows,)
+        if is_vector or (isinstance(value, Factor) and self._is_by_row(value)):
+            return to_pandas(value).set_axis(self.table.index)
+        return value
+
+    def _series(self, name: str) -> Any:
+        if self.learning:
+            self.kinds.setdefault(name, checks.OBJECTS)
+            with suppress(DataError):  # Only other code can use a column of lists, for example.
+                self.column(name)
+        if self.kinds.get(name) != checks.OBJECTS:
+            if isinstance(column := self.column(name), Basis):
+                return to_pandas(column)
+            self.factors_shown += isinstance(column, Factor)
+        series, key = self.table.series(name), f"categories of {name}"
+        if isinstance(series.dtype, pd.CategoricalDtype) and not self.remote:
+            own = series.cat.categories.tolist()
+            if self.learning:
+                self.state.setdefault(key, (own, bool(series.cat.ordered)))
+            fitted, ordered = self.state.get(key, (own, series.cat.ordered))
+            # Codes and comparisons must mean what they did at the fit.
+            if (own, series.cat.ordered) != (fitted, ordered):
+                return series.cat.set_categories(list(dict.fromkeys(fitted + own)), ordered)
+        return series
+
+    def _visit(self, node: ast.expr, widen: bool = True) -> Any:
         match node:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
                 return self._name(name)
-            case ast.Call() | ast.Attribute() | ast.Subscript():
-                return self._remembered(node)
+            case ast.Call():
+                return self._remembered(source_of(node), lambda: self._call(node))
+            case ast.Attribute() | ast.Subscript():
+                return self._remembered(source_of(node), lambda: self._member(node))
             case ast.BinOp(left, ast.MatMult(), right):
-                return operators.is_in(self._evaluate(left), self._evaluate(right))
-            case ast.BinOp(left, op, right) if type(op) in operators.ARITHMETIC:
-                operands = self._evaluate(left), self._evaluate(right)
-                return operators.arithmetic(operators.ARITHMETIC[type(op)], *operands)
+                return functions.is_in(self._evaluate(left), self._evaluate(right))
+            case ast.BinOp(left, op, right) if type(op) in functions.ARITHMETIC:
+                operands = [self._evaluate(side, widen=widen) for side in (left, right)]
+                return functions.arithmetic(functions.ARITHMETIC[type(op)], *operands, widen=widen)
             case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
-                return operators.negate(self._evaluate(operand))
+                return functions.negate(self._evaluate(operand))
             case ast.UnaryOp(op, operand):
-                value = operators.arithmetic(
-                    operators.ARITHMETIC[type(op)], self._evaluate(operand)
-                )
+                value = self._evaluate(operand, widen=widen)
+                value = functions.arithmetic(functions.ARITHMETIC[type(op)], value, widen=widen)
                 return value.item() if isinstance(value, np.generic) else value
             case ast.BoolOp(op, values):
-                join = operators.both if isinstance(op, ast.And) else operators.either
+                join = functions.both if isinstance(op, ast.And) else functions.either
                 return reduce(join, map(self._evaluate, values))
             case ast.Compare():
                 return self._compare(node)
@@ -174,187 +328,274 @@ class Evaluator:
         raise FormulaError(f"{ast.unparse(node)} is not supported; compute it as a column first")
 
     def _compare(self, node: ast.Compare) -> Any:
-        sides = pairwise(map(self._evaluate, (node.left, *node.comparators)))
+        sides = [self._evaluate(side, widen=False) for side in (node.left, *node.comparators)]
         results = []
-        for op, (left, right) in zip(node.ops, sides, strict=True):
+        for op, (left, right) in zip(node.ops, pairwise(sides), strict=True):
             if isinstance(op, ast.In | ast.NotIn):
-                results.append(operators.is_in(left, right) == isinstance(op, ast.In))
+                results.append(functions.is_in(left, right) == isinstance(op, ast.In))
             else:
-                relation = operators.COMPARISONS[type(op)]
-                results.append(operators.compare(self._site(node), relation, left, right))
-        return reduce(operators.both, results)
+                relation = functions.COMPARISONS[type(op)]
+                results.append(functions.compare(self._call_state(node), relation, left, right))
+        return reduce(functions.both, results)
 
-    def _column(self, name: str) -> Column:
-        if name not in self.columns:
-            self.columns[name] = self.table.column(name)
-        self._trail.append(name)
-        return self.columns[name]
+    def _remembered(self, text: str, compute: Callable[[], Any]) -> Any:
+        """Take in what a call or an attribute gives, and fix it if it is not by row."""
+        key = f"value of {text}"
+        if self.state.get(key):
+            return self.state[key][0]
+        if not self.learning and key in self.state:
+            raise FormulaError(
+                "its values did not come from the data, so there are none for new rows; "
+                "make it a column and fit again"
+            )
+        n_read, n_needed, n_known = len(self._read), len(self._needed), len(self.state)
+        value = compute()
+        if isinstance(value, _DataColumn) or not self.learning:
+            return value
+        if len(self._read) > n_read and (isinstance(value, _Foreign) or self._is_by_row(value)):
+            return value
+        value = value.values if isinstance(value, _Foreign) else value
+        whole = self._taken_from.table if self._taken_from else self.table
+        if _n_rows(value) == whole.n_rows and not self.remote:
+            self.state[key] = None
+            return self._align(value, text)
+        if _is_plain_data(value):
+            self._forget_since(n_known)
+            del self._needed[n_needed:]
+            self.state[key] = (value,)
+        return value
+
+    def _align(self, values: Any, name: str) -> Column:
+        """Pair values from outside the data with the rows of the table that the user gave."""
+        rows = self._taken_from or Rows(self.table, None)
+        return rows.of(rows.table.align(values, name))
+
+    def _is_by_row(self, value: Any) -> bool:
+        return _n_rows(value) == self.table.n_rows
+
+    # Names
 
     def _name(self, name: str) -> Any:
         """Look in the data, then in the caller's scope, then among our constants."""
         if name in RESERVED:
             return RESERVED[name]
-        # New rows may have a column that the fitted ones lacked; it must not hide a constant.
-        if name in self.columns or (self.learning and name in self.table):
-            return self._column(name)
-        if name in self.scope and not (name in CONSTANTS and _is_from_library(self.scope[name])):
-            return self._from_scope(name)
+        if self._is_column(name) or (name in self.scope and self._adopt_vector(name)):
+            self._read.append(name)
+            return _DataColumn(name)
+        if name in self.scope and not (name in CONSTANTS and is_from_library(self.scope[name])):
+            value = self.scope[name]
+            if value is not CONSTANTS.get(name, self):
+                self._needed.append(name)
+            self.kept[name] = value.copy() if isinstance(value, np.ndarray | list | dict) else value
+            return value
         if name in CONSTANTS:
             return CONSTANTS[name]
-        owner, _, attribute = name.rpartition(".")
-        if owner:
+        if name.rpartition(".")[0]:
             try:
-                return self._from_outside(name, lambda: getattr(self._owner(owner), attribute))
+                return self._remembered(name, lambda: self._result(name, self._dotted(name)))
             except (AttributeError, DataError):
                 raise self.table.no_column(name) from None
         if name in ("int", "float", "str", "bool"):
             return getattr(builtins, name)
         raise self.table.no_column(name)
 
-    def _owner(self, name: str) -> Any:
-        return self._shown(self._name(name))
+    def _is_column(self, name: str) -> bool:
+        # New rows may have a column that the fitted ones lacked; it must not hide a constant.
+        is_hidden = not self.learning and (name in self.scope or name in CONSTANTS)
+        return name in self.kinds or (name in self.table and not is_hidden)
 
-    def _shown(self, value: Any) -> Any:
-        self.factors_shown += isinstance(value, Factor)
-        return _for_user(value, self.table.n_rows)
-
-    def _from_scope(self, name: str) -> Any:
-        value = self.scope[name]
+    def _adopt_vector(self, name: str) -> bool:
+        """Make a column of the caller's variable, if it has a value for each row."""
+        value, table = self.scope[name], self.table
         if is_dask(value):
             raise FormulaError(f"{name!r} is a Dask collection; assign it to the data as a column")
-        if self.learning and not self.elsewhere and self._has_our_rows(value):
-            self.columns[name] = self.table.align(value, name)
-            return self._column(name)
-        self.kept[name] = value.copy() if isinstance(value, np.ndarray | list | dict) else value
+        if not self.learning or self.remote or self._taken_from or hasattr(value, "columns"):
+            return False
+        if isinstance(value, pd.Series) and len(value) > table.n_rows:
+            is_vector = table.has_labels and bool(table.index.isin(value.index).all())
+        else:
+            is_vector = (len(value) if isinstance(value, list) else _n_rows(value)) == table.n_rows
+        if is_vector:
+            self.table = table.with_column(name, table.align(value, name)[np.arange(table.n_rows)])
+        return is_vector
+
+    def _dotted(self, name: str) -> Any:
+        """Follow a name such as ``day.dt.month`` or ``special.expit``."""
+        owner, _, attribute = name.rpartition(".")
+        n_read, n_needed = len(self._read), len(self._needed)
+        value = self._attribute(self._name(owner), attribute)
+        if len(self._read) == n_read and len(self._needed) > n_needed:
+            self._needed[n_needed:] = [name]
         return value
 
-    def _has_our_rows(self, value: Any) -> bool:
-        if isinstance(value, pd.Series) and len(value) > self.table.n_rows:
-            return self.table.has_labels and bool(self.table.index.isin(value.index).all())
-        is_vector = isinstance(value, list) or self._is_by_row(value)
-        return is_vector and len(value) == self.table.n_rows and not hasattr(value, "columns")
+    def _attribute(self, owner: Any, name: str) -> Any:
+        """Every attribute is read here, so a formula from a file can reach no other code."""
+        shown = self._for_foreign_code(owner)
+        if isinstance(owner, _DataColumn) and self.kinds.get(owner.name) == "dates":
+            shown = self._for_foreign_code(self.column(owner.name))  # Objects would have no .dt.
+        if not is_safe_attribute(shown, name):
+            if FROM_FILE in self.state:
+                raise FormulaError(f"a formula that is loaded from a file may not use .{name}")
+            self._needed.append(f".{name}")
+        return getattr(shown, name)
 
-    def _remembered(self, node: ast.Call | ast.Attribute | ast.Subscript) -> Any:
-        def compute() -> Any:
-            if isinstance(node, ast.Call):
-                return self._call(node)
-            owner = self._evaluate(node.value)
-            if isinstance(node, ast.Attribute):
-                return self._foreign(node, operator.attrgetter(node.attr), owner)
-            return self._foreign(node, operator.getitem, owner, self._evaluate(node.slice))
+    def _member(self, node: ast.Attribute | ast.Subscript) -> Any:
+        owner = self._visit(node.value)
+        if isinstance(node, ast.Attribute):
+            return self._result(source_of(node), self._attribute(owner, node.attr))
+        return self._call_foreign(node, operator.getitem, [owner, self._visit(node.slice)], {})
 
-        return self._from_outside(ast.unparse(node), compute)
-
-    def _from_outside(self, key: str, compute: Callable[[], Any]) -> Any:
-        """Take in what a call or an attribute gives, and fix it if it is not by row."""
-        key = f"value of {key}"
-        if not self.learning and key in self.state:
-            if self.state[key] is None:
-                raise FormulaError(
-                    "its values did not come from the data, so there are none for new rows; "
-                    "make it a column and fit again"
-                )
-            return self.state[key][0]
-        n_reads = len(self._trail)
-        value = compute()
-        if self._is_by_row(value) and len(self._trail) > n_reads:
-            return read_column(value, key)
-        if self._is_by_row(value) and self.learning and not self.elsewhere:
-            self.state[key] = None
-            return self.table.align(value, key)
-        if self.learning and _is_plain_data(value):
-            self.state[key] = (value,)
-        return value
+    # Calls
 
     def _call(self, node: ast.Call) -> Any:
-        name = node.func.id if isinstance(node.func, ast.Name) else None
-        function = self._function(name) if name else self._evaluate(node.func)
-        args = [self._argument(name, position, arg) for position, arg in enumerate(node.args)]
         if not all(keyword.arg for keyword in node.keywords):
             raise FormulaError("** is not supported in a call; name each argument")
-        kwargs = {str(keyword.arg): self._evaluate(keyword.value) for keyword in node.keywords}
-        if function is None:
-            return self._call_ours(str(name), node, args, kwargs)
-        if function is np.where and len(args) == 3:
-            return operators.ifelse(*args)
+        name = node.func.id if isinstance(node.func, ast.Name) else None
+        function = self._function(name) if name else self._evaluate(node.func)
+        if function is None and name:
+            return self._call_ours(name, node)
+        if function is np.where and len(node.args) == 3 and not node.keywords:
+            return functions.ifelse(*map(self._evaluate, node.args))
         if isinstance(function, np.ufunc):
-            if len(args) != function.nin or kwargs:
+            if len(node.args) != function.nin or node.keywords:
                 raise FormulaError(f"{name} takes {function.nin} argument(s) in a formula")
-            return operators.apply(function, *args)
+            return functions.apply(function, *map(self._evaluate, node.args))
         self._ran_foreign_code = True
-        return self._foreign(node, function, *args, **kwargs)
+        kwargs = {str(keyword.arg): self._visit(keyword.value) for keyword in node.keywords}
+        return self._call_foreign(node, function, list(map(self._visit, node.args)), kwargs)
 
-    def _foreign(self, node: ast.expr, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Run code that is not ours. It cannot summarise a column that is only a specimen."""
+    def _call_foreign(
+        self, node: ast.expr, function: Any, args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        args = list(map(self._for_foreign_code, args))
+        kwargs = {key: self._for_foreign_code(value) for key, value in kwargs.items()}
+        value = function(*args, **kwargs)
         given = (getattr(function, "__self__", None), *args, *kwargs.values())
-        kwargs = {key: self._shown(value) for key, value in kwargs.items()}
-        value = function(*map(self._shown, args), **kwargs)
-        if (
-            any(map(self._is_by_row, given))
-            and _is_plain_data(value)
-            and not self._is_by_row(value)
-        ):
-            self._need_whole_column(ast.unparse(node))
-        return value
+        if not any(map(self._is_by_row, given)):
+            return self._result(source_of(node), value)
+        if isinstance(value, list) and len(value) == self.table.n_rows:
+            return _Foreign(pd.Series(value, self.table.index))
+        if self._is_renumbered(value) and _ignores_labels(function, args, kwargs, value):
+            value = value.set_axis(self.table.index)
+        if _is_plain_data(value) and not self._is_by_row(value):
+            self._need_whole_column(source_of(node))
+        return self._result(source_of(node), value)
 
-    def _argument(self, function: str | None, position: int, node: ast.expr) -> Any:
-        if (function, position) == ("C", 1) and getattr(node, "id", None) in CONTRAST_NICKNAMES:
-            return CONSTANTS[f"contr.{ast.unparse(node)}"]
-        return self._evaluate(node)
+    def _is_renumbered(self, value: Any) -> bool:
+        """Whether a result is labelled 0, 1, 2..., as a Series that was made from an array is."""
+        if not (isinstance(value, pd.Series | pd.DataFrame) and self._is_by_row(value)):
+            return False
+        labels = value.index
+        return labels.equals(pd.RangeIndex(len(labels))) and not labels.equals(self.table.index)
 
-    def _call_ours(self, name: str, node: ast.Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        kwargs = {key.replace(".", "_").lower(): value for key, value in kwargs.items()}
+    def _result(self, text: str, value: Any) -> Any:
+        """Mark what other code returned, if it is by row, in the order of the table's rows."""
+        if not self._is_by_row(value):
+            return value
+        index = self.table.index
+        if isinstance(value, pd.Series | pd.DataFrame) and not value.index.equals(index):
+            if not (self.table.has_labels or self._read):
+                return _Foreign(value)
+            if not value.index.isin(index).all():  # A lookup table that happens to be as long.
+                return value
+            rows = as_table(pd.DataFrame(index=index))
+            value = value.iloc[rows.pair_rows(value.index, len(value), text)]
+        return _Foreign(value)
+
+    def _call_ours(self, name: str, node: ast.Call) -> Any:
+        args = [self._argument(name, position, arg) for position, arg in enumerate(node.args)]
+        kwargs = {
+            str(keyword.arg).replace(".", "_").lower(): self._evaluate(keyword.value)
+            for keyword in node.keywords
+        }
+        if len(kwargs) < len(node.keywords):
+            raise FormulaError("an argument is given twice")
         if name == "Q":
-            (column,) = args
-            return self._name(column)
+            if kwargs or len(args) != 1:
+                raise FormulaError("Q() takes one name, in quotes")
+            return self._name(args[0])
         if name in LEARNING_FUNCTIONS:
-            return LEARNING_FUNCTIONS[name](self._site(node), *args, **kwargs)
+            return LEARNING_FUNCTIONS[name](self._call_state(node), *args, **kwargs)
         return PLAIN_FUNCTIONS[name](*args, **kwargs)
+
+    def _argument(self, function: str, position: int, node: ast.expr) -> Any:
+        name = getattr(node, "id", "")
+        if (function, position) == ("C", 1) and name in CONTRAST_NICKNAMES:
+            return CONSTANTS[f"contr.{name}"]
+        if (function, position) == ("i", 1) and name[:2] == "i." and not self._is_column(name):
+            return FACTOR_FUNCTIONS["factor"](None, self._evaluate(ast.Name(name[2:])))
+        return self._evaluate(node)
 
     def _function(self, name: str) -> Any:
         """Find a function, apart from the columns. None stands for one of ours."""
         theirs = self.scope.get(name)
         if name == "Q" or name in PLAIN_FUNCTIONS or name in LEARNING_FUNCTIONS:
-            is_own = inspect.isfunction(theirs) and not _is_from_library(theirs)
-            if not (is_own if self.learning else name in self.scope and callable(theirs)):
+            is_own = inspect.isfunction(theirs) and not is_from_library(theirs)
+            if not (is_own if self.learning else callable(theirs)):
                 return None
         if callable(theirs):
             self.kept[name] = theirs
+            self._needed.append(name)
             return theirs
-        owner, _, attribute = name.rpartition(".")
-        root = name.partition(".")[0]
-        if owner and any(known in names for known in (root, owner) for names in self._spaces()):
-            return getattr(self._owner(owner), attribute)
-        if name in ("len", "list", "range", "pow"):
+        roots = {name.partition(".")[0], name.rpartition(".")[0]} - {name}
+        if any(root in names for root in roots for names in (self.table, self.scope, CONSTANTS)):
+            return self._dotted(name)
+        if name in ("len", "list", "range") and FROM_FILE not in self.state:
             return getattr(builtins, name)
+        for root in roots & self.kinds.keys():
+            raise self.table.no_column(root)
         raise FormulaError(
             f"the function {name}() is not supported; define it in Python where the fit is called, "
             "or compute the term as a column"
         )
 
-    def _spaces(self) -> tuple[Any, ...]:
-        return self.table, self.scope, CONSTANTS
-
-    def _site(self, node: ast.expr) -> Site:
-        return Site(node, self.state, self.style, self.learning, self.elsewhere)
-
-    def _is_by_row(self, value: Any) -> bool:
-        if isinstance(value, Factor | Basis):
-            return True
-        shape = getattr(value, "shape", ())
-        return isinstance(shape, tuple) and shape[:1] == (self.table.n_rows,)
+    def _call_state(self, node: ast.expr) -> CallState:
+        return CallState(node, self.state, self.style, self.learning, self.remote, self.unseen)
 
 
-def _for_user(value: Any, n_rows: int) -> Any:
-    """Code that is not ours gets a Series, as under patsy, and a copy that it cannot harm."""
-    is_vector = isinstance(value, np.ndarray) and value.shape == (n_rows,)
-    return to_pandas(value) if is_vector or isinstance(value, Factor | Basis) else value
-
-
-def _is_from_library(value: object) -> bool:
-    return callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
+def _n_rows(value: Any) -> int | None:
+    if isinstance(value, Factor | Basis):
+        return len(value)
+    shape = getattr(value, "shape", None)
+    return shape[0] if isinstance(shape, tuple) and shape else None
 
 
 def _is_plain_data(value: object) -> bool:
-    kinds = (int, float, str, list, tuple, np.generic, np.ndarray, pd.Series, pd.Timestamp)
-    return isinstance(value, kinds)
+    return isinstance(value, (*_PLAIN_DATA, np.generic, np.ndarray, pd.Series))
+
+
+def _ignores_labels(function: Any, args: list[Any], kwargs: dict[str, Any], value: Any) -> bool:
+    """Whether a function gives the same values when the labels of its arguments are taken off."""
+
+    def bare(given: Any) -> Any:
+        return given.reset_index(drop=True) if isinstance(given, pd.Series) else given
+
+    if isinstance(getattr(function, "__self__", None), pd.Series):
+        return bool(function.__name__ == "reset_index")
+    return bool(value.equals(function(*map(bare, args), **{k: bare(kwargs[k]) for k in kwargs})))
+
+
+def _telling_rows(columns: list[Column], n_rows: int, *, gaps_only: bool) -> Iterator[Indices]:
+    """Yield small sets of rows on which a function of the whole column would give itself away.
+
+    Ranks and centres show on any rows, trimming on the extremes, and imputation on missing ones.
+    """
+    if not gaps_only:
+        yield np.unique(n_rows * np.array([2, 3, 4]) // 5)
+    for column in columns:
+        missing = is_missing(column)
+        if isinstance(column, Basis) or missing.all() or (gaps_only and not missing.any()):
+            continue
+        if isinstance(column, Factor):
+            sizes = np.where(missing, np.nan, np.bincount(column.codes + 1)[column.codes + 1])
+        else:
+            sizes = floats(column)
+        for extreme in (np.nanargmin(sizes), np.nanargmax(sizes)):
+            yield np.append(np.flatnonzero(missing)[:1], extreme)
+
+
+def _depends_on_other_rows(variable: Variable) -> FormulaError:
+    return FormulaError(
+        f"{variable.text} depends on other rows or on values outside the data, so on new "
+        "rows it would mean something else; make it a column and fit again"
+    )

@@ -1,22 +1,38 @@
-"""The functions that make factors: R's ``factor``, ``cut`` and their kin, and patsy's ``C``."""
+"""The functions that make factors: R's ``factor`` and ``cut``, patsy's ``C``, fixest's ``i``."""
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, FormulaError
-from negbin.formula.columns import MISSING, UNSEEN, Factor, as_factor, object_array
-from negbin.formula.contrasts import Contrast, Custom, NumberedTreatment, Poly, find_level
-from negbin.formula.operators import constants, is_in, numbers
-from negbin.formula.pool import Pool
-from negbin.formula.site import Site
-from negbin.formula.style import r_text
+from negbin.formula.columns import (
+    MISSING,
+    NEW_LEVEL,
+    UNSEEN,
+    Factor,
+    as_factor,
+    is_narrow,
+    object_array,
+)
+from negbin.formula.contrasts import (
+    Contrast,
+    Custom,
+    Indicators,
+    NumberedTreatment,
+    Poly,
+    Selection,
+    find_level,
+    r_text,
+)
+from negbin.formula.functions import constants, is_in, numbers
+from negbin.formula.state import CallState, Sample, source_of
 from negbin.matrix import Floats
 
 # R widens the range by this share before it cuts it into equal intervals.
@@ -25,7 +41,7 @@ _MAX_LABEL_DIGITS = 12
 
 
 def factor(
-    site: Site,
+    call: CallState,
     x: Any,
     levels: Any = None,
     labels: Any = None,
@@ -45,7 +61,7 @@ def factor(
     if exclude is not np.nan:
         made = replace(made, codes=np.where(is_in(made, exclude), MISSING, made.codes))
     if labels is not None:
-        made = _relabel(site.fix_levels(made) if levels is None else made, labels)
+        made = _relabel(call.fix_levels(made) if levels is None else made, labels)
     if ordered is not None:
         made = replace(made, ordered=bool(ordered), contrast=Poly() if ordered else None)
     return made
@@ -70,13 +86,13 @@ def _relabel(made: Factor, labels: Any) -> Factor:
     return replace(made, codes=np.append(merged, MISSING)[made.codes], levels=levels)
 
 
-def ordered(site: Site, x: Any, levels: Any = None, labels: Any = None) -> Factor:
+def ordered(call: CallState, x: Any, levels: Any = None, labels: Any = None) -> Factor:
     """R's ``ordered``, which asks for polynomial contrasts."""
-    return factor(site, x, levels, labels, ordered=True)
+    return factor(call, x, levels, labels, ordered=True)
 
 
 def categorical(
-    site: Site, data: Any, contrast: Any = None, levels: Any = None, *, base: int | None = None
+    call: CallState, data: Any, contrast: Any = None, levels: Any = None, *, base: int | None = None
 ) -> Factor:
     """The ``C`` of patsy and of R. Values outside `levels` are an error."""
     made = replace(as_factor(data), declared=True)
@@ -84,39 +100,83 @@ def categorical(
         raise FormulaError("R's how.many is not supported; the third argument of C is the levels")
     if levels is not None:
         values, made = made, _with_levels(made, constants(levels))
-        if (made.codes == UNSEEN).any():
-            level = values.values()[np.argmax(made.codes == UNSEEN)]
-            raise DataError(f"the value {level!r} is not in levels=; add it, or drop those rows")
+        if (is_new := made.codes == UNSEEN).any():
+            if call.unseen == "raise":
+                level = values.values()[np.argmax(is_new)]
+                raise DataError(
+                    f"the value {level!r} is not in levels=; add it, or drop those rows"
+                )
+            codes = np.where(is_new, len(made.levels), made.codes)
+            made = Factor(codes, object_array([*made.levels, NEW_LEVEL]), made.ordered)
     if callable(contrast):
         contrast = contrast()
     if base is not None:
-        if not isinstance(contrast, NumberedTreatment | None):
-            raise FormulaError("base= goes with contr.treatment only")
+        if contrast is not None and contrast != NumberedTreatment():
+            raise FormulaError("base= goes with a plain contr.treatment only")
         contrast = NumberedTreatment(base)
     if contrast is None:
         return made
     return replace(made, contrast=contrast if isinstance(contrast, Contrast) else Custom(contrast))
 
 
-def relevel(site: Site, x: Any, ref: Any) -> Factor:
+def relevel(call: CallState, x: Any, ref: Any) -> Factor:
     """Put the level `ref` first. A number is a position from 1, as in R."""
-    made = site.fix_levels(replace(as_factor(x), declared=True))
+    made = call.fix_levels(replace(as_factor(x), declared=True), passes_on=True)
     levels = made.levels.tolist()
     if isinstance(ref, str | bool):
         first = find_level(ref, levels)
-    elif 1 <= ref <= len(levels):
+    elif ref in range(1, len(levels) + 1):
         first = int(ref) - 1
     else:
         raise FormulaError(f"ref={ref} is a position from 1 to {len(levels)}; quote a level's name")
     return made.select(np.array([first, *range(first), *range(first + 1, len(levels))]))
 
 
-def interaction(site: Site, *columns: Any, drop: bool = False, sep: str = ".") -> Factor:
+def indicators(
+    call: CallState,
+    factor_var: Any,
+    var: Any = None,
+    ref: Any = None,
+    keep: Any = None,
+    *,
+    ref2: Any = None,
+    keep2: Any = None,
+) -> Factor:
+    """The ``i`` of fixest: a dummy for each level, times `var` or crossed with it."""
+
+    def selection(position: int, keyword: str, *chosen: Any) -> Selection:
+        node = cast(ast.Call, call.node)
+        written = {**dict(enumerate(node.args)), **{k.arg: k.value for k in node.keywords}}
+        name = source_of(written.get(position) or written[keyword])
+        return Selection(
+            name, *(None if levels is None else constants(levels) for levels in chosen)
+        )
+
+    if var is not None and not isinstance(var, np.ndarray | Factor):  # As in i(year, 2010).
+        if ref is not None:
+            raise FormulaError("the second argument must be one column, as in i(year, treated)")
+        var, ref = None, var
+    made = replace(call.style.sort(as_factor(factor_var)), declared=True)
+    first = selection(0, "factor_var", ref, keep)
+    if isinstance(var, Factor):
+        contrast = Indicators((first, selection(1, "var", ref2, keep2)))
+        return replace(cross([made, call.style.sort(var)]), contrast=contrast)
+    if ref2 is not None or keep2 is not None:
+        raise FormulaError("ref2= and keep2= are for a second factor, as in i(year, factor(g))")
+    if var is None:
+        return replace(made, contrast=Indicators((first,)))
+    multiplier = numbers(var)
+    codes = np.where(np.isnan(multiplier), MISSING, made.codes)
+    contrast = Indicators((first,), selection(1, "var").name)
+    return replace(made, codes=codes, contrast=contrast, multiplier=multiplier)
+
+
+def interaction(call: CallState, *columns: Any, drop: bool = False, sep: str = ".") -> Factor:
     """A level for each combination that occurs; the first column varies fastest.
 
     Unused levels never reach a model, so `drop` changes nothing.
     """
-    crossed = cross([site.style.sort(as_factor(column)) for column in reversed(columns)])
+    crossed = cross([call.style.sort(as_factor(column)) for column in reversed(columns)])
     labels = [sep.join(map(r_text, reversed(cell))) for cell in crossed.levels.tolist()]
     return _relabel(crossed, labels)
 
@@ -137,7 +197,7 @@ def cross(factors: Sequence[Factor]) -> Factor:
 
 
 def cut(
-    site: Site,
+    call: CallState,
     x: Any,
     breaks: Any,
     labels: Any = None,
@@ -148,12 +208,16 @@ def cut(
 ) -> Any:
     """R's ``cut``: the interval of each value, or missing outside them all."""
     values = numbers(x)
-    edges = site.remember(lambda column: _edges(column, numbers(breaks).ravel()), values)
-    codes = np.searchsorted(edges, values, side="left" if right else "right") - 1
+    edges = call.remember(lambda column: _edges(column, numbers(breaks).ravel()), values)
+    # A float32 of 0.1 must fall on the break at 0.1.
+    limits = edges.astype(x.dtype).astype(np.float64) if is_narrow(x) else edges
+    codes = np.searchsorted(limits, values, side="left" if right else "right") - 1
     if include_lowest:
-        codes[values == edges[0 if right else -1]] = 0 if right else len(edges) - 2
+        codes[values == limits[0 if right else -1]] = 0 if right else len(edges) - 2
     codes[(codes == len(edges) - 1) | np.isnan(values)] = MISSING
     if labels is False:
+        if ordered_result:
+            raise FormulaError("labels=FALSE gives numbers, which cannot be an ordered_result")
         return np.where(codes < 0, np.nan, codes + 1)
     names = _interval_names(edges, include_lowest, right, dig_lab)
     contrast = Poly() if ordered_result else None
@@ -161,14 +225,14 @@ def cut(
     return made if labels is None else _relabel(made, labels)
 
 
-def _edges(column: Pool, breaks: Floats) -> Floats:
+def _edges(column: Sample, breaks: Floats) -> Floats:
     if len(breaks) > 1:
         if len(np.unique(breaks)) < len(breaks):
             raise FormulaError(f"the breaks {breaks.tolist()} have a repeat; use fewer")
         return np.sort(breaks)
     size, _, low, high = column.extent
-    if not 2 <= breaks[0] <= size:
-        raise FormulaError("the number of intervals must be from 2 to the number of rows")
+    if not 2 <= breaks[0] <= size or breaks[0] % 1:
+        raise FormulaError("the number of intervals must be whole, from 2 to the number of rows")
     if not 0 < high - low < np.inf:
         raise DataError(f"values from {low} to {high} cannot be cut evenly; give the breaks")
     edges = np.linspace(low, high, int(breaks[0]) + 1)
@@ -193,18 +257,18 @@ def _interval_names(edges: Floats, include_lowest: bool, right: bool, digits: in
     return names
 
 
-def as_numeric(site: Site, x: Any) -> Floats:
+def as_numeric(call: CallState, x: Any) -> Floats:
     """R's ``as.numeric``: text is parsed, and a factor gives the position of its level."""
     if not isinstance(x, Factor):
         return numbers(x)
     if x.declared:
-        codes = site.fix_levels(x).codes
+        codes = call.fix_levels(x).codes
         return np.where(codes < 0, np.nan, codes + 1.0)
     parsed: Floats = np.append(pd.to_numeric(x.levels, errors="coerce"), np.nan)
     return parsed.take(x.codes)
 
 
-def as_character(site: Site, x: Any) -> Factor:
+def as_character(call: CallState, x: Any) -> Factor:
     """R's ``as.character``."""
     made = as_factor(x)
     texts = _relabel(made, list(map(r_text, made.levels.tolist())))
@@ -214,15 +278,16 @@ def as_character(site: Site, x: Any) -> Factor:
 FACTOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "C": categorical,
     "factor": factor,
-    "as.factor": lambda site, x: categorical(site, x),
+    "as.factor": lambda call, x: categorical(call, x),
     "ordered": ordered,
     "as.ordered": ordered,
     "relevel": relevel,
-    "droplevels": lambda site, x: as_factor(x).drop_unused(),
+    "i": indicators,
+    "droplevels": lambda call, x: as_factor(x).drop_unused(),
     "interaction": interaction,
     "cut": cut,
     "as.numeric": as_numeric,
     "as.double": as_numeric,
-    "as.integer": lambda site, x: np.trunc(as_numeric(site, x)),
+    "as.integer": lambda call, x: np.trunc(as_numeric(call, x)),
     "as.character": as_character,
 }

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from negbin.errors import DataError, FormulaError
 from negbin.formula import checks
-from negbin.formula.columns import Basis, Column, Factor, as_factor
-from negbin.formula.contrasts import Contrast, Poly, Treatment, indicators
-from negbin.formula.encoding import MAX_DENSE_DUMMIES, CodedTerm, Piece
+from negbin.formula.columns import Basis, Column, Factor, as_factor, is_date, is_same
+from negbin.formula.contrasts import (
+    Coding,
+    Contrast,
+    Indicators,
+    Poly,
+    Style,
+    Treatment,
+    all_dummies,
+)
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.numerals import refuse_numbers_as_text
-from negbin.formula.rows import Rows
-from negbin.formula.spec import Predictor, Spec, TermColumns
-from negbin.formula.style import Style
-from negbin.formula.terms import Part, Term
+from negbin.formula.parsing import Part, Term
+from negbin.formula.spec import (
+    MAX_DENSE_DUMMIES,
+    CodedTerm,
+    CodedVariable,
+    EventStudy,
+    Predictor,
+    RandomSpec,
+    Spec,
+    TermColumns,
+    multiplier_key,
+)
+from negbin.formula.table import Rows
 from negbin.formula.variables import Variable
 
 # The information matrix of this many columns takes 200 MB, and a second to factor.
@@ -30,46 +46,62 @@ MAX_EXPANDED_CELLS = 10**9
 _TREATMENT = Treatment()
 
 
+@dataclass(frozen=True)
+class FittedRows:
+    """What a design is learned from.
+
+    Attributes
+    ----------
+    rows
+        The rows that are fitted, or a sample that has every level of the `n_rows` that are.
+    groups
+        The groups of each random term on those rows, by the term's name.
+    """
+
+    evaluator: Evaluator
+    rows: Rows
+    n_rows: int
+    groups: Mapping[str, Factor]
+
+
 def learn_spec(
     part: Part,
-    evaluator: Evaluator,
-    rows: Rows,
+    fitted: FittedRows,
     arguments: Mapping[str, str | None],
-    n_rows: int,
+    absorbed: Sequence[Factor] = (),
 ) -> Spec:
-    """Fix the columns of `part` on these rows. Nothing as large as the matrix is allocated.
-
-    The rows may be only witnesses, which have every level, to the `n_rows` that are fitted.
-    """
-    style = evaluator.style
+    """Fix the columns of `part` on the fitted rows. Nothing as large as the matrix is allocated."""
+    evaluator, style = fitted.evaluator, fitted.evaluator.style
     variables = tuple({v.key: v for term in part.terms for v in term.factors}.values())
     values = {variable.key: evaluator.value(variable) for variable in variables}
-    levels = {
-        variable.key: _model_levels(variable, value, rows, n_rows, style)
-        for variable in variables
-        if is_factor(value := values[variable.key])
-    }
-    full = _without_contrasts(part, levels) if levels else set()
+    levels = {v.key: _model_levels(v, fitted) for v in variables if is_factor(values[v.key])}
+    full = _without_contrasts(part, values, levels) if levels else set()
+    if absorbed:
+        full -= _keeping_their_reference(part, full, fitted, absorbed)
     blocks = tuple(
-        CodedTerm.of(
-            [_piece(v, values[v.key], levels, (i, v.key) in full, style) for v in term.factors]
-        )
-        for i, term in enumerate(part.terms)
+        _coded_term(term, values, levels, {key for at, key in full if at == index}, style)
+        for index, term in enumerate(part.terms)
     )
-    _check_size(part, blocks, n_rows, len(rows))
+    _check_size(part, blocks, fitted.n_rows, len(fitted.rows))
     names = [style.spell("Intercept", "(Intercept)")] if part.intercept else []
     terms = []
     for term, block in zip(part.terms, blocks, strict=True):
         columns = slice(len(names), len(names) + block.width)
         terms.append(TermColumns(style.spell(term.text, term.label), term.variables, columns))
         names += _names(term, block, values, style)
-    read = (name for v in (*variables, *part.offsets) for name in evaluator.reads[v.key])
+    random = tuple(
+        RandomSpec(term, learn_spec(term.effects, fitted, {}), fitted.groups[term.name].levels)
+        for term in part.random
+    )
+    every = (*variables, *(variable for term in random for variable in term.effects.variables))
+    read = (name for v in (*every, *part.offsets) for name in evaluator.reads[v.key])
+    all_levels = {key: found for term in random for key, found in term.effects.levels.items()}
     return Spec(
         names=distinct_names(names),
         constant=0 if part.intercept else None,
         terms=tuple(terms),
-        predictors=_predictors(variables, levels, evaluator, rows),
-        reads={name: checks.kind_of(evaluator.columns[name]) for name in read},
+        predictors=_predictors(every, all_levels | levels, fitted),
+        reads={name: evaluator.kinds[name] for name in read},
         arguments=arguments,
         levels=levels,
         variables=variables,
@@ -79,6 +111,9 @@ def learn_spec(
         style=style,
         state=evaluator.state,
         scope=evaluator.kept,
+        time_units=_time_units(variables, values),
+        event_studies=tuple(_event_studies(terms, blocks, values, levels)),
+        random=random,
     )
 
 
@@ -87,26 +122,25 @@ def is_factor(value: Column) -> bool:
     return isinstance(value, Factor) or (isinstance(value, np.ndarray) and value.dtype.kind == "b")
 
 
-def _model_levels(
-    variable: Variable, value: Any, rows: Rows, n_rows: int, style: Style
-) -> tuple[Any, ...]:
+def _model_levels(variable: Variable, fitted: FittedRows) -> tuple[Any, ...]:
     """The levels that occur in the fitted rows. As in R, a logical always has both."""
+    value, style = fitted.evaluator.value(variable), fitted.evaluator.style
     if not isinstance(value, Factor):
         return (False, True)
-    name = variable.text
-    if not value.declared:
-        refuse_numbers_as_text(name, value)
+    name, rows, n_rows = variable.text, fitted.rows, fitted.n_rows
     used = rows.of(value).used()
-    n_levels = np.count_nonzero(used)
+    present = value.levels[used].tolist()
+    n_levels = len(present)
+    if variable.column or not value.declared:
+        checks.check_meant_as_factor(name, present, declared=value.declared)
     if n_levels > MAX_COLUMNS or n_levels == n_rows > MAX_DENSE_DUMMIES:
         fault = "one for each row" if n_levels == n_rows else f"the limit is {MAX_COLUMNS:,}"
         at_least = "at least " if len(rows) < n_rows != n_levels else ""
         raise DataError(
             f"the factor {name!r} has {at_least}{n_levels:,} levels ({fault}), starting with "
-            f"{value.levels[used].tolist()[0]!r}; if it is an id, leave it out, and if it is a "
+            f"{present[0]!r}; if it is an id, leave it out, and if it is a "
             "group, pass it as absorb= or cluster="
         )
-    present = value.levels[used].tolist()
     levels = tuple(sorted(present, key=style.collate) if value.unsorted else present)
     if n_levels < 2:
         raise DataError(
@@ -117,7 +151,9 @@ def _model_levels(
     return levels
 
 
-def _without_contrasts(part: Part, levels: Mapping[str, object]) -> set[tuple[int, str]]:
+def _without_contrasts(
+    part: Part, values: Mapping[str, Column], levels: Mapping[str, object]
+) -> set[tuple[int, str]]:
     """The factors, by term, that get a column for every level.
 
     A factor has contrasts where the rest of its term is empty or lies within an earlier term.
@@ -127,6 +163,8 @@ def _without_contrasts(part: Part, levels: Mapping[str, object]) -> set[tuple[in
     needs_constant = not part.intercept
     for index, term in enumerate(part.terms):
         for key in (variable.key for variable in term.factors if variable.key in levels):
+            if (indicators := _indicators(values[key])) and not indicators.spans_constant:
+                continue
             rest = term.variables - {key}
             earlier = itertools.islice(part.terms, index)
             if needs_constant or (rest and not any(rest <= other.variables for other in earlier)):
@@ -135,22 +173,64 @@ def _without_contrasts(part: Part, levels: Mapping[str, object]) -> set[tuple[in
     return full
 
 
-def _piece(
-    variable: Variable,
-    value: Column,
+def _keeping_their_reference(
+    part: Part, full: set[tuple[int, str]], fitted: FittedRows, absorbed: Sequence[Factor]
+) -> set[tuple[int, str]]:
+    """The factors whose chosen reference counts because the rest of their term is absorbed.
+
+    In ``C(year, Treatment(2)):treated``, effects for each unit stand for ``treated``. With a
+    column for every year, the last would be aliased and so become the reference.
+    """
+
+    def is_absorbed(variable: Variable, groups: Factor) -> bool:
+        value = fitted.rows.of(fitted.evaluator.value(variable))
+        example = np.empty(len(groups.levels), dtype=np.intp)
+        example[groups.codes] = np.arange(len(groups))
+        return is_same(value, value[example[groups.codes]])
+
+    found = set()
+    for index, key in full:
+        (own,) = (v for v in part.terms[index].factors if v.key == key)
+        rest = [v for v in part.terms[index].factors if v.key != key]
+        is_chosen = getattr(fitted.evaluator.value(own), "contrast", None) or own.calls("relevel")
+        if is_chosen and any(all(is_absorbed(v, groups) for v in rest) for groups in absorbed):
+            found.add((index, key))
+    return found
+
+
+def _indicators(value: Column) -> Indicators | None:
+    """How a variable is coded, if it is a call of ``i()``."""
+    contrast = value.contrast if isinstance(value, Factor) else None
+    return contrast if isinstance(contrast, Indicators) else None
+
+
+def _coded_term(
+    term: Term,
+    values: Mapping[str, Column],
     levels: Mapping[str, tuple[Any, ...]],
-    is_full: bool,
+    full: Collection[str],
     style: Style,
-) -> Piece:
-    key = variable.key
-    if key not in levels:
-        return Piece(key, len(value.columns) if isinstance(value, Basis) else 1)
-    try:
-        code = indicators if is_full else _contrast(value, style).code
-        coding = code(levels[key], style)
-    except (ValueError, TypeError) as error:
-        raise FormulaError(f"in {variable.text}: {error}") from error
-    return Piece(key, len(coding.suffixes), coding)
+) -> CodedTerm:
+    pieces, multipliers = [], []
+    for variable in term.factors:
+        key, value = variable.key, values[variable.key]
+        if key not in levels:
+            pieces.append(CodedVariable(key, len(value.columns) if isinstance(value, Basis) else 1))
+            continue
+        try:
+            coding = _coding(value, levels[key], style, is_full=key in full)
+        except (ValueError, TypeError) as error:
+            raise FormulaError(f"in {variable.text}: {error}") from error
+        pieces.append(CodedVariable(key, len(coding.suffixes), coding))
+        if isinstance(value, Factor) and value.multiplier is not None:
+            multipliers.append(CodedVariable(multiplier_key(key)))
+    return CodedTerm.from_pieces(pieces + multipliers)
+
+
+def _coding(value: Column, levels: tuple[Any, ...], style: Style, *, is_full: bool) -> Coding:
+    if indicators := _indicators(value):
+        return indicators.code(levels, style, is_full=is_full)
+    return all_dummies(levels, style) if is_full else _contrast(value, style).code(levels, style)
 
 
 def _contrast(value: Column, style: Style) -> Contrast:
@@ -186,11 +266,12 @@ def _check_size(part: Part, blocks: Sequence[CodedTerm], n_rows: int, n_held: in
 def _names(term: Term, block: CodedTerm, values: Mapping[str, Column], style: Style) -> list[str]:
     """R names a term's variables in the formula's order, and patsy in the term's own."""
     labels = []
-    for variable, piece in zip(term.factors, block.pieces, strict=True):
+    for variable, piece in zip(term.factors, block.pieces, strict=False):
         name = style.spell(variable.column or variable.text, variable.key)
         value = values[variable.key]
         if piece.coding is not None:
-            labels.append([name + suffix for suffix in piece.coding.suffixes])
+            prefix = "" if _indicators(value) else name
+            labels.append([prefix + suffix for suffix in piece.coding.suffixes])
         elif isinstance(value, Basis) and piece.width > 1:
             numbered = (f"[{position}]" for position in range(piece.width))
             labels.append([name + end for end in style.spell(tuple(numbered), value.suffixes)])
@@ -213,22 +294,45 @@ def distinct_names(names: list[str]) -> tuple[str, ...]:
     return tuple(distinct)
 
 
-def _predictors(
-    variables: Sequence[Variable],
+def _time_units(variables: Sequence[Variable], values: Mapping[str, Column]) -> dict[str, str]:
+    return {
+        variable.text: "day" if is_date(value) else "second"
+        for variable in variables
+        if isinstance(value := values[variable.key], np.ndarray) and value.dtype.kind in "Mm"
+    }
+
+
+def _event_studies(
+    terms: Sequence[TermColumns],
+    blocks: Sequence[CodedTerm],
+    values: Mapping[str, Column],
     levels: Mapping[str, tuple[Any, ...]],
-    evaluator: Evaluator,
-    rows: Rows,
+) -> Iterator[EventStudy]:
+    """Yield the terms that are one call of ``i()`` with one factor."""
+    for term, block in zip(terms, blocks, strict=True):
+        key, coding = block.pieces[0].key, block.pieces[0].coding
+        indicators = _indicators(values[key]) if len(term.variables) == 1 else None
+        if coding and indicators and len(indicators.factors) == 1:
+            (time,) = indicators.factors
+            times = dict(zip(coding.suffixes, (levels[key][at] for at in coding.kept), strict=True))
+            first = [levels[key][at] for at in coding.omitted if indicators.spans_constant]
+            yield EventStudy(term.label, time.name, times, (*time.references(levels[key]), *first))
+
+
+def _predictors(
+    variables: Sequence[Variable], levels: Mapping[str, tuple[Any, ...]], fitted: FittedRows
 ) -> dict[str, Predictor]:
+    evaluator, rows = fitted.evaluator, fitted.rows
     readers = defaultdict(list)
     for variable in variables:
         for name in evaluator.reads[variable.key]:
             readers[name].append(variable)
     predictors = {}
     for name, using in readers.items():
-        column, found = evaluator.columns[name], None
+        column, found = evaluator.columns.get(name), None
         if bare := [variable for variable in using if variable.column == name]:
             found = levels.get(bare[0].key)
-        elif not isinstance(column, Basis) and (
+        elif isinstance(column, np.ndarray | Factor) and (
             is_factor(column) or any(v.is_factor_of(name) for v in using)
         ):
             factor = evaluator.style.sort(as_factor(rows.of(column)).drop_unused())

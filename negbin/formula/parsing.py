@@ -1,18 +1,430 @@
-"""A whole formula: its response, its parts, and R's ``update``."""
+"""A formula, expanded into terms by the rules of Wilkinson and Rogers (1973), as R applies them.
+
+formulaic builds the tree from a table of operators. The expansion is written here, because R's
+order of terms and its reading of ``%in%`` and of a nested ``- 1`` are not formulaic's.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import pairwise
+from typing import TypeAlias
+
+from formulaic.errors import FormulaSyntaxError  # type: ignore[import-untyped]
+from formulaic.parser import algos, types  # type: ignore[import-untyped]
 
 from negbin.errors import FormulaError
 from negbin.formula.table import Table
-from negbin.formula.terms import Part, expand_part
-from negbin.formula.tokens import Token, Tokens, split, tokenize
-from negbin.formula.variables import Variable, column_variable, spell_as_patsy, variable_from
+from negbin.formula.variables import (
+    Token,
+    Tokens,
+    Variable,
+    column_variable,
+    spell_as_patsy,
+    split,
+    tokenize,
+    variable_from,
+)
+from negbin.parallel import cached_property
+
+# A model of this many columns already takes seconds an iteration; `.^9` would never finish.
+MAX_TERMS = 5_000
+
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 6, "**": 6}
+_SIGN_PRECEDENCE = 5
+# R applies these after `+`, so they make one logical variable of all that is round them.
+_LOGICAL = frozenset({"<", "<=", ">", ">=", "==", "!=", "&"})
 
 _DOT = Token("name", ".")
+_BARS = frozenset({"|", "||"})
+# glmmTMB's names for the covariance of a random term, and whether its effects are correlated.
+_STRUCTURES = {"us": True, "diag": False}
+_OTHER_STRUCTURES = frozenset(
+    {"ar1", "cs", "exp", "gau", "homcs", "homdiag", "mat", "ou", "rr", "toep"}
+)
+
+_Node: TypeAlias = types.ASTNode | types.Token
+# The variables of a term in the order written, under the set of them.
+_Terms = dict[frozenset[str], tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A variable, or the interaction of several.
+
+    Attributes
+    ----------
+    factors
+        In the order of their first appearance in the formula, which is R's.
+    written
+        The same, in the order in which the term was written, which is patsy's.
+    """
+
+    factors: tuple[Variable, ...] = field(compare=False, repr=False)
+    written: tuple[Variable, ...] = field(compare=False, repr=False)
+    variables: frozenset[str]
+
+    @cached_property
+    def label(self) -> str:
+        """The term as R prints it."""
+        return ":".join(variable.key for variable in self.factors)
+
+    @cached_property
+    def text(self) -> str:
+        """The term as patsy prints it."""
+        return ":".join(map(_as_operand, self.written))
+
+
+@dataclass(frozen=True)
+class Part:
+    """The terms of one linear predictor.
+
+    Attributes
+    ----------
+    variables
+        All that the part mentions. As in R, one that is subtracted still decides which rows
+        are complete.
+    random
+        The random terms.
+    """
+
+    intercept: bool
+    terms: tuple[Term, ...]
+    offsets: tuple[Variable, ...] = ()
+    variables: tuple[Variable, ...] = field(default=(), compare=False)
+    random: tuple[RandomTerm, ...] = ()
+
+    def __str__(self) -> str:
+        words = [term.text for term in self.terms] + [offset.text for offset in self.offsets]
+        fixed = " + ".join(words) + ("" if self.intercept else " - 1")
+        fixed = fixed if words else str(int(self.intercept))
+        return " + ".join([fixed, *(term.label for term in self.random)])
+
+    def without_random(self) -> Part:
+        """The same part with only its fixed terms."""
+        return replace(self, random=())
+
+
+@dataclass(frozen=True)
+class RandomTerm:
+    """A random term of lme4 (Bates and others, 2015), such as ``(1 + x | a:b)``.
+
+    Attributes
+    ----------
+    effects
+        What varies between the groups: the left of the bar.
+    grouping
+        The factors whose combinations are the groups.
+    correlated
+        Whether the effects of a group have a full covariance, as after ``|`` but not ``||``.
+    """
+
+    effects: Part
+    grouping: Term
+    correlated: bool = True
+
+    @property
+    def name(self) -> str:
+        """The grouping, as in ``"a:b"``."""
+        return ":".join(variable.column or variable.text for variable in self.grouping.written)
+
+    @property
+    def label(self) -> str:
+        """The term as a formula prints it."""
+        effects = [str(int(self.effects.intercept)), *(term.text for term in self.effects.terms)]
+        return f"({' + '.join(effects)} {'|' if self.correlated else '||'} {self.grouping.text})"
+
+
+def _as_operand(variable: Variable) -> str:
+    is_simple = isinstance(variable.tree, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
+    return variable.text if is_simple else f"({variable.text})"
+
+
+class _Operators(types.OperatorResolver):  # type: ignore[misc]
+    @property
+    def operators(self) -> list[types.Operator]:
+        infix = [
+            types.Operator(symbol, arity=2, precedence=precedence, associativity="left")
+            for symbol, precedence in _PRECEDENCE.items()
+        ]
+        signs = [
+            types.Operator(f"sign{sign}", arity=1, precedence=_SIGN_PRECEDENCE, fixity="prefix")
+            for sign in "+-"
+        ]
+        return infix + signs
+
+
+_OPERATORS = _Operators()
+
+
+def expand_part(
+    tokens: Tokens, response: Variable | None = None, dot: Sequence[Variable] = ()
+) -> Part:
+    """Return the part that `tokens` describe."""
+    expansion = _Expansion(dot, {response.key: response} if response else {})
+    try:
+        tree = algos.tokens_to_ast(list(expansion.operands(tokens)), _OPERATORS)
+    except FormulaSyntaxError:
+        tree = None
+    if tree is None:
+        raise FormulaError(
+            f"cannot read {spell_as_patsy(tokens)!r} as terms; look for a missing or doubled "
+            "operator, and put a name that has spaces in `backticks`"
+        )
+    found = expansion.terms(tree, adding=True)
+    if response:
+        found.pop(frozenset({response.key}), None)
+    random = [term for key, term in expansion.random.items() if found.pop(frozenset({key}), None)]
+    if not all(keys.isdisjoint(expansion.random) for keys in found):
+        raise FormulaError("a random term cannot interact; add it alone, as in y ~ x + (1 | site)")
+    known = expansion.variables
+    position = {key: index for index, key in enumerate(known)}
+    offsets = {key: variable for key, variable in known.items() if variable.is_offset}
+    terms = tuple(
+        Term(
+            tuple(known[key] for key in sorted(written, key=position.__getitem__)),
+            tuple(known[key] for key in written),
+            keys,
+        )
+        for keys, written in sorted(found.items(), key=lambda item: len(item[0]))
+        if keys.isdisjoint(offsets)
+    )
+    variables = [variable for variable in known.values() if variable is not response]
+    variables += [v for term in random for v in (*term.effects.variables, *term.grouping.factors)]
+    return Part(
+        expansion.intercept, terms, tuple(offsets.values()), tuple(variables), tuple(random)
+    )
+
+
+def expand_groupings(tokens: Tokens) -> list[Term]:
+    """Return the factors and interactions that `tokens` name, in the order in which they do.
+
+    ``a/b`` is ``a + a:b``, as in lme4, and ``a^b`` is ``a:b``, as in fixest.
+    """
+    text = spell_as_patsy(tokens)
+    tokens = [
+        Token("operator", ":") if token.text == "^" and after.kind != "number" else token
+        for token, after in pairwise([*tokens, _DOT])
+    ]
+    if any(token.text == "[" for token in tokens):
+        raise FormulaError(f"varying slopes, as in {text}, are not supported; write g:x as a term")
+    part = expand_part(tokens)
+    if part.offsets or part.random or not part.terms or not part.intercept or _has_dot(tokens):
+        raise FormulaError(f"{text!r} must have only factors, as in 'firm + firm:year'")
+    # A formula puts interactions last, but the first absorbed factor is the one with the intercept.
+    written = [spell_as_patsy(piece) for piece in split(tokens, {"+"})]
+    return sorted(part.terms, key=lambda term: [*written, term.text].index(term.text))
+
+
+def _random_terms(tokens: Tokens, correlated: bool) -> list[RandomTerm]:
+    """Read what the brackets of a random term hold. A nested grouping gives several terms."""
+    sides, text = split(tokens, _BARS), spell_as_patsy(tokens)
+    if len(sides) != 2 or not all(sides):
+        raise FormulaError(f"cannot read ({text}); a random term is written as in (1 + x | site)")
+    effects = expand_part(sides[0])
+    if effects.random or effects.offsets or _has_dot(sides[0]):
+        raise FormulaError(f"the left of ({text}) must name its terms, with no offset or other bar")
+    if not (effects.terms or effects.intercept):
+        raise FormulaError(f"({text}) has no effect; write 1 for a random intercept")
+    correlated = not effects.terms or (correlated and Token("operator", "||") not in tokens)
+    return [RandomTerm(effects, grouping, correlated) for grouping in expand_groupings(sides[1])]
+
+
+def _is_random(token: Token) -> bool:
+    """Whether a token is brackets round a bar that is not a logical 'or'."""
+    inside = {each.text for each in token.inside}
+    return token.text == "(" and not inside.isdisjoint(_BARS) and inside.isdisjoint(_LOGICAL)
+
+
+@dataclass
+class _Expansion:
+    dot: Sequence[Variable]
+    variables: dict[str, Variable]
+    intercept: bool = True
+    random: dict[str, RandomTerm] = field(default_factory=dict)
+
+    def operands(self, tokens: Tokens) -> Iterator[types.Token]:
+        """Regroup tokens as formulaic's: a call or a comparison is one operand."""
+        if any(token.text in _LOGICAL for token in tokens):
+            yield self._operand(tokens)
+            return
+        start = 0
+        while start < len(tokens):
+            token, stop = tokens[start], _operand_end(tokens, start)
+            if token.text == "!":
+                stop = len(tokens)
+                yield self._operand(tokens[start:])
+            elif token.kind in ("operator", "prefix"):
+                yield _operator(token)
+            elif stop <= start + 2 and (random := self._random(tokens[start:stop])):
+                yield from random
+            elif stop > start + 1 or token.kind == "name":
+                yield self._operand(tokens[start:stop])
+            elif token.kind == "number":
+                yield types.Token(token.text.removesuffix("L"), kind="value")
+            elif token.text == "(" and token.inside:
+                yield from self._bracketed(token.inside)
+            else:
+                raise FormulaError(
+                    f"{spell_as_patsy([token])} is not a term; write a name in `backticks`, "
+                    "and arithmetic inside I()"
+                )
+            start = stop
+
+    def _bracketed(self, tokens: Tokens) -> Iterator[types.Token]:
+        if any(token.text in _BARS for token in tokens):
+            yield self._operand(tokens)
+        else:
+            yield from _in_brackets(self.operands(tokens))
+
+    def _random(self, tokens: Tokens) -> list[types.Token]:
+        """The operands of ``(1 | a/b)`` or ``diag(1 + x | g)``; none for anything else."""
+        structure = tokens[0].text if len(tokens) == 2 else "us"
+        if not _is_random(tokens[-1]) or structure not in {*_STRUCTURES, *_OTHER_STRUCTURES}:
+            return []
+        if structure not in _STRUCTURES:
+            raise FormulaError(
+                f"the covariance structure {structure}() is not supported; a random term has a "
+                "full covariance, as in (1 + x | g), or a diagonal one, as in (1 + x || g)"
+            )
+        operands = []
+        for term in _random_terms(tokens[-1].inside, _STRUCTURES[structure]):
+            key = next((key for key, known in self.random.items() if known == term), term.label)
+            self.random.setdefault(key, term)
+            operands += [types.Token("+", kind="operator"), types.Token(key, kind="python")]
+        return list(_in_brackets(operands[1:]))
+
+    def _operand(self, tokens: Tokens) -> types.Token:
+        if len(tokens) == 1 and tokens[0].text == ".":
+            for variable in self.dot:
+                self.variables.setdefault(variable.key, variable)
+            return types.Token(".", kind="name")
+        variable = variable_from(tokens)
+        self.variables.setdefault(variable.key, variable)
+        return types.Token(variable.key, kind="python")
+
+    def terms(self, node: _Node, adding: bool) -> _Terms:
+        """Expand a tree. `adding` is false under a minus, where ``1`` and ``0`` swap roles."""
+        # A long sum is a deep tree, so its left edge is walked without recursion.
+        pending = []
+        while isinstance(node, types.ASTNode) and node.operator.arity == 2:
+            symbol = node.operator.symbol
+            node, right = node.args
+            if symbol not in ("+", "-", "^", "**") and (_is_number(node) or _is_number(right)):
+                raise FormulaError(
+                    f"outside I(), {symbol} joins terms, not numbers; write arithmetic inside I()"
+                )
+            pending.append((symbol, right))
+        terms = self._leaf(node, adding)
+        for symbol, right in reversed(pending):
+            if symbol in ("^", "**"):
+                terms = _power(terms, right)
+            else:
+                terms = _combine(symbol, terms, self.terms(right, adding != (symbol == "-")))
+        return terms
+
+    def _leaf(self, node: _Node, adding: bool) -> _Terms:
+        if isinstance(node, types.ASTNode):
+            (operand,) = node.args
+            if node.operator.symbol == "sign+":
+                return self.terms(operand, adding)
+            self.terms(operand, not adding)
+            return {}
+        if _is_number(node):
+            if float(node.token) not in (0.0, 1.0):
+                raise FormulaError(
+                    f"the number {node.token} is not a term; write arithmetic inside I()"
+                )
+            self.intercept = adding == (float(node.token) == 1)
+            return {}
+        keys = [variable.key for variable in self.dot] if node.token == "." else [node.token]
+        return _distinct((key,) for key in keys)
+
+
+def _in_brackets(operands: Iterable[types.Token]) -> Iterator[types.Token]:
+    yield types.Token("(", kind="context")
+    yield from operands
+    yield types.Token(")", kind="context")
+
+
+def _operator(token: Token) -> types.Token:
+    if token.kind == "prefix" and token.text in "+-":
+        return types.Token(f"sign{token.text}", kind="operator")
+    if token.text not in _PRECEDENCE:
+        raise FormulaError(
+            f"{token.text!r} cannot join the terms of a formula; write arithmetic inside I()"
+        )
+    return types.Token(token.text, kind="operator")
+
+
+def _is_number(node: _Node) -> bool:
+    return isinstance(node, types.Token) and node.kind is types.Token.Kind.VALUE
+
+
+def _operand_end(tokens: Tokens, start: int) -> int:
+    """Where a name ends, with the calls, subscripts and attributes that follow it."""
+    stop = start + 1
+    if tokens[start].kind in ("name", "brackets"):
+        while stop < len(tokens):
+            if tokens[stop].text == "$":
+                stop += 2
+            elif tokens[stop].kind in ("brackets", "attribute"):
+                stop += 1
+            else:
+                break
+    return stop
+
+
+def _combine(symbol: str, left: _Terms, right: _Terms) -> _Terms:
+    if symbol == "-":
+        return {keys: term for keys, term in left.items() if keys not in right}
+    if symbol == "+":
+        return _extend(left, right.values())
+    if not left:
+        return {}
+    if symbol == "%in%":
+        return _distinct(term + _all_variables(right) for term in left.values())
+    if symbol == "/":
+        return _extend(dict(left), (_all_variables(left) + term for term in right.values()))
+    products = (first + second for first in left.values() for second in right.values())
+    return _extend(_extend(dict(left), right.values()) if symbol == "*" else {}, products)
+
+
+def _power(terms: _Terms, exponent: _Node) -> _Terms:
+    order = float(exponent.token) if _is_number(exponent) else 0.0
+    if order < 1 or not order.is_integer():
+        raise FormulaError(
+            "outside I(), ^ takes a whole number and crosses terms, as in (a + b)^2; "
+            "write a power as I(x^0.5)"
+        )
+    crossed = terms
+    for _ in range(min(int(order), len(terms)) - 1):
+        crossed = _combine(":", terms, crossed)
+    return crossed
+
+
+def _all_variables(terms: _Terms) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(key for term in terms.values() for key in term))
+
+
+def _distinct(terms: Iterable[tuple[str, ...]]) -> _Terms:
+    return _extend({}, terms)
+
+
+def _extend(terms: _Terms, more: Iterable[tuple[str, ...]]) -> _Terms:
+    for term in more:
+        keys = frozenset(term)
+        if keys not in terms:
+            terms[keys] = tuple(dict.fromkeys(term))
+            if len(terms) > MAX_TERMS:
+                raise FormulaError(
+                    f"the formula expands to more than {MAX_TERMS:,} terms, which is the limit; "
+                    "lower the order of the interactions, as in (a + b + c)^2"
+                )
+    return terms
 
 
 @dataclass(frozen=True)
@@ -25,8 +437,6 @@ class Formula:
         The response, if there is one.
     parts
         The right side, split at ``|``.
-    groups
-        The random terms ``(lhs | factor)``, as pairs of texts.
     has_dot
         Whether a ``.`` still waits for `expand`. Until then it stands for no term.
     """
@@ -34,7 +444,6 @@ class Formula:
     text: str
     left: Variable | None
     parts: tuple[Part, ...]
-    groups: tuple[tuple[str, str], ...]
     has_dot: bool
 
     def __str__(self) -> str:
@@ -44,6 +453,18 @@ class Formula:
     def response(self) -> str | None:
         """The text of the response."""
         return self.left.text if self.left else None
+
+    @property
+    def random(self) -> tuple[RandomTerm, ...]:
+        """The random terms of all the parts."""
+        return tuple(term for part in self.parts for term in part.random)
+
+    def with_parts(self, n_parts: int) -> Formula:
+        """Repeat a single part, as ``zeroinfl("y ~ x")`` does, but not its random terms."""
+        if len(self.parts) >= n_parts:
+            return self
+        repeats = [self.parts[-1].without_random()] * (n_parts - len(self.parts))
+        return replace(self, parts=(*self.parts, *repeats))
 
     def expand(
         self, table: Table, response: Variable | None = None, groups: Sequence[str] = ()
@@ -55,7 +476,8 @@ class Formula:
         if not self.has_dot:
             return self
         left = self.left or response
-        taken = {*groups, *(left.names if left else ()), *(factor for _, factor in self.groups)}
+        grouping = (factor.column for term in self.random for factor in term.grouping.factors)
+        taken = {*groups, *(left.names if left else ()), *grouping}
         return _expand(self.text, tuple(name for name in table.names if name not in taken))
 
     def update(self, change: str) -> Formula:
@@ -71,11 +493,9 @@ class Formula:
         if self.has_dot:
             raise FormulaError(f"expand the '.' in {self.text!r} on a table before updating it")
         left, rights = _sides(change if "~" in str(change) else f"~ {change}")
-        olds = self._part_texts()
+        olds = self.with_parts(len(rights)).parts
         if len(rights) == 1:
             rights *= len(olds)
-        # A single part stands for all, as in zeroinfl("y ~ x").
-        olds += [str(self.parts[-1])] * (len(rights) - len(olds))
         response = spell_as_patsy(
             list(_replace_dots(left or [_DOT], tokenize(self.response or "")))
         )
@@ -83,14 +503,10 @@ class Formula:
             spell_as_patsy(list(_replace_dots(right, tokenize(f"({old})"))))
             for right, old in zip(rights, olds, strict=False)
         ]
-        return parse(f"{response} ~ {' | '.join(parts)}")._simplified()
+        return parse(parse(f"{response} ~ {' | '.join(parts)}")._spelled_out())
 
-    def _part_texts(self) -> list[str]:
-        first, *others = map(str, self.parts)
-        return [first + "".join(f" + ({lhs} | {factor})" for lhs, factor in self.groups), *others]
-
-    def _simplified(self) -> Formula:
-        return parse(f"{self.response or ''} ~ {' | '.join(self._part_texts())}".lstrip())
+    def _spelled_out(self) -> str:
+        return f"{self.response or ''} ~ {' | '.join(map(str, self.parts))}".lstrip()
 
 
 def parse(text: str) -> Formula:
@@ -114,18 +530,15 @@ def _parse(text: str, columns: tuple[str, ...]) -> Formula:
     left, rights = _sides(text)
     response = variable_from(left) if left else None
     dot = list(map(column_variable, columns))
-    parts, groups = zip(*(expand_part(right, response, dot) for right in rights), strict=True)
-    if any(groups[1:]):
-        raise FormulaError(f"a random term must come before the first '|' in {text!r}")
-    return Formula(text.strip(), response, parts, tuple(groups[0]), any(map(_has_dot, rights)))
+    parts = tuple(expand_part(right, response, dot) for right in rights)
+    return Formula(text.strip(), response, parts, any(map(_has_dot, rights)))
 
 
 @lru_cache(maxsize=32)
 def _expand(text: str, columns: tuple[str, ...]) -> Formula:
     formula = _parse(text, columns)
     # The parts are kept, not read again from the text, for the variables that were subtracted.
-    text = f"{formula.response or ''} ~ {' | '.join(formula._part_texts())}".lstrip()
-    return Formula(text, formula.left, formula.parts, formula.groups, has_dot=False)
+    return replace(formula, text=formula._spelled_out(), has_dot=False)
 
 
 def _sides(text: str) -> tuple[Tokens, list[tuple[Token, ...]]]:

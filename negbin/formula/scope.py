@@ -1,4 +1,4 @@
-"""The caller's names that a formula may use."""
+"""The names outside the data that a formula may use: the caller's, and those of libraries."""
 
 from __future__ import annotations
 
@@ -11,7 +11,55 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
+import numpy as np
+import pandas as pd
+
 from negbin.errors import FormulaError
+
+# After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
+_LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
+
+# All that a formula from a file may reach, besides NumPy's ufuncs. None of these imports, opens or
+# evaluates anything, or calls a method by its name, as `apply` and `agg` do.
+SAFE_IN_NUMPY = frozenset(
+    [
+        "clip",
+        "digitize",
+        "float64",
+        "int64",
+        "interp",
+        "isin",
+        "nan_to_num",
+        "round",
+        "select",
+        "where",
+    ]
+)
+SAFE_IN_PANDAS = frozenset("Categorical cut isna notna to_datetime to_numeric".split())  # noqa: SIM905
+SAFE_ON_COLUMNS = frozenset(
+    """
+    abs astype between clip fillna isin isna map mask notna replace round to_numpy values where
+    cat codes str contains endswith get len lower slice split startswith strip title upper
+    dt ceil date day day_name day_of_week day_of_year dayofweek dayofyear days days_in_month floor
+    hour is_month_end is_month_start isocalendar minute month month_name normalize quarter second
+    strftime to_period total_seconds tz_convert tz_localize week weekday year
+    """.split()  # noqa: SIM905
+)
+
+
+def is_safe_attribute(owner: object, name: str) -> bool:
+    """Whether a formula that was loaded from a file may read this attribute."""
+    if owner is np:
+        return name in SAFE_IN_NUMPY or isinstance(vars(np).get(name), np.ufunc)
+    if owner is pd:
+        return name in SAFE_IN_PANDAS
+    library = type(owner).__module__.partition(".")[0]
+    return library in ("numpy", "pandas") and name in SAFE_ON_COLUMNS
+
+
+def is_from_library(value: object) -> bool:
+    """Whether this is a library's function, which gives way to ours of the same name."""
+    return callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
 def caller_scope(depth: int = 1) -> Mapping[str, Any]:
@@ -26,10 +74,14 @@ def caller_scope(depth: int = 1) -> Mapping[str, Any]:
 
 
 class KeptScope(dict[str, Any]):
-    """The names that a formula used. It pickles modules by name, and never fails to pickle."""
+    """The names that a formula used. It pickles modules by name, and never fails to pickle.
+
+    A table, as in ``df.x``, is left out of a pickle, since it has columns that no model used.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeptScope, ({name: _picklable(name, value) for name, value in self.items()},)
+        kept = {name: value for name, value in self.items() if not hasattr(value, "columns")}
+        return KeptScope, ({name: _picklable(name, value) for name, value in kept.items()},)
 
 
 def _picklable(name: str, value: object) -> object:

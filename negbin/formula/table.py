@@ -1,20 +1,31 @@
-"""One face for a pandas, polars or Arrow table, or a dict of arrays."""
+"""A pandas, polars or Arrow table or a dict of arrays, and how other rows pair with its own."""
 
 from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, quoted
-from negbin.formula.columns import Column, read_column, refuse_dask, to_pandas
-from negbin.matrix import Indices
+from negbin.formula.columns import (
+    Column,
+    Factor,
+    constant_column,
+    own_series,
+    read_column,
+    refuse_dask,
+    to_pandas,
+)
+from negbin.matrix import Indices, Mask
 from negbin.parallel import cached_property
+
+_Column = TypeVar("_Column", bound=Column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +42,7 @@ class Table:
     _repeated: frozenset[str] = field(default=frozenset(), repr=False)
     _rows: Indices | None = field(default=None, repr=False)
     _reordered: str | None = field(default=None, repr=False)
+    _are_positions: bool = field(default=False, repr=False)
     _assigned: Mapping[str, Column] = field(default_factory=dict, repr=False)
 
     def __contains__(self, name: object) -> bool:
@@ -44,7 +56,7 @@ class Table:
     @property
     def has_labels(self) -> bool:
         """Whether the rows have labels of their own, as those of a pandas frame do."""
-        return self._labels is not None
+        return self._labels is not None and not self._are_positions
 
     @cached_property
     def index(self) -> pd.Index[Any]:
@@ -57,17 +69,43 @@ class Table:
         """Read a column. Its memory may be the caller's, so do not write to it."""
         if name in self._assigned:
             return self._assigned[name]
+        column = read_column(self._native(name), name)
+        return column if self._rows is None else column[self._rows]
+
+    def series(self, name: str) -> pd.Series[Any]:
+        """A copy of a column on the table's index, with its own values, precision and zone."""
+        own = None if name in self._assigned else own_series(self._native(name))
+        if own is None:
+            own = to_pandas(self.column(name))
+        elif self._rows is not None:
+            own = own.iloc[self._rows]
+        return pd.Series(own.array, self.index, name=name, copy=True)
+
+    def is_assigned(self, name: str) -> bool:
+        """Whether a column was added by `assign`, and is not the data's own."""
+        return name in self._assigned
+
+    def _native(self, name: str) -> Any:
         if name not in self._keys:
             raise self.no_column(name)
         if name in self._repeated:
             raise DataError(f"the data has more than one column {name!r}; drop or rename one")
-        column = read_column(self._source[self._keys[name]], name)
-        return column if self._rows is None else column[self._rows]
+        return self._source[self._keys[name]]
 
-    def series(self, name: str) -> pd.Series[Any]:
-        """A copy of a column, as a Series on the table's index."""
-        series: pd.Series[Any] = to_pandas(self.column(name))
-        return series.set_axis(self.index).rename(name)
+    def copy(self, names: Iterable[str]) -> Table:
+        """A table that has these columns, and no trace of any other column or row."""
+        columns = {name: self._copied(name) for name in names}
+        table = Table(
+            self.n_rows, columns, {name: name for name in columns}, bare_index(self.index)
+        )
+        return replace(table, _are_positions=not self.has_labels)
+
+    def _copied(self, name: str) -> Any:
+        own = None if name in self._assigned else own_series(self._native(name))
+        if own is not None and not hasattr(own, "cat") and "dictionary" not in own.dtype.name:
+            return self.series(name).reset_index(drop=True)
+        column = self.column(name)[np.arange(self.n_rows)]
+        return column.drop_unused() if isinstance(column, Factor) else column
 
     def take(self, positions: Indices | None) -> Table:
         """The rows at these positions; None takes them all."""
@@ -88,11 +126,15 @@ class Table:
         added = {name: in_order.align(values, name) for name, values in columns.items()}
         return replace(self, _assigned={**self._assigned, **added})
 
+    def with_column(self, name: str, column: Column) -> Table:
+        """A table with one more column, whose rows are already in the table's order."""
+        return replace(self, _assigned={**self._assigned, name: column})
+
     def align(self, values: Any, name: str) -> Column:
         """Read values from outside the table, one for each row. A Series is matched by label."""
         refuse_dask(values, repr(name))
         if _is_single(values):
-            return read_column([values], name)[np.zeros(self.n_rows, dtype=np.intp)]
+            return constant_column(values, name, self.n_rows)
         column = read_column(values, name)
         positions = self.pair_rows(labels_of(values), len(column), name)
         return column if positions is None else column[positions]
@@ -108,7 +150,7 @@ class Table:
         labels, n_rows
             The argument's labels, as `labels_of` gives them, and its length.
         """
-        if labels is not None and self._labels is not None:
+        if labels is not None and self.has_labels:
             return None if labels.equals(self.index) else self._find(labels, name)
         if n_rows != self.n_rows:
             raise DataError(
@@ -173,6 +215,40 @@ class Table:
         return repr(self.index[[int(position)]].tolist()[0])
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a table: those at `positions`, or else all."""
+
+    table: Table
+    positions: Indices | None
+
+    def __len__(self) -> int:
+        return self.table.n_rows if self.positions is None else len(self.positions)
+
+    def of(self, column: _Column) -> _Column:
+        """These rows of one of the table's columns."""
+        return column if self.positions is None else cast(_Column, column[self.positions])
+
+    def first(self, flagged: Mask) -> int | None:
+        """The position in the table of the first of these rows that is flagged."""
+        ours = self.of(flagged)
+        if not np.count_nonzero(ours):
+            return None
+        return self.position(int(np.argmax(ours)))
+
+    def position(self, row: int) -> int:
+        """Where the given one of these rows lies in the table."""
+        return row if self.positions is None else int(self.positions[row])
+
+
+def bare_index(index: pd.Index[Any]) -> pd.Index[Any]:
+    """A copy of an index without the labels of the rows that were taken out of it."""
+    if isinstance(index, pd.MultiIndex):
+        return index.remove_unused_levels()
+    is_coded = isinstance(index, pd.CategoricalIndex)
+    return cast(Any, index).remove_unused_categories() if is_coded else index.copy(deep=True)
+
+
 def labels_of(values: object) -> pd.Index[Any] | None:
     """The labels of an argument's rows. Only a pandas Series or DataFrame has any."""
     return values.index if isinstance(values, pd.Series | pd.DataFrame) else None
@@ -180,6 +256,8 @@ def labels_of(values: object) -> pd.Index[Any] | None:
 
 def as_table(data: Any) -> Table:
     """Wrap a pandas, polars or pyarrow table, or a dict of arrays, without copying its values.
+
+    A Series, or a dict of single values, is one row. A list of dicts has a row for each.
 
     Examples
     --------
@@ -193,15 +271,23 @@ def as_table(data: Any) -> Table:
         return _table(data.copy(deep=False), keys, len(data), data.index)
     if isinstance(data, Mapping):
         return _from_mapping(data)
-    refuse_dask(data, "the data")
-    library = type(data).__module__.partition(".")[0]
-    if library == "polars" and hasattr(data, "height"):
-        return _table(data.clone(), data.columns, data.height)
-    if library == "pyarrow" and hasattr(data, "column_names"):
-        return _table(data, data.column_names, data.num_rows)
+    if isinstance(data, pd.Series):
+        return _from_record(data)
+    if isinstance(data, list | tuple) and data and all(isinstance(r, Mapping) for r in data):
+        names = {name: None for record in data for name in record}
+        return _from_mapping({name: [record.get(name) for record in data] for name in names})
     if isinstance(data, np.ndarray) and data.dtype.names:
         return _table(data, list(data.dtype.names), len(data))
-    remedy = "call .collect() on it" if library == "polars" else "for arrays use nb.Model(y, X)"
+    refuse_dask(data, "the data")
+    if (pyarrow := nw.dependencies.get_pyarrow()) and isinstance(
+        data, pyarrow.Table | pyarrow.RecordBatch
+    ):  # narwhals refuses a table with a repeated name, even where no model reads it.
+        return _table(pyarrow.table(data), data.column_names, data.num_rows)
+    if isinstance(frame := nw.from_native(data, eager_only=True, pass_through=True), nw.DataFrame):
+        return _table(frame.clone().to_native(), frame.columns, len(frame))
+    remedy = (
+        "call .collect() on it" if hasattr(data, "collect") else "for arrays use nb.Model(y, X)"
+    )
     raise DataError(
         "the data must be a pandas, polars or pyarrow table or a dict of arrays, "
         f"not a {type(data).__name__}; {remedy}"
@@ -217,14 +303,20 @@ def _table(source: Any, keys: list[Any], n_rows: int, labels: pd.Index[Any] | No
 
 
 def _from_mapping(data: Mapping[Any, Any]) -> Table:
-    vectors = [values for values in data.values() if not _is_single(values)]
-    labels = next((values.index for values in vectors if isinstance(values, pd.Series)), None)
-    n_rows = len(labels) if labels is not None else len(vectors[0]) if vectors else 1
-    blank = Table(n_rows, {}, {}, labels)
-    for key, values in data.items():
-        blank = blank.beside(labels_of(values), str(key))
-    table = _table(_Aligned(dict(data), blank), list(data), n_rows, labels)
+    vectors = {key: values for key, values in data.items() if not _is_single(values)}
+    indexes = {key: v.index for key, v in vectors.items() if isinstance(v, pd.Series)}
+    n_rows = len(next(iter((indexes or vectors).values()))) if vectors else 1
+    blank = Table(n_rows, {}, {})
+    for key, labels in indexes.items():
+        blank = blank.beside(labels, str(key))
+    table = _table(_Aligned(dict(data), blank), list(data), n_rows, blank._labels)
     return replace(table, _reordered=blank._reordered) if blank._reordered else table
+
+
+def _from_record(record: pd.Series[Any]) -> Table:
+    keys = record.index.tolist()
+    values = _Aligned(dict(zip(keys, record.to_numpy(object), strict=True)), Table(1, {}, {}))
+    return _table(values, keys, 1, None if record.name is None else pd.Index([record.name]))
 
 
 @dataclass(frozen=True)
@@ -234,8 +326,12 @@ class _Aligned:
     values: dict[Any, Any]
     rows: Table
 
-    def __getitem__(self, key: object) -> Column:
-        return self.rows.align(self.values[key], str(key))
+    def __getitem__(self, key: object) -> Any:
+        values = self.values[key]
+        if not isinstance(values, pd.Series):
+            return self.rows.align(values, str(key))
+        positions = self.rows.pair_rows(values.index, len(values), str(key))
+        return values if positions is None else values.iloc[positions]
 
 
 def _is_single(values: object) -> bool:

@@ -1,16 +1,40 @@
-"""A variable of a formula: its spellings in R and in patsy, and its syntax tree."""
+"""The tokens of a formula, and its variables: their syntax trees and their spellings.
+
+formulaic's tokenizer leaves the inside of a call as Python text. Users write R there too
+(``Solar.R``, ``%%``, ``2L``, ``splines::ns``), so these tokens cover both languages.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from negbin.errors import FormulaError
-from negbin.formula.tokens import CLOSERS, Token, Tokens, name_of, name_token, split, tokenize, walk
+
+# Far past any formula that a person writes, and well inside Python's recursion limit.
+MAX_DEPTH = 50
+
+_TOKEN = re.compile(
+    r"""
+    (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?L?(?![\w.]))
+    | (?P<operator>%[\w*/]*%|\*\*|//|[<>=!]=|&&|\|\||[-+*/^:~|&!<>=,%$]|(?:and|or|not|in)(?![\w.]))
+    | (?P<name>(?:(?:base|stats|splines)::)?(?:[^\W\d]|\.)[\w.]*|`[^`]+`)
+    | (?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')
+    | (?P<open>[(\[{])
+    | (?P<close>[)\]}])
+    | (?P<other>[\w.]+|\S)
+    """,
+    re.VERBOSE,
+)
+_PLAIN_NAME = re.compile(r"(?:[^\W\d]|\.(?!\d))[\w.]*")
+CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 # R's deparse puts no spaces round these.
 _TIGHT_IN_R = frozenset({"^", "**", "/", ":", "$", "%%", "%/%"})
@@ -29,9 +53,98 @@ _PYTHON_OPERATORS = {
     "||": "or",
     "!": "not",
 }
-_FACTOR_MAKERS = ("C", "factor", "as.factor", "ordered", "as.ordered", "relevel", "interaction")
+_FACTOR_MAKERS = (
+    "C",
+    "factor",
+    "as.factor",
+    "ordered",
+    "as.ordered",
+    "relevel",
+    "interaction",
+    "i",
+)
+_RELATIONS = frozenset({"<", "<=", ">", ">=", "==", "!=", "%in%", "in"})
 _R_SPECIALS = frozenset({"%%", "%/%", "%in%"})
 _BINDS_BEFORE_SPECIALS = _R_SPECIALS | {"^", "**", ":", "$"}
+
+
+class Token(NamedTuple):
+    """A name, number, string or operator; or an opening bracket with what it holds."""
+
+    kind: str
+    text: str
+    inside: tuple[Token, ...] = ()
+
+
+Tokens = Sequence[Token]
+
+
+def tokenize(text: str) -> tuple[Token, ...]:
+    """Return the outermost tokens of `text`."""
+    opened: list[tuple[str, list[Token]]] = []
+    tokens: list[Token] = []
+    for match in _TOKEN.finditer(text):
+        kind, word = str(match.lastgroup), match.group()
+        if kind == "open":
+            opened.append((word, tokens))
+            tokens = []
+            if len(opened) > MAX_DEPTH:
+                raise FormulaError(f"the formula nests brackets more than {MAX_DEPTH} deep")
+        elif kind == "close":
+            if not opened or CLOSERS[opened[-1][0]] != word:
+                raise FormulaError(f"the {word!r} in {text!r} closes nothing")
+            bracket, outer = opened.pop()
+            outer.append(Token("brackets", bracket, tuple(tokens)))
+            tokens = outer
+        elif kind == "other":
+            hint = "close the quote" if word in "\"'`" else "put an unusual name in `backticks`"
+            raise FormulaError(f"cannot read {word!r} in {text!r}; {hint}")
+        else:
+            tokens.append(_classified(kind, word, tokens))
+    if opened:
+        raise FormulaError(f"a {opened[-1][0]!r} in {text!r} is never closed")
+    return tuple(tokens)
+
+
+def _classified(kind: str, word: str, before: Tokens) -> Token:
+    """Tell a sign from a sum, and `f(x).mean` from a name, by what comes before."""
+    follows_value = bool(before) and before[-1].kind not in ("operator", "prefix")
+    if kind == "operator" and word in ("+", "-", "!", "~", "not") and not follows_value:
+        return Token("prefix", word)
+    if kind == "name" and word[0] == "." and word != "." and follows_value:
+        return Token("attribute", word)
+    if kind == "name" and word[0] == "`":
+        return name_token(word[1:-1])
+    return Token(kind, word)
+
+
+def name_token(name: str) -> Token:
+    """The token for a column's name, in backticks if it needs them."""
+    plain = _PLAIN_NAME.fullmatch(name) and name not in (".", "and", "or", "not", "in")
+    return Token("name", name if plain else f"`{name}`")
+
+
+def name_of(token: Token) -> str:
+    """The name that a token stands for, without backticks or an R package."""
+    return token.text[1:-1] if token.text[0] == "`" else token.text.rpartition("::")[2]
+
+
+def split(tokens: Tokens, separators: Collection[str]) -> list[tuple[Token, ...]]:
+    """Cut `tokens` at each of these operators, outside brackets."""
+    pieces: list[list[Token]] = [[]]
+    for token in tokens:
+        if token.text in separators:
+            pieces.append([])
+        else:
+            pieces[-1].append(token)
+    return [tuple(piece) for piece in pieces]
+
+
+def walk(tokens: Tokens) -> Iterator[Token]:
+    """Every token, at any depth."""
+    for token in tokens:
+        yield token
+        yield from walk(token.inside)
 
 
 @dataclass(frozen=True)
@@ -64,12 +177,23 @@ class Variable:
 
     def is_factor_of(self, column: str) -> bool:
         """Whether the expression makes a level of each of the column's values."""
-        return any(
-            isinstance(call, ast.Call)
-            and getattr(call.func, "id", None) in _FACTOR_MAKERS
-            and any(ast.unparse(arg) in (column, f"Q({column!r})") for arg in call.args)
-            for call in ast.walk(self.tree)
-        )
+        spellings = column, f"Q({column!r})"
+        for function, args in self._calls():
+            texts = list(map(ast.unparse, args))
+            if function == "i":  # Its second argument is a number, unless it is marked as i.g.
+                texts = texts[:1] + [text[2:] for text in texts[1:2] if text.startswith("i.")]
+            if function in _FACTOR_MAKERS and any(text in spellings for text in texts):
+                return True
+        return False
+
+    def calls(self, function: str) -> bool:
+        """Whether the expression calls a function of this name."""
+        return any(name == function for name, _ in self._calls())
+
+    def _calls(self) -> Iterator[tuple[str | None, list[ast.expr]]]:
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Call):
+                yield getattr(node.func, "id", None), node.args
 
 
 def variable_from(tokens: Tokens) -> Variable:
@@ -82,7 +206,7 @@ def variable_from(tokens: Tokens) -> Variable:
             raise FormulaError(f"the operator {token.text} in {text!r} is not supported")
     try:
         tree = ast.parse(_as_python(tokens, "("), mode="eval").body
-    except (SyntaxError, RecursionError):
+    except (SyntaxError, RecursionError, ValueError, MemoryError):
         raise FormulaError(
             f"cannot read {text!r}; look for a missing operator or comma, or compute it as a column"
         ) from None
@@ -98,6 +222,33 @@ def column_variable(name: str) -> Variable:
 def parse_variable(text: str) -> Variable:
     """Read text that holds one expression."""
     return variable_from(tokenize(text))
+
+
+@lru_cache(maxsize=256)
+def parse_argument(role: str, text: str) -> Variable | None:
+    """Read the text of an argument such as ``offset=``; None if it can only be a column's name.
+
+    A leading ``~`` makes a one-sided formula, as in fixest. Only in a subset can it mean "not".
+    """
+    try:
+        tokens = tokenize(text)
+        variable = variable_from(tokens)
+    except FormulaError:
+        if any(mark in text for mark in "()<>=!&|*/+-~"):
+            raise
+        return None
+    if tokens[0].text != "~":
+        return variable
+    if role != "subset":
+        return variable_from(tokens[1:])
+    if (len(tokens) == 2 and tokens[1].kind == "name") or any(
+        t.text in _RELATIONS for t in tokens[:3]
+    ):
+        raise FormulaError(
+            f"in subset={text!r}, the ~ could mean 'not', or start a formula; leave it out, or "
+            "write ! for 'not'"
+        )
+    return variable
 
 
 def spell_as_patsy(tokens: Tokens) -> str:
@@ -210,7 +361,7 @@ def _restore_names(tree: ast.expr) -> frozenset[str]:
             case ast.Call(func=function):
                 called.add(function)
             case ast.Name(id=name) if node not in called:
-                names.add(name)
+                names.update({name, name.removeprefix("i.")})
             case ast.Name(id=name) if "." in name:
                 names.add(name.partition(".")[0])
             case ast.Constant(value=str(name)) if any(

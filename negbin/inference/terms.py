@@ -132,7 +132,7 @@ def read_scope(model: Regression, scope: Any) -> Scope:
 
 
 def _beside_terms(formula: Formula) -> set[object]:
-    return {*formula.groups, *(offset for part in formula.parts for offset in part.offsets)}
+    return {*formula.random, *(offset for part in formula.parts for offset in part.offsets)}
 
 
 def own_scope(model: Regression) -> Scope:

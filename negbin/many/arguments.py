@@ -41,7 +41,7 @@ def read_panel(
     if options.get("exposure") is not None:
         family.link.check_exposure()
     terms, table, columns = parse(formula), as_table(data), Columns.of(Y, "Y")
-    if terms.response is not None or terms.groups or len(terms.parts) > 1:
+    if terms.response is not None or terms.random or len(terms.parts) > 1:
         raise FormulaError(
             f"{formula!r} must have only terms, as in '~ x + g'; Y has the responses"
         )

@@ -45,6 +45,7 @@ class DaskSource:
         self.frame, self._predictors = frame, recipe.predictors
         self.recipe: Recipe | None = recipe
         self.response, self.n_dropped = frame.response, frame.n_dropped
+        self.n_weightless = frame.n_weightless
         sample = MemorySource(frame.sample, recipe.predictors)
         self.specs, self.specimen = sample.specs, sample.rows
         self.blocks = self._blocks(frame.partitions, {})

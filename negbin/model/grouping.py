@@ -22,7 +22,6 @@ from negbin.formula import (
     Formula,
     Frame,
     Table,
-    parse,
     read_grouping,
 )
 from negbin.matrix import Floats, Indices, Mask
@@ -221,45 +220,18 @@ class RandomIntercept(Grouping):
         return {**options, "information": options.get("information") or "observed"}
 
 
-def read_absorb(absorb: Any, table: Table) -> tuple[str, ...]:
-    """Return the text of each factor in ``"firm + firm:year"``, or in a list of such texts."""
-    if absorb is None:
-        return ()
-    texts = [absorb] if isinstance(absorb, str) else absorb
-    is_listed = isinstance(texts, list | tuple) and 0 < len(texts) < table.n_rows
-    if not is_listed or not all(isinstance(text, str) and text.strip("~ ") for text in texts):
-        raise NegbinError("absorb= names columns of the data, as in absorb='firm + year'")
-    sources = []
-    for text in texts:
-        if text in table:
-            sources.append(text)
-            continue
-        formula = parse(text if "~" in text else f"~ {text}")
-        part = formula.parts[0]
-        is_other = formula.left or formula.groups or formula.has_dot or formula.parts[1:]
-        if is_other or part.offsets or not part.terms:
-            raise FormulaError(f"absorb={text!r} must have only factors, as in 'firm + firm:year'")
-        # A formula puts interactions last, but the first factor is the one with the intercept.
-        written = text.replace(" ", "").lstrip("~").split("+")
-        places = {t.text: t.text.replace(" ", "") for t in part.terms}
-        sources += sorted(places, key=lambda t: [*written, places[t]].index(places[t]))
-    return tuple(dict.fromkeys(sources))
-
-
 def grouping_of(formula: Formula, absorbed: tuple[str, ...], quadrature: Any) -> Grouping:
     """Return what a formula's random term and `absorb=` ask for, or refuse it."""
-    if not formula.groups:
+    if not formula.random:
         if quadrature is not None:
             raise NegbinError("quadrature= is for a formula with a random term, such as (1 | site)")
         return Absorbed(absorbed) if absorbed else Grouping()
-    terms = [f"({left} | {factor})" for left, factor in formula.groups]
-    for term, (left, factor) in zip(terms, formula.groups, strict=True):
-        if left != "1":
-            raise FormulaError(
-                f"random slopes, as in {term}, are not supported; only (1 | {factor}) is"
-            )
-    factors = parse(f"~ {formula.groups[0][1]}").parts[0].terms
-    if len(terms) > 1 or len(factors) != 1:
+    terms, first = [term.label for term in formula.random], formula.random[0]
+    if first.effects.terms:
+        raise FormulaError(f"random slopes, as in {first.label}, are not supported")
+    if first not in formula.parts[0].random:
+        raise FormulaError(f"a random term must come before the first '|' in {formula.text!r}")
+    if len(terms) > 1:
         raise FormulaError(
             f"a second grouping factor, as in {' + '.join(terms)}, is not supported; keep one "
             "random intercept, and make the other factor a term of the formula"
@@ -269,7 +241,7 @@ def grouping_of(formula: Formula, absorbed: tuple[str, ...], quadrature: Any) ->
             f"absorb= cannot go with {terms[0]}; make the absorbed factors terms of the formula"
         )
     nodes = None if quadrature is None else whole_number("quadrature", quadrature, 1, MOST_NODES)
-    return RandomIntercept((factors[0].text,), nodes)
+    return RandomIntercept((first.grouping.text,), nodes)
 
 
 def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:

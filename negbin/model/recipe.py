@@ -8,8 +8,8 @@ from typing import Any
 
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
-from negbin.formula import Formula, Style, Table, build_frame, parse
-from negbin.model.grouping import Grouping, grouping_of, read_absorb
+from negbin.formula import Formula, Style, Table, build_frame, parse, read_absorb
+from negbin.model.grouping import Grouping, grouping_of
 from negbin.model.options import RowOptions, cluster_groupings, copied, only
 from negbin.parallel import cached_property
 
@@ -59,7 +59,7 @@ class Recipe:
         """Return the recipe whose formula is changed as by ``". ~ . - x"``."""
         formula = self.formula.update(change)
         return replace(
-            self, formula=formula, quadrature=self.quadrature if formula.groups else None
+            self, formula=formula, quadrature=self.quadrature if formula.random else None
         )
 
     def with_subset(self, subset: object) -> Recipe:
@@ -80,6 +80,8 @@ class Recipe:
                     "leave out dispersion=, or theta="
                 )
             extra_parts = [parse(self.dispersion)]
+            if extra_parts[0].random:
+                raise FormulaError(f"{self.dispersion!r} must have only terms, as in '~ x + g'")
         frame = builder(
             formula,
             table,
@@ -87,6 +89,8 @@ class Recipe:
             style=self.style,
             extra_parts=extra_parts,
             groupings={**self.groupings, **self.grouping.keyed},
+            absorbed=tuple(self.grouping.keyed) if self.absorbed else (),
+            log_link=not self.family.link.is_bounded,
             **self.rows,
         )
         return self.grouping.prepare(frame)
@@ -109,7 +113,7 @@ class Recipe:
                 f"takes {wanted}; for a zero part use nb.zeroinfl or nb.hurdle, for fixed "
                 "effects absorb=, and for a logical 'or' write I(a | b)"
             )
-        parts = (formula.parts * wanted)[:wanted]
+        parts = formula.with_parts(wanted).parts
         if self.grouping.absorbs_intercept:  # Factors are then coded as they are beside one.
             parts = (replace(parts[0], intercept=True), *parts[1:])
         return replace(formula, parts=parts)

@@ -13,7 +13,7 @@ from negbin.dask.shipping import NotSerialised
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.formula import Factor, Frame, Spec
-from negbin.formula.cautions import holding_cautions
+from negbin.formula.checks import holding_cautions
 from negbin.matrix import Mask
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows, to_block
@@ -32,6 +32,7 @@ class Source(Protocol):
     specs: dict[str, Spec]
     response: str | None
     n_dropped: int
+    n_weightless: int
     recipe: Recipe | None
 
     @property
@@ -83,6 +84,7 @@ class MemorySource(NotSerialised):
     ) -> None:
         self.frame, self.recipe = frame, recipe
         self.response, self.n_dropped = frame.response, frame.n_dropped
+        self.n_weightless = frame.n_weightless
         designs = dict(zip(predictors, frame.designs, strict=True))
         self.specs = {name: design.spec for name, design in designs.items()}
         codes = {} if recipe is None else recipe.grouping.codes(frame)
@@ -147,7 +149,7 @@ class MemorySource(NotSerialised):
         frame = chosen.build(old.table, {**scope, **old.scope})
         if same_rows:
             recipe.refuse_lost_rows(frame.n_dropped)
-            frame = replace(frame, dropped_rows=old.dropped_rows)
+            frame = replace(frame, dropped_rows=old.dropped_rows, n_weightless=old.n_weightless)
         return MemorySource(frame, recipe.predictors, recipe)
 
     def refuse_changed_data(self) -> None:

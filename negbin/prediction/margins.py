@@ -12,7 +12,7 @@ from negbin.errors import NegbinError
 from negbin.families import Link
 from negbin.fitting import Block, Estimate, MemoryBlocks
 from negbin.formula import Factor, Frame, Spec, Table
-from negbin.formula.cautions import holding_cautions
+from negbin.formula.checks import holding_cautions
 from negbin.formula.columns import Column, floats
 from negbin.matrix import Floats, Mask
 from negbin.prediction import estimable, targets

@@ -153,7 +153,8 @@ def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> Fi
         default_covariance=fit.cov_choice == CovarianceChoice("expected"),
         nobs=fit.nobs,
         dropped=fit.model.source.n_dropped,
-        uninformative=fit.estimate.data.reduce(lambda b: int((~is_informative(b)).sum())),
+        uninformative=fit.model.source.n_weightless
+        + fit.estimate.data.reduce(lambda b: int((~is_informative(b)).sum())),
         log_likelihood=fit.llf,
         aic=fit.aic,
         bic=fit.bic,

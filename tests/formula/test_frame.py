@@ -81,8 +81,8 @@ def test_a_large_factor_is_stored_sparse(build):
 
 
 def test_a_frame_shares_no_memory_with_the_data(build):
-    table = {name: np.arange(1.0, 6) for name in "yxwo"}
-    frame = build("y ~ x", table, weights="w", offset=table["o"])
+    table = {name: np.arange(1.0, 6) / 5 for name in "yxwo"}
+    frame = build("I(5 * y) ~ x", table, weights="w", offset=table["o"])
     (design,) = frame.designs
     for ours in (frame.y, frame.weights, frame.offset, design.offset, design.matrix.dense):
         assert not any(np.shares_memory(ours, theirs) for theirs in table.values())

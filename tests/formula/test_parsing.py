@@ -11,7 +11,7 @@ def labels(part):
 def test_bars_split_parts_and_mark_random_terms():
     formula = parse("y ~ x + (1 | site) + offset(log(t)) | z - 1")
     assert formula.response == "y"
-    assert formula.groups == (("1", "site"),)
+    assert [term.label for term in formula.random] == ["(1 | site)"]
     assert [labels(part) for part in formula.parts] == [["x"], ["z"]]
     assert [part.intercept for part in formula.parts] == [True, False]
     assert [offset.key for offset in formula.parts[0].offsets] == ["offset(log(t))"]
@@ -74,7 +74,6 @@ def test_a_sum_of_thousands_of_terms_is_read():
         ("y ~ I(x %o% z)", "%o%.*not supported"),
         ("y ~ I(x z)", "missing operator"),
         ("y ~ x:(1 | g)", "cannot interact"),
-        ("y ~ x | z + (1 | g)", "before the first"),
         ("y + z ~ x", "one count"),
         ("cbind(y, z) ~ x", "one count"),
         ("y ~ " + "(" * 99 + "x" + ")" * 99, "deep"),

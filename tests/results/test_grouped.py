@@ -257,7 +257,7 @@ def test_what_has_no_meaning_is_refused_with_the_reason(request, kind, method, r
 @pytest.mark.parametrize(
     ("formula", "options", "reason"),
     [
-        ("y ~ x + (x | firm)", {}, r"random slopes, as in \(x \| firm\)"),
+        ("y ~ x + (x | firm)", {}, r"random slopes, as in \(1 \+ x \| firm\)"),
         ("y ~ (1 | firm) + (1 | year)", {}, "a second grouping factor"),
         ("y ~ (1 | firm / year)", {}, "a second grouping factor"),
         (RANDOM, {"absorb": "year"}, "absorb= cannot go with"),

@@ -1,17 +1,20 @@
-"""The statistics that transforms learn from a column, which may be spread over partitions."""
+"""Transform state: what a call such as ``scale(x)`` learns at the fit, and keeps for new rows."""
 
 from __future__ import annotations
 
+import ast
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from negbin.errors import DataError, FormulaError
+from negbin.formula.columns import MISSING, NEW_LEVEL, UNSEEN, Factor, object_array
+from negbin.formula.contrasts import Style
 from negbin.matrix import Floats, Indices
 from negbin.parallel import cached_property
 
@@ -33,7 +36,7 @@ class Extent(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, values: Floats) -> Extent:
+    def from_values(cls, values: Floats) -> Extent:
         """Measure values that are all there."""
         low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
         return cls(len(values), values.sum(), low, high)
@@ -45,22 +48,17 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pool:
-    """The values of a column that are not missing. `source` holds them, or reduces over them."""
+class Sample:
+    """The values that a transform learns from. `source` holds them, or reduces over them."""
 
     source: Floats | Reduce
 
-    @classmethod
-    def of(cls, source: Floats | Reduce) -> Pool:
-        """Pool a column, less its missing values."""
-        return cls(source).where(lambda values: ~np.isnan(values))
-
-    def where(self, keep: Callable[[Floats], Any]) -> Pool:
+    def where(self, keep: Callable[[Floats], Any]) -> Sample:
         """Return the values that pass a test."""
         source = self.source
         if isinstance(source, np.ndarray):
-            return Pool(source[keep(source)])
-        return Pool(lambda function, combine: source(lambda x: function(x[keep(x)]), combine))
+            return Sample(source[keep(source)])
+        return Sample(lambda function, combine: source(lambda x: function(x[keep(x)]), combine))
 
     def reduce(
         self,
@@ -82,12 +80,12 @@ class Pool:
     @cached_property
     def extent(self) -> Extent:
         """The count, sum and range."""
-        extent = self.reduce(Extent.of, Extent.merged)
+        extent = self.reduce(Extent.from_values, Extent.merged)
         if not extent.size:
             raise DataError("all of its values are missing; fill them in, or remove the term")
         return extent
 
-    def finite(self) -> Pool:
+    def finite(self) -> Sample:
         """Refuse an infinite value, which would turn every row into NaN."""
         for end in (self.extent.low, self.extent.high):
             if np.isinf(end):
@@ -148,3 +146,97 @@ def _histograms(prefixes: NDArray[np.uint64], shift: int, width: int, values: Fl
     keys = np.where(bits & _SIGN, ~bits, bits | _SIGN) >> np.uint64(shift)  # Ordered as floats.
     heads, digits = keys >> np.uint64(width), keys.astype(np.intp) & ((1 << width) - 1)
     return np.array([np.bincount(digits[heads == p], minlength=1 << width) for p in prefixes])
+
+
+class RemoteData(Protocol):
+    """The whole of the data, where the table at hand is only a few of its rows."""
+
+    def holds(self, node: ast.expr, values: Floats) -> bool:
+        """Tell whether what a call was given is a column, and not a constant."""
+
+    def column(self, node: ast.expr, position: int) -> Reduce:
+        """Return the way to reduce over one of the columns that a call learns from."""
+
+    def factor(self, node: ast.expr) -> Factor:
+        """Return the factor that a call learns from, on rows that have all its levels."""
+
+
+class UnlearnedError(Exception):
+    """A part of the data has reached a call that is still to learn from `values`."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = values
+
+
+@dataclass(frozen=True)
+class CallState:
+    """One call, such as ``scale(x)``, with its slot in the state of a design.
+
+    Attributes
+    ----------
+    unseen
+        What becomes of a level that the fit has not seen: see `Spec.encode`.
+    """
+
+    node: ast.expr
+    state: dict[str, Any]
+    style: Style
+    learning: bool
+    remote: RemoteData | None = None
+    unseen: str = "raise"
+
+    def remember(
+        self, learn: Callable[..., _Result], *columns: Floats, skip_missing: bool = True
+    ) -> _Result:
+        """At the fit, call `learn` with a `Sample` of each column; later, return what it gave.
+
+        What is learned must be numbers, text or arrays, or lists and dicts of them, to be saved.
+        """
+        samples = (self._sample(values, at, skip_missing) for at, values in enumerate(columns))
+        return self._once(lambda: learn(*samples), columns)
+
+    def fix_levels(self, factor: Factor, *, passes_on: bool = False) -> Factor:
+        """Give a factor the levels that it had at the fit, for uses that depend on their order.
+
+        A call that `passes_on` the levels leaves it to the design to deal with an unseen one.
+        """
+
+        def learn() -> tuple[Any, bool]:
+            whole = self.remote.factor(self.node) if self.remote else factor
+            return self.style.sort(whole).levels, whole.ordered
+
+        levels, ordered = self._once(learn, (factor,))
+        codes = factor.codes_in(levels.tolist())
+        if (is_new := codes == UNSEEN).any():
+            if self.unseen == "raise":
+                raise DataError(
+                    f"the fit has not seen the level {factor.values()[np.argmax(is_new)]!r}; "
+                    "drop or recode those rows, or predict with unseen='nan'"
+                )
+            if passes_on:
+                levels, codes[is_new] = object_array([*levels.tolist(), NEW_LEVEL]), len(levels)
+            else:
+                codes[is_new] = MISSING if self.unseen == "nan" else 0
+        return Factor(codes, levels, ordered, contrast=factor.contrast)
+
+    def _once(self, learn: Callable[[], _Result], values: tuple[Any, ...]) -> _Result:
+        key = source_of(self.node)
+        if key not in self.state:
+            if not self.learning:
+                raise UnlearnedError(values)
+            self.state[key] = learn()
+        return cast(_Result, self.state[key])
+
+    def _sample(self, values: Floats, position: int, skip_missing: bool) -> Sample:
+        sample = Sample(values)
+        if self.remote and self.remote.holds(self.node, values):
+            sample = Sample(self.remote.column(self.node, position))
+        if not skip_missing and sample.reduce(lambda values: np.isnan(values).sum()):
+            raise DataError("a value is missing, so with na.rm=FALSE the result is missing too")
+        return sample.where(lambda values: ~np.isnan(values))
+
+
+@lru_cache(maxsize=1024)
+def source_of(node: ast.expr) -> str:
+    """The text of an expression, which is its key in the state."""
+    return ast.unparse(node)
