@@ -9,7 +9,7 @@ Examples
 """
 
 from negbin import datasets, families
-from negbin.api.comparison import anova, compare
+from negbin.api.comparison import anova, compare, pool
 from negbin.api.fit import fit, glm_nb, hurdle, truncated, zeroinfl
 from negbin.api.model import Model
 from negbin.errors import (
@@ -51,6 +51,7 @@ __all__ = [
     "fit_many",
     "glm_nb",
     "hurdle",
+    "pool",
     "size_factors",
     "truncated",
     "zeroinfl",

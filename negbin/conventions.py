@@ -19,6 +19,8 @@ class Convention:
         Whether tests and profile intervals estimate theta afresh, unless told otherwise.
     bic_counts_weightless
         Whether BIC counts the rows of weight zero, which `nobs` does not.
+    unit_exposure
+        Whether marginal means are rates for one unit of exposure, unless told otherwise.
     prints_as_r
         Whether a summary is laid out as R's is.
     """
@@ -27,10 +29,23 @@ class Convention:
     information: str
     refit_theta: bool
     bic_counts_weightless: bool
+    unit_exposure: bool
     prints_as_r: bool
 
 
 STANDARD = Convention(
-    PYTHON_STYLE, "observed", refit_theta=True, bic_counts_weightless=False, prints_as_r=False
+    PYTHON_STYLE,
+    "observed",
+    refit_theta=True,
+    bic_counts_weightless=False,
+    unit_exposure=True,
+    prints_as_r=False,
 )
-R = Convention(R_STYLE, "expected", refit_theta=False, bic_counts_weightless=True, prints_as_r=True)
+R = Convention(
+    R_STYLE,
+    "expected",
+    refit_theta=False,
+    bic_counts_weightless=True,
+    unit_exposure=False,
+    prints_as_r=True,
+)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,6 @@ from negbin.fitting import Estimate
 from negbin.formula import caller_scope
 from negbin.inference import group_effects, intervals, term_tests, testing
 from negbin.inference.adequacy import ZerosTest
-from negbin.inference.contrasts import Contrasts
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
 from negbin.inference.stepwise import Search, Step
@@ -31,13 +30,13 @@ from negbin.inference.wald import (
 )
 from negbin.model import Regression
 from negbin.model.options import CovarianceSettings, check_keywords, lists_keywords
-from negbin.prediction import effects, predicting
+from negbin.prediction import coefficients, effects, margins, means, predictions
 from negbin.prediction.distribution import Distribution
-from negbin.prediction.marginal import MarginalEffects, MarginalMeans
-from negbin.prediction.prediction import Prediction
+from negbin.prediction.estimates import Estimates
 from negbin.report import assembly
 from negbin.report.group_remarks import all_notices
 from negbin.report.plots import Plots
+from negbin.report.statsmodels import statsmodels_member
 from negbin.tables import EstimateFrame, Summary
 
 
@@ -68,6 +67,14 @@ class Results:
     def __repr__(self) -> str:
         model = self.formula or f"{len(self.model.exog_names)} columns"
         return f"<{self.family.title} fit of {model}, {self.nobs:g} rows; see .summary()>"
+
+    if not TYPE_CHECKING:  # A type checker would take every name for a member.
+
+        def __getattr__(self, name: str) -> Any:
+            # Ask again for one of our own, since a property that refuses says why.
+            if name.startswith("_") or hasattr(type(self), name):
+                return object.__getattribute__(self, name)
+            return statsmodels_member(self, self._fit, name)
 
     # Estimates, statistics and residuals
 
@@ -156,6 +163,21 @@ class Results:
     def llnull(self) -> float:
         """The log-likelihood with an intercept and any offset alone, theta estimated afresh."""
         return measures.llnull(self._fit)
+
+    @property
+    def llr(self) -> float:
+        """The likelihood ratio statistic against the model of `llnull`."""
+        return 2 * (self.llf - self.llnull)
+
+    @property
+    def llr_pvalue(self) -> float:
+        """Its chi-squared p-value. Under a sandwich, that of Wald's test of the same hypothesis."""
+        return measures.llr_pvalue(self._fit)
+
+    @property
+    def aicc(self) -> float:
+        """`aic` with Hurvich and Tsai's (1989) correction for small samples."""
+        return measures.aicc(self._fit)
 
     @property
     def aic(self) -> float:
@@ -392,7 +414,7 @@ class Results:
         """
         return intervals.theta_conf_int(self._fit, alpha, method)
 
-    def t_test(self, hypothesis: Any) -> Contrasts:
+    def t_test(self, hypothesis: Any) -> coefficients.Contrasts:
         """Test linear combinations of the coefficients one by one, with the fit's covariance.
 
         Parameters
@@ -413,7 +435,7 @@ class Results:
         >>> round(test.effect, 3), round(test.statistic, 2)
         (-0.488, -5.73)
         """
-        return testing.t_test(self._fit, hypothesis)
+        return coefficients.t_test(self._fit, hypothesis)
 
     def wald_test(self, hypothesis: Any, *, scalar: bool = True) -> TestResult:
         """Test linear constraints jointly, with the fit's covariance. `t_test` gives their form.
@@ -705,7 +727,7 @@ class Results:
         0  0.026  0.044  0.056
         1  0.034  0.056  0.069
         """
-        return predicting.predict(
+        return predictions.predict(
             self._fit,
             newdata,
             which,
@@ -724,8 +746,14 @@ class Results:
         exposure: Any = None,
         y_values: Any = None,
         exog: Any = None,
-    ) -> Prediction:
+        average: bool = False,
+    ) -> Any:
         """Predict with standard errors and intervals. The arguments are those of `predict`.
+
+        Returns
+        -------
+        Prediction
+            For each row. With ``average=True``, `Estimates` of the mean over the rows.
 
         Examples
         --------
@@ -736,13 +764,14 @@ class Results:
         0  10.08     0.22           9.66          10.51           0.0          30.0
         1   8.67     0.44           7.86           9.57           0.0          26.0
         """
-        return predicting.get_prediction(
+        return predictions.get_prediction(
             self._fit,
             newdata,
             which,
             offset=offset,
             exposure=exposure,
             y_values=y_values,
+            average=average,
             exog=exog,
         )
 
@@ -758,7 +787,7 @@ class Results:
         >>> fit.get_distribution({"hmo": [0, 1]}).sf(30).round(4)
         array([0.0215, 0.0104])
         """
-        return predicting.get_distribution(
+        return predictions.get_distribution(
             self._fit, newdata, offset=offset, exposure=exposure, exog=exog
         )
 
@@ -781,11 +810,64 @@ class Results:
         >>> nb.fit("los ~ hmo", nb.datasets.medpar()).simulate(200, seed=1).shape
         (1495, 200)
         """
-        return predicting.simulate(
+        return predictions.simulate(
             self._fit, n, seed, newdata=newdata, offset=offset, exposure=exposure
         )
 
-    # Marginal effects and means
+    # Margins, effects and means
+
+    def margins(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: Any = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        weights: Any = None,
+        which: str = "mean",
+        y_values: Any = None,
+        offset: float | None = None,
+        exposure: float | None = None,
+    ) -> Estimates:
+        """Return average predictions over the fitted rows, as Stata's ``margins``.
+
+        Parameters
+        ----------
+        variables
+            Every row is set to each combination of their levels in turn, and keeps its other
+            values. Without them, the rows stay as they are.
+        by
+            Columns of the data, or an array, that divide the rows into groups to average over.
+        at
+            A value for any variable, to set in every row. Several values give a margin each.
+        weights
+            A column or an array to weight the rows by, or a standard population such as
+            ``{"age": {"young": 70, "old": 30}}``. Frequency weights always count.
+        which, y_values
+            What to predict, as in `predict`.
+        offset, exposure
+            A number in place of the whole of each row's own offset: ``exposure=1000`` gives rates
+            per thousand.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("Days ~ Eth + Age", nb.datasets.quine()).margins("Eth").summary_frame().round(2)
+             predicted    se  ci_lower  ci_upper
+        Eth
+        A        21.29  2.43     16.53     26.06
+        N        12.15  1.34      9.53     14.77
+        """
+        return margins.margins(
+            self._fit,
+            variables,
+            by,
+            at=at,
+            weights=weights,
+            which=which,
+            y_values=y_values,
+            offset=offset,
+            exposure=exposure,
+        )
 
     def get_margeff(
         self,
@@ -795,7 +877,11 @@ class Results:
         variables: str | Sequence[str] | None = None,
         dummy: bool = True,
         weights: Any = None,
-    ) -> MarginalEffects:
+        by: Any = None,
+        which: str = "mean",
+        offset: float | None = None,
+        exposure: float | None = None,
+    ) -> effects.MarginalEffects:
         """Return the effect of each variable on the mean, through every term that reads it.
 
         A number has a slope. A factor has a difference from its first level to each other one.
@@ -804,16 +890,18 @@ class Results:
         ----------
         at
             ``"overall"`` averages over the fitted rows, and a dict does so with some variables
-            set to its values. ``"mean"`` takes numbers at their means and factors in their shares.
+            set to its values. ``"all"`` gives the effects in each row. ``"mean"`` takes numbers at
+            their means and factors in their shares, ``"median"`` at their medians and commonest
+            levels, and ``"zero"`` at zero and their first levels.
         method
             ``"dydx"``; ``"eydx"`` for the effect on log(mean); ``"dyex"`` and ``"eyex"`` for
             slopes in log(x). Differences between levels are the same with ``dx`` and ``ex``.
         variables
-            Those to report; by default, all but those that only an ``offset()`` term reads.
+            Those to report; by default, all but those that only the offset reads.
         dummy
             Whether a number that is always 0 or 1 has the difference between those, not a slope.
-        weights
-            A column or an array to weight the average by. Frequency weights always count.
+        weights, by, which, offset, exposure
+            As in `margins`. With ``at="all"``, `by` labels each row with its group.
 
         Examples
         --------
@@ -823,7 +911,16 @@ class Results:
         {'Eth[N - A]': -9.06, 'Sex[M - F]': 2.78}
         """
         return effects.get_margeff(
-            self._fit, at, method, variables=variables, dummy=dummy, weights=weights
+            self._fit,
+            at,
+            method,
+            variables=variables,
+            dummy=dummy,
+            weights=weights,
+            by=by,
+            which=which,
+            offset=offset,
+            exposure=exposure,
         )
 
     def emmeans(
@@ -833,27 +930,32 @@ class Results:
         *,
         at: Mapping[str, Any] | None = None,
         weights: str = "equal",
+        which: str = "mean",
         offset: float | None = None,
         exposure: float | None = None,
-    ) -> MarginalMeans:
+    ) -> Estimates:
         """Return estimated marginal means, as R's ``emmeans(fit, ..., type = "response")``.
 
         The linear predictor is averaged over the levels of the other factors, with numbers at
-        their means. A number that has only two values is treated as a factor.
+        their means. A number that has only two values is treated as a factor, and a nested factor
+        is averaged over the levels that occur.
 
         Parameters
         ----------
         variables
             Those whose combinations get a mean.
         by
-            Further variables, within whose combinations `pairs` compares.
+            Further variables, within whose combinations ``contrast`` and ``pairs`` compare.
         at
             A value, or several, for any variable, in place of its mean or of all its levels.
         weights
             ``"equal"`` averages levels alike, and ``"outer"`` by their shares in the data.
+        which
+            What to predict, as in `predict`: ``"mean-main"`` is a two-part model's count part.
         offset, exposure
-            A number in place of the whole of the fit's offset: ``exposure=1`` gives rates for a
-            unit. By default, what the offset is made from stands at its mean.
+            A number in place of the whole of the fit's offset. By default the means are rates for
+            one unit of exposure. What is not proportional to exposure, such as a hurdle's mean,
+            stands at the mean exposure. `glm_nb` puts the offset's variables at their means.
 
         Examples
         --------
@@ -864,14 +966,41 @@ class Results:
         Eth
         A    21.15  2.45     16.86     26.54
         N    12.07  1.30      9.77     14.91
-        >>> means.pairs()[["ratio", "se", "pvalue"]].round(4)
-                   ratio      se  pvalue
-        contrast
-        A / N     1.7526  0.2782  0.0004
+        >>> means.pairs()["ratio"].round(4).to_dict()
+        {'A / N': 1.7526}
         """
-        return effects.emmeans(
-            self._fit, variables, by, at=at, weights=weights, offset=offset, exposure=exposure
+        return means.emmeans(
+            self._fit,
+            variables,
+            by,
+            at=at,
+            weights=weights,
+            which=which,
+            offset=offset,
+            exposure=exposure,
         )
+
+    def delta_method(
+        self, function: Callable[[pd.Series[float]], Any], *, null: float = 0.0
+    ) -> Estimates:
+        """Estimate any function of the coefficients, with its error by the delta method.
+
+        Parameters
+        ----------
+        function
+            It takes a Series like `params`, and returns a number, or a list or dict of them.
+        null
+            The value to test against.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ type2 + type3", nb.datasets.medpar())
+        >>> fit.delta_method(lambda b: b["type3"] / b["type2"]).tidy().iloc[:, :3].round(2)
+            term  estimate  std_error
+        0  value      3.06       0.68
+        """
+        return coefficients.delta_method(self._fit, function, null)
 
     # Diagnostics
 

@@ -1,17 +1,19 @@
 """Functions of several fits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from negbin.errors import NegbinError
 from negbin.inference.nested import nested_tests
+from negbin.prediction.coefficients import Pooled, pool_fits, pool_tables
+from negbin.prediction.estimates import Estimates
 from negbin.report import compare as side_by_side
 from negbin.results import Results
 from negbin.tables import Summary
 
-__all__ = ["anova", "compare"]
+__all__ = ["anova", "compare", "pool"]
 
 
 def anova(*fits: Results) -> pd.DataFrame:
@@ -107,6 +109,28 @@ def compare(
     style = side_by_side.CellFormat.from_arguments(digits, stars, ci, irr)
     choice = side_by_side.RowChoice(keep, drop, order, rename)
     return side_by_side.compare([fit._fit for fit in fits], names, style, choice, rows, caption)
+
+
+def pool(fits: Iterable[Results] | Iterable[Estimates]) -> Pooled:
+    """Combine one model's fits to several imputed tables by Rubin's rules, as R's ``mice::pool``.
+
+    Theta is pooled on the log scale. In place of the fits, pass the same table from each of them,
+    such as its margins or a contrast, to pool that.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> medpar = nb.datasets.medpar()
+    >>> tables = [medpar.assign(hmo=medpar["hmo"].mask(medpar.index < 50, v)) for v in (0, 1)]
+    >>> nb.pool([nb.fit("los ~ hmo", table) for table in tables]).params.round(2).to_dict()
+    {'Intercept': 2.31, 'hmo': -0.16}
+    """
+    given: list[Any] = list(fits) if isinstance(fits, Iterable) else []
+    if len(given) > 1 and all(isinstance(each, Results) for each in given):
+        return pool_fits([fit._fit for fit in given])
+    if len(given) > 1 and all(isinstance(each, Estimates) for each in given):
+        return pool_tables(given)
+    raise NegbinError("nb.pool takes a list of two or more fits, or of the same table from each")
 
 
 def _check_fits(function: str, fits: Sequence[Any]) -> None:

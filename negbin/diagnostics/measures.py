@@ -18,18 +18,48 @@ from negbin.errors import (
     UndefinedError,
     one_of,
 )
-from negbin.families import DISPERSION
+from negbin.families import DISPERSION, MEAN
 from negbin.fitting import Block, Estimate
 from negbin.formula import Frame
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.leverage import leverage
 from negbin.inference.null_model import null_estimate
+from negbin.inference.wald import upper_pvalue
 
 
 @remembered
 def llnull(fit: Fitted) -> float:
     """The log-likelihood with an intercept and any offset alone, theta estimated afresh."""
     return null_estimate(fit.estimate, fit.estimate.family, intercept=True).loglik
+
+
+def llr_pvalue(fit: Fitted) -> float:
+    """The p-value for the hypothesis that the model of `llnull` is enough."""
+    specs, estimate = fit.model.specs, fit.estimate
+    if not fit.has_intercept or not all(
+        spec.intercept for name, spec in specs.items() if name != MEAN
+    ):
+        raise UndefinedError(
+            "llr_pvalue compares with the intercept alone, and this model has none; use nb.anova"
+        )
+    if not fit.cov_choice.is_robust:
+        df = estimate.n_params - len(estimate.family.predictors) + len(estimate.family.fixed)
+        return upper_pvalue(2 * (fit.llf - llnull(fit)), df)
+    if estimate.has_groups:
+        raise UndefinedError("under a sandwich the groups' effects have no test; use wald_test")
+    slices = fit.model.slices
+    intercepts = {slices[name].start + (spec.constant or 0) for name, spec in specs.items()}
+    tested = [at for at in np.flatnonzero(~fit.is_aliased) if at not in intercepts]
+    if not tested or fit.is_separated.any():
+        return math.nan
+    return fit.covariance.joint_test(fit.coefficients[tested], fit.jacobian[tested]).pvalue
+
+
+def aicc(fit: Fitted) -> float:
+    """Akaike's criterion for small samples. It is infinite if the parameters leave no row spare."""
+    count = fit.aic / 2 + fit.llf
+    spare = fit.nobs - round(count, 6) - 1
+    return fit.aic + 2 * count * (count + 1) / spare if spare > 0 else math.inf
 
 
 @remembered

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import log_ndtr
+from scipy.special import chdtrc, fdtrc, log_ndtr, ndtri
 
+from negbin.errors import NegbinError
 from negbin.inference.wald import critical_t, two_sided_pvalues
 from negbin.matrix import Floats, slices_of
+from negbin.parallel import cached_property
 
-ADJUSTMENTS = ("tukey", "bonferroni", "holm", "sidak", "fdr", "none")
+ADJUSTMENTS = {
+    "tukey": "Tukey's method",
+    "dunnett": "Dunnett's method, as emmeans approximates it",
+    "mvt": "the multivariate t",
+    "bonferroni": "Bonferroni's method",
+    "holm": "Holm's method (the intervals by Bonferroni's)",
+    "sidak": "Sidak's method",
+    "fdr": "the false discovery rate (the intervals by Bonferroni's method)",
+    "none": "no method",
+}
 
 # The trapezoid rule converges exponentially on this smooth integrand: at this spacing it has
 # twelve digits for a thousand means. The nodes are centred on half the range, where its mass is.
@@ -26,27 +38,95 @@ _AT_ONCE = 1_000
 # Enough for twelve digits with a thousand means, at any alpha up to 0.9.
 _NEWTON_STEPS = 10
 _NUDGE = 1e-6
+# The multivariate t is integrated over 2^16 directions, which gives about four decimals. Their
+# reaches are averaged in bins, and the work grows with the square of the comparisons.
+_DIRECTIONS_LOG2, _BINS = 16, 512
+_MOST_CORRELATED = 200
 
 
-def adjusted_pvalues(t: Floats, adjust: str, df: Floats | float = math.inf) -> Floats:
-    """Return two-sided p-values for one family of comparisons. Those that are NaN do not count."""
-    adjusted, is_known = np.full(len(t), np.nan), ~np.isnan(t + 1 / df)
-    t, df = abs(t[is_known]), np.broadcast_to(df, len(t))[is_known]
-    p, count = two_sided_pvalues(t, df), len(t)
-    order, ranks = np.argsort(p), np.arange(1, count + 1)
-    match adjust:
-        case "tukey" if count > 1:
-            p = studentized_range_tail(math.sqrt(2) * t, _n_means(count), df)
-        case "bonferroni":
-            p = count * p
-        case "sidak":
-            p = -np.expm1(count * np.log1p(-p))
-        case "holm":
-            p[order] = np.maximum.accumulate(ranks[::-1] * p[order])
-        case "fdr":
+@dataclass(frozen=True)
+class Comparisons:
+    """A family of comparisons, with the degrees of freedom of each and one of `ADJUSTMENTS`.
+
+    Only ``"mvt"`` needs their covariance matrix.
+    """
+
+    adjust: str
+    df: Floats
+    covariance: Floats | None = None
+
+    def pvalues(self, t: Floats) -> Floats:
+        """Return the two-sided p-value of each statistic."""
+        p, count = two_sided_pvalues(t, self.df), len(t)
+        if self.adjust == "holm":
+            order = np.argsort(p)
+            p[order] = np.maximum.accumulate(np.arange(count, 0, -1) * p[order])
+        elif self.adjust == "fdr":
             p = benjamini_hochberg(p)
-    adjusted[is_known] = np.minimum(p, 1)
-    return adjusted
+        elif self.adjust == "bonferroni":
+            p = count * p
+        elif self.adjust != "none" and count > 1:
+            p = self._largest_tail(abs(t), self.df)
+        return np.minimum(p, 1)
+
+    def critical_values(self, alpha: float) -> Any:
+        """Return the t of simultaneous intervals. Stepwise methods have none: use Bonferroni's."""
+        count = len(self.df)
+        if self.adjust == "none" or count <= 1:
+            return critical_t(alpha, self.df)
+        if self.adjust in ("bonferroni", "holm", "fdr"):
+            return critical_t(alpha / count, self.df)
+        df, positions = np.unique(self.df, return_inverse=True)
+        t = np.broadcast_to(critical_t(alpha / count, df), df.shape)
+        # The log of the tail is concave, so Newton's method descends to the root from Bonferroni's.
+        for _ in range(_NEWTON_STEPS):
+            tails = self._largest_tail(np.concatenate([t, t * math.exp(_NUDGE)]), np.tile(df, 2))
+            here, beyond = np.log(tails).reshape(2, -1)
+            t = t * np.exp(step := _NUDGE * (math.log(alpha) - here) / (beyond - here))
+            if abs(step).max() < _NUDGE / 10:  # The error that is left is far below the last step.
+                break
+        return t[positions]
+
+    def _largest_tail(self, t: Floats, df: Floats) -> Floats:
+        """Return the chance that some statistic of the family is further from zero than each t."""
+        count, alone = len(self.df), two_sided_pvalues(t, df)
+        with np.errstate(divide="ignore"):
+            sidak = -np.expm1(count * np.log1p(-alone))
+        if self.adjust == "sidak":
+            return np.asarray(sidak)
+        if self.adjust == "mvt":
+            # Far in the tail the directions are too few, and the two exact bounds close in.
+            return np.clip(self._multivariate_tail(t, df), alone, sidak)
+        tukey = studentized_range_tail(math.sqrt(2) * t, (1 + math.sqrt(1 + 8 * count)) / 2, df)
+        # Dunnett's (1955) distribution lies between the two, and emmeans weights them so.
+        return np.asarray(tukey + (sidak - tukey) / count if self.adjust == "dunnett" else tukey)
+
+    def _multivariate_tail(self, t: Floats, df: Floats) -> Floats:
+        """Along each direction, the tail is that of F (Genz and Bretz, 2002)."""
+        rank, reaches = self._reaches
+        radii, df = (t[:, None] / reaches) ** 2, df[:, None]
+        tails = np.where(df == math.inf, chdtrc(rank, radii), fdtrc(rank, df, radii / rank))
+        return np.asarray(tails.mean(axis=1))
+
+    @cached_property
+    def _reaches(self) -> tuple[int, Floats]:
+        """The rank of the family, and its largest statistic at a unit's distance, by direction."""
+        from scipy.stats import qmc
+
+        assert self.covariance is not None
+        if len(self.df) > _MOST_CORRELATED:
+            raise NegbinError(
+                f"adjust='mvt' takes at most {_MOST_CORRELATED} comparisons, and there are "
+                f"{len(self.df):,}; use adjust='sidak' or 'holm'"
+            )
+        errors = np.sqrt(self.covariance.diagonal())
+        variances, axes = np.linalg.eigh(self.covariance / np.outer(errors, errors))
+        is_kept = variances > _NUDGE**2 * variances[-1]
+        loadings = (axes[:, is_kept] * np.sqrt(variances[is_kept]))[:, ::-1]
+        points = qmc.Sobol(loadings.shape[1], seed=0).random_base2(_DIRECTIONS_LOG2)
+        directions = ndtri(np.maximum(points, np.finfo(float).eps))
+        reaches = abs(directions @ loadings.T).max(axis=1) / np.linalg.norm(directions, axis=1)
+        return loadings.shape[1], np.sort(reaches).reshape(_BINS, -1).mean(axis=1)
 
 
 def benjamini_hochberg(pvalues: Floats) -> Floats:
@@ -56,27 +136,6 @@ def benjamini_hochberg(pvalues: Floats) -> Floats:
     adjusted = np.full(len(pvalues), np.nan)
     adjusted[order] = np.minimum.accumulate(scaled[::-1])[::-1]
     return adjusted
-
-
-def critical_value(alpha: float, count: int, adjust: str, df: Floats | float = math.inf) -> Any:
-    """Return the t for simultaneous intervals, for each of `df`.
-
-    Stepwise methods have none, and use Bonferroni's.
-    """
-    alone = critical_t(alpha, df)
-    if adjust == "none" or count <= 1:
-        return alone
-    if adjust == "sidak":
-        return critical_t(-math.expm1(math.log1p(-alpha) / count), df)
-    distinct, positions = np.unique(df, return_inverse=True)
-    t = np.broadcast_to(critical_t(alpha / count, distinct), distinct.shape)
-    # The log of the tail is concave, so Newton's method descends to Tukey's t from Bonferroni's.
-    for _ in range(_NEWTON_STEPS if adjust == "tukey" else 0):
-        ranges = math.sqrt(2) * np.concatenate([t, t * math.exp(_NUDGE)])
-        tails = studentized_range_tail(ranges, _n_means(count), np.tile(distinct, 2))
-        here, beyond = np.log(tails).reshape(2, -1)
-        t = t * np.exp(_NUDGE * (math.log(alpha) - here) / (beyond - here))
-    return t[positions].reshape(np.shape(df))[()]
 
 
 def studentized_range_tail(ranges: Floats, n_means: float, df: Floats) -> Floats:
@@ -114,7 +173,3 @@ def range_tail(ranges: Floats, n_means: float) -> Floats:
         density = n_means * np.exp((n_means - 1) * below - x * x / 2) / math.sqrt(2 * math.pi)
         tails[part] = _SPACING * (-np.expm1(all_within) * density).sum(axis=1)
     return np.where(ranges == np.inf, 0.0, tails)
-
-
-def _n_means(n_pairs: int) -> float:
-    return (1 + math.sqrt(1 + 8 * n_pairs)) / 2

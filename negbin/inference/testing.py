@@ -17,7 +17,6 @@ from negbin.errors import (
 )
 from negbin.inference.adequacy import ZerosTest, poisson_test, zeros_test
 from negbin.inference.constraints import Constraints, independent_constraints, read_constraints
-from negbin.inference.contrasts import Contrasts
 from negbin.inference.fitted import Fitted
 from negbin.inference.terms import (
     fitted_terms,
@@ -27,17 +26,10 @@ from negbin.inference.wald import (
 )
 
 
-def t_test(fit: Fitted, hypothesis: Any) -> Contrasts:
-    """Test linear combinations of the coefficients one by one, with the fit's covariance."""
-    matrix, values, labels = _constraints(fit, hypothesis)
-    effects = matrix @ fit.finite_coefficients
-    return Contrasts(labels, fit.covariance.wald(effects, matrix @ fit.jacobian, values))
-
-
 def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
     """Test linear constraints jointly, with the fit's covariance. `t_test` gives their form."""
     one_of("scalar", scalar, (True,))
-    constraints = _constraints(fit, hypothesis)
+    constraints = testable_constraints(fit, hypothesis)
     matrix, values = independent_constraints(constraints.matrix, constraints.values)
     effects = matrix @ fit.finite_coefficients - values
     title = f"Wald test of {', '.join(constraints.labels)}"
@@ -78,7 +70,8 @@ def test_zeros(fit: Fitted, alternative: str) -> ZerosTest:
     return test
 
 
-def _constraints(fit: Fitted, hypothesis: Any) -> Constraints:
+def testable_constraints(fit: Fitted, hypothesis: Any) -> Constraints:
+    """Read a hypothesis, and refuse one about a coefficient that has no finite estimate."""
     constraints = read_constraints(hypothesis, fit.model.exog_names)
     is_used = constraints.matrix.any(axis=0)
     if lost := fit.names_where(is_used & ~np.isfinite(fit.coefficients)):

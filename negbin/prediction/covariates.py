@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from negbin.errors import NegbinError, read_names
+from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Factor, Frame, Spec
 from negbin.formula.columns import Basis, Column, as_factor, floats, object_array, read_column
+from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices
+from negbin.prediction.scenarios import Sample, column_names, offset_columns
+
+EXPOSURE = "exp(offset)="
+"""The covariate that stands for the whole exposure, however its offset was spelt."""
 
 _TIME_UNITS = {"dates": "D", "times": "us"}
 _TICKS = {"dates": 1, "times": 10**6}
@@ -63,6 +73,11 @@ class Covariate:
         """Whether it is numbers with more than two values."""
         return len(self.span) > 2
 
+    @property
+    def distinct(self) -> Sequence[Any]:
+        """Its levels, or its numbers if there are at most two; or else nothing."""
+        return self.levels or (() if self.is_continuous else self.span)
+
     def column(self, values: Sequence[Any], codes: Indices) -> Column:
         """Return a column of this kind, whose rows are the `values` at `codes`."""
         if self.kind in ("categories", "text"):
@@ -79,23 +94,79 @@ class Covariate:
         return ticks.astype(f"datetime64[{_TIME_UNITS[self.kind]}]")
 
 
-def survey(specs: Mapping[str, Spec], frame: Frame, rows: Block) -> dict[str, Covariate]:
-    """Summarise what the designs read, and their offset and exposure under ``"offset="``."""
-    table, weights, found = frame.table.take(frame.rows), rows.frequencies, {}
-    for spec in specs.values():
-        for name, kind in spec.reads.items():
-            known = [s.predictors[name].levels for s in specs.values() if name in s.predictors]
-            levels = next(filter(None, known), None)
-            found[name] = _summary(name, kind, levels, table.column(name), weights)
-        for role, source in spec.arguments.items():
-            values = getattr(frame, role) if source is None else frame.per_row(source, role)
-            found[f"{role}="] = _summary(role, "numbers", None, values, weights)
+@remembered
+def covariates(fit: Fitted) -> dict[str, Covariate]:
+    """Summarise what the designs read, and the fit's arguments under names like ``"offset="``."""
+    return fit.model.reduce_frames(partial(_summarise_frame, fit.model.specs), merged)
+
+
+def summarise(sample: Sample, known: Mapping[str, Covariate]) -> dict[str, Covariate]:
+    """Summarise some rows. A factor keeps the levels that it has in `known`, or in the model."""
+    specs, found = sample.specs.values(), {}
+    kinds = {name: kind for spec in specs for name, kind in spec.reads.items()}
+    levels = {n: used.levels for s in specs for n, used in s.predictors.items() if used.levels}
+    levels |= {name: each.levels for name, each in known.items() if each.levels}
+    for name, column in sample_columns(sample).items():
+        kind = kinds.get(name, "text" if isinstance(column, Factor) else "numbers")
+        found[name] = _summary(name, kind, levels.get(name), column, sample.weights)
     return found
 
 
+def sample_columns(sample: Sample) -> dict[str, Column]:
+    """Return the values of each covariate in some rows."""
+    names = [name for name in column_names(sample.specs) if name in sample.table]
+    columns = {name: sample.column(name) for name in names}
+    columns |= {f"{role}=": values for role, values in sample.arguments.items()}
+    if MEAN in sample.block.offsets:
+        with np.errstate(over="ignore"):
+            columns[EXPOSURE] = np.exp(sample.block.offsets[MEAN][0])
+    return columns
+
+
 def merged(left: dict[str, Covariate], right: dict[str, Covariate]) -> dict[str, Covariate]:
-    """Combine the surveys of two parts of the rows."""
+    """Combine the summaries of two parts of the rows."""
     return {name: covariate.plus(right[name]) for name, covariate in left.items()}
+
+
+def read_at(fit: Fitted, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+    """Return the distinct values that ``at=`` gives each variable."""
+    if not isinstance(at, Mapping | None):
+        raise NegbinError(f"at must be a dict such as {{'age': 40}}, not {at!r}")
+    settings = {}
+    for name in distinct_names("at", at, settable_names(fit)):
+        given = (at or {})[name]
+        values = list(given) if pd.api.types.is_list_like(given) else [given]
+        if not values or pd.isna(pd.Series(values, dtype=object)).any():
+            raise NegbinError(f"at= has no value, or a missing one, for {name!r}")
+        settings[name] = list(dict.fromkeys(values))
+    return settings
+
+
+def read_offset(
+    fit: Fitted, offset: float | None, exposure: float | None, moved: Collection[str]
+) -> float | None:
+    """Return the number that is to stand for the whole offset, if the keywords give one."""
+    if offset is not None and not (isinstance(offset, Real) and math.isfinite(offset)):
+        raise NegbinError(f"offset must be one finite number here, not {offset!r}")
+    if exposure is not None:
+        if not (isinstance(exposure, Real) and 0 < exposure < math.inf):
+            raise NegbinError(f"exposure must be one positive number here, not {exposure!r}")
+        fit.family.link.check_exposure()
+        offset = (offset or 0.0) + math.log(exposure)
+    mean, *others = fit.model.specs.values()
+    unread = offset_columns(mean).difference(mean.predictors, *(spec.reads for spec in others))
+    if offset is not None and (idle := sorted(unread.intersection(moved))):
+        raise NegbinError(
+            f"exposure= and offset= replace the whole offset, so {idle[0]!r} would have no "
+            "effect; set the exposure in one way only"
+        )
+    return offset
+
+
+def settable_names(fit: Fitted) -> list[str]:
+    """Return the columns that the terms or the offsets read."""
+    known = covariates(fit)
+    return [name for name in column_names(fit.model.specs) if name in known]
 
 
 def variable_names(specs: Mapping[str, Spec]) -> list[str]:
@@ -113,6 +184,10 @@ def distinct_names(
     return names
 
 
+def _summarise_frame(specs: Mapping[str, Spec], frame: Frame, block: Block) -> dict[str, Covariate]:
+    return summarise(Sample.from_frame(specs, frame, block), {})
+
+
 def _summary(
     name: str, kind: str, levels: tuple[Any, ...] | None, column: Column, weights: Floats
 ) -> Covariate:
@@ -121,7 +196,7 @@ def _summary(
             f"{name!r} is a matrix, which has no value to vary; give its columns their own names"
         )
     if levels is None and not isinstance(column, Factor):
-        is_counted = (weights > 0) & np.isfinite(values := floats(column))
+        is_counted = np.isfinite(values := floats(column))
         if not is_counted.all():
             values, weights = values[is_counted], weights[is_counted]
         total = float(weights @ values)

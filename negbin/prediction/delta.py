@@ -2,71 +2,233 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from negbin.families import MEAN, Predictors
 from negbin.fitting import Block, Estimate
 from negbin.fitting.safeguards.plateau import NEGLIGIBLE
-from negbin.inference.covariance import CovarianceChoice
+from negbin.inference.fitted import Fitted
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import row_products
-from negbin.matrix import Floats, Matrix
+from negbin.inference.wald import errors_from
+from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
-from negbin.prediction.targets import Target
+from negbin.prediction.targets import Scale, Target
 
-_Pairs: TypeAlias = dict[tuple[str, str], Floats]
+# x'd counts as zero below this share of the terms that were summed to give it, as in emmeans.
+_CANCELLED = 1e-8
+
+Pairs: TypeAlias = dict[tuple[str, str], Floats]
 
 
 class Linearised(NamedTuple):
-    """Some functions of the parameters, to first order. Every field is linear in them.
+    """Some functions of the parameters, to first order. Every field has a row for each.
 
     Attributes
     ----------
-    value
-        Shape (functions,).
-    gradient
-        Shape (functions, parameters).
-    totals
-        Shape (functions, groups): the gradient in the effects of any groups.
+    gradient, totals
+        The derivatives in the working parameters, and in the effects of any groups.
+    columns
+        The derivatives in the coefficients, where some of those are aliased or separated; or else
+        no columns. A difference may be determined although its two sides are not, so `value`
+        leaves out what such coefficients do, and `DeltaMethod.limits` puts it in.
     """
 
     value: Floats
     gradient: Floats
     totals: Floats
+    columns: Floats
 
-    def combined(self, weights: Floats) -> Linearised:
+    @classmethod
+    def from_gradient(cls, value: Floats, gradient: Floats) -> Linearised:
+        """Return functions of the parameters alone."""
+        return cls(value, gradient, gradient[:, :0], gradient[:, :0])
+
+    def combined(self, weights: Any) -> Linearised:
         """Return the weighted sums that the rows of `weights` describe."""
         return Linearised(*(weights @ field for field in self))
 
-    @staticmethod
-    def stacked(parts: Collection[tuple[Floats, ...]]) -> Linearised:
-        """Return the functions of several parts, in order."""
-        return Linearised(*map(np.concatenate, zip(*parts, strict=True)))
+
+class Move(NamedTuple):
+    """Rows with their linear predictors, perhaps after some variables were set to other values.
+
+    Attributes
+    ----------
+    changes
+        For a predictor, which columns of its design in `block` are replaced, and by what.
+    """
+
+    block: Block
+    eta: Predictors
+    changes: Mapping[str, tuple[Mask, Matrix]] = {}
+
+
+class RowFunction(NamedTuple):
+    """A value for each row, with its slopes in the predictors of each move that it rests on.
+
+    A prediction rests on one move, and an effect on two.
+    """
+
+    value: Floats
+    parts: tuple[tuple[Move, Predictors], ...]
+
+    @classmethod
+    def from_target(cls, target: Target, move: Move, factor: Floats | float = 1.0) -> RowFunction:
+        """Return what the rows predict, times a factor."""
+        shape = (1, move.block.n_rows)
+        slopes = {n: np.broadcast_to(factor * v, shape) for n, v in target.slopes(move.eta).items()}
+        return cls(np.broadcast_to(factor * target.value(move.eta), shape)[0], ((move, slopes),))
+
+    def plus(self, other: RowFunction) -> RowFunction:
+        """Return the sum of two functions of the same rows."""
+        return RowFunction(self.value + other.value, self.parts + other.parts)
 
 
 @dataclass(frozen=True)
-class Uncertain:
-    """An estimate, the covariance of its parameters, and how that was chosen."""
+class DeltaMethod:
+    """The errors of a fit's predictions, under its covariance."""
 
+    fit: Fitted
     estimate: Estimate
-    covariance: Floats
-    choice: CovarianceChoice
 
     @classmethod
-    def of(cls, estimate: Estimate, covariance: Floats, choice: CovarianceChoice) -> Uncertain:
+    def from_fit(cls, fit: Fitted) -> DeltaMethod:
         """Let the effects of any groups follow the parameters as the chosen information says."""
-        if estimate.has_groups:
-            estimate = estimate.under(choice.information)
-        return cls(estimate, covariance, choice)
+        estimate, _ = fit.estimate, fit.covariance  # It is found here, not by each of the blocks.
+        return cls(
+            fit, estimate.under(fit.cov_choice.information) if estimate.has_groups else estimate
+        )
 
-    def predictor_covariances(self, block: Block, names: Collection[str]) -> _Pairs:
+    def covariance(self, functions: Linearised) -> Floats:
+        """Return the covariance matrix of some functions."""
+        gradient, matrix = functions.gradient, self.fit.covariance.matrix
+        extra = self._groups.covariance(functions.totals, gradient) if functions.totals.size else 0
+        return np.asarray(gradient @ matrix @ gradient.T + extra)
+
+    def df(self, gradient: Floats) -> Floats:
+        """Return the degrees of freedom of functions with these gradients."""
+        return self.fit.covariance.df(np.nan_to_num(gradient), conditional=True)
+
+    def limits(self, functions: Linearised, scale: Scale) -> Floats:
+        """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""
+        estimate, found = self.estimate, np.zeros(len(functions.value))
+        if estimate.plateau and scale.is_unbounded:
+            runs = np.linalg.norm(functions.gradient @ estimate.plateau.flat, axis=1) > NEGLIGIBLE
+            found[runs] = estimate.plateau.limits(functions.gradient[runs])
+        if functions.columns.size:
+            is_known = np.isfinite(functions.columns).all(axis=1)
+            for name, part in self.fit.model.slices.items():
+                rows = Matrix(np.where(is_known, functions.columns[:, part].T, 0.0))
+                limits = _separated_limits(estimate, name, rows)
+                found += np.where(
+                    (limits == 0) & _leaves_span(estimate, name, rows), np.nan, limits
+                )
+        return found
+
+    def sums(
+        self, base: Block, functions: Iterable[RowFunction], count: int, weights: Floats
+    ) -> Linearised:
+        """Sum each of `count` functions over some rows, which most of them share with `base`.
+
+        The shared design is multiplied once, for all the functions together.
+        """
+        estimate, value = self.estimate, np.empty(count)
+        shared: dict[str, Floats] = defaultdict(lambda: np.zeros((count, base.n_rows)))
+        gradient, totals = np.zeros((count, estimate.layout.size)), []
+        for index, function in enumerate(functions):
+            value[index], of_groups = weights @ function.value, []
+            for move, unweighted in function.parts:
+                slopes = {name: weights * values for name, values in unweighted.items()}
+                if move.block is base:
+                    for name, values in slopes.items():
+                        shared[name][index] += values[0]
+                else:
+                    gradient[index] += self._projected(move.block, slopes)[0]
+                for name in move.changes.keys() & slopes.keys():
+                    chosen, new = move.changes[name]
+                    old = move.block.matrices[name].select(chosen)
+                    change = new.project(slopes[name]) - old.project(slopes[name])
+                    gradient[index] += change[0] @ self._jacobians[name][chosen]
+                of_groups.append(self._group_totals(move.block, unweighted, weights))
+            totals.append(sum(of_groups[1:], of_groups[0]))
+        gradient += self._projected(base, shared)
+        stacked = np.concatenate(totals)
+        return Linearised(value, gradient + estimate.group_shift(stacked), stacked, gradient[:, :0])
+
+    def each_row(self, target: Target, block: Block) -> Linearised:
+        """Return a quantity for each of a few rows, such as the cells of a grid."""
+        estimate, eta = self.estimate, self.estimate.predictors(block)
+        if MEAN in estimate.problem.separations:
+            finite = estimate.layout.predictors(estimate.working(block), estimate.params[None])
+            eta[MEAN] = np.where(np.isfinite(eta[MEAN]), eta[MEAN], finite[MEAN])
+        function = RowFunction.from_target(target, Move(block, eta))
+        ((_, slopes),) = function.parts
+        gradient = self.row_gradients(function)
+        totals = columns = gradient[:, :0]
+        if estimate.has_groups:
+            totals = self._group_totals(block, slopes, np.eye(block.n_rows))
+        if not is_regular(estimate):
+            designs = ((name, block.matrices[name].to_numpy()) for name in self.fit.model.slices)
+            columns = np.hstack([np.transpose(slopes.get(name, 0.0)) * x for name, x in designs])
+        return Linearised(function.value, gradient, totals, columns)
+
+    def row_gradients(self, function: RowFunction) -> Floats:
+        """Return the derivatives in the parameters, with shape (rows, parameters)."""
+        gradient = np.zeros((len(function.value), self.estimate.layout.size))
+        for move, slopes in function.parts:
+            working = self.estimate.working(move.block)
+            for name, values in slopes.items():
+                part = self.estimate.layout.slices[name]
+                gradient[:, part] += values.T * working.design(name).to_numpy()
+                if name in move.changes:
+                    chosen, new = move.changes[name]
+                    change = new.to_numpy() - move.block.matrices[name].select(chosen).to_numpy()
+                    gradient += values.T * (change @ self._jacobians[name][chosen])
+            if MEAN in slopes and self.estimate.has_groups:
+                gradient += (slopes[MEAN] * self.estimate.group_gradient(move.block)).T
+        return gradient
+
+    def row_errors(self, function: RowFunction) -> tuple[Floats, Floats]:
+        """Return the standard error of a function in each row, and its degrees of freedom."""
+        gradient, block = self.row_gradients(function), function.parts[0][0].block
+        variances = np.vecdot(gradient @ self.fit.covariance.matrix, gradient)
+        if self.estimate.has_groups:
+            slope = np.ravel(sum(slopes.get(MEAN, 0.0) for _, slopes in function.parts))
+            variances += slope**2 * np.ravel(self._groups.variances(block))
+            if (cross := self._groups.with_params(block)) is not None:
+                variances += 2 * slope * np.vecdot(gradient, cross)
+        return errors_from(variances), self.df(gradient)
+
+    def prediction_errors(self, function: RowFunction, covariances: Pairs) -> Floats:
+        """Return the standard error of each row's prediction; NaN where it is at an edge.
+
+        It needs only the `predictor_covariances`, so a sparse design stays sparse.
+        """
+        (((block, eta, _), slopes),) = function.parts
+        errors = np.sqrt(_variances(slopes, covariances, block))
+        if MEAN in slopes and not (is_finite := np.isfinite(eta[MEAN])).all():
+            errors = np.where(is_finite | (block.offsets.get(MEAN, 0) == -np.inf), errors, np.nan)
+        if plateau := self.estimate.plateau:
+            along, across = (
+                _variances(slopes, self._products(block, slopes, span @ span.T), block)
+                for span in (plateau.flat, plateau.firm)
+            )
+            errors = np.where(along > NEGLIGIBLE**2 * across, np.nan, errors)
+        return np.where(np.isnan(function.value), np.nan, errors[0])
+
+    def prediction_df(self, function: RowFunction) -> Floats | float:
+        """Return the degrees of freedom of each row's prediction."""
+        return self.fit.covariance.fixed_df or self.df(self.row_gradients(function))
+
+    def predictor_covariances(self, block: Block, names: Collection[str]) -> Pairs:
         """Return each row's covariance of each pair of predictors, in the order of `names`."""
-        pairs = self._products(block, names, self.covariance)
+        pairs = self._products(block, names, self.fit.covariance.matrix)
         if MEAN not in names or not self.estimate.has_groups:
             return pairs
         pairs[MEAN, MEAN] = pairs[MEAN, MEAN] + self._groups.variances(block)
@@ -79,32 +241,31 @@ class Uncertain:
                 pairs[pair] = pairs[pair] + (2 * shared if name == MEAN else shared)
         return pairs
 
-    def standard_errors(self, target: Target, block: Block, eta: Predictors) -> Floats:
-        """Return the standard error of a quantity in each row; NaN where it is at an edge."""
-        slopes = target.slopes(eta)
-        errors = np.sqrt(_variances(slopes, self.predictor_covariances(block, slopes), block))
-        if MEAN in slopes and not (is_finite := np.isfinite(eta[MEAN])).all():
-            errors = np.where(is_finite | (block.offsets.get(MEAN, 0) == -np.inf), errors, np.nan)
-        if plateau := self.estimate.plateau:
-            along, across = (
-                _variances(slopes, self._products(block, slopes, span @ span.T), block)
-                for span in (plateau.flat, plateau.firm)
-            )
-            errors = np.where(along > NEGLIGIBLE**2 * across, np.nan, errors)
-        return errors
-
-    def covariance_of(self, functions: Linearised) -> Floats:
-        """Return the covariance matrix of some functions."""
-        gradient = functions.gradient + self.estimate.group_shift(functions.totals)
-        extra = self._groups.covariance(functions.totals, gradient)
-        return np.asarray(gradient @ self.covariance @ gradient.T + extra)
-
     @cached_property
     def _groups(self) -> GroupErrors:
         with np.errstate(all="ignore"):
-            return group_errors(self.estimate, self.choice)
+            return group_errors(self.estimate, self.fit.cov_choice)
 
-    def _products(self, block: Block, names: Collection[str], form: Floats) -> _Pairs:
+    @cached_property
+    def _jacobians(self) -> dict[str, Floats]:
+        """For each design, the derivative of its coefficients in the working parameters."""
+        return {name: self.estimate.jacobian(name) for name in self.estimate.problem.bases}
+
+    def _projected(self, block: Block, slopes: Predictors) -> Floats:
+        """Return the gradient of sums over the rows, one for each row of the slopes."""
+        working, layout = self.estimate.working(block), self.estimate.layout
+        gradient = np.zeros((max(map(len, slopes.values()), default=1), layout.size))
+        for name, values in slopes.items():
+            gradient[:, layout.slices[name]] = working.design(name).project(values)
+        return gradient
+
+    def _group_totals(self, block: Block, slopes: Predictors, weights: Floats) -> Floats:
+        """Return the derivatives of weighted sums in the groups' effects."""
+        if not self.estimate.has_groups:
+            return np.zeros((1, 0))
+        return self.estimate.group_totals(block, np.atleast_2d(weights * slopes.get(MEAN, 0.0)))
+
+    def _products(self, block: Block, names: Collection[str], form: Floats) -> Pairs:
         """Return a quadratic form in each row's gradients of each pair of predictors."""
         working, pairs = self.estimate.working(block), {}
         parts = {name: self._gradient_parts(block, working, name) for name in names}
@@ -129,33 +290,41 @@ class Uncertain:
         return parts
 
 
-def weighted_sums(
-    estimate: Estimate, target: Target, block: Block, eta: Predictors, weights: Floats
-) -> Linearised:
-    """Sum a quantity over a block's rows, once for each row of `weights`."""
-    working = estimate.working(block)
-    slopes = {name: weights * values for name, values in target.slopes(eta).items()}
-    gradient = np.zeros((len(weights), estimate.layout.size))
-    for name, values in slopes.items():
-        gradient[:, estimate.layout.slices[name]] = working.design(name).project(values)
-    totals = estimate.group_totals(block, slopes.get(MEAN, 0 * weights))
-    return Linearised((weights * target.value(eta)).sum(-1), gradient, totals)
+def is_regular(estimate: Estimate) -> bool:
+    """Tell whether no column is aliased or separated, so that every prediction is estimable."""
+    return all(
+        basis.null is None or not len(basis.null) for basis in estimate.problem.bases.values()
+    )
 
 
-def each_row(estimate: Estimate, target: Target, block: Block, eta: Predictors) -> Linearised:
-    """Return a quantity for each of a few rows. One that is not finite spoils no other."""
-    shape = (1, block.n_rows)
-    value = np.broadcast_to(target.value(eta), shape)[0]
-    slopes = {name: np.broadcast_to(v, shape)[0] for name, v in target.slopes(eta).items()}
-    gradient, working = np.zeros((block.n_rows, estimate.layout.size)), estimate.working(block)
-    for name, values in slopes.items():
-        columns = working.design(name).to_numpy()
-        gradient[:, estimate.layout.slices[name]] = values[:, None] * columns
-    totals = estimate.group_totals(block, np.diag(slopes.get(MEAN, np.zeros(block.n_rows))))
-    return Linearised(value, gradient, totals)
+def is_inestimable(estimate: Estimate, block: Block) -> Mask:
+    """Tell which rows would be predicted otherwise, had other columns been the aliased ones."""
+    found = np.zeros(block.n_rows, dtype=bool)
+    for name, matrix in block.matrices.items():
+        is_finite = _separated_limits(estimate, name, matrix) == 0
+        found |= is_finite & _leaves_span(estimate, name, matrix, estimate.group_share(block, name))
+    return found
 
 
-def _variances(slopes: Predictors, covariances: _Pairs, block: Block) -> Floats:
+def _separated_limits(estimate: Estimate, name: str, matrix: Matrix) -> Floats:
+    separation = estimate.problem.separations.get(name)
+    return separation.limits(matrix) if separation else np.zeros(matrix.n_rows)
+
+
+def _leaves_span(
+    estimate: Estimate, name: str, matrix: Matrix, share: Floats | float = 0.0
+) -> Mask:
+    """Tell which rows are no combination of those fitted. Group effects take up `share`."""
+    null = estimate.problem.bases[name].null
+    if null is None or not len(null):
+        return np.zeros(matrix.n_rows, dtype=bool)
+    sizes = abs(matrix).predict(abs(null))
+    return np.asarray(
+        (abs(matrix.predict(null) - share) > _CANCELLED * (sizes + abs(share))).any(axis=0)
+    )
+
+
+def _variances(slopes: Predictors, covariances: Pairs, block: Block) -> Floats:
     """A predictor that is held, such as an infinite log(theta), adds nothing whatever its slope."""
     total = np.zeros((1, block.n_rows))
     for (first, second), values in covariances.items():

@@ -1,20 +1,33 @@
-"""The fitted distribution of each row's count."""
+"""The fitted distribution of each row's count: probabilities, quantiles and random draws."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
 from numpy.typing import ArrayLike, NDArray
+from scipy.special import ndtri
 
 from negbin.errors import NegbinError
-from negbin.families import MEAN, Family
-from negbin.inference.seeds import Seed, generator
-from negbin.matrix import Floats
-from negbin.prediction.quantiles import quantiles
-from negbin.prediction.simulation import draw
+from negbin.families import MEAN, Family, Predictors
+from negbin.fitting import Block, Estimate
+from negbin.inference.seeds import Seed, generator, streams
+from negbin.matrix import Floats, Indices
+from negbin.prediction.delta import Pairs
+
+# Nodes for the mean's predictor, by the largest ratio of the mean's variance to the count's (or
+# to the mean's square) at which they still give a tail probability to about 1e-4.
+_NODES = ((0.02, 2), (0.5, 8), (np.inf, 48))
+# A first guess at a quantile is often off by about this share of a standard deviation.
+_FIRST_STRIDE = 0.05
+# Floats stop holding every whole number at 2^53.
+_RESOLUTION = 2.0**-50
+# NumPy's Poisson generator stops at 9e18, and a gamma variable may be thousands of its means.
+_LARGEST_MEAN = 1e15
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,3 +125,159 @@ class Distribution:
         with np.errstate(all="ignore"):
             found = function(np.broadcast_to(values, shape).ravel(), eta)
         return np.where(np.isnan(eta[MEAN]), np.nan, found).reshape(shape)
+
+
+def draw(
+    family: Family, eta: Mapping[str, Floats], shape: tuple[int, ...], rng: np.random.Generator
+) -> NDArray[Any]:
+    """Draw counts of this shape. They are integers, unless NaN must stand for a missing mean."""
+    mean = family.mean(eta)
+    is_known = np.isfinite(mean)
+    if (largest := np.max(mean, where=is_known, initial=0)) > _LARGEST_MEAN:
+        raise NegbinError(
+            f"a mean of {largest:.3g} is too large to draw counts from; check the new rows' units"
+        )
+    if is_known.all():
+        return np.asarray(
+            family.sample({n: np.broadcast_to(v, shape) for n, v in eta.items()}, rng)
+        )
+    is_known, counts = np.broadcast_to(is_known, shape), np.full(shape, np.nan)
+    known = {name: np.broadcast_to(values, shape)[is_known] for name, values in eta.items()}
+    counts[is_known] = family.sample(known, rng)
+    return counts
+
+
+def simulator(estimate: Estimate, n: int, seed: Seed) -> Callable[[Block], NDArray[Any]]:
+    """Return the function from a block to `n` sets of counts for its rows."""
+    stream = streams(seed)
+    shared = stream(0)  # A group may span blocks, so its effects are drawn once for them all.
+    worlds = [estimate.redrawn(shared) for _ in range(n)] if estimate.has_groups else [estimate]
+
+    def of_block(block: Block) -> NDArray[Any]:
+        rng, shape = stream(1 + block.number), (n // len(worlds), block.n_rows)
+        parts = [draw(estimate.family, world.predictors(block), shape, rng) for world in worlds]
+        return np.concatenate(parts)
+
+    return of_block
+
+
+def quantiles(family: Family, eta: Mapping[str, Floats], levels: Floats) -> Floats:
+    """Return the least counts whose cdf reaches `levels`. All the arrays are flat and alike."""
+
+    def cdf(counts: Floats, rows: Indices) -> Floats:
+        return np.asarray(family.cdf(counts, {name: v[rows] for name, v in eta.items()}))
+
+    return _search(cdf, levels, family.mean(eta), family.response_variance(eta))
+
+
+def predictive_quantiles(
+    family: Family, eta: Predictors, covariances: Pairs, levels: Sequence[float]
+) -> Floats:
+    """Return quantiles of a new count in each row, with shape (levels, rows).
+
+    The count's distribution is averaged over the normal approximation to the row's predictors.
+    The mean's comes first in `eta`, and in the pairs of `covariances`.
+    """
+    names, n_rows = list(eta), len(covariances[MEAN, MEAN])
+    eta = {name: np.broadcast_to(values, (1, n_rows))[0] for name, values in eta.items()}
+    loadings = _loadings(covariances, names)
+    mean, variance = family.mean(eta), family.response_variance(eta)
+    of_mean = (family.mean_gradient(eta)[MEAN] * loadings[0, 0]) ** 2
+    ratio = np.nan_to_num(of_mean / np.minimum(variance, mean**2))
+    tiers = np.searchsorted([largest for largest, _ in _NODES], ratio)
+    limits = np.empty((len(levels), n_rows))
+    for tier in np.unique(tiers):
+        rows = np.flatnonzero(tiers == tier)
+        centres = {name: eta[name][rows] for name in names}
+        cdf = _mixture(family, centres, loadings[..., rows], _NODES[tier][1])
+        for found, level in zip(limits, levels, strict=True):
+            wanted = np.full(len(rows), level)
+            found[rows] = _search(cdf, wanted, mean[rows], (variance + of_mean)[rows])
+    return limits
+
+
+def _loadings(covariances: Pairs, names: Sequence[str]) -> Floats:
+    """Return each row's Cholesky factor, of shape (names, names, rows). It may be singular."""
+    factor = np.zeros((len(names), len(names), len(covariances[MEAN, MEAN])))
+    for i, later in enumerate(names):
+        for j, earlier in enumerate(names[: i + 1]):
+            rest = covariances[earlier, later] - (factor[i, :j] * factor[j, :j]).sum(0)
+            if i == j:
+                factor[i, i] = np.sqrt(np.maximum(rest, 0))
+            else:
+                factor[i, j] = np.where(factor[j, j] == 0, 0.0, rest / factor[j, j])
+    return factor
+
+
+def _mixture(
+    family: Family, centres: Predictors, loadings: Floats, n_nodes: int
+) -> Callable[[Floats, Indices], Floats]:
+    """Return the cdf averaged by a Gauss-Hermite rule, with two nodes for each later predictor."""
+    sizes = [n_nodes, *(2 if loadings[:, j].any() else 1 for j in range(1, len(centres)))]
+    nodes, weights = zip(*map(hermegauss, sizes), strict=True)
+    shares = np.prod(list(product(*weights)), axis=1)
+    shares /= shares.sum()
+    moves = dict(zip(centres, np.array(list(product(*nodes))) @ loadings, strict=True))
+    # Near its limit, log(theta) or a logit has a huge error and is far from normal, while alpha or
+    # the odds stay close to normal. A step of m errors multiplies those by 1 + m, and not by e^m.
+    # Theta and NB-P's power offset each other, so they are scaled together.
+    of_counts = [name for name in family.count_family.predictors if name != MEAN]
+    for names in filter(None, [of_counts, *([n] for n in moves if n not in (MEAN, *of_counts))]):
+        size = np.max([abs(moves[name]) for name in names], axis=0)
+        moves |= {
+            name: moves[name] * np.where(size > 0, np.log1p(size) / size, 1) for name in names
+        }
+    eta = {name: centre + moves[name] for name, centre in centres.items()}
+    if family.link.is_bounded:  # No mean is negative, so that part of the normal lies at zero.
+        eta[MEAN] = np.maximum(eta[MEAN], 0)
+
+    def cdf(counts: Floats, rows: Indices) -> Floats:
+        return np.asarray(shares @ family.cdf(counts, {n: v[:, rows] for n, v in eta.items()}))
+
+    return cdf
+
+
+def _search(
+    cdf: Callable[[Floats, Indices], Floats], levels: Floats, mean: Floats, variance: Floats
+) -> Floats:
+    """Gallop from a guess until each quantile is bracketed, and then close in on it.
+
+    Both go by shares of the count, so that a huge mean takes only a few more steps.
+    """
+    rows = np.flatnonzero(np.isfinite(mean) & (levels >= 0) & (levels < 1))
+    low, high = np.full(len(levels), -1.0), np.where(levels == 1, np.inf, np.nan)
+    high[rows] = np.inf
+    # How far the cdf is from its level at each end of the bracket, as a normal deviate.
+    under, over = np.full((2, len(levels)), np.nan)
+    trial, step = _gamma_quantiles(levels[rows], mean[rows], variance[rows]), 1.0
+    was_reached, deviates = np.zeros(len(rows), dtype=bool), ndtri(levels)
+    spread = np.sqrt(np.fmin(variance, mean**2))
+    while len(rows):
+        found = cdf(trial, rows)
+        is_reached, gap = found >= levels[rows], ndtri(found) - deviates[rows]
+        up, down = rows[is_reached], rows[~is_reached]
+        high[up], low[down] = trial[is_reached], trial[~is_reached]
+        # The Illinois rule halves the gap at an end that stays put (Dowell and Jarratt, 1971).
+        under[rows[is_reached & was_reached]] /= 2
+        over[rows[~is_reached & ~was_reached]] /= 2
+        over[up], under[down] = gap[is_reached], gap[~is_reached]
+        high[rows[np.isnan(found)]] = np.nan
+        is_open = high[rows] - low[rows] > np.maximum(1, _RESOLUTION * low[rows])
+        rows, was_reached = rows[is_open], is_reached[is_open]
+        below, above = low[rows], high[rows]
+        stride = step * np.maximum(1, _FIRST_STRIDE * spread[rows])
+        share = under[rows] / (under[rows] - over[rows])
+        share = np.where((share > 0) & (share < 1), share, 0.5)
+        inside = (below + 1) * ((above + 1) / (below + 1)) ** share - 1
+        trial = np.where(
+            above == np.inf, below + stride, np.where(below < 0, above - stride, inside)
+        )
+        trial, step = np.clip(np.round(trial), below + 1, above - 1), 4 * step
+    return high
+
+
+def _gamma_quantiles(levels: Floats, mean: Floats, variance: Floats) -> Floats:
+    """Return Wilson and Hilferty's approximation for a gamma of these moments, as counts."""
+    spread = variance / (9 * (mean + 0.5) ** 2)
+    guess = (mean + 0.5) * (1 - spread + ndtri(levels) * np.sqrt(spread)) ** 3
+    return np.where(np.isfinite(guess) & (guess > 0), np.floor(guess), 0.0)

@@ -1,31 +1,219 @@
-"""A fit's marginal effects and marginal means."""
+"""Marginal effects: how the mean responds to each variable, through every term that reads it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from negbin.errors import (
-    DataWarning,
-    NegbinError,
-    one_of,
-    warn,
+from negbin.errors import DataWarning, NegbinError, one_of, warn
+from negbin.formula.checks import holding_cautions
+from negbin.formula.columns import Column, floats
+from negbin.inference.fitted import Fitted
+from negbin.inference.wald import Wald
+from negbin.matrix import Floats, Mask
+from negbin.prediction.contrasts import label_index
+from negbin.prediction.covariates import (
+    Covariate,
+    covariates,
+    distinct_names,
+    merged,
+    read_at,
+    read_offset,
+    sample_columns,
+    settable_names,
+    summarise,
+    variable_names,
 )
-from negbin.fitting import Block
-from negbin.inference.fitted import Fitted, remembered
-from negbin.prediction import estimable
-from negbin.prediction.covariates import Covariate, distinct_names, merged, survey, variable_names
-from negbin.prediction.delta import Uncertain
-from negbin.prediction.grid import Grid, Setting, typical
-from negbin.prediction.marginal import MarginalEffects, MarginalMeans
-from negbin.prediction.margins import METHODS, Change, Margins, Sums
-from negbin.prediction.means import CellMeans
+from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
+from negbin.prediction.estimates import Estimates, Joint
+from negbin.prediction.grid import Grid, Setting
+from negbin.prediction.margins import Sums, average, average_notes, row_notes, set_rows
+from negbin.prediction.means import exposure_notes, grid_notes
+from negbin.prediction.scenarios import (
+    Key,
+    Rows,
+    Sample,
+    Scenarios,
+    check_estimates,
+    offset_columns,
+    read_by,
+    reduce_groups,
+)
+from negbin.prediction.targets import DIFFERENCE_STEP, Scale, Target, check_size, read_target
+
+METHODS = ("dydx", "eydx", "dyex", "eyex")
+PLACES = ("overall", "mean", "median", "zero", "all")
+
+# A step shrinks with its value, to stay inside the domain of log(x), but only to this share of
+# the usual one: below it, rounding would swamp the difference. Where the domain ends nearer to
+# zero than that, the share is lowered by a factor at a time.
+_LEAST_SHARE = 1e-6
+_LOWER = 1e-3
+# A smooth function has the same slope over a step this many times as long; a jump does not.
+_LONGER = 4
+_SAME_SLOPE = 1e-3
+# Each row's effect is kept with its error, degrees of freedom, checks and labels.
+_VALUES_PER_EFFECT = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MarginalEffects(Estimates):
+    """What `get_margeff` returns: a row for each number, and for each later level of a factor.
+
+    With ``at="all"``, `margeff` and `margeff_se` are frames with a column for each effect.
+    """
+
+    method: str = "dydx"
+    rows: pd.Index[Any] | None = None
+
+    @property
+    def margeff(self) -> Any:
+        """The effects."""
+        return self._by_effect(self.predicted)
+
+    @property
+    def margeff_se(self) -> Any:
+        """Their standard errors, by the delta method."""
+        return self._by_effect(self.se)
+
+    @property
+    def margeff_cov(self) -> pd.DataFrame:
+        """Their covariance matrix."""
+        return self.cov_params()
+
+    def _by_effect(self, values: pd.Series[float]) -> Any:
+        if self.rows is None:
+            return values
+        labels = self.index[:: len(self.rows)].get_level_values(0).rename(None)
+        return pd.DataFrame(
+            values.to_numpy().reshape(len(labels), -1).T, self.rows, labels, copy=True
+        )
+
+
+class Change(NamedTuple):
+    """A variable to move through `levels`, the first being the base; or, if None, by a little."""
+
+    name: str
+    levels: Sequence[Any] | None
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each of its effects."""
+        if self.levels is None or list(map(repr, self.levels)) == ["0", "1"]:
+            return [self.name]
+        return [f"{self.name}[{level} - {self.levels[0]}]" for level in self.levels[1:]]
+
+
+class RowEffect(NamedTuple):
+    """One effect in each of some rows.
+
+    Attributes
+    ----------
+    coarse
+        The effect again, with a slope taken over a longer step.
+    inestimable
+        Which rows were moved to where the prediction depends on what is aliased.
+    """
+
+    function: RowFunction
+    coarse: Floats
+    inestimable: Mask
+
+
+@dataclass(frozen=True)
+class Differences:
+    """Which effects to take, by one of `METHODS`: "e" stands for a logarithm, as in Stata."""
+
+    delta: DeltaMethod
+    target: Target
+    changes: Sequence[Change]
+    method: str
+
+    @property
+    def labels(self) -> list[str]:
+        return [label for change in self.changes for label in change.labels]
+
+    def summed(self, rows: Rows, weights: Floats) -> Sums:
+        """Return the fields of the effects' `Linearised` sums, and the sums of their checks."""
+        checks = []
+
+        def functions() -> Iterator[RowFunction]:
+            for function, coarse, inestimable in self._effects(rows):
+                checks.append((weights @ coarse, inestimable.sum()))
+                yield function
+
+        sums = self.delta.sums(rows.block, functions(), len(self.labels), weights)
+        return *sums, *np.transpose(checks)
+
+    def in_each(self, rows: Rows) -> Floats:
+        """Return the effects, errors, degrees of freedom and checks: shape (5, effects, rows)."""
+        found = [
+            (function.value, *self.delta.row_errors(function), coarse, inestimable)
+            for function, coarse, inestimable in self._effects(rows)
+        ]
+        return np.array(found).swapaxes(0, 1)
+
+    def _effects(self, rows: Rows) -> Iterator[RowEffect]:
+        fit = self.delta.fit
+        scenarios = Scenarios(self.delta.estimate, fit.model.specs, rows)
+        for name, levels in self.changes:
+            if levels is None:
+                yield self._slope(scenarios, name)
+                continue
+            codes = (np.full(rows.block.n_rows, code) for code in range(len(levels)))
+            columns = (covariates(fit)[name].column(levels, each) for each in codes)
+            base, doubts = self._at(scenarios, name, next(columns), -1.0)
+            for column in columns:
+                level, more = self._at(scenarios, name, column, 1.0)
+                yield RowEffect(change := level.plus(base), change.value, doubts | more)
+
+    def _at(
+        self, scenarios: Scenarios, name: str, column: Column, factor: Floats | float
+    ) -> tuple[RowFunction, Mask]:
+        # A step past the end of the data is no extrapolation that the user asked for.
+        with holding_cautions():
+            move = scenarios.move({name: column})
+        return RowFunction.from_target(self.target, move, factor), scenarios.inestimable(move)
+
+    def _slope(self, scenarios: Scenarios, name: str) -> RowEffect:
+        """Take a central difference. A variable that every term takes as it is cannot jump."""
+        covariate = covariates(self.delta.fit)[name]
+        values = floats(np.asanyarray(scenarios.rows.column(name)))
+
+        def difference(steps: Floats | float) -> tuple[RowFunction, Mask]:
+            below, above = (covariate.from_numbers(values + sign * steps) for sign in (-1, 1))
+            run = floats(np.asarray(above)) - floats(np.asarray(below))
+            factor = (values if self.method.endswith("ex") else 1) / run
+            low, doubts = self._at(scenarios, name, below, -factor)
+            high, more = self._at(scenarios, name, above, factor)
+            return high.plus(low), doubts | more
+
+        is_bare = _is_bare(self.delta.fit, name)
+        width = covariate.span[-1] - covariate.span[0] or abs(covariate.span[0]) or 1.0
+        steps: Floats | float = 1.0 if covariate.kind == "dates" else DIFFERENCE_STEP * width
+        if not is_bare and covariate.kind != "dates":
+            steps = self._shrunken_steps(scenarios, name, values, width)
+        slope, inestimable = difference(steps)
+        coarse = slope if is_bare else difference(_LONGER * steps)[0]
+        return RowEffect(slope, coarse.value, inestimable)
+
+    def _shrunken_steps(
+        self, scenarios: Scenarios, name: str, values: Floats, width: float
+    ) -> Floats:
+        def is_defined(value: float) -> bool:
+            column = covariates(self.delta.fit)[name].from_numbers(np.full(len(values), value))
+            return bool(np.isfinite(self._at(scenarios, name, column, 1.0)[0].value).all())
+
+        smallest = np.min(abs(values), where=values != 0, initial=width)
+        least = _LEAST_SHARE * width
+        while least > smallest and not (is_defined(-least) and is_defined(least)):
+            least *= _LOWER
+        return DIFFERENCE_STEP * np.clip(abs(values), max(least, smallest), width)
 
 
 def get_margeff(
@@ -36,167 +224,196 @@ def get_margeff(
     variables: str | Sequence[str] | None,
     dummy: bool,
     weights: Any,
-) -> MarginalEffects:
-    """Return the effect of each variable on the mean, through every term that reads it."""
-    names = variable_names(fit.model.specs)
-    if variables is not None:
-        offsets = (name for spec in fit.model.specs.values() for name in spec.reads)
-        names = distinct_names("variables", variables, dict.fromkeys([*names, *offsets]))
-    if not names:
-        raise NegbinError("there is no variable to take the effect of; add one to the model")
-    changes = [_change(fit, name, dummy=dummy) for name in names]
-    method = one_of("method", method, METHODS)
-    delta = delta_method(fit)
-    margins = Margins(delta.estimate, fit.model.specs, covariates(fit), changes, method)
-    with np.errstate(all="ignore"):
-        sums = _sum_effects(fit, margins, at, weights)
-        return _labelled_effects(margins, sums, delta)
-
-
-def emmeans(
-    fit: Fitted,
-    variables: str | Sequence[str],
-    by: str | Sequence[str] | None = None,
-    *,
-    at: Mapping[str, Any] | None = None,
-    weights: str = "equal",
-    offset: float | None = None,
-    exposure: float | None = None,
-) -> MarginalMeans:
-    """Return estimated marginal means, as R's ``emmeans(fit, ..., type = "response")``."""
-    known = variable_names(fit.model.specs)
-    compared, within = (
-        distinct_names("variables", variables, known),
-        distinct_names("by", by, known),
-    )
-    if not compared or set(compared) & set(within):
-        raise NegbinError("name one or more variables to compare, and none of those in by=")
-    balanced = one_of("weights", weights, ("equal", "outer")) == "equal"
-    grid = _grid(fit, at, offset, exposure, balanced=balanced)
-    focal = {name: _values_of(fit, name, grid, at) for name in (*compared, *within)}
-    with np.errstate(all="ignore"):
-        cells = CellMeans.of(delta_method(fit), grid.cells(focal))
-    return MarginalMeans(cells, focal, len(compared))
-
-
-def delta_method(fit: Fitted) -> Uncertain:
-    """Return the delta method at this fit's covariance."""
-    return Uncertain.of(fit.estimate, fit.covariance.matrix, fit.cov_choice)
-
-
-@remembered
-def covariates(fit: Fitted) -> dict[str, Covariate]:
-    """Return a description of each column that the terms read."""
-    return fit.model.reduce_frames(partial(survey, fit.model.specs), merged)
-
-
-def _change(fit: Fitted, name: str, *, dummy: bool) -> Change:
-    covariate = covariates(fit)[name]
-    return Change(name, (0, 1) if dummy and covariate.is_dummy else covariate.levels)
-
-
-def _sum_effects(fit: Fitted, margins: Margins, at: str | Mapping[str, Any], weights: Any) -> Sums:
-    if not isinstance(at, Mapping) and one_of("at", at, ("overall", "mean")) == "mean":
-        if weights is not None:
-            raise NegbinError("weights= is for an average over the rows; use at='overall'")
-        return margins.at_typical_row(_grid(fit, None, None, None, balanced=False))
-    settings = _read_at(fit, at if isinstance(at, Mapping) else None)
-    if several := [name for name, values in settings.items() if len(values) > 1]:
-        raise NegbinError(f"at= takes one value for {several[0]!r}; make a call for each")
-    fixed = {name: values[0] for name, values in settings.items()}
-    over_rows = partial(margins.over_rows, fixed, weights)
-    sums = Sums(*fit.model.reduce_frames(over_rows, weights=weights))
-    if not sums.weight.all():
-        raise NegbinError("every one of the weights is zero, so there is nothing to average")
-    return sums
-
-
-def _values_of(fit: Fitted, name: str, grid: Grid, at: Mapping[str, Any] | None) -> Sequence[Any]:
-    """Return the values at which a variable tells cells apart."""
-    if name in (at or {}):
-        return grid.settings[name].values
-    return typical(covariates(fit)[name], balanced=True).values
-
-
-def _grid(
-    fit: Fitted,
-    at: Mapping[str, Any] | None,
+    by: Any,
+    which: str,
     offset: float | None,
     exposure: float | None,
-    *,
-    balanced: bool,
-) -> Grid:
-    terms = variable_names(fit.model.specs)
-    settings = {
-        name: typical(covariate, balanced=balanced and name in terms)
-        for name, covariate in covariates(fit).items()
+) -> MarginalEffects:
+    """Return the effect of each variable on a quantity, through every term that reads it."""
+    place = "overall" if isinstance(at, Mapping) else one_of("at", at, PLACES)
+    given, groupings = read_at(fit, at if isinstance(at, Mapping) else None), read_by(by)
+    if several := [name for name, values in given.items() if len(values) > 1]:
+        raise NegbinError(f"at= takes one value for {several[0]!r}; make a call for each")
+    if weights is not None and place != "overall":
+        raise NegbinError("weights= is for an average over the rows; use at='overall'")
+    changes, fixed = _read_changes(fit, variables, dummy), {n: v[0] for n, v in given.items()}
+    total = read_offset(fit, offset, exposure, {*given, *(change.name for change in changes)})
+    target = read_target(fit.estimate.family, which)
+    if one_of("method", method, METHODS).startswith("ey"):
+        target = target.on_scale(Scale.log)
+    effects = Differences(DeltaMethod.from_fit(fit), target, changes, method)
+    title = f"Marginal effects ({method})" + ("" if which == "mean" else f" on {which}")
+    look = {
+        "title": title,
+        "column": "margeff",
+        "heading": method,
+        "method": method,
+        "is_tested": True,
     }
-    settings |= {name: Setting.equal(values) for name, values in _read_at(fit, at).items()}
+    with np.errstate(all="ignore"):
+        if place == "all":
+            return _for_each_row(effects, groupings, total, look)
+        if place == "overall":
 
-    def encode(columns: Any, **arguments: Any) -> Block:
-        rows = fit.model.new_rows(columns, typical_group=True, **arguments)
-        if rows.missing is not None:
-            raise NegbinError(
-                "a term has no value at some point of the grid, as log(x) has none below "
-                "zero; choose other values with at="
-            )
-        return rows.blocks.collect("a reference grid")
+            def of_sample(sample: Sample) -> Sums:
+                return effects.summed(set_rows(fit, sample, fixed, total), sample.weights)
 
-    total = _whole_offset(fit, offset, exposure)
-    return Grid(fit.model.specs, covariates(fit), encode, settings, total)
-
-
-def _read_at(fit: Fitted, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
-    if not isinstance(at, Mapping | None):
-        raise NegbinError(f"at must be a dict such as {{'age': 40}}, not {at!r}")
-    settings = {}
-    known = [name for spec in fit.model.specs.values() for name in spec.reads]
-    for name in distinct_names("at", at, known):
-        given = (at or {})[name]
-        values = list(given) if pd.api.types.is_list_like(given) else [given]
-        if not values or pd.isna(pd.Series(values, dtype=object)).any():
-            raise NegbinError(f"at= has no value, or a missing one, for {name!r}")
-        settings[name] = list(dict.fromkeys(values))
-    return settings
+            keys, fields = average(fit, of_sample, groupings, weights, len(effects.labels))
+            notes = average_notes(fit, groupings, weights, fixed, total)
+        else:
+            keys, fields, notes = _at_typical_rows(effects, place, groupings, total)
+        return _by_group(effects, [*groupings], keys, fields, look | {"notes": notes})
 
 
-def _whole_offset(fit: Fitted, offset: float | None, exposure: float | None) -> float | None:
-    if offset is not None and not (isinstance(offset, Real) and math.isfinite(offset)):
-        raise NegbinError(f"offset must be one finite number here, not {offset!r}")
-    if exposure is None:
-        return offset
-    if not (isinstance(exposure, Real) and 0 < exposure < math.inf):
-        raise NegbinError(f"exposure must be one positive number here, not {exposure!r}")
-    fit.family.link.check_exposure()
-    return (offset or 0.0) + math.log(exposure)
+def _read_changes(fit: Fitted, variables: Any, dummy: bool) -> list[Change]:
+    names, known = variable_names(fit.model.specs), covariates(fit)
+    if variables is not None:
+        names = distinct_names("variables", variables, settable_names(fit))
+    if not names:
+        raise NegbinError("there is no variable to take the effect of; add one to the model")
+    return [Change(n, (0, 1) if dummy and known[n].is_dummy else known[n].levels) for n in names]
 
 
-def _labelled_effects(margins: Margins, sums: Sums, fit: Uncertain) -> MarginalEffects:
-    """Name the effects, and blank with a warning those that the model does not define."""
-    names = np.array([change.name for change in margins.changes for _ in change.labels], object)
-    labels = [label for change in margins.changes for label in change.labels]
-    effects = sums.averages
-    covariance = fit.covariance_of(effects)
-    errors = np.sqrt(covariance.diagonal())
-    jumps = sums.jumps(errors) | np.array([margins.is_stepwise(name) for name in names])
-    is_blank = jumps | ((sums.doubtful > 0) & (errors == 0)) | ~np.isfinite(effects.value)
-    if margins.is_relative:
-        is_blank |= estimable.plateau_limits(fit.estimate, effects.gradient) != 0
+def _by_group(
+    effects: Differences, by: list[str], keys: list[Key], fields: list[Floats], look: dict[str, Any]
+) -> MarginalEffects:
+    """Make the table of effects that come group by group, and list them effect by effect."""
+    labels = effects.labels
+    order = np.arange(len(keys) * len(labels)).reshape(len(keys), -1).T.ravel()
+    *linear, coarse, doubts = (field[order] for field in fields)
+    joint = Joint(effects.delta, Linearised(*linear))
+    wald = joint.wald()
+    if effects.method.startswith("ey"):
+        wald = wald._replace(values=wald.values + effects.delta.limits(joint.functions, Scale.log))
+    wald = _blank_undefined(effects, wald, coarse, doubts)
+    columns = [(name, [key[i] for key in keys] * len(labels)) for i, name in enumerate(by)]
+    index = label_index([("term" if by else None, np.repeat(labels, len(keys)).tolist()), *columns])
+    joint = replace(joint, functions=joint.functions._replace(value=wald.values))
+    return MarginalEffects(
+        index, wald, joint, compared=tuple(range(1, index.nlevels)) or (0,), **look
+    )
+
+
+def _for_each_row(
+    effects: Differences, groupings: Mapping[str, Any], offset: float | None, look: dict[str, Any]
+) -> MarginalEffects:
+    fit, labels = effects.delta.fit, effects.labels
+    check_size(fit.model.blocks.n_rows, _VALUES_PER_EFFECT * len(labels), "choose fewer variables=")
+
+    def of_sample(sample: Sample) -> list[tuple[pd.Index[Any], Floats]]:
+        return [(sample.table.index, effects.in_each(sample.at({}, offset)))]
+
+    groups = reduce_groups(fit, of_sample, list.__add__, [*groupings.values()])
+    runs = [(key, *run) for key, group in groups.items() for run in group]
+    rows = runs[0][1].append([index for _, index, _ in runs[1:]])
+    values, errors, df, coarse, doubts = np.concatenate([run[2] for run in runs], -1).reshape(5, -1)
+    wald = _blank_undefined(effects, Wald(values, errors, 0.0, df), coarse, doubts)
+    each, lengths = np.tile(np.arange(len(rows)), len(labels)), [len(run[1]) for run in runs]
+    columns = [pd.CategoricalIndex(labels, labels).repeat(len(rows)), rows.to_flat_index()[each]]
+    columns += [
+        pd.Index([r[0][i] for r in runs]).repeat(lengths)[each] for i in range(len(groupings))
+    ]
+    index = pd.MultiIndex.from_arrays(columns, names=["term", "row", *groupings])
+    notes = ("For each of the fitted rows.", *row_notes(fit, {}, offset))
+    return MarginalEffects(index, wald, None, notes=notes, rows=rows, **look)
+
+
+def _at_typical_rows(
+    effects: Differences, place: str, groupings: Mapping[str, Any], offset: float | None
+) -> tuple[list[Key], list[Floats], tuple[str, ...]]:
+    """Take the effects at one row of means, medians or zeros for each group."""
+    fit, by = effects.delta.fit, [*groupings.values()]
+    known = covariates(fit)
+    groups: dict[Key, dict[str, Covariate]] = {(): known}
+    if by:
+        groups = reduce_groups(fit, partial(summarise, known=known), merged, by)
+    check_estimates(len(groups) * len(effects.labels), "use fewer groups in by=")
+    medians = _medians(fit, by) if place == "median" else {}
+    exposures, grids = set().union(*map(offset_columns, fit.model.specs.values())), []
+    for key, summaries in groups.items():
+        settings = {name: Setting.observed(each) for name, each in summaries.items()}
+        for name, each in summaries.items():
+            if place == "median":
+                value = each.levels[each.counts.argmax()] if each.levels else medians[key][name]
+                settings[name] = Setting.equal([value])
+            elif (
+                place == "zero"
+                and name in variable_names(fit.model.specs)
+                and name not in exposures
+            ):
+                settings[name] = Setting.equal([each.levels[0] if each.levels else 0.0])
+        grids.append(Grid(fit.model, known, settings, offset=offset))
+    sums = [effects.summed(grid, np.ones(1)) for grid in grids]
+    notes = [
+        f"At the {place} of the variables within each {' and '.join(groupings)}, exposure included."
+    ]
+    if not by:
+        notes = grid_notes(fit, grids[0], (), "in their observed shares")
+    if not by or offset is not None:
+        notes += exposure_notes(fit, grids[0].block, "")
+    return list(groups), [np.concatenate(field) for field in zip(*sums, strict=True)], tuple(notes)
+
+
+def _medians(fit: Fitted, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
+    """Return the median of each number in each group. Their values are gathered in memory."""
+    names = [name for name, covariate in covariates(fit).items() if covariate.levels is None]
+
+    def values_in(sample: Sample) -> list[Floats]:
+        columns = sample_columns(sample)
+        return [np.array([sample.weights, *(floats(np.asanyarray(columns[n])) for n in names)])]
+
+    def median(values: Floats, weights: Floats) -> float:
+        lower = partial(np.quantile, q=0.5, method="inverted_cdf", weights=weights)
+        return float(lower(values) - lower(-values)) / 2
+
+    found = {}
+    for key, runs in reduce_groups(fit, values_in, list.__add__, by).items():
+        weights, *columns = np.concatenate(runs, axis=1)
+        found[key] = {name: median(x, weights) for name, x in zip(names, columns, strict=True)}
+    return found
+
+
+def _is_bare(fit: Fitted, name: str) -> bool:
+    """Tell whether every term takes the variable as it is, so that it is linear in it."""
+    return not any(name in offset_columns(spec) for spec in fit.model.specs.values()) and all(
+        variable.column == name
+        for spec in fit.model.specs.values()
+        if name in spec.predictors
+        for variable in spec.variables
+        if variable.key in spec.predictors[name].variables
+    )
+
+
+def _is_stepwise(fit: Fitted, name: str) -> bool:
+    """Tell whether numbers enter through a factor, as in ``cut(age, 3)``."""
+    specs = (spec for spec in fit.model.specs.values() if name in spec.predictors)
+    is_factor = any(spec.predictors[name].variables & spec.levels.keys() for spec in specs)
+    return is_factor and covariates(fit)[name].levels is None
+
+
+def _blank_undefined(effects: Differences, wald: Wald, coarse: Floats, doubts: Floats) -> Wald:
+    """Give NaN, with a warning, for effects that the model does not define."""
+    names = [change.name for change in effects.changes for _ in change.labels]
+    values, errors, coarse, doubts = (
+        v.reshape(len(names), -1) for v in (*wald[:2], coarse, doubts)
+    )
+    jumps = abs(values - coarse) > _SAME_SLOPE * (abs(values) + errors)
+    jumps |= np.array([[_is_stepwise(effects.delta.fit, name)] for name in names])
+    is_blank = jumps | ((doubts > 0) & (errors == 0)) | ~np.isfinite(values)
     for flagged, fault in (
-        (jumps, "The mean jumps with {}, which so has no slope; make the steps a column."),
+        (jumps, "The mean jumps with {}, so there is no slope; make the steps a column."),
         (
             is_blank & ~jumps,
             "The fit gives {} no finite effect: a coefficient is aliased or separated, or a term "
             "has no value, or a mean is negative, where the variable is moved to.",
         ),
         (
-            (sums.doubtful > 0) & ~is_blank,
+            (doubts > 0) & ~is_blank,
             "The effect of {} needs rows that the data do not determine, such as an empty cell. As "
             "in R, aliased coefficients are taken to be zero, which is arbitrary.",
         ),
     ):
-        if flagged.any():
-            warn(fault.format(", ".join(map(repr, dict.fromkeys(names[flagged])))), DataWarning)
-    covariance[is_blank], covariance[:, is_blank] = np.nan, np.nan
-    values = np.where(is_blank, np.nan, effects.value)
-    return MarginalEffects(margins.method, tuple(labels), values, covariance)
+        if chosen := dict.fromkeys(n for n, row in zip(names, flagged, strict=True) if row.any()):
+            warn(fault.format(", ".join(map(repr, chosen))), DataWarning)
+    values, errors = (np.where(is_blank, np.nan, each).ravel() for each in (values, errors))
+    return wald._replace(values=values, errors=errors)

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
 
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block
-from negbin.formula import Spec
-from negbin.formula.columns import Column
+from negbin.formula import Spec, as_table
+from negbin.formula.columns import Column, as_factor
+from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices, Matrix, slices_of
-from negbin.prediction.covariates import Covariate
+from negbin.model import Regression
+from negbin.parallel import cached_property
+from negbin.prediction.covariates import Covariate, covariates, variable_names
+from negbin.prediction.scenarios import (
+    Columns,
+    Sample,
+    argument_columns,
+    check_estimates,
+    encode_designs,
+    offset_columns,
+    reduce_groups,
+    with_offset,
+)
 
-# As many cells as a design may have columns; their covariance matrix takes 200 MB.
-MAX_CELLS = 5_000
 _MAX_ROWS = 5_000_000
 
 
@@ -33,114 +47,215 @@ class Setting(NamedTuple):
         """Return values that count alike."""
         return cls(values, np.full(len(values), 1 / len(values)))
 
-
-def typical(covariate: Covariate, *, balanced: bool) -> Setting:
-    """Return a number's mean, or a factor's levels in the shares that they have in the data.
-
-    If `balanced`, levels count alike, and as in emmeans so do a number's values if it has two.
-    """
-    if covariate.levels is None:
-        return Setting.equal(
-            covariate.span if balanced and len(covariate.span) == 2 else [covariate.mean]
-        )
-    if balanced:
-        return Setting.equal(covariate.levels)
-    return Setting(covariate.levels, covariate.counts / covariate.counts.sum())
+    @classmethod
+    def observed(cls, covariate: Covariate) -> Setting:
+        """Return a number's mean, or a factor's levels in the shares that they have in the data."""
+        if covariate.levels is None:
+            return cls.equal([covariate.mean])
+        return cls(covariate.levels, covariate.counts / covariate.counts.sum())
 
 
 @dataclass(frozen=True)
 class Grid:
-    """What is needed to lay out cells.
+    """Where each variable stands, unless it is one that tells the cells apart.
+
+    With no such variable the grid is one typical row, and serves as `Rows`.
 
     Attributes
     ----------
-    encode
-        Turns columns, and the keywords ``offset`` and ``exposure``, into rows.
-    settings
-        Where each variable stands, unless it is one that tells the cells apart.
+    given
+        The variables that the user has set. An ``offset=`` or ``exposure=`` that reads one of them
+        is computed from the columns, and any other stands at its own setting.
     offset
-        A number to stand in for the whole of the mean's offset.
+        A number that stands in for the whole of the mean's offset.
     """
 
-    specs: Mapping[str, Spec]
+    model: Regression
     covariates: Mapping[str, Covariate]
-    encode: Callable[..., Block]
     settings: Mapping[str, Setting]
+    given: frozenset[str] = frozenset()
     offset: float | None = None
 
-    def cells(self, focal: Mapping[str, Sequence[Any]]) -> Block:
-        """Return a row for each combination of the `focal` values, the first varying fastest.
+    @cached_property
+    def block(self) -> Block:
+        return self.encode({})
+
+    def column(self, name: str) -> Column:
+        return self.covariates[name].column(self.settings[name].values, np.zeros(1, np.intp))
+
+    def encode(self, columns: Columns, parts: Mapping[str, Spec] | None = None) -> Block:
+        """Return a cell for each row of `columns`, averaged over the other variables.
 
         A term's columns are averaged over its own variables alone. That gives the average over
         the full grid, whose size grows exponentially.
         """
-        n_cells = math.prod(map(len, focal.values()))
-        averaged = {n for n, s in self.settings.items() if n not in focal and len(s.values) > 1}
+        specs, n_cells = parts or self.model.specs, max(map(len, columns.values()), default=1)
+        read = (name for spec in specs.values() for name in spec.reads) if parts else self.settings
+        others = {name: self.settings[name] for name in read if name not in columns}
+        averaged = {name for name, setting in others.items() if len(setting.values) > 1}
         reads = {
             name: [frozenset(names & averaged) for names in _columns_read(spec)]
-            for name, spec in self.specs.items()
+            for name, spec in specs.items()
         }
         panels = list(dict.fromkeys(names for part in reads.values() for names in part))
-        sizes = [math.prod(len(self.settings[name].values) for name in names) for names in panels]
-        if n_cells > MAX_CELLS or n_cells * sum(sizes) > _MAX_ROWS:
-            raise NegbinError(
-                f"the grid has {n_cells:,} cells of {sum(sizes):,} rows each, and the limits are "
-                f"{MAX_CELLS:,} cells and {_MAX_ROWS:,} rows; choose fewer values with at="
+        codes, weights = _panel_codes(others, panels, n_cells)
+        length = weights.shape[1]
+        table = {name: cells[np.arange(n_cells).repeat(length)] for name, cells in columns.items()}
+        for name, setting in others.items():
+            table[name] = self.covariates[name].column(
+                setting.values, np.tile(codes[name], n_cells)
             )
-        codes, weights = self._panel_codes(panels, sizes)
-        rows = self._encoded(focal, codes, n_cells, sum(sizes))
-        cells, matrices, offsets = rows.take(np.arange(n_cells) * sum(sizes)), {}, {}
+        rows = encode_designs(parts, as_table(table), {}) if parts else self._rows(table, columns)
+        matrices, offsets = {}, {}
         for name, matrix in rows.matrices.items():
-            *of_columns, of_offset = (panels.index(names) for names in reads[name])
+            *of_columns, of_offset = map(panels.index, reads[name])
             matrices[name] = _averaged(matrix, weights, np.array(of_columns, dtype=np.intp))
             if name in rows.offsets:
                 is_used = weights[of_offset] > 0
                 by_cell = rows.offsets[name].reshape(1, n_cells, -1)
                 offsets[name] = by_cell[..., is_used] @ weights[of_offset, is_used]
-        if self.offset is not None:
-            offsets[MEAN] = np.full((1, n_cells), self.offset)
-        return replace(cells, matrices=matrices, offsets=offsets)
+        cells = replace(rows.take(np.arange(n_cells) * length), matrices=matrices, offsets=offsets)
+        return cells if parts else with_offset(cells, self.offset)
 
-    def _panel_codes(
-        self, panels: Sequence[frozenset[str]], sizes: Sequence[int]
-    ) -> tuple[dict[str, Indices], Floats]:
-        """Lay out one cell's rows: a panel for each set of variables that is averaged over."""
-        codes = {name: np.zeros(sum(sizes), dtype=np.intp) for name in self.settings}
-        weights, start = np.zeros((len(panels), sum(sizes))), 0
-        for shares, names, size in zip(weights, map(sorted, panels), sizes, strict=True):
-            panel, start = slice(start, start + size), start + size
-            shares[panel] = 1
-            lengths = [len(self.settings[name].values) for name in names]
-            for name, positions in zip(names, combinations(lengths), strict=True):
-                codes[name][panel] = positions
-                shares[panel] *= self.settings[name].shares[positions]
-        return codes, weights
+    def cells(self, focal: Sequence[str], nests: Mapping[str, Nest]) -> tuple[pd.DataFrame, Block]:
+        """Return the positions in their settings of the `focal` variables' cells, and the rows.
 
-    def _encoded(
-        self,
-        focal: Mapping[str, Sequence[Any]],
-        codes: Mapping[str, Indices],
-        n_cells: int,
-        length: int,
-    ) -> Block:
-        columns: dict[str, Column] = {
-            name: self.covariates[name].column(setting.values, np.tile(codes[name], n_cells))
-            for name, setting in self.settings.items()
-            if name not in focal
+        A nested factor is averaged only over those of its levels that occur within its parents.
+        """
+        nested = [*dict.fromkeys(name for nest in nests.values() for name in nest.names)]
+        crossed = [name for name in focal if name not in nested]
+        lengths = [len(self.settings[name].values) for name in crossed]
+        check_estimates(math.prod(lengths), "choose fewer values with at=")
+        fine = pd.DataFrame(combinations(lengths).T, columns=crossed)
+        for nest in nests.values():
+            present = nest.positions(self.settings)
+            shared = [name for name in nest.names if name in fine]
+            fine = fine.merge(present, on=shared) if shared else fine.merge(present, how="cross")
+            _check_rows(len(fine), 1)
+        if not len(fine):
+            raise NegbinError("at= leaves no combination of the nested factors that has rows")
+        columns = {
+            name: self.covariates[name].column(self.settings[name].values, fine[name].to_numpy())
+            for name in fine
         }
-        lengths = [len(values) for values in focal.values()]
-        for (name, values), positions in zip(focal.items(), combinations(lengths), strict=True):
-            columns[name] = self.covariates[name].column(values, positions.repeat(length))
+        if not nests:
+            return fine, self.encode(columns)
+        cell = fine.groupby(list(focal)[::-1]).ngroup().to_numpy()
+        check_estimates(cell.max() + 1, "choose fewer values with at=")
+        shares = np.ones(len(fine))
+        for name in (name for name in nested if name not in focal):
+            own = self.settings[name].shares[fine[name]]
+            shares *= nests[name].within_parents(own, fine) if name in nests else own
+        shares /= np.bincount(cell, shares)[cell]
+        first = np.unique(cell, return_index=True)[1]
+        average = csr_array((shares, (cell, np.arange(len(fine)))))
+        return fine.iloc[first][list(focal)], _collapsed(self.encode(columns), first, average)
+
+    def _rows(self, table: Columns, focal: Columns) -> Block:
+        spec, moved = self.model.specs[MEAN], self.given.union(focal)
         arguments = {
-            role: columns[source] if source in columns else columns[f"{role}="]
-            for role, source in self.specs[MEAN].arguments.items()
+            role: table[f"{role}="]
+            for role in spec.arguments
+            if not argument_columns(spec, role) & moved
         }
-        return self.encode(columns, **arguments)
+        rows = self.model.new_rows(table, typical_group=True, **arguments)
+        if rows.missing is not None:
+            raise NegbinError(
+                "a term has no value at some point of the grid, as log(x) has none below "
+                "zero; choose other values with at="
+            )
+        return rows.blocks.collect("a reference grid")
+
+
+class Nest(NamedTuple):
+    """A factor that is nested in others: its name and theirs, and the combinations that occur."""
+
+    names: tuple[str, ...]
+    present: list[tuple[Any, ...]]
+
+    def positions(self, settings: Mapping[str, Setting]) -> pd.DataFrame:
+        """Return those combinations that lie within the settings, as positions in them."""
+        places = [{v: at for at, v in enumerate(settings[name].values)} for name in self.names]
+        found = [tuple(map(dict.get, places, values)) for values in self.present]
+        return pd.DataFrame([each for each in found if None not in each], None, self.names, int)
+
+    def within_parents(self, shares: Floats, cells: pd.DataFrame) -> Floats:
+        """Scale the levels' shares in some cells so that they add to 1 under the same parents."""
+        once = pd.Series(np.where(cells.duplicated(list(self.names)), 0.0, shares))
+        totals = once.groupby([cells[name] for name in self.names[1:]]).transform("sum")
+        return np.asarray(shares / totals)
+
+
+@remembered
+def nests(fit: Fitted) -> dict[str, Nest]:
+    """Find the factors that are nested in others, so that some combinations never occur.
+
+    As in emmeans, each level of such a factor goes with one level of its parent, or else the
+    formula has it only beside its parent, as in ``kind / strain``.
+    """
+    known, found = covariates(fit), {}
+    names = [name for name in variable_names(fit.model.specs) if len(known[name].distinct) > 1]
+    if not fit.aliased or len(names) < 2:
+        return {}
+
+    def combinations_in(sample: Sample) -> pd.DataFrame:
+        factors = {name: as_factor(sample.column(name)) for name in names}  # type: ignore[arg-type]
+        codes = {name: factor.codes_in(known[name].distinct) for name, factor in factors.items()}
+        return pd.DataFrame(codes).drop_duplicates()
+
+    (seen,) = reduce_groups(
+        fit, combinations_in, lambda *two: pd.concat(two).drop_duplicates()
+    ).values()
+    terms = {frozenset(t) for spec in fit.model.specs.values() for t in [*_columns_read(spec)][:-1]}
+    parents: dict[str, list[str]] = {name: [] for name in names}
+    for parent, child in permutations(names, 2):
+        n_children, n_parents = len(known[child].distinct), len(known[parent].distinct)
+        n_pairs = len(np.unique(seen[child] * n_parents + seen[parent]))
+        is_written = all(parent in term for term in terms if child in term) and any(
+            child not in term for term in terms if parent in term
+        )
+        is_nested = n_pairs == n_children or (is_written and n_pairs < n_children * n_parents)
+        if is_nested and child not in parents[parent]:
+            parents[child].append(parent)
+    for child in filter(parents.get, names):
+        nest = (child, *parents[child])
+        rows = seen[list(nest)].drop_duplicates().to_numpy().tolist()
+        present = [
+            tuple(known[n].distinct[i] for n, i in zip(nest, row, strict=True)) for row in rows
+        ]
+        found[child] = Nest(nest, present)
+    return found
 
 
 def combinations(lengths: Sequence[int]) -> Indices:
     """Return the positions in every combination, of shape (lists, combinations), first fastest."""
     return np.indices(lengths[::-1]).reshape(len(lengths), math.prod(lengths))[::-1]
+
+
+def _panel_codes(
+    settings: Mapping[str, Setting], panels: Sequence[frozenset[str]], n_cells: int
+) -> tuple[dict[str, Indices], Floats]:
+    """Lay out one cell's rows: a panel for each set of variables that is averaged over."""
+    sizes = [math.prod(len(settings[name].values) for name in names) for names in panels]
+    _check_rows(n_cells, sum(sizes))
+    codes = {name: np.zeros(sum(sizes), dtype=np.intp) for name in settings}
+    weights, start = np.zeros((len(panels), sum(sizes))), 0
+    for shares, names, size in zip(weights, map(sorted, panels), sizes, strict=True):
+        panel, start = slice(start, start + size), start + size
+        shares[panel] = 1
+        lengths = [len(settings[name].values) for name in names]
+        for name, positions in zip(names, combinations(lengths), strict=True):
+            codes[name][panel] = positions
+            shares[panel] *= settings[name].shares[positions]
+    return codes, weights
+
+
+def _check_rows(n_cells: int, length: int) -> None:
+    if n_cells * length > _MAX_ROWS:
+        raise NegbinError(
+            f"the grid has {n_cells:,} cells of {length:,} rows each, and the limit is "
+            f"{_MAX_ROWS:,} rows; choose fewer values with at="
+        )
 
 
 def _columns_read(spec: Spec) -> Iterator[set[str]]:
@@ -151,11 +266,17 @@ def _columns_read(spec: Spec) -> Iterator[set[str]]:
         keys = {piece.key for piece in block.pieces}
         names = {name for name, used in spec.predictors.items() if used.variables & keys}
         yield from [names] * block.width
-    named = {source for source in spec.arguments.values() if source is not None}
-    yield named.union(*(variable.names for variable in spec.offsets))
+    yield offset_columns(spec)
 
 
 def _averaged(matrix: Matrix, weights: Floats, panel_of_column: Indices) -> Matrix:
     length, columns = weights.shape[1], np.arange(matrix.n_columns)
     cells = map(matrix.take, slices_of(matrix.n_rows, length))
     return Matrix(np.array([cell.project(weights)[panel_of_column, columns] for cell in cells]).T)
+
+
+def _collapsed(cells: Block, first: Indices, average: csr_array[np.float64]) -> Block:
+    """Return weighted means of some cells. In all else they are like the `first` of each."""
+    matrices = {name: Matrix((average @ x.to_numpy()).T) for name, x in cells.matrices.items()}
+    offsets = {name: (average @ offset.T).T for name, offset in cells.offsets.items()}
+    return replace(cells.take(first), matrices=matrices, offsets=offsets)

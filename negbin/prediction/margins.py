@@ -1,233 +1,259 @@
-"""Marginal effects: how the mean responds to each variable, through every term that reads it."""
+"""Margins: what a fit predicts on average over its rows, with some variables set for them all."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
 
-from negbin.errors import NegbinError
-from negbin.families import Link
-from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.formula import Factor, Frame, Spec, Table
-from negbin.formula.checks import holding_cautions
-from negbin.formula.columns import Column, floats
-from negbin.matrix import Floats, Mask
-from negbin.prediction import estimable, targets
-from negbin.prediction.covariates import Covariate
-from negbin.prediction.delta import Linearised, each_row, weighted_sums
-from negbin.prediction.grid import Grid
-from negbin.prediction.targets import DIFFERENCE_STEP
+from negbin.errors import DataWarning, NegbinError, quoted, warn
+from negbin.families import MEAN
+from negbin.fitting.rows import add
+from negbin.inference.fitted import Fitted
+from negbin.matrix import Floats
+from negbin.prediction.contrasts import label_index, spell
+from negbin.prediction.covariates import (
+    covariates,
+    distinct_names,
+    read_at,
+    read_offset,
+    settable_names,
+)
+from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
+from negbin.prediction.estimates import Estimates, Joint
+from negbin.prediction.grid import combinations
+from negbin.prediction.scenarios import (
+    Key,
+    Sample,
+    Scenarios,
+    check_estimates,
+    offset_columns,
+    read_by,
+    reduce_groups,
+)
+from negbin.prediction.targets import read_targets
 
-METHODS = ("dydx", "eydx", "dyex", "eyex")
-
-# A step shrinks with its value, to stay inside the domain of log(x), but only to this share of
-# the usual one: below it, rounding would swamp the difference. Where the domain ends nearer to
-# zero than that, the share is lowered by a factor at a time.
-_LEAST_SHARE = 1e-6
-_LOWER = 1e-3
-# A smooth function has the same slope over a step this many times as long; a jump does not.
-_LONGER = 4
-_SAME_SLOPE = 1e-3
-_WEIGHTS = "averaging weights"
-
-_Total: TypeAlias = Callable[[str, Column, Floats | float], tuple[Linearised, int]]
-
-
-class Change(NamedTuple):
-    """A variable to move through `levels`, the first being the base; or, if None, by a little."""
-
-    name: str
-    levels: Sequence[Any] | None
-
-    @property
-    def labels(self) -> list[str]:
-        """The name of each of its effects."""
-        if self.levels is None or list(map(repr, self.levels)) == ["0", "1"]:
-            return [self.name]
-        return [f"{self.name}[{level} - {self.levels[0]}]" for level in self.levels[1:]]
+Sums: TypeAlias = tuple[Any, ...]
 
 
-class Sums(NamedTuple):
-    """Sums over rows, with one entry for each effect.
+def margins(
+    fit: Fitted,
+    variables: Any,
+    by: Any,
+    *,
+    at: Mapping[str, Any] | None,
+    weights: Any,
+    which: str,
+    y_values: Any,
+    offset: float | None,
+    exposure: float | None,
+) -> Estimates:
+    """Return the average prediction, were every row at each combination of some variables."""
+    given, groupings = read_at(fit, at), read_by(by)
+    names = distinct_names("variables", variables, settable_names(fit))
+    if shared := [name for name in names if name in groupings]:
+        raise NegbinError(f"{shared[0]!r} cannot both be set for every row and divide them in by=")
+    focal = {name: given.get(name) or _all_values(fit, name) for name in names}
+    focal |= {name: values for name, values in given.items() if len(values) > 1}
+    fixed = {name: values[0] for name, values in given.items() if name not in focal}
+    total, targets = (
+        read_offset(fit, offset, exposure, {*focal, *fixed}),
+        read_targets(fit, which, y_values, 1),
+    )
+    count = len(targets) * math.prod(map(len, focal.values()))
+    check_estimates(count, "choose fewer values with at= or y_values=")
+    cells = combinations([len(values) for values in focal.values()]).T
+    delta, known = DeltaMethod.from_fit(fit), covariates(fit)
 
-    Attributes
-    ----------
-    weight
-        What to divide by.
-    doubtful
-        How many rows were moved to where the prediction depends on which columns are aliased.
-    coarse
-        The effects again, with slopes taken over a longer step.
+    def of_sample(sample: Sample) -> Sums:
+        scenarios = Scenarios(delta.estimate, sample.specs, set_rows(fit, sample, fixed, total))
+        doubts: list[float] = []
+
+        def functions() -> Any:
+            for cell in cells:
+                codes = (np.full(sample.block.n_rows, code) for code in cell)
+                move = scenarios.move(
+                    {n: known[n].column(v, next(codes)) for n, v in focal.items()}
+                )
+                doubts.extend([scenarios.inestimable(move).sum()] * len(targets))
+                yield from (RowFunction.from_target(target, move) for target in targets.values())
+
+        sums = delta.sums(scenarios.rows.block, functions(), count, sample.weights)
+        return *sums, np.array(doubts)
+
+    keys, (*fields, doubts) = average(fit, of_sample, groupings, weights, count)
+    rows = [
+        (*map(lambda v, i: v[i], focal.values(), c), k, *key)
+        for key in keys
+        for c in cells
+        for k in targets
+    ]
+    labels = [*zip([*focal, "count", *groupings], zip(*rows, strict=True), strict=True)]
+    if None in targets:
+        del labels[len(focal)]
+    compared = range(len(names or focal) or len(labels))
+    return Estimates.from_joint(
+        Joint(delta, blank_inestimable(Linearised(*fields), doubts > 0)),
+        label_index(labels),
+        title="Average predictions" + ("" if which == "mean" else f" of {which}"),
+        notes=average_notes(fit, groupings, weights, fixed, total, focal),
+        compared=tuple(compared[0 if focal or None in targets else 1 :]),
+        default_contrast="difference" if which in ("link", "linear") else "ratio",
+    )
+
+
+def average(
+    fit: Fitted,
+    work: Callable[[Sample], Sums],
+    groupings: Mapping[str, Any],
+    weights: Any,
+    n_estimates: int,
+) -> tuple[list[Key], list[Floats]]:
+    """Return the groups of the fitted rows, and the means of the sums that `work` gives in each.
+
+    `weights` has a number for each row, or is a standard population: ``{column: {level: size}}``.
     """
+    by, standard = list(groupings.values()), None
+    if isinstance(weights, Mapping):
+        stratum, standard = _read_standard(weights)
+        by, weights = [*by, stratum], None
 
-    value: Floats
-    gradient: Floats
-    totals: Floats
-    weight: Floats
-    doubtful: Floats
-    coarse: Floats
+    def with_weight(sample: Sample) -> Sums:
+        return *work(sample), sample.weights.sum()
 
-    @property
-    def averages(self) -> Linearised:
-        """The effects themselves."""
-        return Linearised(self.value / self.weight, *(f / self.weight[:, None] for f in self[1:3]))
-
-    def jumps(self, errors: Floats) -> Mask:
-        """Tell which slopes are none, because the mean jumps at some row."""
-        size = abs(self.value) + errors * self.weight
-        return np.asarray(abs(self.value - self.coarse) > _SAME_SLOPE * size)
+    sums = reduce_groups(fit, with_weight, add, by, weights=weights, n_estimates=n_estimates)
+    check_estimates(len(sums) * n_estimates, "use fewer groups in by=, or fewer values")
+    keys = list(sums)
+    means = [np.array([s[i] / s[-1] for s in sums.values()]) for i in range(len(sums[keys[0]]) - 1)]
+    if standard is not None:
+        keys, shares = _standardising(keys, standard)
+        means = [(shares @ m.reshape(len(m), -1)).reshape(len(keys), *m.shape[1:]) for m in means]
+    return keys, [np.concatenate(mean) for mean in means]
 
 
-@dataclass(frozen=True)
-class Margins:
-    """Which effects to take, by one of `METHODS`: "e" stands for a logarithm, as in Stata."""
+def set_rows(
+    fit: Fitted, sample: Sample, values: Mapping[str, Any], offset: float | None
+) -> Sample:
+    """Return some rows with one value for each of some variables, and perhaps for the offset."""
+    first, known = np.zeros(sample.block.n_rows, dtype=np.intp), covariates(fit)
+    return sample.at({n: known[n].column([value], first) for n, value in values.items()}, offset)
 
-    estimate: Estimate
-    specs: Mapping[str, Spec]
-    covariates: Mapping[str, Covariate]
-    changes: Sequence[Change]
-    method: str
 
-    def over_rows(self, at: Mapping[str, Any], weights: Any, frame: Frame, rows: Block) -> Sums:
-        """Sum the effects over some fitted rows, with the variables of `at` set to its values."""
-        table, first = frame.table.take(frame.rows), np.zeros(rows.n_rows, dtype=np.intp)
-        read = {name: table.column(name) for spec in self.specs.values() for name in spec.reads}
-        table = table.assign(read | {n: self.covariates[n].column([at[n]], first) for n in at})
-        shares = rows.frequencies
-        if weights is not None:
-            shares = shares * frame.per_row(weights, "weights")
-            if (shares < 0).any():
-                raise NegbinError("weights cannot be negative")
-
-        def total(name: str, column: Column, factor: Floats | float) -> tuple[Linearised, int]:
-            block = self._encoded(frame, rows, table.assign({name: column}), shares * factor)
-            *sums, doubtful = MemoryBlocks.from_rows(block).reduce(self._of_block)
-            return Linearised(*sums), doubtful
-
-        return self._effects(total, table.column, len(first), shares.sum())
-
-    def at_typical_row(self, grid: Grid) -> Sums:
-        """Take the effects in the one cell of a grid."""
-
-        def total(name: str, column: Column, factor: Floats | float) -> tuple[Linearised, int]:
-            values = column.values() if isinstance(column, Factor) else column
-            cell = grid.cells({name: list(np.asarray(values))})
-            found = each_row(self.estimate, self._target, cell, self.estimate.predictors(cell))
-            doubtful = estimable.depends_on_aliasing(self.estimate, cell).sum()
-            return found.combined(np.reshape(factor, (1, 1))), int(doubtful)
-
-        def column_of(name: str) -> Column:
-            return self.covariates[name].column(grid.settings[name].values, np.zeros(1, np.intp))
-
-        return self._effects(total, column_of, 1, 1.0)
-
-    def is_stepwise(self, name: str) -> bool:
-        """Tell whether numbers enter through a factor, as in ``cut(age, 3)``."""
-        uses = (s.predictors[name].variables & s.levels.keys() for s in self._reading(name))
-        return self.covariates[name].levels is None and any(uses)
-
-    @property
-    def is_relative(self) -> bool:
-        """Whether the effects are on log(mean)."""
-        return self.method.startswith("ey")
-
-    @property
-    def _target(self) -> targets.Target:
-        family = self.estimate.family
-        return targets.linked_mean(family, Link.log) if self.is_relative else targets.mean(family)
-
-    def _reading(self, name: str) -> Iterator[Spec]:
-        return (spec for spec in self.specs.values() if name in spec.predictors)
-
-    def _effects(
-        self,
-        total: _Total,
-        column_of: Callable[[str], Column],
-        n_rows: int,
-        weight: float,
-    ) -> Sums:
-        """Take differences of `total`, the weighted sum of the quantity with a column replaced."""
-        found = []
-        for name, levels in self.changes:
-            covariate = self.covariates[name]
-            if levels is None:
-                values = floats(np.asanyarray(column_of(name)))
-                steps = self._steps(name, values, total)
-                moves = self._nudges(name, values, steps)
-            else:
-                codes = (np.full(n_rows, code) for code in range(len(levels)))
-                moves = ((covariate.column(levels, each), 1.0) for each in codes)
-            sums, doubts = zip(*(total(name, *move) for move in moves), strict=True)
-            effects = Linearised(*(field[1:] - field[0] for field in Linearised.stacked(sums)))
-            coarse = effects.value
-            if levels is None and not self._is_bare(name):
-                moves = self._nudges(name, values, _LONGER * steps)
-                low, high = (total(name, *move)[0] for move in moves)
-                coarse = high.value - low.value
-            doubtful = np.add(doubts[0], doubts[1:])
-            found.append((*effects, np.full(len(coarse), weight), doubtful, coarse))
-        return Sums(*map(np.concatenate, zip(*found, strict=True)))
-
-    def _is_bare(self, name: str) -> bool:
-        """Tell whether every term takes the variable as it is, so that it is linear in it."""
-        offsets = (variable for spec in self.specs.values() for variable in spec.offsets)
-        return not any(name in variable.names for variable in offsets) and all(
-            variable.column == name
-            for spec in self._reading(name)
-            for variable in spec.variables
-            if variable.key in spec.predictors[name].variables
+def blank_inestimable(means: Linearised, is_inestimable: Any) -> Linearised:
+    """Give NaN, and say why, for averages that the fit does not determine."""
+    if is_inestimable.any():
+        warn(
+            f"{is_inestimable.sum():,} of the averages need rows that the data do not determine, "
+            "such as an empty cell or a level outside the factor that it is nested in, and are "
+            "NaN. To average over the rows that a level really has, name its factor in by=.",
+            DataWarning,
         )
+    elif np.isnan(means.value).any():
+        warn(
+            "Some averages are NaN, because in some rows a term has no value, a mean is negative, "
+            "or a separated coefficient has no limit; choose other values with at=.",
+            DataWarning,
+        )
+    return means._replace(value=np.where(is_inestimable, np.nan, means.value))
 
-    def _steps(self, name: str, values: Floats, total: _Total) -> Floats | float:
-        """Return how far to move each value for its slope."""
-        covariate = self.covariates[name]
-        if covariate.kind == "dates":
-            return 1.0
-        width = covariate.span[-1] - covariate.span[0] or abs(covariate.span[0]) or 1.0
-        if self._is_bare(name):
-            return DIFFERENCE_STEP * width
 
-        def is_defined(value: float) -> bool:
-            column = covariate.from_numbers(np.full(len(values), value))
-            with holding_cautions():
-                return bool(np.isfinite(total(name, column, 1.0)[0].value).all())
+def average_notes(
+    fit: Fitted,
+    groupings: Mapping[str, Any],
+    weights: Any,
+    fixed: Mapping[str, Any],
+    offset: float | None,
+    moved: Any = (),
+) -> tuple[str, ...]:
+    """Say which rows were averaged over, and at what exposure."""
+    rows = "Averaged over the fitted rows"
+    if groupings:
+        rows += f" within each {' and '.join(groupings)}"
+    if isinstance(weights, Mapping):
+        rows += f", standardised to the given distribution of {next(iter(weights))}"
+    elif weights is not None:
+        rows += f", weighted by {weights if isinstance(weights, str) else 'the given weights'}"
+    return (f"{rows}.", *row_notes(fit, fixed, offset, moved))
 
-        smallest = np.min(abs(values), where=values != 0, initial=width)
-        least = _LEAST_SHARE * width
-        while least > smallest and not (is_defined(-least) and is_defined(least)):
-            least *= _LOWER
-        return DIFFERENCE_STEP * np.clip(abs(values), max(least, smallest), width)
 
-    def _nudges(
-        self, name: str, values: Floats, steps: Floats | float
-    ) -> Iterator[tuple[Column, Floats | float]]:
-        """Yield the values a step below and above, each with the weights that give a slope."""
-        covariate = self.covariates[name]
-        below, above = (covariate.from_numbers(values + sign * steps) for sign in (-1, 1))
-        run = floats(np.asarray(above)) - floats(np.asarray(below))
-        factor = (values if self.method.endswith("ex") else 1) / run
-        yield from ((below, factor), (above, factor))
+def row_notes(
+    fit: Fitted, fixed: Mapping[str, Any], offset: float | None, moved: Any = ()
+) -> list[str]:
+    """Say what was set in the fitted rows, and what each kept of its own."""
+    spec, notes = fit.model.specs[MEAN], []
+    if fixed:
+        notes.append(f"With {', '.join(f'{n} = {spell(v)}' for n, v in fixed.items())}.")
+    if offset is not None:
+        notes.append(f"At {describe_offset(fit, offset)}.")
+    elif setting := sorted(offset_columns(spec) & {*fixed, *moved}):
+        notes.append(f"At the exposure that {' and '.join(setting)} gives.")
+    elif spec.offsets or spec.arguments:
+        is_exposure = not fit.family.link.is_bounded
+        notes.append(
+            "Each row keeps its own exposure; exposure= sets one for all."
+            if is_exposure
+            else "Each row keeps its own offset."
+        )
+    if fit.estimate.has_groups:
+        notes.append("Each row keeps its own group's fitted effect.")
+    return notes
 
-    def _encoded(self, frame: Frame, rows: Block, table: Table, weights: Floats) -> Block:
-        matrices, offsets = {}, {}
-        for name, spec in self.specs.items():
-            arrays = {role: getattr(frame, role) for role in spec.arguments}
-            design, missing = spec.encode(table, **arrays)
-            matrices[name] = design.matrix
-            if design.offset is not None:
-                offsets[name] = design.offset[None]
-            if missing is not None:
-                weights = np.where(missing & (weights != 0), np.nan, weights)
-        extras = {**rows.extras, _WEIGHTS: weights}
-        return replace(rows, matrices=matrices, offsets=offsets, extras=extras)
 
-    def _of_block(self, block: Block) -> tuple[Any, ...]:
-        block, estimate = block.where(block.extras[_WEIGHTS] != 0), self.estimate
-        eta, weights = estimate.predictors(block), block.extras[_WEIGHTS][None]
-        doubtful = 0
-        if not estimable.is_regular(estimate):
-            doubtful = int(estimable.depends_on_aliasing(estimate, block).sum())
-        return *weighted_sums(estimate, self._target, block, eta, weights), doubtful
+def describe_offset(fit: Fitted, offset: float) -> str:
+    """Name the exposure that an offset stands for. Under other links than the log there is none."""
+    if fit.family.link.is_bounded:
+        return f"an offset of {spell(offset)}"
+    return f"an exposure of {spell(np.exp(offset))}"
+
+
+def _all_values(fit: Fitted, name: str) -> Sequence[Any]:
+    if not (values := covariates(fit)[name].distinct):
+        raise NegbinError(
+            f"{name!r} is a number with many values; choose some, as in at={{{name!r}: [1, 2]}}"
+        )
+    return values
+
+
+def _read_standard(weights: Mapping[str, Any]) -> tuple[str, pd.Series[float]]:
+    stratum, sizes = next(iter(weights.items()), (None, None))
+    if (
+        len(weights) > 1
+        or not isinstance(stratum, str)
+        or not isinstance(sizes, Mapping | pd.Series)
+    ):
+        raise NegbinError(
+            "a standard population gives the size of each level of one column, as in "
+            "weights={'age': {'young': 70, 'old': 30}}"
+        )
+    standard = pd.to_numeric(pd.Series(sizes), errors="coerce").astype(float)
+    if not (
+        standard.index.is_unique and standard.between(0, np.inf, "left").all() and standard.any()
+    ):
+        raise NegbinError("a standard population needs one size, of 0 or more, for each level")
+    return stratum, standard
+
+
+def _standardising(
+    keys: Sequence[Key], standard: pd.Series[float]
+) -> tuple[list[Key], csr_array[np.float64]]:
+    """Return the groups, and the share in each of every stratum, which ends each of the keys."""
+    shares = dict(standard / standard.sum())
+    if unknown := [*dict.fromkeys(key[-1] for key in keys if key[-1] not in shares)]:
+        raise NegbinError(
+            f"the standard population lacks {quoted(unknown)}; give each level a size"
+        )
+    groups, places = list(dict.fromkeys(k[:-1] for k in keys)), {k: i for i, k in enumerate(keys)}
+    matrix = np.zeros((len(groups), len(keys)))
+    for row, group in zip(matrix, groups, strict=True):
+        for level in filter(shares.get, shares):
+            if (*group, level) not in places:
+                raise NegbinError(
+                    f"no fitted row{f' of {quoted(group)}' if group else ''} has the standard "
+                    f"population's level {level!r}; leave that level out, or merge it with another"
+                )
+            row[places[*group, level]] = shares[level]
+    return groups, csr_array(matrix)

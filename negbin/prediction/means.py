@@ -1,82 +1,165 @@
-"""Estimated marginal means on the scale of the link, and their differences."""
+"""Estimated marginal means (Searle, Speed and Milliken, 1980), as in R's emmeans."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from negbin.families import MEAN
+from negbin.errors import NegbinError, one_of
+from negbin.families import MEAN, Family
 from negbin.fitting import Block
-from negbin.matrix import Floats, Indices, Matrix
-from negbin.prediction import estimable
-from negbin.prediction.delta import Uncertain, each_row
-from negbin.prediction.targets import linked_mean
+from negbin.inference.fitted import Fitted
+from negbin.prediction.contrasts import label_index, spell
+from negbin.prediction.covariates import (
+    EXPOSURE,
+    covariates,
+    distinct_names,
+    read_at,
+    read_offset,
+    variable_names,
+)
+from negbin.prediction.delta import DeltaMethod
+from negbin.prediction.estimates import Estimates, Joint
+from negbin.prediction.grid import Grid, Setting, nests
+from negbin.prediction.margins import describe_offset
+from negbin.prediction.scenarios import offset_columns
+from negbin.prediction.targets import Scale, Target, read_target
 
-# Two cells agree in a column if they differ by no more than rounding in an average.
-_ROUNDING = 1e-12
+_MOST_LISTED = 8
 
 
-@dataclass(frozen=True)
-class CellMeans:
-    """link(E(Y)) in the cells of a grid.
+def emmeans(
+    fit: Fitted,
+    variables: str | Sequence[str],
+    by: str | Sequence[str] | None = None,
+    *,
+    at: Mapping[str, Any] | None = None,
+    weights: str = "equal",
+    which: str = "mean",
+    offset: float | None = None,
+    exposure: float | None = None,
+) -> Estimates:
+    """Return a quantity at the linear predictors, averaged over the other factors' levels."""
+    given, nested = read_at(fit, at), nests(fit)
+    known = [*dict.fromkeys([*variable_names(fit.model.specs), *given])]
+    compared = distinct_names("variables", variables, known)
+    within = distinct_names("by", by, known)
+    if not compared or set(compared) & set(within):
+        raise NegbinError("name one or more variables to compare, and none of those in by=")
+    for names in (within, compared):  # A nested level is known by its parents too.
+        for name in names:
+            parents = nested[name].names[1:] if name in nested else ()
+            names += [parent for parent in parents if parent not in (*compared, *within)]
+    focal, target = [*compared, *within], read_target(fit.estimate.family, which)
+    balanced = one_of("weights", weights, ("equal", "outer")) == "equal"
+    total, reason = read_offset(fit, offset, exposure, given), ""
+    if total is None and not offset_columns(fit.model.specs[MEAN]) & given.keys():
+        total, reason = _default_offset(fit, target)
+    settings = _settings(fit, focal, balanced) | {n: Setting.equal(v) for n, v in given.items()}
+    grid = Grid(fit.model, covariates(fit), settings, frozenset(given), total)
+    delta = DeltaMethod.from_fit(fit)
+    with np.errstate(all="ignore"):
+        positions, cells = grid.cells(focal, nested)
+        functions = delta.each_row(target.on_scale(target.scale), cells)
+    is_rate = total is not None and not reason and which.startswith("mean")
+    notes = [*grid_notes(fit, grid, focal, "equally" if balanced else "in their observed shares")]
+    notes += [f"{n} is nested in {' and '.join(nest.names[1:])}." for n, nest in nested.items()]
+    table = Estimates.from_joint(
+        Joint(delta, functions, target.scale),
+        label_index([(n, [settings[n].values[i] for i in positions[n]]) for n in focal]),
+        title="Estimated marginal means" + ("" if which == "mean" else f" of {which}"),
+        notes=(*notes, *exposure_notes(fit, cells, reason)),
+        column="rate" if which.startswith("mean") else "predicted",
+        heading="rate" if is_rate and not fit.family.link.is_bounded else which,
+        compared=tuple(range(len(compared))),
+        default_contrast="difference" if which in ("link", "linear") else "ratio",
+    )
+    if np.isnan(table.wald.values).any():
+        note = (
+            "A mean that is NA needs a cell that the data do not determine; choose levels with at=."
+        )
+        return replace(table, notes=(*table.notes, note))
+    return table
 
-    A difference may be determined where its two cells are not, so `finite` leaves out what
-    separation and aliasing do to each, and `means` and `differences` put that in.
 
-    Attributes
-    ----------
-    gradient
-        The derivative of the cells in the parameters.
-    designs
-        For each predictor, the derivative of the cells in its design's coefficients.
-    """
+def grid_notes(fit: Fitted, grid: Grid, focal: Collection[str], shares: str) -> list[str]:
+    """Say where the variables stand that do not tell a grid's cells apart."""
+    names = dict.fromkeys([*variable_names(fit.model.specs), *sorted(grid.given)])
+    others = {name: grid.settings[name].values for name in names if name not in focal}
+    averaged = [
+        f"{name} ({', '.join(map(spell, values))})" if name in grid.given else name
+        for name, values in others.items()
+        if len(values) > 1
+    ]
+    fixed = [
+        f"{name} = {_value_of(grid, name)}" for name, values in others.items() if len(values) == 1
+    ]
+    notes = [f"Averaged {shares} over the levels of {_listed(averaged)}."] if averaged else []
+    if fixed:
+        notes.append(f"With {_listed(fixed)}.")
+    if fit.estimate.has_groups:
+        notes.append("For a typical group: a random effect of 0, or the mean absorbed effect.")
+    return notes
 
-    fit: Uncertain
-    finite: Floats
-    covariance: Floats
-    gradient: Floats
-    designs: dict[str, Floats]
 
-    @classmethod
-    def of(cls, fit: Uncertain, cells: Block) -> CellMeans:
-        """Evaluate the rows of a grid."""
-        estimate = fit.estimate
-        target, eta = linked_mean(estimate.family, estimate.family.link), estimate.predictors(cells)
-        if MEAN in estimate.problem.separations:
-            finite = estimate.layout.predictors(estimate.working(cells), estimate.params[None])
-            eta[MEAN] = np.where(np.isfinite(eta[MEAN]), eta[MEAN], finite[MEAN])
-        functions = each_row(estimate, target, cells, eta)
-        designs = {
-            name: np.reshape(slopes, (-1, 1)) * cells.matrices[name].to_numpy()
-            for name, slopes in target.slopes(eta).items()
-            if name in cells.matrices and not estimable.is_regular(estimate)
-        }
-        return cls(fit, functions.value, fit.covariance_of(functions), functions.gradient, designs)
+def exposure_notes(fit: Fitted, cells: Block, reason: str) -> list[str]:
+    """Say at what exposure some cells stand, if the model has one."""
+    if MEAN not in cells.offsets:
+        return []
+    offsets = cells.offsets[MEAN][0]
+    if not np.allclose(offsets, offsets[0]):
+        return ["At the exposure that each cell's variables give."]
+    if not offsets[0] and not fit.family.link.is_bounded:
+        return ["Per unit of exposure: at an exposure of 1."]
+    return [f"At {describe_offset(fit, offsets[0])}{reason}."]
 
-    def means(self) -> tuple[Floats, Floats]:
-        """Return each cell's value and its standard error."""
-        values = self.finite + estimable.plateau_limits(self.fit.estimate, self.gradient)
-        return self._settled(values, self.covariance.diagonal(), self.designs)
 
-    def differences(self, first: Indices, second: Indices) -> tuple[Floats, Floats]:
-        """Return the `first` cells less the `second`, and the standard errors."""
-        own, designs = self.covariance.diagonal(), {}
-        for name, rows in self.designs.items():
-            gaps = rows[first] - rows[second]
-            designs[name] = np.where(abs(gaps) <= _ROUNDING * abs(rows[first]), 0.0, gaps)
-        variances = own[first] + own[second] - 2 * self.covariance[first, second]
-        values = self.finite[first] - self.finite[second]
-        if self.fit.estimate.plateau:
-            gradients = self.gradient[first] - self.gradient[second]
-            values = values + estimable.plateau_limits(self.fit.estimate, gradients)
-        return self._settled(values, variances, designs)
+def _settings(fit: Fitted, focal: Collection[str], balanced: bool) -> dict[str, Setting]:
+    """As in emmeans, a number that has two values is a factor, if levels count alike."""
+    known = covariates(fit)
+    settings = {name: Setting.observed(covariate) for name, covariate in known.items()}
+    nested = {name for nest in nests(fit).values() for name in nest.names}
+    for name in variable_names(fit.model.specs):
+        if values := known[name].distinct:
+            if balanced or name in focal:
+                settings[name] = Setting.equal(values)
+            elif name in nested and known[name].levels is None:
+                high = (known[name].mean - values[0]) / (values[1] - values[0])
+                settings[name] = Setting(values, np.array([1 - high, high]))
+    return settings
 
-    def _settled(
-        self, values: Floats, variances: Floats, designs: dict[str, Floats]
-    ) -> tuple[Floats, Floats]:
-        for name, rows in designs.items():
-            is_known = np.isfinite(rows).all(axis=1, keepdims=True)
-            combinations = Matrix(np.where(is_known, rows, 0.0).T)
-            values = values + estimable.limits(self.fit.estimate, name, combinations)
-        return values, np.where(np.isfinite(values), np.sqrt(np.maximum(variances, 0)), np.nan)
+
+def _default_offset(fit: Fitted, target: Target) -> tuple[float | None, str]:
+    """Return the offset of a grid that was given none, and the reason if that is not zero."""
+    known = covariates(fit)
+    if EXPOSURE not in known or fit.family.link.is_bounded:
+        return None, ""
+    if not fit.model.convention.unit_exposure:
+        return None, ", with the offset's variables at their means, as in R; exposure= sets another"
+    if _scales_with_exposure(fit.estimate.family, target):
+        return 0.0, ""
+    reason = ", the mean exposure, since this quantity is not proportional to exposure"
+    return math.log(known[EXPOSURE].mean), reason
+
+
+def _scales_with_exposure(family: Family, target: Target) -> bool:
+    """Tell whether a quantity is proportional to the exposure, or is free of it."""
+    eta = {name: np.full(2, 0.5) for name in family.predictors} | {MEAN: np.array([-1.0, 0.0])}
+    linked = target.on_scale(Scale.identity if target.scale is Scale.identity else Scale.log)
+    slopes = linked.slopes(eta).get(MEAN, 0.0)
+    return bool(np.allclose(slopes, 1) or np.allclose(slopes, 0))
+
+
+def _value_of(grid: Grid, name: str) -> str:
+    (value,), covariate = grid.settings[name].values, grid.covariates[name]
+    is_number = covariate.levels is None and isinstance(value, float)
+    return spell(covariate.from_numbers(np.array([value]))[0] if is_number else value)
+
+
+def _listed(items: Sequence[str]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")

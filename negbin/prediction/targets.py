@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
 
-from negbin.families import MEAN, Family, Link, Predictors
+from negbin.errors import NegbinError, one_of
+from negbin.families import MEAN, Family, Predictors
 from negbin.families.family import Predictable
+from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats
 
 # The cube root of the rounding error, at which a central difference keeps the most digits.
 DIFFERENCE_STEP = 6e-6
+# A table of probabilities or of simulated counts may have so many columns, and take 4 GB.
+_MAX_COLUMNS = 1_000_000
+MAX_VALUES = 500_000_000
 
 
 class Scale(Enum):
@@ -26,86 +32,119 @@ class Scale(Enum):
     sqrt = "sqrt"
     logit = "logit"
 
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether the edges of the estimate's range are at infinity on this scale."""
+        return self in (Scale.log, Scale.logit)
+
+    def link(self, value: Floats) -> Floats:
+        """Return values on this scale."""
+        return np.asarray(_TRANSFORMS[self.value][0](value))
+
+    def inverse(self, linked: Floats) -> Floats:
+        """Return the values that stand at these points of the scale."""
+        return np.asarray(_TRANSFORMS[self.value][1](linked))
+
+    def slope(self, value: Floats) -> Floats:
+        """Return the derivative of `inverse`, at the points where it gives these values."""
+        return np.asarray(_TRANSFORMS[self.value][2](value))
+
     def shifted(self, value: Floats, change: Floats) -> Floats:
         """Move `value` on this scale as far as `change` would move it to first order."""
-        match self:
-            case Scale.identity:
-                moved = value + change
-            case Scale.log:
-                moved = value * np.exp(change / value)
-            case Scale.sqrt:
-                moved = np.maximum(np.sqrt(value) + change / (2 * np.sqrt(value)), 0) ** 2
-            case Scale.logit:
-                moved = expit(logit(value) + change / (value * (1 - value)))
+        moved = self.inverse(self.link(value) + change / self.slope(value))
         return np.where(change == 0, value, moved)
+
+
+_TRANSFORMS: dict[str, tuple[Callable[[Floats], Any], ...]] = {
+    "identity": (np.copy, np.copy, np.ones_like),
+    "log": (np.log, np.exp, np.asarray),
+    "sqrt": (np.sqrt, lambda root: np.maximum(root, 0) ** 2, lambda value: 2 * np.sqrt(value)),
+    "logit": (logit, expit, lambda value: value * (1 - value)),
+}
 
 
 @dataclass(frozen=True)
 class Target:
-    """A function of the predictors. Its values broadcast to (outputs, rows).
+    """A function of the predictors, whose values broadcast to (1, rows).
 
     Attributes
     ----------
     slopes
         Its derivative in each predictor that it depends on.
-    outputs
-        The counts that it gives a value for, if there is more than one value a row.
     """
 
     value: Callable[[Predictors], Floats]
     slopes: Callable[[Predictors], Predictors]
     scale: Scale
-    outputs: tuple[int, ...] | None = None
+
+    def on_scale(self, scale: Scale) -> Target:
+        """Return the function as it stands on a scale, such as its logarithm."""
+
+        def slopes(eta: Predictors) -> Predictors:
+            slope = scale.slope(self.value(eta))
+            return {name: values / slope for name, values in self.slopes(eta).items()}
+
+        return Target(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
 
 
-def named_targets(family: Family) -> Mapping[str, Target]:
-    """Return all that a family predicts with one value a row."""
+def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[int | None, Target]:
+    """Return the probability of each count for ``"prob"``, or else one target under None."""
+    family = fit.estimate.family
+    if one_of("which", which, [*_named_targets(family), "prob"]) != "prob":
+        if y_values is not None:
+            raise NegbinError(f"y_values= goes with which='prob', not with {which!r}")
+        return {None: read_target(family, which)}
+    if y_values is None:
+        y_values = range(largest_count(fit) + 1)
+    counts = y_values if isinstance(y_values, range) else np.atleast_1d(y_values)
+    check_size(n_rows, len(counts), "choose fewer counts with y_values=")
+    return {count: _probability(family, count) for count in _whole_numbers(np.asarray(counts))}
+
+
+def read_target(family: Family, which: str) -> Target:
+    """Return a quantity that has one value a row."""
+    named = _named_targets(family)
+    return named[one_of("which", which, named)]
+
+
+@remembered
+def largest_count(fit: Fitted) -> int:
+    """Return the largest of the fitted counts."""
+    return int(fit.estimate.data.reduce(lambda block: block.y.max(initial=0), max))
+
+
+def check_size(n_rows: int, n_columns: int, remedy: str) -> None:
+    """Refuse a result that would not fit in memory."""
+    if n_columns > _MAX_COLUMNS or n_columns * n_rows > MAX_VALUES:
+        raise NegbinError(
+            f"the result would have {n_rows:,} rows of {n_columns:,} columns, and the "
+            f"limits are {_MAX_COLUMNS:,} columns and {MAX_VALUES:,} cells; {remedy}"
+        )
+
+
+def _named_targets(family: Family) -> dict[str, Target]:
+    mean = Target(family.mean, family.mean_gradient, Scale(family.link.value))
     linear = Target(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
     variance = Target(family.response_variance, partial(_variance_slopes, family), Scale.log)
     own = {name: _from_family(name, function) for name, function in family.quantities.items()}
     aliases = {"linear": linear, "var": variance}  # as statsmodels spells them
-    return own | {"mean": mean(family), "link": linear, "variance": variance} | aliases
-
-
-def mean(family: Family) -> Target:
-    """Return E(Y)."""
-    return Target(family.mean, family.mean_gradient, Scale(family.link.value))
-
-
-def linked_mean(family: Family, link: Link) -> Target:
-    """Return link(E(Y))."""
-
-    def slopes(eta: Predictors) -> Predictors:
-        value = family.mean(eta)
-        slope = link.slope(link(value)) if link.is_bounded else value
-        return {name: values / slope for name, values in family.mean_gradient(eta).items()}
-
-    return Target(lambda eta: link(family.mean(eta)), slopes, Scale.identity)
-
-
-def probabilities(family: Family, counts: tuple[int, ...]) -> Target:
-    """Return P(Y = k) for each of the counts."""
-    cells = [np.full((1, 1), float(count)) for count in counts]
-
-    # One count at a time, so that the family's temporaries stay in cache.
-    def value(eta: Predictors) -> Floats:
-        return np.concatenate([np.exp(family.terms(y, eta).value) for y in cells])
-
-    def slopes(eta: Predictors) -> Predictors:
-        found: dict[str, list[Floats]] = {}
-        for y in cells:
-            terms = family.terms(y, eta)
-            chance = np.exp(terms.value)
-            for name, score in terms.score.items():
-                found.setdefault(name, []).append(np.where(chance > 0, chance * score, 0.0))
-        return {name: np.concatenate(parts) for name, parts in found.items()}
-
-    return Target(value, slopes, Scale.logit, counts)
+    return own | {"mean": mean, "link": linear, "variance": variance} | aliases
 
 
 def _from_family(name: str, function: Predictable) -> Target:
     scale = Scale.logit if name.startswith("prob") else Scale.log
     return Target(lambda eta: function(eta).value, lambda eta: function(eta).gradient, scale)
+
+
+def _probability(family: Family, count: int) -> Target:
+    y = np.full((1, 1), float(count))
+
+    def slopes(eta: Predictors) -> Predictors:
+        terms = family.terms(y, eta)
+        chance = np.exp(terms.value)
+        return {n: np.where(chance > 0, chance * score, 0.0) for n, score in terms.score.items()}
+
+    return Target(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
 
 
 def _variance_slopes(family: Family, eta: Predictors) -> Predictors:
@@ -117,3 +156,12 @@ def _variance_slopes(family: Family, eta: Predictors) -> Predictors:
         low, high = (family.response_variance({**eta, name: centre + s}) for s in (-step, step))
         slopes[name] = np.where(np.isinf(centre) | (step == 0), 0.0, (high - low) / (2 * step))
     return slopes
+
+
+def _whole_numbers(counts: Any) -> list[int]:
+    is_numbers = counts.ndim == 1 and len(counts) and counts.dtype.kind in "iuf"
+    if not (
+        is_numbers and (np.isfinite(counts) & (counts >= 0) & (counts == counts.round())).all()
+    ):
+        raise NegbinError("y_values must be one or more whole numbers from 0 up, as in range(10)")
+    return list(map(int, counts))

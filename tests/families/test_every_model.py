@@ -109,6 +109,8 @@ CALLS = {
     "test_poisson": lambda fit: fit.test_poisson().pvalue,
     "test_random": lambda fit: fit.test_random().pvalue,
     "test_zeros": lambda fit: fit.test_zeros().pvalue,
+    "delta_method": lambda fit: fit.delta_method(lambda b: b["x"] ** 2).tidy(),
+    "margins": lambda fit: fit.margins("g").contrast().tidy(),
     "update": lambda fit: fit.update(". ~ . - g").params,
     "wald_test": lambda fit: fit.wald_test("x = 0").pvalue,
     "with_cov": lambda fit: [fit.with_cov("HC3").bse, fit.with_cov(cluster="site").bse],

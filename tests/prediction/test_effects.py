@@ -10,7 +10,7 @@ from scipy import stats
 from support import load
 
 import negbin as nb
-from negbin.inference.multiplicity import critical_value, range_tail
+from negbin.inference.multiplicity import Comparisons, range_tail
 
 FORMULA = "art ~ kid5 + phd + ment"
 
@@ -164,7 +164,9 @@ def test_the_range_of_normals_has_scipys_distribution(n_means):
 @pytest.mark.parametrize("n_means", [3, 1000])
 @pytest.mark.parametrize("alpha", [1e-8, 0.05, 0.9])
 def test_tukeys_critical_value_has_the_tail_that_was_asked_for(n_means, alpha):
-    z = critical_value(alpha, n_means * (n_means - 1) // 2, "tukey")
+    z = Comparisons("tukey", np.full(n_means * (n_means - 1) // 2, np.inf)).critical_values(alpha)[
+        0
+    ]
     assert_allclose(range_tail(np.sqrt([2]) * z, n_means), alpha, rtol=1e-11)
 
 
@@ -176,7 +178,7 @@ def test_the_far_tail_of_the_range_is_bonferronis():
     ("call", "message"),
     [
         (lambda fit: fit.get_margeff(variables="eth"), "did you mean 'Eth'"),
-        (lambda fit: fit.get_margeff("median"), "use one of 'overall'"),
+        (lambda fit: fit.get_margeff("mode"), "use one of 'overall'"),
         (lambda fit: fit.get_margeff({"Eth": ["A", "N"]}), "one value"),
         (lambda fit: fit.get_margeff("mean", weights="Days"), "at='overall'"),
         (lambda fit: fit.get_margeff(weights="-Days"), "negative"),

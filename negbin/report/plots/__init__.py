@@ -21,8 +21,8 @@ from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import conf_int, named_profile
 from negbin.inference.seeds import Seed
 from negbin.inference.wald import critical_z
-from negbin.prediction.covariates import distinct_names, variable_names
-from negbin.prediction.effects import covariates, emmeans
+from negbin.prediction.covariates import covariates, distinct_names, variable_names
+from negbin.prediction.means import emmeans
 from negbin.report.plots import checks, estimates
 
 if TYPE_CHECKING:
@@ -183,7 +183,13 @@ class Plots:
                 "every mean is zero or undetermined, as when the average takes in a separated "
                 "level or an empty cell; choose other levels with at="
             )
-        x, *groups = means._focal.values()
+        # The factors that `variable` is nested in follow it in the index, and are left out.
+        table = table.set_index([table.index.get_level_values(name) for name in names])
+        x, *groups = (table.index.unique(name).tolist() for name in names)
+        if table.index.has_duplicates:
+            raise NegbinError(f"{variable!r} is nested in another factor; name that one in by=")
+        if groups:
+            table = table.reindex([(value, group) for group in groups[0] for value in x])
         if groups and len(groups[0]) > _MOST_CURVES:
             raise NegbinError(
                 f"{by!r} has {len(groups[0])} values, and at most {_MOST_CURVES} curves can be "

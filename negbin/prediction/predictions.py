@@ -1,0 +1,290 @@
+"""A fit's predictions, distributions and simulated counts, for any rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from negbin.errors import DataWarning, NegbinError, one_of, warn, whole_number
+from negbin.families import MEAN
+from negbin.fitting import Block
+from negbin.formula import Spec
+from negbin.inference.fitted import Fitted
+from negbin.inference.seeds import Seed
+from negbin.inference.wald import critical_t, critical_z
+from negbin.matrix import Floats
+from negbin.model.rows import NewRows
+from negbin.prediction.contrasts import label_index, spell
+from negbin.prediction.delta import (
+    DeltaMethod,
+    Linearised,
+    Move,
+    RowFunction,
+    is_inestimable,
+    is_regular,
+)
+from negbin.prediction.distribution import Distribution, predictive_quantiles, simulator
+from negbin.prediction.estimates import Estimates, Joint
+from negbin.prediction.margins import row_notes
+from negbin.prediction.scenarios import check_estimates
+from negbin.prediction.targets import Target, check_size, read_targets
+from negbin.tables import BROOM_COLUMNS
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """What `get_prediction` returns. For ``which="prob"``, each result has a column a count."""
+
+    which: str
+    _delta: DeltaMethod = field(repr=False)
+    _targets: Mapping[int | None, Target] = field(repr=False)
+    _rows: NewRows = field(repr=False)
+
+    @property
+    def predicted(self) -> Any:
+        """The predictions."""
+        return _predicted(self._delta.fit, self._targets, self._rows)
+
+    @property
+    def se(self) -> Any:
+        """Their standard errors, by the delta method."""
+        return _labelled(self._targets, self._rows, lambda block: self._columns(None, block)[1])
+
+    predicted_mean, se_mean = predicted, se  # as statsmodels' GLM spells them
+
+    @property
+    def var_pred(self) -> Any:
+        """The squares of the standard errors."""
+        return self.se**2
+
+    def conf_int(self, alpha: float = 0.05, *, obs: bool = False) -> pd.DataFrame:
+        """Return limits, in the columns 0 and 1.
+
+        Parameters
+        ----------
+        alpha
+            One less the coverage.
+        obs
+            Give an interval for a new count, and not for its mean. It is a pair of counts, and
+            allows for the parameters' uncertainty.
+        """
+        self._check(alpha, obs)
+        if obs:
+            return self._frame([0, 1], partial(self._for_counts, alpha))
+        return self._frame([0, 1], lambda block: self._columns(alpha, block)[2:])
+
+    def summary_frame(self, alpha: float = 0.05, *, obs: bool = False) -> pd.DataFrame:
+        """Return the predictions, standard errors and limits, under statsmodels' names.
+
+        The columns are ``mean``, ``mean_se``, ``mean_ci_lower`` and ``mean_ci_upper``, and with
+        `obs` also ``obs_ci_lower`` and ``obs_ci_upper``. For anything but the mean they are
+        ``predicted``, ``se``, ``ci_lower`` and ``ci_upper``.
+        """
+        self._check(alpha, obs)
+        names = ["predicted", "se", "ci_lower", "ci_upper"]
+        if self.which == "mean":
+            names = ["mean", *(f"mean_{name}" for name in names[1:])]
+
+        def columns(block: Block) -> list[Floats]:
+            return self._columns(alpha, block) + (self._for_counts(alpha, block) if obs else [])
+
+        return self._frame(names + obs * ["obs_ci_lower", "obs_ci_upper"], columns)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the columns of a fit's ``tidy()``, on the rows' index.
+
+        A prediction tests nothing, so ``statistic`` and ``p_value`` are NaN.
+        """
+        self._check(alpha, obs=False)
+
+        def columns(block: Block) -> list[Floats]:
+            value, error, *limits = self._columns(alpha, block)
+            return [value, error, *[np.full_like(value, np.nan)] * 2, *limits]
+
+        return self._frame(BROOM_COLUMNS, columns)
+
+    def _check(self, alpha: float, obs: bool) -> None:
+        critical_z(alpha)
+        if obs and self.which != "mean":
+            raise NegbinError(
+                f"obs=True gives an interval for a count, which goes with which='mean', "
+                f"not {self.which!r}"
+            )
+
+    def _columns(self, alpha: float | None, block: Block) -> list[Floats]:
+        """Return the values, errors and any limits, each with shape (targets, rows)."""
+        delta, covariances, found = self._delta, None, []
+        move = Move(block, delta.estimate.predictors(block))
+        for target in self._targets.values():
+            function = RowFunction.from_target(target, move)
+            covariances = covariances or delta.predictor_covariances(block, function.parts[0][1])
+            value, error = function.value, delta.prediction_errors(function, covariances)
+            limits = []
+            if alpha is not None:
+                margin = critical_t(alpha, delta.prediction_df(function)) * error
+                limits = [target.scale.shifted(value, change) for change in (-margin, margin)]
+            found.append((value, error, *limits))
+        return [np.array(column) for column in zip(*found, strict=True)]
+
+    def _for_counts(self, alpha: float, block: Block) -> list[Floats]:
+        """Where the errors have degrees of freedom, they are widened by the ratio of t to z."""
+        delta, eta = self._delta, self._delta.estimate.predictors(block)
+        eta = {MEAN: eta[MEAN], **eta}
+        df = delta.prediction_df(RowFunction.from_target(self._targets[None], Move(block, eta)))
+        widening = (critical_t(alpha, df) / critical_z(alpha)) ** 2
+        pairs = {k: widening * v for k, v in delta.predictor_covariances(block, eta).items()}
+        levels = (alpha / 2, 1 - alpha / 2)
+        return [*predictive_quantiles(delta.estimate.family, eta, pairs, levels)[:, None]]
+
+    def _frame(self, names: list[Any], columns: Callable[[Block], list[Floats]]) -> pd.DataFrame:
+        labels: Any = names if None in self._targets else list(product(names, self._targets))
+        frame: pd.DataFrame = self._rows.by_row(lambda b: np.concatenate(columns(b)), labels)
+        return frame
+
+
+def predict(
+    fit: Fitted, newdata: Any, which: str, *, offset: Any, exposure: Any, y_values: Any, exog: Any
+) -> Any:
+    """Predict for new rows, or for the fitted ones."""
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure)
+    return _predicted(fit, read_targets(fit, which, y_values, rows.blocks.n_rows), rows)
+
+
+def get_prediction(
+    fit: Fitted,
+    newdata: Any,
+    which: str,
+    *,
+    offset: Any,
+    exposure: Any,
+    y_values: Any,
+    exog: Any,
+    average: bool,
+) -> Any:
+    """Predict with standard errors and intervals, for each row or on average over them."""
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure)
+    targets = read_targets(fit, which, y_values, 1 if average else rows.blocks.n_rows)
+    delta = DeltaMethod.from_fit(fit)
+    if not one_of("average", average, (True, False)):
+        return Prediction(which, delta, targets, rows)
+    given = [
+        f"{role}={spell(value) if np.isscalar(value) else '(an array)'}"
+        for role, value in (("offset", offset), ("exposure", exposure))
+        if value is not None
+    ]
+    notes = [f"With {' and '.join(given)}."] if given else row_notes(fit, {}, None)
+    return _averaged(delta, targets, rows, which, notes)
+
+
+def get_distribution(
+    fit: Fitted, newdata: Any, *, offset: Any, exposure: Any, exog: Any
+) -> Distribution:
+    """Return each row's distribution at the estimates, with scipy's methods."""
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure)
+    block = rows.blocks.collect("get_distribution()")
+    gaps = np.zeros(block.n_rows) if rows.missing is None else np.where(rows.missing, np.nan, 0)
+    with np.errstate(all="ignore"):
+        eta = {name: v[0] + gaps for name, v in fit.estimate.predictors(block).items()}
+    return Distribution(fit.estimate.family, eta)
+
+
+def simulate(
+    fit: Fitted, n: int, seed: Seed, *, newdata: Any, offset: Any, exposure: Any
+) -> pd.DataFrame:
+    """Draw `n` sets of counts at the estimates, as the columns ``sim_1``, ``sim_2``..."""
+    n = whole_number("n", n, 1)
+    rows = _rows_to_predict(fit, newdata, offset, exposure)
+    check_size(rows.blocks.n_rows, n, "lower n")
+    names = [f"sim_{number + 1}" for number in range(n)]
+    counts: pd.DataFrame = rows.by_row(simulator(fit.estimate, n, seed), names, is_random=True)
+    return counts
+
+
+def _predicted(fit: Fitted, targets: Mapping[int | None, Target], rows: NewRows) -> Any:
+    estimate = fit.estimate
+
+    def values(block: Block) -> Floats:
+        eta, found = estimate.predictors(block), np.empty((len(targets), block.n_rows))
+        for row, target in zip(found, targets.values(), strict=True):
+            row[:] = target.value(eta)
+        return found
+
+    return _labelled(targets, rows, values)
+
+
+def _labelled(
+    targets: Mapping[Any, Target], rows: NewRows, values: Callable[[Block], Floats]
+) -> Any:
+    if None in targets:
+        return rows.by_row(lambda block: values(block)[0])
+    return rows.by_row(values, list(targets))
+
+
+def _averaged(
+    delta: DeltaMethod, targets: Mapping[Any, Target], rows: NewRows, which: str, notes: list[str]
+) -> Estimates:
+    """Return the mean prediction over the complete rows, by any frequencies that they have."""
+    check_estimates(len(targets), "choose fewer counts with y_values=")
+
+    def sums(block: Block) -> tuple[Any, ...]:
+        move, weights = Move(block, delta.estimate.predictors(block)), block.frequencies
+        functions = (RowFunction.from_target(target, move) for target in targets.values())
+        return *delta.sums(block, functions, len(targets), weights), weights.sum()
+
+    *fields, count = rows.reduce(sums)
+    if not count:
+        raise NegbinError("there is no complete row to average over; fill in the missing values")
+    if rows.missing is not None:
+        warn(f"The average leaves out {rows.missing.sum():,} rows that lack a value.", DataWarning)
+    return Estimates.from_joint(
+        Joint(delta, Linearised(*(field / count for field in fields))),
+        label_index([] if None in targets else [("count", targets)]),
+        title="Average prediction" + ("" if which == "mean" else f" of {which}"),
+        notes=(f"Averaged over {count:,.10g} rows.", *notes),
+        compared=() if None in targets else (0,),
+    )
+
+
+def _rows_to_predict(fit: Fitted, newdata: Any, offset: Any, exposure: Any) -> NewRows:
+    """Encode the rows, and warn of any whose prediction the fit does not settle."""
+    _refuse_added_offset(fit.model.specs[MEAN], offset=offset, exposure=exposure)
+    rows = fit.model.new_rows(newdata, offset=offset, exposure=exposure)
+    estimate, link = fit.estimate, fit.estimate.family.link
+    is_doubted = newdata is not None and not is_regular(estimate)
+    if is_doubted and (count := rows.count(partial(is_inestimable, estimate))):
+        warn(
+            f"{count:,} of the new rows lie outside what the fitted rows determine, such as "
+            "an empty cell. They are predicted, as in R, as if the aliased coefficients "
+            "were zero, which is arbitrary.",
+            DataWarning,
+        )
+    is_doubted = link.is_bounded and rows.blocks is not fit.model.blocks
+    if is_doubted and (count := rows.count(lambda b: estimate.predictors(b)[MEAN][0] < 0)):
+        warn(
+            f"{count:,} of the new rows have a negative linear predictor, which under the "
+            f"{link} link gives no distribution; their means are NaN.",
+            DataWarning,
+        )
+    return rows
+
+
+def _refuse_added_offset(spec: Spec, **given: Any) -> None:
+    held = [*(f"offset({term.text})" for term in spec.offsets), *(f"{a}=" for a in spec.arguments)]
+    for role, value in given.items():
+        if held and value is not None and role not in spec.arguments:
+            raise NegbinError(
+                f"the fit has {' and '.join(held)}, which {role}= would add to, not replace; "
+                "set those values in the new rows, or with the keyword that the fit had"
+            )
+
+
+def _either(newdata: Any, exog: Any) -> Any:
+    if newdata is not None and exog is not None:
+        raise NegbinError("exog= is another name for newdata; pass one of them")
+    return exog if newdata is None else newdata

@@ -1,0 +1,65 @@
+"""The less common members of statsmodels' results: a value, or the name of ours to use."""
+
+import math
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any
+
+from negbin.errors import UndefinedError, one_of
+from negbin.inference.fitted import Fitted
+
+# Each takes the results, and the fit behind them.
+_ALIASES: dict[str, Callable[[Any, Fitted], Any]] = {
+    "bic_deviance": lambda results, fit: results.deviance - fit.df_resid * math.log(fit.nobs),
+    "cov_type": lambda _, fit: fit.cov_choice.kind,
+    "info_criteria": lambda results, _: lambda crit: getattr(results, _criterion(crit)),
+    "k_constant": lambda _, fit: int(fit.has_intercept),
+    "llf_scaled": lambda _, fit: fit.llf,
+    "lnalpha": lambda _, fit: math.log(fit.alpha) if fit.alpha else -math.inf,
+    "lnalpha_std_err": lambda _, fit: fit.alpha_se / fit.alpha if fit.alpha else math.nan,
+    "mle_retvals": lambda results, fit: {
+        "converged": results.converged,
+        "iterations": fit.estimate.iterations,
+    },
+    "resid": lambda results, _: results.resid_response,
+    "use_t": lambda _, fit: fit.covariance.fixed_df != math.inf,
+}
+_INSTEAD = {
+    "cov_kwds": "with_cov(), whose keywords choose the covariance; summary() describes it",
+    "fit_history": "history",
+    "get_diagnostic": "test_poisson(), test_zeros() and plot.rootogram()",
+    "im_ratio": "with_cov('HC0').cov_params(), beside cov_params()",
+    "initialize": "update(), which returns a new fit",
+    "load": "negbin.load()",
+    "method": "history; every fit is by Newton's method",
+    "mle_settings": "history, and the keywords maxiter=, tol= and start= of the fit",
+    "normalized_cov_params": "with_cov('nonrobust').cov_params()",
+    "null": "update('. ~ 1').fittedvalues",
+    "plot_added_variable": "plot.effect() or plot.cure()",
+    "plot_ceres_residuals": "plot.cure()",
+    "plot_partial_residuals": "plot.effect() or plot.cure()",
+    "predict_prob": "predict(which='prob')",
+    "remove_data": "save(), whose file holds no row of the data",
+    "resid_anscombe": "resid_quantile() or resid_deviance",
+    "resid_anscombe_scaled": "resid_quantile() or resid_deviance",
+    "resid_anscombe_unscaled": "resid_quantile() or resid_deviance",
+    "score_test": "add1(), or wald_test()",
+    "set_null_options": "update('. ~ 1'), with the keywords that you want",
+    "summary2": "summary(), or tidy() for the coefficients as a frame",
+    "t_test_pairwise": "emmeans(factor).pairs()",
+}
+
+
+def statsmodels_member(results: object, fit: Fitted, name: str) -> Any:
+    """Return a member that the results do not list, or raise an error that says what to use."""
+    if name in _ALIASES:
+        return _ALIASES[name](results, fit)
+    if name in _INSTEAD:
+        raise UndefinedError(f"statsmodels' {name} is not in negbin; use {_INSTEAD[name]}")
+    near = get_close_matches(name, [member for member in dir(results) if member[0] != "_"], n=1)
+    hint = f"; did you mean {near[0]!r}?" if near else ""
+    raise AttributeError(f"a fit has no attribute {name!r}{hint}")
+
+
+def _criterion(name: object) -> str:
+    return one_of("crit", str(name).lower(), ("aic", "aicc", "bic"))
