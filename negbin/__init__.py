@@ -24,7 +24,7 @@ from negbin.errors import (
     SeparationWarning,
 )
 from negbin.families import estimate_theta
-from negbin.many.api import ManyResults, fit_many, size_factors
+from negbin.many import ManyResults, fit_many, size_factors
 from negbin.results import Results
 
 __version__ = "0.1.0"

@@ -1,7 +1,15 @@
-"""Many responses on one design.
+"""Many responses on one design. docs/method-many.md derives the methods.
 
-- `reading` turns the caller's matrices into a `panel`, which a `survey` cuts into each `batch`;
-- `fits` gives each response its own maximum, by the solver's leading axis;
-- `prior` learns how dispersions vary, and `shrinkage` fits each response under that prior;
-- `hypotheses` and `testing` compare nested fits, and `results` labels all of it.
+- `api` has `fit_many`, and `reading` checks and copies the caller's matrices.
+- `normalising` estimates size factors.
+- `batches` sorts the responses into groups that the solver can take together.
+- `prior` learns how the dispersions vary, and `fits` fits each response with or without it.
+- `testing` gives likelihood ratio tests, fold changes and the flag for outliers.
+- `results` labels all of it, and `plots` draws it.
 """
+
+from negbin.many.api import fit_many
+from negbin.many.normalising import size_factors
+from negbin.many.results import ManyResults
+
+__all__ = ["ManyResults", "fit_many", "size_factors"]

@@ -1,20 +1,34 @@
-"""The fits of many responses, as arrays with a row for each."""
+"""Each response's fit: by maximum likelihood, or at a dispersion that is shrunk toward a trend."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN
+from negbin.fitting import Expansion, Penalty, Solution, fit
 from negbin.fitting.irls import solve_uphill
-from negbin.fitting.safeguards.bounded import bounded_maximum
-from negbin.fitting.safeguards.peaks import global_maximum
-from negbin.fitting.solver import Solution
-from negbin.many.batch import Batch
+from negbin.many.batches import Batch
 from negbin.matrix import Floats, Indices, Mask
+
+ROUGH_TOL = 0.1
+"""The tolerance of a fit that only gives a start, or a point on a profile."""
+
+# The solver takes one more step after it stops, and Newton's method squares the error. So a
+# log-likelihood, or a theta whose standard error is far larger, needs only this power of `tol`.
+_LOOSE_POWER = 0.3
+# The adjustment is made again wherever log(theta) ends farther than this from where it was made.
+_FAR = 0.25
+_MOST_ROUNDS = 8
+# One step of moments may change theta by at most this factor.
+_LONGEST_GUESS = 10.0
+# Keeps a share and its complement apart from zero.
+_LEAST_SHARE = 1e-12
+# Keeps the log prior finite at the Poisson limit, where a flat one would give 0 times infinity.
+_LONGEST_DISTANCE = 100.0
 
 
 class Maxima(NamedTuple):
@@ -34,8 +48,8 @@ class Maxima(NamedTuple):
         return cls(np.full(count, np.nan), np.zeros(count, np.intp), np.zeros(count, dtype=bool))
 
     @classmethod
-    def of(cls, batch: Batch, solution: Solution) -> Maxima:
-        """Read them from where the solver stopped."""
+    def from_solution(cls, batch: Batch, solution: Solution) -> Maxima:
+        """Read where the solver stopped, and add the gain of its last step."""
         loglik = solution.loglik + np.where(solution.converged, solution.decrement / 2, 0)
         return cls(loglik, np.full(len(loglik), batch.rank), solution.converged)
 
@@ -43,45 +57,74 @@ class Maxima(NamedTuple):
 class Fits(NamedTuple):
     """`Maxima`, and the estimates.
 
-    Doubt about theta makes a likelihood ratio `scale` times an F statistic with this `df`.
+    Attributes
+    ----------
+    coefficients, limits
+        The estimates are their sum. The first are finite, and give the means of the rows that are
+        not separated. The second are 0, an infinity under separation, or NaN if undefined.
+    residual_df
+        What the response's own rows contribute to its theta.
+    share
+        The part of the variance that is not the Poisson's, mu / (mu + theta), in a typical row.
+        It is 0 where tests take theta as known.
     """
 
     loglik: Floats
     rank: Indices
     converged: Mask
     coefficients: Floats
+    limits: Floats
     errors: Floats
     log_theta: Floats
     separated: Mask
-    df: Floats
-    scale: Floats
+    residual_df: Floats
+    share: Floats
 
     @classmethod
     def blank(cls, count: int, n_columns: int) -> Fits:
         """Return the rows of responses that have no fit."""
-        coefficients, errors = np.full((2, count, n_columns), np.nan)
-        log_theta, df, scale = np.full((3, count), np.nan)
+        coefficients, limits, errors = np.full((3, count, n_columns), np.nan)
+        log_theta, df, share = np.full((3, count), np.nan)
         separated = np.zeros(count, dtype=bool)
-        return cls(*Maxima.blank(count), coefficients, errors, log_theta, separated, df, scale)
+        maxima = Maxima.blank(count)
+        return cls(*maxima, coefficients, limits, errors, log_theta, separated, df, share)
 
     @classmethod
-    def of(cls, batch: Batch, solution: Solution, subspace: Floats | None = None) -> Fits:
+    def from_solution(
+        cls, batch: Batch, solution: Solution, subspace: Floats | None = None
+    ) -> Fits:
         """Lead a batch's working parameters back to the design's columns."""
-        basis, limits, params = batch.problem.bases[MEAN], batch.limits, solution.params
-        coefficients = np.where(basis.kept, params[:, :-1] @ basis.transform.T, np.nan)
-        coefficients = np.where(limits == 0, coefficients, limits)
-        variances = _variances(solution.information, basis.transform, subspace)
-        errors = np.sqrt(np.where(np.isfinite(coefficients), variances, np.nan))
-        maxima, separated = Maxima.of(batch, solution), np.asarray(limits.any(axis=1))
-        df, scale = np.full(len(batch), np.inf), np.ones(len(batch))
-        return cls(*maxima, coefficients, errors, params[:, -1], separated, df, scale)
+        basis, layout, count = batch.basis, batch.problem.layout, len(batch)
+        limits, separated = np.zeros((count, len(basis.kept))), np.zeros(count, dtype=bool)
+        for at, separation in batch.separations.items():
+            limits[at], separated[at] = separation.coefficient_limits, True
+        limits[(limits == 0) & ~basis.kept] = np.nan
+        spread = variances(solution.information, basis.transform, subspace)
+        return cls(
+            *Maxima.from_solution(batch, solution),
+            coefficients=solution.params[:, layout.beta] @ basis.transform.T,
+            limits=limits,
+            errors=np.sqrt(np.where(limits == 0, spread, np.nan)),
+            log_theta=solution.params[:, layout.log_theta],
+            separated=separated,
+            residual_df=batch.residual_df,
+            share=np.zeros(count),
+        )
+
+    def working_params(self, batch: Batch, members: Indices) -> Floats:
+        """Return the parameters of some responses, as the solver of their batch has them."""
+        beta = batch.basis.working(self.coefficients[members])
+        return np.column_stack([beta, self.log_theta[members]])
 
 
-def _variances(information: Floats, transform: Floats, subspace: Floats | None) -> Floats:
-    """Return the coefficients' variances. A theta without information counts as known."""
+def variances(information: Floats, functions: Floats, subspace: Floats | None = None) -> Floats:
+    """Return the variances of linear functions of the working coefficients.
+
+    Log(theta) is the last parameter. Where it has no information, it counts as known.
+    """
     information = information.copy()
     information[information[:, -1, -1] == 0, -1, -1] = 1
-    jacobian = np.pad(transform, ((0, 0), (0, 1)))
+    jacobian = np.pad(functions, ((0, 0), (0, 1)))
     if subspace is not None:
         free = block_diag(subspace, np.eye(1))
         information, jacobian = free.T @ information @ free, jacobian @ free
@@ -89,14 +132,122 @@ def _variances(information: Floats, transform: Floats, subspace: Floats | None) 
     return np.asarray(np.einsum("gij,gij->gj", solve_uphill(information, sides), sides))
 
 
+def with_theta_known(information: Floats, is_known: Mask) -> Floats:
+    """Clear the information on theta in some responses, so that `variances` takes it as known."""
+    information[is_known, -1], information[is_known, :, -1] = 0, 0
+    return information
+
+
 def maximum_likelihood(batch: Batch) -> Fits:
     """Fit a batch as `negbin.fit` would fit each of its responses."""
-    problem, subspace = batch.problem, None
-    if problem.family.link.is_bounded:
-        problem, best, edge = bounded_maximum(problem, problem.start(), [])
-        batch, subspace = replace(batch, problem=problem), edge.subspace if edge else None
-    else:
-        best = global_maximum(problem, batch.objective(), problem.start())
-    is_known = np.isinf(best.params[:, -1]) | (DISPERSION in problem.family.fixed)
-    best.information[is_known, -1], best.information[is_known, :, -1] = 0, 0
-    return Fits.of(batch, best, subspace)
+    found, family = fit(batch.problem), batch.problem.family
+    best, subspace = found.solution, found.edge.subspace if found.edge else None
+    is_poisson = np.isinf(best.params[:, batch.problem.layout.log_theta])
+    with_theta_known(best.information, is_poisson | (not family.estimates_theta))
+    fits = Fits.from_solution(replace(batch, problem=found.problem), best, subspace)
+    # As in a single fit, a weight does not make one row into several.
+    n_rows = (batch.rows.row_weights > 0).sum(axis=1)
+    return fits._replace(residual_df=np.maximum(n_rows - batch.fitted_rank, 0.0))
+
+
+def maxima_at(batch: Batch, log_theta: Floats) -> Maxima:
+    """Fit a batch at given dispersions, with the log-likelihood as `shrunk_fits` counts it."""
+    start = batch.problem.start({DISPERSION: log_theta[:, None]})
+    solution = batch.fit_at_known_theta(start, batch.problem.stop.tol**_LOOSE_POWER)
+    return Maxima.from_solution(batch, solution)
+
+
+def loglik_error(rows: Floats | float, tol: float) -> Floats | float:
+    """Return a bound on the error of a log-likelihood of so many rows from `maxima_at`."""
+    return rows * tol ** (2 * _LOOSE_POWER)
+
+
+def adjusted_rank(batch: Batch) -> Floats:
+    """Return the number of coefficients that Cox and Reid's adjustment allows for.
+
+    With more of them than positive counts, the adjusted likelihood could rise without end as
+    theta falls to zero.
+    """
+    return np.asarray(np.minimum(batch.fitted_rank, batch.rows.total(batch.rows.y > 0)))
+
+
+@dataclass(frozen=True)
+class _ThetaPenalty:
+    """The log prior of log(theta), plus Cox and Reid's (1987) adjustment, -log det(X'WX) / 2.
+
+    Where all means are equal, the latter is rank / 2 * log(1 + mean / theta) up to a constant.
+    `mean` is the one that gives this form the true slope at the theta for which it was made.
+    """
+
+    trend: Floats
+    prior_df: float
+    rank: Floats
+    mean: Floats
+    pins: Penalty | None
+
+    def add_to(self, sums: Expansion, params: Floats) -> None:
+        if self.pins:
+            self.pins.add_to(sums, params)
+        distance = np.minimum(params[:, -1] - self.trend, _LONGEST_DISTANCE)
+        ratio, odds = np.exp(distance), self.mean * np.exp(-params[:, -1])
+        share = odds / (1 + odds)
+        sums.loglik[:] += (self.prior_df * (distance - ratio) + self.rank * np.log1p(odds)) / 2
+        sums.score[:, -1] += (self.prior_df * (1 - ratio) - self.rank * share) / 2
+        sums.information[:, -1, -1] += (self.prior_df * ratio - self.rank * share * (1 - share)) / 2
+
+    def responses(self, members: Indices) -> _ThetaPenalty:
+        trend, rank, mean = self.trend[members], self.rank[members], self.mean[members]
+        pins = self.pins and self.pins.responses(members)
+        return _ThetaPenalty(trend, self.prior_df, rank, mean, pins)
+
+
+def shrunk_fits(batch: Batch, trend: Floats, prior_df: float) -> Fits:
+    """Fit a batch at the posterior mode of each log(theta), under a prior centred on `trend`."""
+    problem = batch.problem
+    start = problem.start({DISPERSION: trend[:, None]})
+    params = batch.fit_at_known_theta(start, ROUGH_TOL).params
+    params[:, problem.layout.log_theta] = _moment_guess(batch, batch.means(params), trend, prior_df)
+    params, share, converged = _posterior_modes(batch, params, trend, prior_df, _MOST_ROUNDS)
+    best = batch.fit_at_known_theta(params, problem.stop.tol**0.5)
+    fits = Fits.from_solution(batch, best._replace(converged=best.converged & converged))
+    return fits._replace(share=share)
+
+
+def _posterior_modes(
+    batch: Batch, start: Floats, trend: Floats, prior_df: float, rounds: int
+) -> tuple[Floats, Floats, Mask]:
+    """Return the parameters at each mode, `Fits.share`, and whether the mode was reached."""
+    problem, at = batch.problem, batch.problem.layout.log_theta
+    mean = _matching_mean(batch, batch.means(start), np.exp(start[:, at]))
+    penalty = _ThetaPenalty(trend, prior_df, adjusted_rank(batch), mean, problem.penalty)
+    stop = replace(problem.stop, tol=problem.stop.tol**_LOOSE_POWER)
+    mode = fit(replace(problem, penalty=penalty, stop=stop), start, scan=False).solution
+    params, log_theta = mode.params, mode.params[:, at]
+    is_far = (abs(log_theta - start[:, at]) > _FAR) & (log_theta < np.inf)
+    share, converged = mean / (mean + np.exp(log_theta)), mode.converged & ~is_far
+    if len(far := np.flatnonzero(is_far)) and rounds > 1:
+        params[far], share[far], converged[far] = _posterior_modes(
+            batch.responses(far), params[far], trend[far], prior_df, rounds - 1
+        )
+    return params, share, converged
+
+
+def _matching_mean(batch: Batch, mu: Floats, theta: Floats) -> Floats:
+    """Return each response's `_ThetaPenalty.mean`, at these fitted means and this theta."""
+    share = mu / (mu + theta[:, None])
+    weights = batch.rows.weighted(share)  # Fisher's weights, but for a factor that cancels.
+    ratio = solve_uphill(batch.gram(weights), batch.rows.matrices[MEAN].gram(weights * share))
+    slope = np.einsum("gii->g", ratio) / np.maximum(1, batch.fitted_rank)
+    slope = slope.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+    return np.asarray(theta * slope / (1 - slope))
+
+
+def _moment_guess(batch: Batch, mu: Floats, trend: Floats, prior_df: float) -> Floats:
+    """Take one scoring step in 1 / theta from the trend, on the squared Pearson residuals."""
+    block, theta = batch.rows, np.exp(trend)
+    scale = 1 / (mu + theta[:, None])
+    share, excess = mu * scale, (block.y - mu) * scale
+    expected = batch.residual_df / batch.problem.moments.weight
+    slope = theta * block.total(excess * excess) - expected * block.total(share)
+    factor = 1 + slope / (expected * block.total(share * share) + prior_df)
+    return np.asarray(trend - np.log(np.fmin(np.fmax(factor, 1 / _LONGEST_GUESS), _LONGEST_GUESS)))

@@ -6,30 +6,52 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
+from scipy.special import fdtrc, kl_div, ndtri
 
-from negbin.errors import DataError, one_of
-from negbin.many.panel import dense, is_sparse, slices
-from negbin.many.reading import Columns, read_counts
+from negbin.errors import DataError, DataWarning, one_of, warn
+from negbin.families.arrays import Array
+from negbin.many.batches import BatchPlan, dense, is_sparse, slices
+from negbin.many.reading import ResponseColumns, read_counts
+from negbin.matrix import Floats, Indices, Mask
+
+# A table is dense if this share of its responses has no zero. So it is if a smaller share has
+# none, provided that they are many, and their counts are large enough for ratios to mean much.
+_MOSTLY_COMPLETE = 0.75
+_LEAST_COMPLETE_SHARE, _ENOUGH_COMPLETE, _LARGE_COUNT = 0.1, 50, 10
+# Each round finds one way in which the samples fall into two groups.
+_ROUNDS = 4
+_POWER_STEPS = 25
+# Responses are set aside at this many robust standard deviations, if there are enough to tell.
+_CHANGED, _ENOUGH_RESPONSES = 2.5, 50
+# Depths that follow the design by this factor are named if chance is unlikely to have made them,
+# and by the larger factor in any case.
+_UNEQUAL, _UNLIKELY, _VERY_UNEQUAL = 1.2, 0.01, 1.8
 
 
-def size_factors(Y: Any, *, zeros: str = "skip_response") -> Any:
-    """Estimate each sample's relative depth, by Anders and Huber's median of ratios.
+def size_factors(Y: Any, *, zeros: str | None = None, layer: str | None = None) -> Any:
+    """Estimate each sample's relative depth, to pass to `fit_many` as its exposure.
 
-    A sample's factor is the median, over the responses, of its count divided by that response's
-    geometric mean. Unlike a total, it is not swayed by a few large responses that differ.
+    On a dense table, a sample's factor is the median over the responses of its count divided by
+    that response's geometric mean (Anders and Huber, 2010), as in DESeq2. That needs responses
+    without a zero. On a sparse table, the factor is a weighted total of the responses that do not
+    differ between groups of samples. Unlike a plain total, neither is swayed by a minority of
+    responses that differ.
 
     Parameters
     ----------
-    Y : frame, array or sparse matrix
+    Y : frame, array, sparse matrix or AnnData
         Counts, with a row for each sample and a column for each response.
-    zeros : {"skip_response", "skip_count"}, default "skip_response"
-        Leave out every response that has a zero or a gap, or only those counts. The second is
-        for data so sparse that few responses are positive in every sample.
+    zeros : {"skip_response", "skip_count"}, optional
+        Forces a method. The first is the median of ratios, which skips each response that has a
+        zero. The second is the method for sparse tables, in which a zero adds nothing to a total.
+    layer : str, optional
+        The layer of an AnnData that holds the counts, if ``X`` does not.
 
     Returns
     -------
     Series or ndarray
-        A factor for each row; a Series if `Y` is a pandas frame.
+        A factor for each row; a Series if the rows of `Y` have labels.
 
     Examples
     --------
@@ -37,31 +59,129 @@ def size_factors(Y: Any, *, zeros: str = "skip_response") -> Any:
     >>> nb.size_factors([[10, 30, 0], [40, 120, 7]])
     array([0.5, 2. ])
     """
-    one_of("zeros", zeros, ("skip_response", "skip_count"))
-    columns = Columns.of(Y, "Y")
-    n_rows, n_responses = columns.values.shape
-    counts = read_counts(columns, np.arange(n_rows))
-    centres = np.empty(n_responses)
-    with np.errstate(all="ignore"):
-        for part in slices(n_responses, n_rows):
-            logs = np.log(dense(counts[part]))
-            is_seen = np.isfinite(logs) | (zeros == "skip_response")
-            centres[part] = logs.sum(axis=1, where=is_seen) / is_seen.sum(axis=1)
-        used = np.flatnonzero(np.isfinite(centres))
-        if not len(used):
-            raise DataError(
-                "every response has a zero, so none has a geometric mean; pass "
-                "zeros='skip_count', or take each row's total as its exposure"
-            )
-        by_sample = counts[used].T
-        by_sample = by_sample.tocsr() if is_sparse(by_sample) else by_sample
-        factors = np.empty(n_rows)
-        for row in range(n_rows):
-            ratios = np.log(dense(by_sample[row : row + 1])[0]) - centres[used]
-            if not (is_seen := np.isfinite(ratios)).any():
-                label = row if columns.index is None else columns.index[row]
-                raise DataError(f"row {label} of Y has no positive count, so no size; drop it")
-            factors[row] = np.exp(np.median(ratios[is_seen]))
+    one_of("zeros", zeros, (None, "skip_response", "skip_count"))
+    columns = ResponseColumns.from_source(Y, "Y", layer)
+    counts = read_counts(columns, np.arange(columns.values.shape[0]))
+    if len(empty := np.flatnonzero(_totals(counts) == 0)):
+        raise DataError(
+            f"row {columns.label(empty[0])} of Y has no positive count, so no size; drop it"
+        )
+    factors = _depths(counts, zeros)
     return (
         factors if columns.index is None else pd.Series(factors, columns.index, name="size_factor")
     )
+
+
+def _totals(counts: Array) -> Floats:
+    """Return each sample's total of the counts that are known."""
+    parts = (np.nansum(dense(counts[part]), axis=0) for part in slices(*counts.shape))
+    return np.asarray(sum(parts))
+
+
+def _depths(counts: Array, zeros: str | None) -> Floats:
+    """Return the size factors of counts that have a row for each response."""
+    centres, is_counted = np.empty(counts.shape[0]), np.empty(counts.shape[0], dtype=bool)
+    with np.errstate(all="ignore"):
+        for part in slices(*counts.shape):
+            y = dense(counts[part])
+            centres[part], is_counted[part] = np.log(y).mean(axis=1), (y > 0).any(axis=1)
+        complete = np.flatnonzero(np.isfinite(centres))
+        if zeros == "skip_count" or not (zeros or _is_dense(centres[complete], is_counted.sum())):
+            return _trimmed_totals(csr_array(counts[np.flatnonzero(is_counted)], dtype=float))
+    if not len(complete):
+        raise DataError("every response has a zero, so none has a geometric mean; leave out zeros=")
+    return _medians_of_ratios(counts, complete, centres[complete])
+
+
+def _is_dense(log_means: Floats, n_responses: int) -> bool:
+    """Tell whether the responses without a zero, whose log means are given, can stand for all."""
+    enough = max(_LEAST_COMPLETE_SHARE * n_responses, min(_ENOUGH_COMPLETE, n_responses / 2))
+    if len(log_means) < enough:
+        return False
+    is_large = np.median(log_means) >= np.log(_LARGE_COUNT)
+    return bool(is_large or len(log_means) >= _MOSTLY_COMPLETE * n_responses)
+
+
+def _medians_of_ratios(counts: Array, complete: Indices, centres: Floats) -> Floats:
+    by_sample = counts[complete].T
+    by_sample = by_sample.tocsr() if is_sparse(by_sample) else by_sample
+    parts = slices(*by_sample.shape)
+    medians = [np.median(np.log(dense(by_sample[part])) - centres, axis=1) for part in parts]
+    return np.asarray(np.exp(np.concatenate(medians)))
+
+
+def _trimmed_totals(counts: csr_array[np.float64]) -> Floats:
+    """Return weighted totals of the responses that do not differ between groups of samples.
+
+    Single counts are too small to show which responses differ. So the samples are split in two
+    where their composition differs most, and each half is pooled, after Lun and others (2016).
+    """
+    gaps = np.flatnonzero(np.isnan(counts.data))
+    gap_response, gap_sample = (axis[gaps] for axis in counts.tocoo().coords)
+    counts.data[gaps] = 0
+    known_totals, depths = counts.sum(axis=1), counts.sum(axis=0) / counts.sum()
+    kept = np.ones(counts.shape[0], dtype=bool)
+    for step in range(_ROUNDS + 1):
+        totals = known_totals / (1 - np.bincount(gap_response, depths[gap_sample], len(kept)))
+        counts.data[gaps] = totals[gap_response] * depths[gap_sample]
+        # These are the quasi-likelihood's weights for a theta of 1, so no large response rules.
+        weights = 1 / (1 + totals / len(depths))
+        if step and len(kept) >= _ENOUGH_RESPONSES:
+            half = _leading_split(counts, kept * weights / totals, depths)
+            kept &= _is_unchanged(counts @ half, totals, weights, kept, depths @ half)
+        sums = (kept * weights) @ counts
+        # A sample whose few counts were all set aside is judged by those.
+        depths = np.where(sums > 0, sums / sums.sum(), weights @ counts / (weights @ totals))
+        depths /= depths.sum()
+    return np.asarray(depths / np.exp(np.log(depths).mean()))
+
+
+def _leading_split(counts: csr_array[np.float64], weights: Floats, depths: Floats) -> Floats:
+    """Return 1 for the samples on one side of the first axis of a correspondence analysis."""
+    axis = np.log(depths)
+    for _ in range(_POWER_STEPS):
+        axis -= depths @ axis
+        axis = (weights * (counts @ axis)) @ counts / depths
+        axis /= abs(axis).max()
+    return np.asarray(1.0 * (axis > depths @ axis))
+
+
+def _is_unchanged(
+    first: Floats, totals: Floats, weights: Floats, kept: Mask, expected_share: float
+) -> Mask:
+    """Tell which responses have the usual share of their totals in one half of the samples."""
+    if not 0 < expected_share < 1:
+        return kept
+    usual, share, rest = kept, expected_share, np.maximum(totals - first, 0)
+    for _ in range(_ROUNDS):
+        deviances = 2 * (kl_div(first, share * totals) + kl_div(rest, (1 - share) * totals))
+        # The binomial's variance is the least, and overdispersion may add to it.
+        variance = max(1.0, np.median((weights * deviances)[kept]) / ndtri(0.75) ** 2)
+        usual = kept & (weights * deviances < variance * _CHANGED**2)
+        share = (usual * weights) @ first / ((usual * weights) @ totals)
+    return usual
+
+
+def warn_of_unequal_depths(plan: BatchPlan) -> None:
+    """Warn where no exposure is given, although the depths of the samples follow the design."""
+    counts, Q = plan.responses.counts, plan.columns.dense
+    totals = _totals(counts)
+    if np.count_nonzero(plan.mean_count) < _ENOUGH_RESPONSES or not totals.all():
+        return
+    # Totals are cheap, but a few large responses can move them.
+    if _follows_design(totals, Q) and _follows_design(_depths(counts, None), Q):
+        warn(
+            f"the totals of the samples run from {totals.min():,.0f} to {totals.max():,.0f} and "
+            "follow the design, so most responses will seem to differ. If they reflect depth or "
+            "effort, pass exposure=nb.size_factors(Y); if they are a real effect, pass exposure=1.",
+            DataWarning,
+        )
+
+
+def _follows_design(depths: Floats, Q: Floats) -> bool:
+    """Tell whether the design, whose orthonormal columns are Q, explains differences in depth."""
+    centred = np.log(depths) - np.log(depths).mean()
+    fitted, df, df_denom = Q @ centred @ Q, len(Q) - 1, len(depths) - len(Q)
+    with np.errstate(all="ignore"):
+        pvalue = fdtrc(df, df_denom, fitted.var() * df_denom / ((centred - fitted).var() * df))
+    return bool(np.ptp(fitted) > np.log(_UNEQUAL if pvalue < _UNLIKELY else _VERY_UNEQUAL))

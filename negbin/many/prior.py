@@ -1,9 +1,9 @@
 """What the responses say together about their dispersions.
 
 Each theta is taken to be gamma distributed about a trend in the mean count. For large counts this
-is the scaled inverse chi-squared prior of a moderated t test, and `df` has the same meaning. The
-trend and `df` maximise the marginal likelihood: each response's Cox-Reid adjusted likelihood,
-integrated over theta.
+is the scaled inverse chi-squared prior of Smyth's (2004) moderated t test, and `df` has the same
+meaning. The trend and `df` maximise the marginal likelihood: each response's adjusted profile
+likelihood (Cox and Reid, 1987), integrated over theta.
 """
 
 from __future__ import annotations
@@ -12,29 +12,55 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from negbin.matrix import Floats, slices_of
+from negbin.errors import ConvergenceWarning, DataError, warn
+from negbin.families import nb2
+from negbin.fitting import Stop
+from negbin.fitting.irls import solve_uphill
+from negbin.fitting.solver import Objective, Proposal, maximize
+from negbin.many.batches import Batch, BatchPlan, collect
+from negbin.many.fits import ROUGH_TOL, Maxima, adjusted_rank
+from negbin.matrix import Floats, Indices, Mask, slices_of
+from negbin.parallel import single_threaded_blas
 
+NO_RESIDUAL_DF = (
+    "no response has more rows that bear on its fit than coefficients, as with one sample a group, "
+    "so dispersions cannot be estimated; simplify the formula, or fix theta="
+)
+
+# The prior has few parameters, so a sample with about this many residual df settles it.
+_SAMPLE_DF = 22_000
+_SAMPLE_RESPONSES = (100, 10_000)
+# Profiles are traced at whole log(theta), from here to this far above the largest mean count.
+_GRID_START = -6.0
+_GRID_MARGIN = 4.0
+# A batch of profiles may be this much larger than others, since it gets only one or two passes.
+_PROFILE_ROOM = 4
 # The trend is a broken line in log(mean count), with a knot for every so many responses.
 _RESPONSES_A_KNOT = 25
 _MOST_KNOTS = 7
 # Neighbouring knots are expected to differ by about this much in log(theta). It only matters
 # where the counts are too small to say.
 _KNOT_SPREAD = 2.0
+# A trend whose theta falls as counts rise must gain this much log-likelihood over one that never
+# does. A chance dip would make a larger count less significant than a smaller one.
+_GAIN_TO_FALL = 6.0
 # The integral is a sum at this spacing in log(theta), which resolves the tightest prior.
 _SPACING = 0.1
-_MOST_DF = 400.0
-_LEAST_DF = 1e-2
-_FIRST_DF = 4.0
+_LEAST_DF, _FIRST_DF, _MOST_DF = 1e-2, 4.0, 400.0
+_LARGEST_FIRST_THETA = 100.0
+# A few dispersions can agree by chance, so n responses may give at most ((n - 1) / this)^2 df.
+_RESPONSES_A_ROOT_DF = 4
 # So many bins of mean count follow the trend closely enough.
 _BINS = 100
 # A product of two densities at this logarithm is still a normal float.
 _LEAST_LOG = -300.0
-# A few dispersions can agree by chance, so n responses may give at most ((n - 1) / this)^2 df.
-_RESPONSES_A_ROOT_DF = 4
+# The search ends within about a hundredth of a standard error, and takes no longer step than this.
+_STOP = Stop(tol=1e-2)
+_LONGEST_STEP = 1.0
 
 
 @dataclass(frozen=True)
-class Prior:
+class ThetaPrior:
     """Log(theta) of the trend at some log mean counts, and the degrees of freedom about it."""
 
     knots: Floats
@@ -46,84 +72,183 @@ class Prior:
         return np.asarray(np.interp(np.log(mean_count), self.knots, self.levels))
 
 
-def estimate_prior(mean_count: Floats, grid: Floats, profiles: Floats, n_responses: int) -> Prior:
-    """Fit the prior to the adjusted log-likelihoods of some responses on a grid of log(theta).
-
-    They are a sample from `n_responses`.
-    """
-    from scipy.interpolate import CubicSpline
-    from scipy.optimize import minimize
-
-    points = np.arange(grid[0], grid[-1], _SPACING)
-    curves = profiles @ CubicSpline(grid, np.eye(len(grid)))(points).T
-    curves -= curves.max(axis=1, keepdims=True)
-    position = np.log(mean_count)
-    knots = _knots(position)
-    first = np.full(len(knots), np.median(points[curves.argmax(axis=1)]).clip(max=np.log(100)))
-    most = min(_MOST_DF, ((n_responses - 1) / _RESPONSES_A_ROOT_DF) ** 2)
-    if not most:
-        return Prior(knots, first, 0.0)
-    found = minimize(
-        _Marginal.of(position, knots, points, curves).loss,
-        np.append(first, np.log(min(most, _FIRST_DF))),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=[(grid[0], grid[-1])] * len(knots) + [(np.log(_LEAST_DF), np.log(most))],
-        options={"ftol": 0, "gtol": 1e-2, "maxiter": 100},
+def learn_prior(plan: BatchPlan) -> ThetaPrior:
+    """Estimate the trend of the dispersions, and their spread about it."""
+    counted = np.flatnonzero(plan.mean_count)
+    counted = counted[np.lexsort([plan.largest[counted], plan.mean_count[counted]])]
+    residual_df = max(1, plan.columns.n_rows - plan.columns.n_columns)
+    size = int(np.clip(_SAMPLE_DF // residual_df, *_SAMPLE_RESPONSES))
+    sample = np.sort(counted[_spread_out(plan.mean_count[counted], size)])
+    grid = np.arange(_GRID_START, np.log1p(plan.mean_count.max()) + _GRID_MARGIN + 1)
+    profiles, df = np.zeros((len(sample), len(grid))), np.zeros(len(sample))
+    converged = np.zeros(len(sample), dtype=bool)
+    groups = plan.groups(sample, len(grid) // _PROFILE_ROOM)
+    collect(
+        [np.searchsorted(sample, members) for members in groups],
+        lambda places: _profiles(plan.batch(sample[places]), grid),
+        (profiles, df, converged),
+        "dispersion trend",
     )
-    return Prior(knots, found.x[:-1], float(np.exp(found.x[-1])))
+    used = (df > 0) & np.isfinite(profiles).all(axis=1)
+    if not used.any():
+        raise DataError(f"{NO_RESIDUAL_DF} (a row counts as its weight)")
+    n_responses = round(len(counted) * used.mean())
+    with single_threaded_blas():
+        position = np.log(plan.mean_count[sample[used]])
+        prior, is_maximum = _estimate_prior(position, grid, profiles[used], n_responses)
+    if not (is_maximum and converged[used].all()):
+        warn(
+            "the trend of the dispersions has not converged, so the tests may be off. Raise "
+            "maxiter, simplify the model, or drop the responses that have very few counts.",
+            ConvergenceWarning,
+        )
+    return prior
+
+
+def _spread_out(mean_count: Floats, size: int) -> Indices:
+    """Choose evenly from sorted mean counts, but fewer of those with few counts to go by."""
+    if len(mean_count) <= size:
+        return np.arange(len(mean_count))
+    weight = np.cumsum(mean_count / (1 + mean_count))
+    return np.unique(np.searchsorted(weight, (np.arange(size) + 0.5) / size * weight[-1]))
+
+
+def _profiles(batch: Batch, grid: Floats) -> tuple[Floats, Floats, Mask]:
+    """Return each response's adjusted profile on a grid, its residual df, and its convergence."""
+    block, layout, shape = batch.rows, batch.problem.layout, (len(batch), len(grid))
+    owner = np.repeat(np.arange(len(batch)), len(grid))
+    starts = batch.fit_at_known_theta(batch.problem.start(), ROUGH_TOL).params[owner]
+    starts[:, layout.log_theta] = np.tile(grid, len(batch))
+    fits = batch.responses(owner).fit_at_known_theta(starts, ROUGH_TOL)
+    distinct, codes = np.unique(block.y, return_inverse=True)
+    table = nb2.theta_terms(distinct, np.exp(grid)[:, None]).value
+    saturated = block.total(table[:, codes.reshape(block.y.shape)]).T
+    log_det = np.linalg.slogdet(fits.information[:, layout.beta, layout.beta])[1].reshape(shape)
+    adjustment = (adjusted_rank(batch) / np.maximum(1, batch.fitted_rank))[:, None] * log_det / 2
+    profiles = Maxima.from_solution(batch, fits).loglik.reshape(shape) + saturated - adjustment
+    return profiles, batch.residual_df, np.asarray(fits.converged.reshape(shape).all(axis=1))
+
+
+def _estimate_prior(
+    position: Floats, grid: Floats, profiles: Floats, n_responses: int
+) -> tuple[ThetaPrior, bool]:
+    """Fit the prior to the profiles of a sample from `n_responses`, and tell if that converged."""
+    points = np.arange(grid[0], grid[-1], _SPACING)
+    curves = profiles @ _spline_weights(grid, points)
+    curves -= curves.max(axis=1, keepdims=True)
+    knots = _knots(position)
+    first = min(np.median(points[curves.argmax(axis=1)]), np.log(_LARGEST_FIRST_THETA))
+    most_df = min(_MOST_DF, ((n_responses - 1) / _RESPONSES_A_ROOT_DF) ** 2)
+    if not most_df:
+        return ThetaPrior(knots, np.full(len(knots), first), 0.0), True
+    bins, n_steps = _bin(position, knots, curves), len(knots) - 1
+    upper = np.r_[grid[-1], np.full(n_steps, np.inf), np.log(most_df)]
+    start = np.r_[first, np.zeros(n_steps), np.log(min(most_df, _FIRST_DF))][None]
+    found = []
+    for least_step in (0, -np.inf):
+        lower = np.r_[grid[0], np.full(n_steps, least_step), np.log(_LEAST_DF)]
+        found.append(maximize(_MarginalLikelihood(*bins, points, lower, upper), start, _STOP))
+        start = found[-1].params
+    rising, free = found
+    best = free if free.loglik[0] > rising.loglik[0] + _GAIN_TO_FALL else rising
+    *steps, log_df = best.params[0]
+    return ThetaPrior(knots, np.cumsum(steps), float(np.exp(log_df))), bool(best.converged[0])
+
+
+def _spline_weights(grid: Floats, points: Floats) -> Floats:
+    """Return the matrix that takes values on a grid to their natural cubic spline at some points.
+
+    Importing SciPy's splines would take longer than fitting thousands of responses.
+    """
+
+    def basis(x: Floats) -> Floats:
+        return np.vstack([abs(x - grid[:, None]) ** 3, np.ones(len(x)), x])
+
+    system = np.hstack([basis(grid), np.pad(basis(grid)[-2:].T, ((0, 2), (0, 0)))])
+    return np.asarray(np.linalg.solve(system, basis(points))[: len(grid)])
 
 
 def _knots(position: Floats) -> Floats:
     """Place knots halfway between even and quantile spacing, so that long tails get their own."""
     count = min(_MOST_KNOTS, 1 + len(position) // _RESPONSES_A_KNOT)
-    shares = np.linspace(0.01, 0.99, count)
-    quantiles = np.quantile(position, shares)
+    quantiles = np.quantile(position, np.linspace(0.01, 0.99, count))
     return np.unique(quantiles + np.linspace(quantiles[0], quantiles[-1], count)) / 2
 
 
+def _bin(position: Floats, knots: Floats, curves: Floats) -> tuple[Floats, Floats]:
+    """Return the `ramps` and `likelihoods` of bins of responses with like mean counts."""
+    size = -(-len(position) // _BINS)
+    order = np.lexsort([curves[:, 0], position])  # Ties must not go by the order of Y.
+    bins = [order[part] for part in slices_of(len(order), size)]
+    likelihoods = np.ones((len(bins), size, curves.shape[1]))
+    for filled, members in zip(likelihoods, bins, strict=True):
+        filled[: len(members)] = np.exp(np.maximum(curves[members], _LEAST_LOG))
+    centres = [position[members].mean() for members in bins]
+    ramps = [np.interp(centres, knots, rise) for rise in np.tri(len(knots)).T]
+    return np.column_stack(ramps), likelihoods
+
+
 @dataclass(frozen=True)
-class _Marginal:
-    """The marginal likelihood of responses in bins of like mean count, which share a prior.
+class _MarginalLikelihood(Objective):
+    """The likelihood of the prior: its first level, the steps to the others, and log(df).
 
     Attributes
     ----------
-    hats
-        Shape (bins, knots): the share of each knot in a bin's trend.
+    ramps
+        Shape (bins, knots): how much of the first level, and of each step, is in a bin's trend.
     likelihoods
         Shape (bins, responses, points). Bins are filled up with flat ones, which say nothing.
+    lower, upper
+        Bounds on the parameters.
     """
 
-    hats: Floats
-    points: Floats
+    ramps: Floats
     likelihoods: Floats
+    points: Floats
+    lower: Floats
+    upper: Floats
 
-    @classmethod
-    def of(cls, position: Floats, knots: Floats, points: Floats, curves: Floats) -> _Marginal:
-        size = -(-len(position) // _BINS)
-        order = np.lexsort([curves[:, 0], position])  # Ties must not go by the order of Y.
-        bins = [order[part] for part in slices_of(len(order), size)]
-        likelihoods = np.ones((len(bins), size, len(points)))
-        for filled, members in zip(likelihoods, bins, strict=True):
-            filled[: len(members)] = np.exp(np.maximum(curves[members], _LEAST_LOG))
-        centres = [position[members].mean() for members in bins]
-        hats = np.column_stack([np.interp(centres, knots, unit) for unit in np.eye(len(knots))])
-        return cls(hats, points, likelihoods)
+    def to_params(self, point: Floats) -> Floats:
+        return point.clip(self.lower, self.upper)
 
-    def loss(self, params: Floats) -> tuple[float, Floats]:
-        """Return minus its logarithm, and the gradient in the knots' levels and log(df)."""
-        levels, shape = params[:-1], np.exp(params[-1]) / 2
-        distance = self.points - (self.hats @ levels)[:, None]
+    def propose(self, point: Floats) -> Proposal:
+        """Return Newton's step in the parameters that no bound holds."""
+        params = self.to_params(point)[0]
+        loglik, score, information = self._expand(params)
+        free = np.where(score > 0, params < self.upper, params > self.lower)
+        step = np.zeros(len(params))
+        step[free] = solve_uphill(information[free][:, free][None], score[None, free, None])[
+            0, :, 0
+        ]
+        decrement = step @ score
+        step /= max(1, abs(step).max() / _LONGEST_STEP)
+        return Proposal(*(np.array([x]) for x in (loglik, params + step - point[0], decrement, 0)))
+
+    def _expand(self, params: Floats) -> tuple[float, Floats, Floats]:
+        """Return the log-likelihood with its score and information, by Louis's (1982) identity."""
+        shape, size = np.exp(params[-1]) / 2, self.likelihoods.shape[1]
+        distance = self.points - (self.ramps @ params[:-1])[:, None]
         ratio = np.exp(distance)
         exponent = shape * (distance - ratio + 1)
-        density = np.exp(np.maximum(exponent, _LEAST_LOG))
+        density = np.exp(np.maximum(exponent - exponent.max(axis=1, keepdims=True), _LEAST_LOG))
         density /= density.sum(axis=1, keepdims=True)
+        # The exponent's derivatives in a bin's trend and in log(df), less their means in the prior.
+        slopes = np.stack([shape * (ratio - 1), exponent], axis=2)
+        slopes -= density[:, None] @ slopes
         marginal = self.likelihoods @ density[:, :, None]
-        # The gradient is the posterior's mean of the exponent's, less the prior's.
-        surplus = density * ((1 / marginal).mT @ self.likelihoods)[:, 0]
-        surplus -= density * self.likelihoods.shape[1]
-        steps = np.diff(levels) / _KNOT_SPREAD
-        slope = shape * np.vecdot(surplus, ratio) @ self.hats
-        slope += np.diff(steps, prepend=0, append=0) / _KNOT_SPREAD
-        gradient = np.append(slope, np.vdot(surplus, exponent))
-        return float(steps @ steps / 2 - np.log(marginal).sum()), -gradient
+        scores = self.likelihoods @ (density[:, :, None] * slopes) / marginal
+        surplus = density * (((1 / marginal).mT @ self.likelihoods)[:, 0] - size)
+        score = scores.sum(axis=1)
+        information = scores.mT @ scores - (surplus[:, :, None] * slopes).mT @ slopes
+        information[:, 0, 0] += score[:, 0]
+        information[:, 1] -= score
+        information[:, 0, 1] -= score[:, 0]
+
+        jacobian = np.zeros((len(self.ramps), 2, len(params)))
+        jacobian[:, 0, :-1], jacobian[:, 1, -1] = self.ramps, 1
+        precision = np.r_[0, np.full(len(params) - 2, _KNOT_SPREAD**-2), 0]
+        return (
+            float(np.log(marginal).sum() - precision @ params**2 / 2),
+            np.einsum("bi,bij->j", score, jacobian) - precision * params,
+            (jacobian.mT @ information @ jacobian).sum(axis=0) + np.diag(precision),
+        )

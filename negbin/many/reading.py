@@ -10,63 +10,120 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from negbin.errors import DataError, DataWarning, warn
+from negbin.errors import DataError, DataWarning, NegbinError, quoted, warn
 from negbin.families.arrays import Array
-from negbin.formula import Table, as_table
+from negbin.formula import Table, as_table, labels_of
 from negbin.formula.checks import WHOLE_TOLERANCE
 from negbin.formula.columns import refuse_dask
-from negbin.many.panel import dense, is_sparse, slices
+from negbin.many.batches import dense, is_sparse, slices
 from negbin.matrix import Floats, Indices
 
 
+def is_anndata(source: Any) -> bool:
+    """Tell an AnnData by its attributes, so that the package need not be imported."""
+    return all(hasattr(type(source), name) for name in ("X", "obs", "var_names", "layers"))
+
+
 @dataclass(frozen=True)
-class Columns:
-    """A matrix with a column for each response, in the caller's memory, and its labels."""
+class ResponseColumns:
+    """A matrix with a column for each response, in the caller's memory.
+
+    Attributes
+    ----------
+    role
+        The argument that it was given as.
+    index, labels
+        The labels of its rows and of its columns, where it has any.
+    """
 
     role: str
     values: Array
     index: pd.Index[Any] | None
-    names: pd.Index[Any]
+    labels: pd.Index[Any] | None
 
     @classmethod
-    def of(cls, source: Any, role: str) -> Columns:
-        """Read a pandas, polars or pyarrow table, a dict of arrays, or a dense or sparse array."""
+    def from_source(cls, source: Any, role: str, layer: str | None = None) -> ResponseColumns:
+        """Read an AnnData, any table that `negbin.fit` takes, or a dense or sparse array."""
+        if is_anndata(source):
+            values = _array_values(_layer(source, layer), role)
+            return cls(role, values, source.obs_names, source.var_names)
+        if layer is not None:
+            raise NegbinError(f"layer= is for an AnnData, but {role} is a {type(source).__name__}")
         refuse_dask(source, role)
-        index = names = None
+        index, labels = labels_of(source), None
         if isinstance(source, pd.Series):
             source = source.to_frame()
         if isinstance(source, dict) or hasattr(source, "schema"):
             table = as_table(source)
             source = pd.DataFrame({name: table.series(name) for name in table.names})
-            index = source.index if table.index.dtype != pd.RangeIndex(0).dtype else None
-        elif isinstance(source, pd.DataFrame):
-            index = source.index
+            index = table.index if table.has_labels else None
         if isinstance(source, pd.DataFrame):
-            names, source = source.columns, _frame_values(source, role)
-        values = _array_values(source, role)
-        return cls(role, values, index, pd.RangeIndex(values.shape[1]) if names is None else names)
+            labels, source = source.columns, _frame_values(source, role)
+        return cls(role, _array_values(source, role), index, labels)
 
-    def rows_for(self, table: Table, kept: Indices | None) -> Indices:
-        """Return which of this matrix's rows go with the kept rows of the data."""
+    @property
+    def names(self) -> pd.Index[Any]:
+        """The labels of the columns, or else their positions."""
+        return pd.RangeIndex(self.values.shape[1]) if self.labels is None else self.labels
+
+    def label(self, row: int | np.integer[Any]) -> Any:
+        """Return how a message names a row."""
+        return row if self.index is None else self.index[int(row)]
+
+    def rows_for(self, table: Table) -> Indices:
+        """Return the row of this matrix that goes with each row of the data."""
         n_rows, n_columns = self.values.shape
-        if self.index is not None:
-            try:
-                rows = table.align(pd.Series(np.arange(n_rows), self.index), self.role)
-            except DataError:
+        try:
+            rows = table.pair_rows(self.index, n_rows, self.role)
+        except DataError:
+            if self.index is not None and table.has_labels:
                 raise DataError(
-                    f"{self.role} does not have a row for each label of the data's index; give it "
-                    "that index, with samples in rows (transpose it if need be), or use "
+                    f"{self.role} does not have one row for each label of the data's index; give "
+                    "it that index, with samples in rows (transpose it if need be), or use "
                     ".to_numpy() to match by position"
                 ) from None
-        elif n_rows == table.n_rows:
-            rows = np.arange(n_rows)
-        else:
+            if n_rows == table.n_rows:
+                raise
             remedy = "transpose it" if n_columns == table.n_rows else "give it a row for each"
             raise DataError(
                 f"{self.role} has {n_rows:,} rows, but the data has {table.n_rows:,}; {remedy}, "
                 "with a column for each response"
+            ) from None
+        return np.arange(n_rows) if rows is None else rows
+
+    def columns_for(self, Y: ResponseColumns) -> Indices:
+        """Return the column of this matrix that goes with each of Y's, or its only one."""
+        own, wanted = self.labels, Y.labels
+        count = self.values.shape[1]
+        if own is not None and wanted is not None and count > 1 and not own.equals(wanted):
+            if own.is_unique and wanted.isin(own).all():
+                return own.get_indexer(wanted)
+            # A frame that was made from a bare array has numbers, which are no names.
+            if not any(names.equals(pd.RangeIndex(len(names))) for names in (own, wanted)):
+                raise DataError(
+                    f"{self.role} does not have one column for each of Y's; give it the same "
+                    "names, or use .to_numpy() to match by position"
+                )
+        if count not in (1, len(Y.names)):
+            raise DataError(
+                f"{self.role} has {count:,} columns, but Y has {len(Y.names):,}; give one for "
+                "each response, or a vector for all"
             )
-        return np.asarray(rows if kept is None else rows[kept], dtype=np.intp)
+        return np.arange(count)
+
+
+def _layer(adata: Any, layer: str | None) -> Array:
+    """Return the counts of an AnnData, read into memory if they are on disk."""
+    layers = [name for name in adata.layers if name is not None]
+    if (layer is None and adata.X is None) or (layer is not None and layer not in layers):
+        lacking = "X" if layer is None else f"layer {layer!r}"
+        raise DataError(
+            f"the AnnData has no {lacking}; name the layer of counts with layer= (it has "
+            f"{quoted(layers) or 'none'})"
+        )
+    values = adata.X if layer is None else adata.layers[layer]
+    refuse_dask(values, "Y")
+    return values.to_memory() if hasattr(values, "to_memory") else values
 
 
 def _frame_values(frame: pd.DataFrame, role: str) -> Array:
@@ -102,7 +159,7 @@ def _array_values(source: Any, role: str) -> Array:
     return values
 
 
-def read_counts(columns: Columns, rows: Indices) -> Array:
+def read_counts(columns: ResponseColumns, rows: Indices) -> Array:
     """Check some rows of the counts, and copy them, transposed, in the narrowest exact type."""
     source = columns.values
     parts = slices(source.shape[1], len(rows))
@@ -120,7 +177,7 @@ def read_counts(columns: Columns, rows: Indices) -> Array:
 
 
 def _check_counts(
-    columns: Columns, rows: Indices, pieces: Iterable[tuple[slice, Array]]
+    columns: ResponseColumns, rows: Indices, pieces: Iterable[tuple[slice, Array]]
 ) -> np.dtype[Any]:
     """Refuse what cannot be counts, warn of a fraction, and return a type that holds them all."""
     largest, is_exact, fraction = 0.0, True, None
@@ -138,13 +195,17 @@ def _check_counts(
             if (bad := abs(y - np.rint(y)) > WHOLE_TOLERANCE * np.maximum(y, 1)).any():
                 fraction = _first(columns, rows, part, y, bad)
     if fraction:
-        warn(f"{fraction}, which is not a whole number. Fit raw counts, with offset=", DataWarning)
+        warn(
+            f"{fraction}, which is not a whole number. Fit raw counts, and give the sizes of the "
+            "samples as exposure=.",
+            DataWarning,
+        )
     return np.min_scalar_type(int(largest)) if is_exact and largest < 2**32 else np.dtype(float)
 
 
-def _first(columns: Columns, rows: Indices, part: slice, values: Floats, bad: Array) -> str:
+def _first(columns: ResponseColumns, rows: Indices, part: slice, values: Floats, bad: Array) -> str:
     row, column = np.argwhere(bad)[0]
-    label = rows[row] if columns.index is None else columns.index[rows[row]]
+    label = columns.label(rows[row])
     return (
         f"{columns.role} is {values[row, column]:.15g} in row {label}, column "
         f"{columns.names[part][column]}"
@@ -156,29 +217,23 @@ def is_matrix(argument: Any) -> bool:
     return is_sparse(argument) or hasattr(argument, "schema") or np.ndim(argument) > 1
 
 
-def read_offsets(columns: Columns, rows: Indices, names: pd.Index[Any]) -> Floats:
-    """Copy some rows of a matrix of offsets or exposures, as offsets, transposed."""
-    chosen: Indices = np.arange(len(columns.names))
-    are_named = not any(isinstance(labels, pd.RangeIndex) for labels in (columns.names, names))
-    if are_named and not columns.names.equals(names):
-        if not columns.names.is_unique or not names.isin(columns.names).all():
-            raise DataError(
-                f"{columns.role} does not have one column for each of Y's; give it the same "
-                "names, or use .to_numpy() to match by position"
-            )
-        chosen = columns.names.get_indexer(names)
-    if len(chosen) not in (1, len(names)):
-        raise DataError(
-            f"{columns.role} has {len(chosen):,} columns, but Y has {len(names):,}; give one for "
-            "each response, or a vector for all"
-        )
+def read_offsets(
+    columns: ResponseColumns, Y: ResponseColumns, table: Table, kept: Indices | slice
+) -> Floats:
+    """Copy the kept rows of a matrix of offsets or exposures, as offsets, transposed.
+
+    A matrix in the shape of Y and without labels is in the order of Y.
+    """
+    follows_Y = columns.index is None and columns.values.shape == Y.values.shape
+    rows, chosen = (Y if follows_Y else columns).rows_for(table)[kept], columns.columns_for(Y)
     values = dense(columns.values).T[np.ix_(chosen, rows)]
     least = 0 if columns.role == "exposure" else -np.inf
     if (bad := (values < least) | (values == np.inf)).any():
         response, row = np.argwhere(bad)[0]
         raise DataError(
-            f"{columns.role} is {values[response, row]:.15g} in row {rows[row]}, column "
-            f"{names[response]}, but an exposure must be finite and not negative; correct it"
+            f"{columns.role} is {values[response, row]:.15g} in row {columns.label(rows[row])}, "
+            f"column {Y.names[response]}, but an exposure must be finite and not negative; "
+            "correct it"
         )
     with np.errstate(divide="ignore"):
         return np.log(values, out=values) if columns.role == "exposure" else values

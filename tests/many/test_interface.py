@@ -70,8 +70,10 @@ def test_a_hypothesis_can_be_written_in_many_ways(small):
         assert_frame_equal(fits.test(same), fits.test("g"), rtol=1e-5)
     releveled = data.assign(g=pd.Categorical(data.g, ["b", "a", "c"]))
     expected = nb.fit_many(Y, "~ g + x", releveled, exposure="depth").test("g[T.c]")
-    for same in ({"g[T.c]": 1, "g[T.b]": -1}, [0, -3, 3, 0], "g[T.c] - g[T.b]", "g[T.c] = g[T.b]"):
+    for same in ({"g[T.c]": 1, "g[T.b]": -1}, [0, -1, 1, 0], "g[T.c] - g[T.b]", "g[T.c] = g[T.b]"):
         assert_frame_equal(fits.test(same), expected, rtol=1e-4)
+    expected[["log2_ratio", "log2_ratio_se"]] *= 3
+    assert_frame_equal(fits.test([0, -3, 3, 0]), expected, rtol=1e-4)
 
 
 def test_results_are_picklable_and_share_nothing_with_the_caller(small):
@@ -147,7 +149,7 @@ def test_fractions_and_unfinished_fits_warn_once(small):
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csc_array])
 def test_memory_stays_far_under_one_dense_array_of_floats(container, monkeypatch):
-    monkeypatch.setattr("negbin.many.panel._BATCH_CELLS", 8_000)
+    monkeypatch.setattr("negbin.many.batches._BATCH_CELLS", 8_000)
     rng = np.random.default_rng(0)
     Y, data = container(rng.poisson(0.03, (500, 1200))), {"x": rng.normal(size=500)}
     with threadpool_limits(1):
@@ -176,11 +178,3 @@ def test_size_factors_are_medians_of_ratios_to_geometric_means(small):
     positive = Y[:, Y.all(axis=0)]
     ratios = np.log(positive / gmean(positive))
     np.testing.assert_allclose(nb.size_factors(Y), np.exp(np.median(ratios, axis=1)))
-
-
-def test_size_factors_of_sparse_counts_can_skip_the_zeros():
-    Y = np.array([[1, 4, 0], [4, 0, 9], [0, 16, 1]])
-    with pytest.raises(nb.DataError, match="skip_count"):
-        nb.size_factors(Y)
-    expected = np.sqrt([1 / 2 * 1 / 2, 2 * 3, 2 * 1 / 3])
-    np.testing.assert_allclose(nb.size_factors(Y, zeros="skip_count"), expected)

@@ -116,7 +116,7 @@ def test_whole_weights_are_repeated_rows(experiment):
 def test_the_order_of_responses_and_the_size_of_batches_do_not_matter(experiment, monkeypatch):
     Y, data, _ = experiment(200, 9, means=(0.3, 100))
     first = nb.fit_many(Y, "~ g", data)
-    monkeypatch.setattr("negbin.many.panel._BATCH_CELLS", 400)
+    monkeypatch.setattr("negbin.many.batches._BATCH_CELLS", 400)
     second = nb.fit_many(Y[:, ::-1], "~ g", data)
     np.testing.assert_allclose(first.theta, second.theta[::-1], rtol=1e-3)
     np.testing.assert_allclose(first.test("g").pvalue, second.test("g").pvalue[::-1], rtol=1e-3)
