@@ -22,7 +22,8 @@ ROUGH_TOL = 0.1
 _LOOSE_POWER = 0.3
 # The adjustment is made again wherever log(theta) ends farther than this from where it was made.
 _FAR = 0.25
-_MOST_ROUNDS = 8
+# Later rounds go only part of the way, since full ones can swing between two points for ever.
+_FULL_ROUNDS, _MOST_ROUNDS = 2, 12
 # One step of moments may change theta by at most this factor.
 _LONGEST_GUESS = 10.0
 # Keeps a share and its complement apart from zero.
@@ -67,6 +68,8 @@ class Fits(NamedTuple):
     share
         The part of the variance that is not the Poisson's, mu / (mu + theta), in a typical row.
         It is 0 where tests take theta as known.
+    shortfall
+        The fraction by which theta lies under its trend, or else 0.
     """
 
     loglik: Floats
@@ -79,15 +82,15 @@ class Fits(NamedTuple):
     separated: Mask
     residual_df: Floats
     share: Floats
+    shortfall: Floats
 
     @classmethod
     def blank(cls, count: int, n_columns: int) -> Fits:
         """Return the rows of responses that have no fit."""
         coefficients, limits, errors = np.full((3, count, n_columns), np.nan)
-        log_theta, df, share = np.full((3, count), np.nan)
+        log_theta, *rest = np.full((4, count), np.nan)
         separated = np.zeros(count, dtype=bool)
-        maxima = Maxima.blank(count)
-        return cls(*maxima, coefficients, limits, errors, log_theta, separated, df, share)
+        return cls(*Maxima.blank(count), coefficients, limits, errors, log_theta, separated, *rest)
 
     @classmethod
     def from_solution(
@@ -109,6 +112,7 @@ class Fits(NamedTuple):
             separated=separated,
             residual_df=batch.residual_df,
             share=np.zeros(count),
+            shortfall=np.zeros(count),
         )
 
     def working_params(self, batch: Batch, members: Indices) -> Floats:
@@ -207,14 +211,14 @@ def shrunk_fits(batch: Batch, trend: Floats, prior_df: float) -> Fits:
     start = problem.start({DISPERSION: trend[:, None]})
     params = batch.fit_at_known_theta(start, ROUGH_TOL).params
     params[:, problem.layout.log_theta] = _moment_guess(batch, batch.means(params), trend, prior_df)
-    params, share, converged = _posterior_modes(batch, params, trend, prior_df, _MOST_ROUNDS)
+    params, share, converged = _posterior_modes(batch, params, trend, prior_df)
     best = batch.fit_at_known_theta(params, problem.stop.tol**0.5)
     fits = Fits.from_solution(batch, best._replace(converged=best.converged & converged))
-    return fits._replace(share=share)
+    return fits._replace(share=share, shortfall=-np.expm1(np.minimum(fits.log_theta - trend, 0)))
 
 
 def _posterior_modes(
-    batch: Batch, start: Floats, trend: Floats, prior_df: float, rounds: int
+    batch: Batch, start: Floats, trend: Floats, prior_df: float, round_: int = 1
 ) -> tuple[Floats, Floats, Mask]:
     """Return the parameters at each mode, `Fits.share`, and whether the mode was reached."""
     problem, at = batch.problem, batch.problem.layout.log_theta
@@ -222,12 +226,14 @@ def _posterior_modes(
     penalty = _ThetaPenalty(trend, prior_df, adjusted_rank(batch), mean, problem.penalty)
     stop = replace(problem.stop, tol=problem.stop.tol**_LOOSE_POWER)
     mode = fit(replace(problem, penalty=penalty, stop=stop), start, scan=False).solution
-    params, log_theta = mode.params, mode.params[:, at]
+    step = min(1, _FULL_ROUNDS / round_)
+    params = (1 - step) * start + step * mode.params
+    log_theta = params[:, at]
     is_far = (abs(log_theta - start[:, at]) > _FAR) & (log_theta < np.inf)
     share, converged = mean / (mean + np.exp(log_theta)), mode.converged & ~is_far
-    if len(far := np.flatnonzero(is_far)) and rounds > 1:
+    if len(far := np.flatnonzero(is_far)) and round_ < _MOST_ROUNDS:
         params[far], share[far], converged[far] = _posterior_modes(
-            batch.responses(far), params[far], trend[far], prior_df, rounds - 1
+            batch.responses(far), params[far], trend[far], prior_df, round_ + 1
         )
     return params, share, converged
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
-from scipy.special import fdtrc, kl_div, ndtri
+from scipy.special import expit, fdtrc, logit
 
 from negbin.errors import DataError, DataWarning, one_of, warn
 from negbin.families.arrays import Array
 from negbin.many.batches import BatchPlan, dense, is_sparse, slices
 from negbin.many.reading import ResponseColumns, read_counts
-from negbin.matrix import Floats, Indices, Mask
+from negbin.matrix import Floats, Indices
 
 # A table is dense if this share of its responses has no zero. So it is if a smaller share has
 # none, provided that they are many, and their counts are large enough for ratios to mean much.
@@ -22,8 +22,15 @@ _LEAST_COMPLETE_SHARE, _ENOUGH_COMPLETE, _LARGE_COUNT = 0.1, 50, 10
 # Each round finds one way in which the samples fall into two groups.
 _ROUNDS = 4
 _POWER_STEPS = 25
-# Responses are set aside at this many robust standard deviations, if there are enough to tell.
-_CHANGED, _ENOUGH_RESPONSES = 2.5, 50
+# Fewer responses cannot show what is usual among them.
+_ENOUGH_RESPONSES = 50
+# The log ratios by which responses may differ between two groups, and the first guess of how many.
+_CHANGES, _FIRST_CHANGED = np.log([1, 5, 1 / 5, 25, 1 / 25]), 0.03
+_EM_STEPS = 40
+# No response is ruled out altogether, so a sample that has only changed ones still has a size.
+_LEAST_LOG = -50.0
+# Responses differ a little even where no test could tell, so no large one may rule a total.
+_LEAST_ALPHA = 0.05
 # Depths that follow the design by this factor are named if chance is unlikely to have made them,
 # and by the larger factor in any case.
 _UNEQUAL, _UNLIKELY, _VERY_UNEQUAL = 1.2, 0.01, 1.8
@@ -111,7 +118,7 @@ def _medians_of_ratios(counts: Array, complete: Indices, centres: Floats) -> Flo
 
 
 def _trimmed_totals(counts: csr_array[np.float64]) -> Floats:
-    """Return weighted totals of the responses that do not differ between groups of samples.
+    """Return weighted totals, in which the responses that differ between samples count little.
 
     Single counts are too small to show which responses differ. So the samples are split in two
     where their composition differs most, and each half is pooled, after Lun and others (2016).
@@ -120,20 +127,32 @@ def _trimmed_totals(counts: csr_array[np.float64]) -> Floats:
     gap_response, gap_sample = (axis[gaps] for axis in counts.tocoo().coords)
     counts.data[gaps] = 0
     known_totals, depths = counts.sum(axis=1), counts.sum(axis=0) / counts.sum()
-    kept = np.ones(counts.shape[0], dtype=bool)
+    unchanged = np.ones(len(known_totals))
     for step in range(_ROUNDS + 1):
-        totals = known_totals / (1 - np.bincount(gap_response, depths[gap_sample], len(kept)))
+        totals = known_totals / (1 - np.bincount(gap_response, depths[gap_sample], len(unchanged)))
         counts.data[gaps] = totals[gap_response] * depths[gap_sample]
-        # These are the quasi-likelihood's weights for a theta of 1, so no large response rules.
-        weights = 1 / (1 + totals / len(depths))
-        if step and len(kept) >= _ENOUGH_RESPONSES:
-            half = _leading_split(counts, kept * weights / totals, depths)
-            kept &= _is_unchanged(counts @ half, totals, weights, kept, depths @ half)
-        sums = (kept * weights) @ counts
-        # A sample whose few counts were all set aside is judged by those.
-        depths = np.where(sums > 0, sums / sums.sum(), weights @ counts / (weights @ totals))
-        depths /= depths.sum()
+        precision = _precisions(counts, totals, depths, unchanged)
+        if step and len(totals) >= _ENOUGH_RESPONSES:
+            half = _leading_split(counts, unchanged * precision / totals, depths)
+            if 0 < half.sum() < len(half):
+                pools = counts @ half, counts @ (1 - half)
+                unchanged *= _chances_unchanged(*pools, precision, unchanged, depths @ half)
+        sums = (unchanged * precision) @ counts
+        depths = sums / sums.sum()
     return np.asarray(depths / np.exp(np.log(depths).mean()))
+
+
+def _precisions(
+    counts: csr_array[np.float64], totals: Floats, depths: Floats, weights: Floats
+) -> Floats:
+    """Return the Poisson's variance as a share of each response's, under one theta for all."""
+    means = totals * (depths @ depths)
+    # Given its total t, a Poisson response expects y (y - 1) to be t (t - 1) depth^2.
+    observed = counts.multiply(counts).sum(axis=1) - totals
+    expected = means * (totals - 1)
+    weights = weights / (1 + means) ** 2
+    alpha = weights @ observed / (weights @ expected) - 1
+    return np.asarray(1 / (1 + means * np.fmax(alpha, _LEAST_ALPHA)))
 
 
 def _leading_split(counts: csr_array[np.float64], weights: Floats, depths: Floats) -> Floats:
@@ -146,20 +165,25 @@ def _leading_split(counts: csr_array[np.float64], weights: Floats, depths: Float
     return np.asarray(1.0 * (axis > depths @ axis))
 
 
-def _is_unchanged(
-    first: Floats, totals: Floats, weights: Floats, kept: Mask, expected_share: float
-) -> Mask:
-    """Tell which responses have the usual share of their totals in one half of the samples."""
-    if not 0 < expected_share < 1:
-        return kept
-    usual, share, rest = kept, expected_share, np.maximum(totals - first, 0)
-    for _ in range(_ROUNDS):
-        deviances = 2 * (kl_div(first, share * totals) + kl_div(rest, (1 - share) * totals))
-        # The binomial's variance is the least, and overdispersion may add to it.
-        variance = max(1.0, np.median((weights * deviances)[kept]) / ndtri(0.75) ** 2)
-        usual = kept & (weights * deviances < variance * _CHANGED**2)
-        share = (usual * weights) @ first / ((usual * weights) @ totals)
-    return usual
+def _chances_unchanged(
+    first: Floats, second: Floats, precision: Floats, weights: Floats, share: float
+) -> Floats:
+    """Return each response's chance of having the usual ratio between two pools of samples.
+
+    Given its total, a response's count in the first pool is binomial. Its log odds are the usual
+    ones, or shifted by one of `_CHANGES`. The EM algorithm fits that mixture.
+    """
+    first, second = precision * first, precision * second
+    log_odds, mixture = logit(share), np.where(_CHANGES == 0, 1, _FIRST_CHANGED)
+    for _ in range(_EM_STEPS):
+        shares = expit(log_odds + _CHANGES)[:, None]
+        loglik = np.log(shares) * first + np.log1p(-shares) * second
+        chances = mixture[:, None] * np.exp(np.maximum(loglik - loglik.max(axis=0), _LEAST_LOG))
+        chances /= chances.sum(axis=0)
+        mixture = chances @ weights + 1
+        usual = weights * chances[0]
+        log_odds = np.log(usual @ first / (usual @ second))
+    return np.asarray(chances[0])
 
 
 def warn_of_unequal_depths(plan: BatchPlan) -> None:

@@ -153,11 +153,10 @@ class ManyResults:
         is known. With few counts, the likelihood ratio of `test` is the better guide.
         """
         fits, names = self._fits, list(self._frame.designs[0].spec.names)
-        wald = Wald(self.params.to_numpy().ravel(), fits.errors.ravel())
+        estimates, df = self.params.to_numpy(), np.full(fits.errors.shape, np.inf)
         if self._prior:
-            residual_df, share = np.repeat([fits.residual_df, fits.share], len(names), axis=1)
-            _, df = moderated(wald.statistics**2, residual_df, share, self._prior.df)
-            wald = wald._replace(df=df)
+            df = moderated((estimates / fits.errors).T ** 2, fits, self._prior.df)[1].T
+        wald = Wald(estimates.ravel(), fits.errors.ravel(), df=df.ravel())
         columns = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
         table = pd.DataFrame(wald.table(alpha), columns=columns)
         table.insert(0, "term", np.tile(names, len(self._names)))

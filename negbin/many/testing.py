@@ -39,7 +39,7 @@ _ROUNDING = 1e-9
 _ENDLESS_DF = 1e9
 # The variances that make up the tail of a statistic W exceed the estimate by W / (this * df).
 # That follows the exact posterior average down to p = 1e-4, and is more cautious beyond.
-_TAIL_SCALE = 3.0
+_TAIL_SCALE = 4.0
 # Firth's adjustment is exact after one round where each group has its own mean, and near after few.
 _FIRTH_ROUNDS = 6
 # The share of clean responses that may be flagged, and the share that is refitted to find out.
@@ -131,28 +131,31 @@ def likelihood_ratios(
     df_denom = np.where(is_valid, np.inf, np.nan)
     if prior:
         statistic /= _bartlett(full, null, fits.log_theta)
-        statistic, df_denom = moderated(statistic, fits.residual_df, fits.share, prior.df)
+        statistic, df_denom = moderated(statistic, fits, prior.df)
     pvalue = _upper_tail(statistic, df, df_denom)
     padj = benjamini_hochberg(pvalue)
     return {"statistic": statistic, "df": df, "df_denom": df_denom, "pvalue": pvalue, "padj": padj}
 
 
-def moderated(
-    statistic: Floats, residual_df: Floats, share: Floats, prior_df: float
-) -> tuple[Floats, Floats]:
-    """Scale a chi-squared statistic for the doubt about theta, and give its denominator df.
+def moderated(statistic: Floats, fits: Fits, prior_df: float) -> tuple[Floats, Floats]:
+    """Scale chi-squared statistics for the doubt about theta, and give their denominator df.
 
-    Only `share` of the variance depends on theta, so the prior is worth prior_df / share^2. But a
-    large statistic arises under the null where theta is truly far below its estimate, and the
-    share is then near 1 whatever the counts. So the share is taken at that larger variance.
+    Only a share of the variance depends on theta, so the prior is worth prior_df / share^2. But
+    under the null a large statistic arises where theta is truly far below its estimate, and there
+    the share is near 1 whatever the counts. So the share is taken at that larger variance.
     """
-    with np.errstate(all="ignore"):
-        # 1 / Var(Y) is concave in theta, so its posterior mean is under its value at the mode.
-        precision = prior_df + residual_df * share**2
-        concavity = 2 * share * (1 - share) * prior_df / (precision * (precision + 2))
-        excess = statistic / (_TAIL_SCALE * (residual_df + prior_df))
-        tail_share = np.maximum((share + excess) / (1 + excess), _ROUNDING)
-        return statistic / (1 + np.nan_to_num(concavity)), residual_df + prior_df / tail_share**2
+    share, residual_df = fits.share, fits.residual_df
+    if not prior_df:
+        return statistic, np.where(np.isnan(statistic), np.nan, residual_df)
+    excess = statistic / (_TAIL_SCALE * (residual_df + prior_df))
+    tail_share = (share + excess) / (1 + excess)
+    df_denom = residual_df + prior_df / tail_share**2
+    # As the prior loses weight, a response that is looser than the trend gets its own variance.
+    looseness = prior_df * fits.shortfall * (1 / share - share / tail_share**2) / df_denom
+    # 1 / Var(Y) is concave in theta, so its posterior mean is under its value at the mode.
+    precision = prior_df + residual_df * share**2
+    concavity = 2 * share * (1 - share) * prior_df / (precision * (precision + 2))
+    return statistic / (1 + looseness + concavity), df_denom
 
 
 def _upper_tail(statistic: Floats, df: Floats, df_denom: Floats) -> Floats:
@@ -243,37 +246,42 @@ def find_outliers(plan: BatchPlan, fits: Fits, prior: ThetaPrior | None) -> Mask
     """Tell which responses have one count that is far above what their other counts predict.
 
     This is the likelihood ratio test for giving that row a mean of its own (Williams, 1987), with
-    Bonferroni's allowance for the choice of row. Theta is estimated without the row, since an
-    outlier hides by lowering theta.
+    Bonferroni's allowance for the choice of row.
     """
-    is_fixed = not plan.responses.family.estimates_theta
-    prior_df = _ENDLESS_DF if is_fixed else prior.df if prior else 0.0
+    prior_df = prior.df if prior else 0.0 if plan.responses.family.estimates_theta else _ENDLESS_DF
 
     def flags(members: Indices) -> tuple[Mask]:
         batch, flagged = plan.batch(members), np.zeros(len(members), dtype=bool)
         row, gain = _worst_rows(batch, fits.working_params(batch, members))
-        n_rows = np.maximum(batch.residual_df + batch.fitted_rank, 1)
-        df = batch.residual_df + prior_df
+        n_rows, df = batch.problem.moments.weight.clip(1), batch.residual_df + prior_df
         # A row's part in an estimate of the variance is at most the whole, which is df.
         cutoff = -df * np.expm1(-(ndtri(_SUSPECT_LEVEL / n_rows) ** 2) / df)
         if len(at := np.flatnonzero((gain > cutoff) & (df > 1) & (batch.residual_df >= 1))):
-            suspects, chosen = batch.responses(at), members[at]
-            rest, log_theta = _without_rows(suspects, row[at]), fits.log_theta[chosen]
-            if is_fixed:
-                loglik, share = maxima_at(rest, log_theta).loglik, np.zeros(len(at))
-            else:
-                trend = prior.trend(plan.mean_count[chosen]) if prior else np.minimum(log_theta, 0)
-                refits = shrunk_fits(rest, trend, prior_df)
-                loglik, log_theta, share = refits.loglik, refits.log_theta, refits.share
-            ratio = 2 * (loglik - maxima_at(suspects, log_theta).loglik)
-            statistic, df_denom = moderated(ratio, rest.residual_df, share, prior_df)
-            one_sided = _upper_tail(statistic, np.ones(len(at)), df_denom) / 2
-            flagged[at] = n_rows[at] * one_sided < _OUTLIER_LEVEL
+            chosen = members[at]
+            guess = prior.trend(plan.mean_count[chosen]) if prior else fits.log_theta[chosen]
+            pvalues = _deletion_tests(batch.responses(at), row[at], guess, prior_df)
+            flagged[at] = n_rows[at] * pvalues < _OUTLIER_LEVEL
         return (flagged,)
 
     outliers = np.zeros(len(fits.loglik), dtype=bool)
     collect(plan.groups(np.flatnonzero(fits.converged)), flags, [outliers], "outliers")
     return outliers
+
+
+def _deletion_tests(batch: Batch, row: Indices, log_theta: Floats, prior_df: float) -> Floats:
+    """Return the one-sided p-value of one row of each response.
+
+    An outlier hides by lowering theta, so theta is estimated without the row. `log_theta` is the
+    centre of its prior, or its value if it is fixed.
+    """
+    rest, ones = _without_rows(batch, row), np.ones(len(row))
+    if not batch.problem.family.estimates_theta:
+        gain = maxima_at(rest, log_theta).loglik - maxima_at(batch, log_theta).loglik
+        return np.asarray(chdtrc(1, 2 * gain) / 2)
+    refits = shrunk_fits(rest, np.where(np.isinf(log_theta), 0, log_theta), prior_df)
+    gain = refits.loglik - maxima_at(batch, refits.log_theta).loglik
+    statistic, df_denom = moderated(2 * gain, refits, prior_df)
+    return _upper_tail(statistic, ones, df_denom) / 2
 
 
 def _worst_rows(batch: Batch, params: Floats) -> tuple[Indices, Floats]:

@@ -67,7 +67,10 @@ class Separation:
         return frozenset(row.tobytes() for row in self.pushed)
 
     def _limit(self, row: Floats) -> float:
-        return -np.inf if row.tobytes() in self._known else forced_limit(self.pushed, -row, _SLACK)
+        for sign in (1, -1):
+            if (sign * row + 0.0).tobytes() in self._known:
+                return -sign * np.inf
+        return forced_limit(self.pushed, -row, _SLACK)
 
 
 def find_separation(blocks: Blocks, basis: Basis) -> Separation | None:
@@ -114,6 +117,10 @@ def _distinct_components(blocks: Blocks, directions: Floats) -> Floats:
 
 def _escape_direction(rows: Floats) -> Floats | None:
     """Return d with rows @ d <= 0 that makes as many as possible negative, if any can be."""
+    # Where levels have only zeros, a step against the mean row frees every row. That spares the
+    # import of a linear program, which takes longer than fitting thousands of responses.
+    if len(rows) and (rows @ (centre := rows.mean(axis=0)) > _SLACK).all():
+        return np.asarray(-centre)
     from scipy.optimize import linprog
 
     escape, stuck = np.zeros(rows.shape[1]), np.ones(len(rows), dtype=bool)
