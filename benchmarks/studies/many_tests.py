@@ -1,4 +1,4 @@
-"""The size and power of `fit_many(...).test`, beside edgeR's quasi-likelihood test.
+"""The level and power of `fit_many(...).test`, beside edgeR's quasi-likelihood test.
 
 Run as ``python -m benchmarks.studies.many_tests [RESPONSES [SEED]]``. RSCRIPT may name an R that
 has edgeR. Both libraries get the same counts, design and offsets.
@@ -18,9 +18,11 @@ from scipy.stats import false_discovery_control
 
 import negbin as nb
 
-LEVEL = 0.05
-SHARE_THAT_DIFFER = 0.2
-SAMPLES = (6, 12, 24)
+LEVELS = (0.05, 1e-3, 1e-4)
+SHARE_THAT_DIFFER = 0.1
+# Power needs far fewer responses than a level of 1e-4 does, and edgeR is slow.
+COMPARED = 15_000
+TOP = 100
 
 EDGER = """
 suppressMessages(library(edgeR))
@@ -40,36 +42,43 @@ Dispersions = Callable[[np.random.Generator, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Regime:
-    """How 1 / theta goes with the mean, the range of the means, and the design."""
+    """How 1 / theta goes with the mean, the number of samples, the means, and the design."""
 
     alpha: Dispersions
-    means: tuple[float, float] = (5, 5_000)
+    samples: int
+    means: tuple[float, float] = (2, 5_000)
     formula: str = "~ group"
     groups: int = 2
 
 
-def _scattered(spread: float, floor: float = 0.05) -> Dispersions:
-    return lambda rng, mean: (floor + 1 / mean) * rng.lognormal(0, spread, len(mean))
+def _lognormal(typical: float, spread: float, trend: float = 0) -> Dispersions:
+    return lambda rng, mean: (typical + trend / mean) * rng.lognormal(0, spread, len(mean))
+
+
+def _gamma(theta: float, df: float) -> Dispersions:
+    return lambda rng, mean: df / (theta * rng.chisquare(df, len(mean)))
+
+
+def _contaminated(rng: np.random.Generator, mean: np.ndarray) -> np.ndarray:
+    return np.where(rng.random(len(mean)) < 0.03, 0.5, 0.05)
 
 
 REGIMES = {
-    "all equal": Regime(lambda rng, mean: np.full(len(mean), 0.1)),
-    "trend, log-normal scatter": Regime(_scattered(0.5)),
-    "wide scatter": Regime(lambda rng, mean: rng.lognormal(np.log(0.15), 1, len(mean))),
-    "inverse chi-squared": Regime(lambda rng, mean: 0.1 * 6 / rng.chisquare(6, len(mean))),
-    "5% outliers": Regime(lambda rng, mean: np.where(rng.random(len(mean)) < 0.05, 1, 0.08)),
-    "nearly Poisson": Regime(lambda rng, mean: rng.lognormal(np.log(0.003), 0.5, len(mean))),
-    "very dispersed": Regime(_scattered(0.4, floor=1)),
-    "low counts": Regime(lambda rng, mean: rng.lognormal(np.log(0.3), 0.5, len(mean)), (1, 10)),
-    "paired": Regime(_scattered(0.5), formula="~ pair + group"),
-    "three groups, a covariate": Regime(_scattered(0.5), formula="~ x + group", groups=3),
+    "cell lines": Regime(_gamma(100, 3), 6),
+    "two replicates": Regime(_gamma(30, 5), 4),
+    "pairs": Regime(_lognormal(0.01, 0.9, trend=0.3), 8, formula="~ pair + group"),
+    "patients": Regime(_lognormal(0.2, 0.7, trend=1), 16),
+    "three groups, a covariate": Regime(_gamma(15, 8), 9, formula="~ x + group", groups=3),
+    "sparse": Regime(_lognormal(3, 0.5), 40, means=(0.3, 100)),
+    "3% far more dispersed": Regime(_contaminated, 8),
 }
 
 
 def simulate(
-    regime: Regime, n: int, responses: int, rng: np.random.Generator
+    regime: Regime, responses: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, pd.DataFrame, np.ndarray]:
     """Return counts, their samples, and which responses differ between the groups."""
+    n = regime.samples
     group, pair = np.arange(n) % regime.groups, np.arange(n) // 2
     offset, x = rng.normal(0, 0.3, n), rng.normal(size=n)
     mean = np.exp(rng.uniform(*np.log(regime.means), responses))
@@ -99,35 +108,40 @@ def edger(counts: np.ndarray, formula: str, samples: pd.DataFrame) -> np.ndarray
         return np.fromfile(folder / "pvalues")
 
 
-def rates(pvalues: np.ndarray, differs: np.ndarray) -> np.ndarray:
-    """Return size, power, power at a true size of 5%, and power and error at a 5% FDR."""
-    pvalues = np.nan_to_num(pvalues, nan=1.0)
-    null, other = pvalues[~differs], pvalues[differs]
-    found = false_discovery_control(pvalues) < LEVEL
-    return 100 * np.array(
-        [
-            np.mean(null < LEVEL),
-            np.mean(other < LEVEL),
-            np.mean(other < np.quantile(null, LEVEL)),
-            found[differs].mean(),
-            found[~differs].sum() / max(1, found.sum()),
-        ]
-    )
+def pvalues(counts: np.ndarray, formula: str, samples: pd.DataFrame) -> np.ndarray:
+    """Return the p-values of `fit_many` under its defaults."""
+    fits = nb.fit_many(counts, formula, samples, offset="offset")
+    return fits.test("group")["pvalue"].to_numpy()
 
 
-def main(responses: int = 40_000, seed: int = 0) -> None:
-    """Print a Markdown table, with negbin's percentage and then edgeR's in each cell."""
-    print("| dispersions | samples | size | power | power at equal size | found at 5% FDR | FDR |")
-    print("|---" * 7 + "|")
+def sizes(counts: np.ndarray, found: np.ndarray, differs: np.ndarray) -> dict[str, list[float]]:
+    """Return the share of true nulls that each level rejects, in each half of the mean counts."""
+    is_low = counts.mean(axis=0) < np.median(counts.mean(axis=0))
+    halves = {"low": found[is_low & ~differs], "high": found[~is_low & ~differs]}
+    return {half: [np.mean(p < level) for level in LEVELS] for half, p in halves.items()}
+
+
+def power(found: np.ndarray, differs: np.ndarray) -> list[float]:
+    """Return the share of the changes that is found at p < 5%, and at a 5% false discovery rate."""
+    found = np.nan_to_num(found, nan=1.0)
+    return [np.mean(p[differs] < LEVELS[0]) for p in (found, false_discovery_control(found))]
+
+
+def main(responses: int = 250_000, seed: int = 0) -> None:
+    """Print a Markdown table. Sizes are multiples of the level, for low and then high counts."""
+    levels = " | ".join(f"Size at {level:g}" for level in LEVELS)
+    print(f"| Design | Samples | {levels} | Power | Found at 5% FDR | Top {TOP} shared |")
+    print("|---" * (5 + len(LEVELS)) + "|")
     for number, (name, regime) in enumerate(REGIMES.items()):
-        for n in SAMPLES:
-            rng = np.random.default_rng([seed, number, n])
-            counts, samples, differs = simulate(regime, n, responses, rng)
-            fits = nb.fit_many(counts, regime.formula, samples, offset="offset")
-            ours = rates(fits.test("group")["pvalue"].to_numpy(), differs)
-            theirs = rates(edger(counts, regime.formula, samples), differs)
-            cells = " | ".join(f"{a:.1f} / {b:.1f}" for a, b in zip(ours, theirs, strict=True))
-            print(f"| {name} | {n} | {cells} |", flush=True)
+        rng = np.random.default_rng([seed, number])
+        counts, samples, differs = simulate(regime, responses, rng)
+        low, high = sizes(counts, pvalues(counts, regime.formula, samples), differs).values()
+        cells = [f"{a / p:.2f} / {b / p:.2f}" for a, b, p in zip(low, high, LEVELS, strict=True)]
+        both = [test(counts[:, :COMPARED], regime.formula, samples) for test in (pvalues, edger)]
+        ours, theirs = (power(found, differs[:COMPARED]) for found in both)
+        cells += [f"{100 * a:.1f} / {100 * b:.1f}" for a, b in zip(ours, theirs, strict=True)]
+        shared = np.intersect1d(*(np.argsort(found)[:TOP] for found in both))
+        print(f"| {name} | {regime.samples} | {' | '.join(cells)} | {len(shared)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def fit_many(Y: Any, formula: str, data: Any = None, **options: Unpack[ManyOptio
 
 def _read_terms(formula: str, table: Table) -> Formula:
     terms = parse(formula)
-    if terms.response is not None or terms.groups or len(terms.parts) > 1:
+    if terms.response is not None or terms.random or len(terms.parts) > 1:
         raise FormulaError(
             f"{formula!r} must have only terms, as in '~ x + g'; Y has the responses"
         )
@@ -131,7 +131,7 @@ def _read_responses(
         offset = values if offset is None else offset + values
     weights = None if frame.weights is None else frame.weights[None]
     matrix = Matrix(np.ascontiguousarray(design.matrix.to_numpy().T))
-    return Responses(counts, matrix, offset, weights, family, stop), frame
+    return Responses(counts, matrix, offset, weights, family, stop), frame.trimmed()
 
 
 def _check_cells(responses: Responses, frame: Frame, Y: ResponseColumns, *, may_drop: bool) -> None:

@@ -233,7 +233,7 @@ class ManyResults:
         {'Intercept': 1.39, 'g[T.b]': 2.37}
         """
         at, frame, responses = self._position(response), self._frame, self._plan.responses
-        block, table = responses.block(at), frame.table.take(frame.rows)
+        block, table = responses.block(at), frame.table
         name = response if isinstance(response, str) and "`" not in response else "count"
         while name in table:
             name += "_"
