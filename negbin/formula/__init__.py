@@ -8,7 +8,7 @@ A formula passes through these modules in turn:
   learn in a `state`, and with the caller's `scope`; `groups` reads clusters and other groupings;
 - `frame` drops the incomplete rows, and `checks` refuses bad values in the others;
 - `learn` fixes levels, `contrasts` and names in a `spec`, which encodes any rows;
-- `arrays` does the same without a formula.
+- `arrays` does the same without a formula, and `storage` writes a spec as JSON.
 """
 
 from negbin.formula.arrays import frame_from_arrays
@@ -27,6 +27,7 @@ from negbin.formula.spec import (
     Spec,
     TermColumns,
 )
+from negbin.formula.storage import spec_from_json, spec_to_json, value_from_json, value_to_json
 from negbin.formula.table import Table, as_table, labels_of
 
 __all__ = [
@@ -57,4 +58,8 @@ __all__ = [
     "parse",
     "read_absorb",
     "read_grouping",
+    "spec_from_json",
+    "spec_to_json",
+    "value_from_json",
+    "value_to_json",
 ]

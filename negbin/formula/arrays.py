@@ -112,7 +112,7 @@ def _has_names(data: Any) -> bool:
 def _is_record(data: Any, names: Sequence[str]) -> bool:
     """Whether this is one row that names its values, or a list of such rows."""
     if isinstance(data, pd.Series):
-        return not data.index.intersection(names).empty
+        return any(name in data.index for name in names)
     return isinstance(data, list) and any(isinstance(record, Mapping) for record in data[:1])
 
 

@@ -197,7 +197,7 @@ def _from_numpy(values: Array, name: str) -> Column:
     if values.dtype.kind in "biu":
         return values
     if isinstance(values, np.ma.MaskedArray):
-        blank = {"f": np.nan, "M": "NaT", "m": "NaT"}.get(values.dtype.kind)
+        blank: Any = {"f": np.nan, "M": "NaT", "m": "NaT"}.get(values.dtype.kind)
         return _from_numpy(
             values.filled(blank) if blank else np.where(values.mask, np.array(None), values), name
         )

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from functools import reduce
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -499,7 +499,7 @@ class Evaluator:
             if not value.index.isin(index).all():  # A lookup table that happens to be as long.
                 return value
             rows = as_table(pd.DataFrame(index=index))
-            value = value.iloc[rows.pair_rows(value.index, len(value), text)]
+            value = value.iloc[cast(Indices, rows.pair_rows(value.index, len(value), text))]
         return _Foreign(value)
 
     def _call_ours(self, name: str, node: ast.Call) -> Any:

@@ -146,8 +146,8 @@ def indicators(
 
     def selection(position: int, keyword: str, *chosen: Any) -> Selection:
         node = cast(ast.Call, call.node)
-        written = {**dict(enumerate(node.args)), **{k.arg: k.value for k in node.keywords}}
-        name = source_of(written.get(position) or written[keyword])
+        named = [argument.value for argument in node.keywords if argument.arg == keyword]
+        name = source_of((named or node.args[position:])[0]).removeprefix("i.")
         return Selection(
             name, *(None if levels is None else constants(levels) for levels in chosen)
         )

@@ -225,10 +225,10 @@ def is_in(value: Any, choices: Any) -> Mask:
         times, *wanted = _as_pandas_times(value, *choices)
         return np.asarray(times.isin(wanted))
     if _is_integer(value) and all(map(_is_integer, choices)):
-        return np.isin(np.asarray(value), choices) & ~np.ma.getmaskarray(value)
+        return np.asarray(np.isin(np.asarray(value), choices) & ~is_missing(np.asanyarray(value)))
     values = value if is_narrow(value) else numbers(value)
     among = np.array(choices, dtype=values.dtype)
-    return np.isin(values, among) | (np.isnan(values) & np.isnan(among).any())
+    return np.asarray(np.isin(values, among) | (np.isnan(values) & np.isnan(among).any()))
 
 
 def constants(value: Any) -> list[Any]:

@@ -25,9 +25,9 @@ def read_absorb(absorb: Any, table: Table) -> tuple[str, ...]:
     is_listed = isinstance(texts, list | tuple) and 0 < len(texts) < table.n_rows
     if not is_listed or not all(isinstance(text, str) and text.strip("~ ") for text in texts):
         raise NegbinError("absorb= names columns of the data, as in absorb='firm + year'")
-    sources = []
+    sources: list[str] = []
     for text in texts:
-        sources += [text] if text in table else [term.text for term in _terms(text)]
+        sources += [text] if text in table else [term.text for term in parse_groupings(text)]
     return tuple(dict.fromkeys(sources))
 
 
@@ -48,7 +48,7 @@ def evaluate_grouping(evaluator: Evaluator, source: Any, name: str) -> Factor:
         return _as_groups(evaluator.table.align(source, name), name)
     if source in evaluator.table or not any(mark in source for mark in ":^(`~."):
         return _as_groups(evaluator.column(source), source)
-    terms = _terms(source)
+    terms = parse_groupings(source)
     if len(terms) != 1:
         raise DataError(f"{source!r} must be one factor, or one interaction such as 'firm:year'")
     return _crossed(evaluator, terms[0].written)
@@ -61,7 +61,8 @@ def warn_of_near_labels(name: str, groups: Factor) -> None:
 
 
 @lru_cache(maxsize=64)
-def _terms(text: str) -> list[Term]:
+def parse_groupings(text: str) -> list[Term]:
+    """Read text such as ``"firm + firm^year"``."""
     tokens = tokenize(text.strip().removeprefix("~"))
     if any(token.text in ("~", "|") for token in tokens):
         raise FormulaError(f"{text!r} must have only factors, as in 'firm + firm:year'")

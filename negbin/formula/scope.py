@@ -19,8 +19,8 @@ from negbin.errors import FormulaError
 # After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
 _LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
 
-# All that a formula from a file may reach, besides NumPy's ufuncs. None of these imports, opens or
-# evaluates anything, or calls a method by its name, as `apply` and `agg` do.
+# All that a formula from a file may reach, besides NumPy's ufuncs. None of these loads or
+# evaluates code, or calls a method by its name, as `apply` and `agg` do.
 SAFE_IN_NUMPY = frozenset(
     [
         "clip",

@@ -34,7 +34,7 @@ from negbin.formula.parsing import RandomTerm
 from negbin.formula.table import Rows, Table, as_table
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
-from negbin.parallel import for_each
+from negbin.parallel import cached_property, for_each
 
 UNSEEN_CHOICES = ("raise", "nan", "reference")
 # With more dummies than this, a term's products are faster sparse than dense.
@@ -423,8 +423,20 @@ class Spec:
                 arrays[multiplier_key(variable.key)] = value.multiplier
         return arrays
 
+    @cached_property
+    def _widths(self) -> dict[str, int]:
+        """The number of columns of each variable that is a basis."""
+        pieces = (piece for block in self.blocks for piece in block.pieces)
+        return {piece.key: piece.width for piece in pieces if piece.coding is None}
+
     def _to_array(self, variable: Variable, value: Column, rows: Rows) -> Array:
         levels = self.levels.get(variable.key)
+        width = len(value.columns) if isinstance(value, Basis) else 1
+        if width != self._widths.get(variable.key, 1):
+            raise DataError(
+                f"{variable.text} has {width} column(s) in these rows, but had "
+                f"{self._widths.get(variable.key, 1)} in the fit; make it columns of the data"
+            )
         if isinstance(value, Basis):
             return value.columns
         if levels is None:

@@ -108,3 +108,64 @@ def test_values_from_outside_are_never_reused_for_new_rows(term, data, build):
 def test_new_rows_that_do_not_fit_are_refused(right, new, message, build):
     with pytest.raises(DataError, match=message):
         build(f"y ~ {right}").designs[0].spec.encode(new)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: v.fillna(v.median()),
+        lambda v: v.ffill(),
+        lambda v: v.clip(*v.quantile([0.02, 0.98])),
+    ],
+)
+def test_a_function_that_changes_only_a_few_rows_is_found_out(function, data, build):
+    with pytest.raises(FormulaError, match="depends on other rows"):
+        build("y ~ function(m)").designs[0].spec.encode(data[:9])
+
+
+def test_an_imputation_that_the_fit_never_needed_is_refused_when_new_rows_do(build):
+    impute = lambda v: v.fillna(v.median())  # noqa: E731, F841
+    spec = build("y ~ impute(x)").designs[0].spec
+    assert spec.encode({"x": [1.0, 2.0]})[0].matrix.dense[1].tolist() == [1, 2]
+    with pytest.raises(FormulaError, match="depends on other rows"):
+        spec.encode({"x": [1.0, 9.0, np.nan]})
+
+
+def test_the_codes_of_a_categorical_are_those_of_the_fit(build):
+    spec = build("y ~ o.cat.codes").designs[0].spec
+    assert spec.encode({"o": ["hi", "mid"]})[0].matrix.dense[1].tolist() == [2, 1]
+
+
+def test_a_row_can_be_a_series_a_dict_or_a_record(data, build):
+    (design,) = build("y ~ a * x + o + bo + day + C(k)").designs
+    rows = design.matrix.to_numpy()
+    for new in (data.iloc[3], data.iloc[3].to_dict(), data[3:4].to_dict("records")):
+        assert_array_equal(design.spec.encode(new)[0].matrix.to_numpy(), rows[3:4])
+    as_json = {**data.iloc[3], "day": data.day[3].isoformat()}
+    assert_array_equal(design.spec.encode(as_json)[0].matrix.to_numpy(), rows[3:4])
+    assert design.spec.table_of(data.iloc[3]).index.tolist() == [3]
+    assert build("y ~ x").designs[0].spec.table_of(data.x).n_rows == len(data)
+
+
+@pytest.mark.parametrize(
+    ("term", "reference"),
+    [
+        ("a", "p"),
+        ("C(a, Treatment('q'))", "q"),
+        ("C(a, levels=['r', 'q', 'p'])", "r"),
+        ("relevel(a, 'r')", "r"),
+        ("C(a, Sum)", "p"),
+        ("i(a, x, ref='q')", "q"),
+        ("as.numeric(factor(a))", "p"),
+    ],
+)
+def test_an_unseen_level_can_be_missing_or_the_reference(term, reference, build):
+    spec = build(f"y ~ {term}").designs[0].spec
+    new = {"a": ["r", "new", "q"], "x": 2.0}
+    expected = spec.encode({**new, "a": ["r", reference, "q"]})[0].matrix.to_numpy()
+    design, missing = spec.encode(new, unseen="reference")
+    assert missing is None
+    assert_array_equal(design.matrix.to_numpy(), expected)
+    design, missing = spec.encode(new, unseen="nan")
+    assert missing.tolist() == [False, True, False]
+    assert_array_equal(design.matrix.to_numpy()[::2], expected[::2])
