@@ -690,6 +690,7 @@ class Results:
         *,
         offset: Any = None,
         exposure: Any = None,
+        unseen: str = "raise",
         y_values: Any = None,
         exog: Any = None,
     ) -> Any:
@@ -706,6 +707,9 @@ class Results:
         offset, exposure
             Replace the fit's arguments of these names. If the fit named a column, it is read from
             the new rows; if it had an array, the new rows need their own.
+        unseen
+            What becomes of a row with a level that the fit has not seen: ``"raise"`` refuses it,
+            ``"nan"`` gives it NaN, and ``"reference"`` counts it as the factor's reference level.
         y_values
             The counts for ``which="prob"``; by default, 0 to the largest that was fitted.
         exog
@@ -733,6 +737,7 @@ class Results:
             which,
             offset=offset,
             exposure=exposure,
+            unseen=unseen,
             y_values=y_values,
             exog=exog,
         )
@@ -744,6 +749,7 @@ class Results:
         *,
         offset: Any = None,
         exposure: Any = None,
+        unseen: str = "raise",
         y_values: Any = None,
         exog: Any = None,
         average: bool = False,
@@ -770,13 +776,20 @@ class Results:
             which,
             offset=offset,
             exposure=exposure,
+            unseen=unseen,
             y_values=y_values,
             average=average,
             exog=exog,
         )
 
     def get_distribution(
-        self, newdata: Any = None, *, offset: Any = None, exposure: Any = None, exog: Any = None
+        self,
+        newdata: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        unseen: str = "raise",
+        exog: Any = None,
     ) -> Distribution:
         """Return each row's distribution at the estimates, with scipy's methods.
 
@@ -788,7 +801,7 @@ class Results:
         array([0.0215, 0.0104])
         """
         return predictions.get_distribution(
-            self._fit, newdata, offset=offset, exposure=exposure, exog=exog
+            self._fit, newdata, offset=offset, exposure=exposure, unseen=unseen, exog=exog
         )
 
     def simulate(
@@ -799,6 +812,7 @@ class Results:
         newdata: Any = None,
         offset: Any = None,
         exposure: Any = None,
+        unseen: str = "raise",
     ) -> pd.DataFrame:
         """Draw `n` sets of counts at the estimates, as the columns ``sim_1``, ``sim_2``...
 
@@ -811,7 +825,7 @@ class Results:
         (1495, 200)
         """
         return predictions.simulate(
-            self._fit, n, seed, newdata=newdata, offset=offset, exposure=exposure
+            self._fit, n, seed, newdata=newdata, offset=offset, exposure=exposure, unseen=unseen
         )
 
     # Margins, effects and means

@@ -21,8 +21,8 @@ from negbin.formula import (
     Factor,
     Formula,
     Frame,
+    Spec,
     Table,
-    read_grouping,
 )
 from negbin.matrix import Floats, Indices, Mask
 from negbin.model.options import cluster_groupings
@@ -67,7 +67,9 @@ class Grouping:
         """Return the extras of rows that stand for no group in particular."""
         return {key: np.full(n_rows, TYPICAL) for key in self.keyed}
 
-    def new_codes(self, levels: Levels, table: Table) -> tuple[dict[str, Indices], Mask | None]:
+    def new_codes(
+        self, spec: Spec, levels: Levels, table: Table, unseen: str
+    ) -> tuple[dict[str, Indices], Mask | None]:
         """Return the extras of new rows, and which of those rows lack a value that they need."""
         return {}, None
 
@@ -104,15 +106,19 @@ class Absorbed(Grouping):
     def label(self) -> str:
         return f"absorb {' + '.join(self.sources)}"
 
-    def new_codes(self, levels: Levels, table: Table) -> tuple[dict[str, Indices], Mask | None]:
+    def new_codes(
+        self, spec: Spec, levels: Levels, table: Table, unseen: str
+    ) -> tuple[dict[str, Indices], Mask | None]:
         codes = {}
         for key, source in self.keyed.items():
-            given = read_grouping(table, source)
+            given = spec.read_grouping(table, source)
             codes[key] = given.codes_in(levels[key].tolist())
-            if len(unseen := np.flatnonzero(codes[key] == UNSEEN)):
+            if unseen != "raise":
+                codes[key][codes[key] == UNSEEN] = MISSING if unseen == "nan" else 0
+            if len(new := np.flatnonzero(codes[key] == UNSEEN)):
                 raise DataError(
-                    f"{source!r} has the level {given[unseen[:1]].values()[0]!r} in row "
-                    f"{table.label(unseen[0])}, whose effect the fit has not estimated; drop such "
+                    f"{source!r} has the level {given[new[:1]].values()[0]!r} in row "
+                    f"{table.label(new[0])}, whose effect the fit has not estimated; drop such "
                     f"rows, or fit (1 | {source}), which can predict for new groups"
                 )
         missing = np.logical_or.reduce([each == MISSING for each in codes.values()])
@@ -161,10 +167,12 @@ class RandomIntercept(Grouping):
     def label(self) -> str:
         return f"(1 | {self.sources[0]})"
 
-    def new_codes(self, levels: Levels, table: Table) -> tuple[dict[str, Indices], Mask | None]:
+    def new_codes(
+        self, spec: Spec, levels: Levels, table: Table, unseen: str
+    ) -> tuple[dict[str, Indices], Mask | None]:
         ((key, source),) = self.keyed.items()
         try:
-            given = read_grouping(table, source)
+            given = spec.read_grouping(table, source)
         except DataError as error:
             raise DataError(
                 f"{error}. New rows need their group: a label that the fit has not seen for a new "

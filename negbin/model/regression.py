@@ -181,17 +181,26 @@ class Regression:
         return self.encode(data, **changes)
 
     def encode(
-        self, data: Any, *, offset: Any = None, exposure: Any = None, typical_group: bool = False
+        self,
+        data: Any,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        unseen: str = "raise",
+        typical_group: bool = False,
     ) -> NewRows:
         """Encode a table in memory. Rows of the `typical_group` need not name their groups."""
         if exposure is not None:
             self.family.link.check_exposure()
         table = self.specs[MEAN].table_of(data)
         arguments = {MEAN: {"offset": offset, "exposure": exposure}}
-        encoded = {n: spec.encode(table, **arguments.get(n, {})) for n, spec in self.specs.items()}
+        encoded = {
+            n: spec.encode(table, unseen=unseen, **arguments.get(n, {}))
+            for n, spec in self.specs.items()
+        }
         codes, ungrouped = self.grouping.typical_codes(table.n_rows), None
         if not typical_group:
-            codes, ungrouped = self.grouping.new_codes(self.groups, table)
+            codes, ungrouped = self.grouping.new_codes(self.specs[MEAN], self.groups, table, unseen)
         gaps = [gap for _, gap in (*encoded.values(), (codes, ungrouped)) if gap is not None]
         designs = {name: design for name, (design, _) in encoded.items()}
         block = to_block(np.zeros(table.n_rows), designs, codes)

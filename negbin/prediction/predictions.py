@@ -15,6 +15,7 @@ from negbin.errors import DataWarning, NegbinError, one_of, warn, whole_number
 from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Spec
+from negbin.formula.spec import UNSEEN_CHOICES
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
 from negbin.inference.wald import critical_t, critical_z
@@ -149,10 +150,18 @@ class Prediction:
 
 
 def predict(
-    fit: Fitted, newdata: Any, which: str, *, offset: Any, exposure: Any, y_values: Any, exog: Any
+    fit: Fitted,
+    newdata: Any,
+    which: str,
+    *,
+    offset: Any,
+    exposure: Any,
+    unseen: str,
+    y_values: Any,
+    exog: Any,
 ) -> Any:
     """Predict for new rows, or for the fitted ones."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure)
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
     return _predicted(fit, read_targets(fit, which, y_values, rows.blocks.n_rows), rows)
 
 
@@ -163,12 +172,13 @@ def get_prediction(
     *,
     offset: Any,
     exposure: Any,
+    unseen: str,
     y_values: Any,
     exog: Any,
     average: bool,
 ) -> Any:
     """Predict with standard errors and intervals, for each row or on average over them."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure)
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
     targets = read_targets(fit, which, y_values, 1 if average else rows.blocks.n_rows)
     delta = DeltaMethod.from_fit(fit)
     if not one_of("average", average, (True, False)):
@@ -183,10 +193,10 @@ def get_prediction(
 
 
 def get_distribution(
-    fit: Fitted, newdata: Any, *, offset: Any, exposure: Any, exog: Any
+    fit: Fitted, newdata: Any, *, offset: Any, exposure: Any, unseen: str, exog: Any
 ) -> Distribution:
     """Return each row's distribution at the estimates, with scipy's methods."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure)
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
     block = rows.blocks.collect("get_distribution()")
     gaps = np.zeros(block.n_rows) if rows.missing is None else np.where(rows.missing, np.nan, 0)
     with np.errstate(all="ignore"):
@@ -195,11 +205,11 @@ def get_distribution(
 
 
 def simulate(
-    fit: Fitted, n: int, seed: Seed, *, newdata: Any, offset: Any, exposure: Any
+    fit: Fitted, n: int, seed: Seed, *, newdata: Any, offset: Any, exposure: Any, unseen: str
 ) -> pd.DataFrame:
     """Draw `n` sets of counts at the estimates, as the columns ``sim_1``, ``sim_2``..."""
     n = whole_number("n", n, 1)
-    rows = _rows_to_predict(fit, newdata, offset, exposure)
+    rows = _rows_to_predict(fit, newdata, offset, exposure, unseen)
     check_size(rows.blocks.n_rows, n, "lower n")
     names = [f"sim_{number + 1}" for number in range(n)]
     counts: pd.DataFrame = rows.by_row(simulator(fit.estimate, n, seed), names, is_random=True)
@@ -251,10 +261,12 @@ def _averaged(
     )
 
 
-def _rows_to_predict(fit: Fitted, newdata: Any, offset: Any, exposure: Any) -> NewRows:
+def _rows_to_predict(fit: Fitted, newdata: Any, offset: Any, exposure: Any, unseen: str) -> NewRows:
     """Encode the rows, and warn of any whose prediction the fit does not settle."""
     _refuse_added_offset(fit.model.specs[MEAN], offset=offset, exposure=exposure)
-    rows = fit.model.new_rows(newdata, offset=offset, exposure=exposure)
+    one_of("unseen", unseen, UNSEEN_CHOICES)
+    levels = {} if newdata is None else {"unseen": unseen}  # The fitted rows have no new level.
+    rows = fit.model.new_rows(newdata, offset=offset, exposure=exposure, **levels)
     estimate, link = fit.estimate, fit.estimate.family.link
     is_doubted = newdata is not None and not is_regular(estimate)
     if is_doubted and (count := rows.count(partial(is_inestimable, estimate))):
