@@ -109,6 +109,8 @@ class Estimates:
         Sentences that say what was averaged over, and at what exposure.
     column, heading
         What the estimates are called in `summary_frame`, and in print if that differs.
+    offset
+        The offset of the mean at which all the estimates stand, if there is one.
     compared
         The levels of `index` that `contrast` compares, within each combination of the others.
     families
@@ -125,6 +127,7 @@ class Estimates:
     column: str = "predicted"
     heading: str = ""
     is_tested: bool = False
+    offset: float | None = None
     compared: tuple[int, ...] = (0,)
     default_contrast: str = "difference"
     adjust: str = "none"

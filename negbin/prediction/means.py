@@ -75,6 +75,7 @@ def emmeans(
         notes=(*notes, *exposure_notes(fit, cells, reason)),
         column="rate" if which.startswith("mean") else "predicted",
         heading="rate" if is_rate and not fit.family.link.is_bounded else which,
+        offset=_common_offset(cells),
         compared=tuple(range(len(compared))),
         default_contrast="difference" if which in ("link", "linear") else "ratio",
     )
@@ -110,12 +111,16 @@ def exposure_notes(fit: Fitted, cells: Block, reason: str) -> list[str]:
     """Say at what exposure some cells stand, if the model has one."""
     if MEAN not in cells.offsets:
         return []
-    offsets = cells.offsets[MEAN][0]
-    if not np.allclose(offsets, offsets[0]):
+    if (offset := _common_offset(cells)) is None:
         return ["At the exposure that each cell's variables give."]
-    if not offsets[0] and not fit.family.link.is_bounded:
+    if not offset and not fit.family.link.is_bounded:
         return ["Per unit of exposure: at an exposure of 1."]
-    return [f"At {describe_offset(fit, offsets[0])}{reason}."]
+    return [f"At {describe_offset(fit, offset)}{reason}."]
+
+
+def _common_offset(cells: Block) -> float | None:
+    offsets = cells.offsets[MEAN][0] if MEAN in cells.offsets else None
+    return None if offsets is None or not np.allclose(offsets, offsets[0]) else float(offsets[0])
 
 
 def _settings(fit: Fitted, focal: Collection[str], balanced: bool) -> dict[str, Setting]:

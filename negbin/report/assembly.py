@@ -21,7 +21,6 @@ EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = ()
 """Each gives the tables, if any, that a kind of term adds to a summary below the coefficients."""
 
 _RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}
-_TIME_UNITS = {"dates": "day", "times": "second"}
 
 
 def summary(fit: Fitted, alpha: float | None, irr: bool) -> Summary:
@@ -85,16 +84,10 @@ def ratio_notes(fit: Fitted) -> Iterator[str]:
 
 def unit_notes(fit: Fitted) -> Iterator[str]:
     """Give the unit of each time that enters as a number, since its slope is unreadable without."""
-    units = {
-        name: _TIME_UNITS[spec.reads[name]]
-        for spec in fit.model.specs.values()
-        for name, predictor in spec.predictors.items()
-        if spec.reads[name] in _TIME_UNITS and predictor.levels is None
-        if any(name in term.label.split(":") for term in spec.terms)
-    }
+    units = {k: unit for spec in fit.model.specs.values() for k, unit in spec.time_units.items()}
     for name, unit in units.items():
         yield (
-            f"The slope of {name} is per {unit}, counted from 1970. For another unit or origin, "
+            f"The slope of {name} is per {unit}. For another unit, "
             "add a column such as the years since the study began."
         )
 

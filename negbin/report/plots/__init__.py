@@ -17,11 +17,17 @@ from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.safety import cumulative_residuals
 from negbin.errors import NegbinError, one_of, whole_number
 from negbin.families import MEAN
+from negbin.fitting.rows import is_informative
+from negbin.formula.columns import as_factor, floats
+from negbin.formula.spec import EventStudy
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import conf_int, named_profile
 from negbin.inference.seeds import Seed
 from negbin.inference.wald import critical_z
+from negbin.matrix import Floats
+from negbin.model.source import MemorySource
 from negbin.prediction.covariates import covariates, distinct_names, variable_names
+from negbin.prediction.estimates import Estimates
 from negbin.prediction.means import emmeans
 from negbin.report.plots import checks, estimates
 
@@ -117,6 +123,10 @@ class Plots:
 
         Under the log link they are exponentiated, to rate ratios, unless `exponentiate` is false.
 
+        A model with an event study, ``i(year, treated, ref=2010)``, has that term drawn against
+        time instead. Give its label or its variable as `names` to choose among several such terms,
+        or a list of coefficients for the usual plot.
+
         Examples
         --------
         >>> import negbin as nb
@@ -128,7 +138,10 @@ class Plots:
             raise NegbinError(
                 f"under the {fit.family.link} link a coefficient is no log of a ratio"
             )
-        if names is None:
+        study = _event_study(fit, names)
+        if study:
+            names = list(study[0].times)
+        elif names is None:
             specs = model.specs.items()
             skip = {model.slices[n].start + s.constant for n, s in specs if s.constant is not None}
             names = [n for i, n in enumerate(model.exog_names) if i not in skip] or model.exog_names
@@ -142,6 +155,8 @@ class Plots:
             is_rates = set(chosen) <= set(model.exog_names[model.slices[MEAN]])
             ratio = "Rate ratio" if is_rates else "exp(coefficient)"
         notes = dict.fromkeys(fit.aliased, "aliased") | dict.fromkeys(fit.separated, "separated")
+        if study:
+            return estimates.event_study(*study, values, notes, ratio, alpha, ax)
         return estimates.coefficients(chosen, values, notes, ratio, alpha, ax)
 
     def effect(
@@ -152,6 +167,8 @@ class Plots:
         at: Mapping[str, Any] | None = None,
         offset: float | None = None,
         exposure: float | None = None,
+        points: bool = False,
+        rug: bool | None = None,
         alpha: float = 0.05,
         ax: Axes | None = None,
     ) -> Axes:
@@ -160,46 +177,37 @@ class Plots:
         Other numbers stand at their means, and other factors in their shares of the data. A
         number in `by` is taken at its quartiles. `at`, `offset` and `exposure` are as in `emmeans`.
 
+        Parameters
+        ----------
+        points
+            Whether to draw the counts, scaled to the curve's exposure. The largest 2% may lie above
+            the axis, and are then triangles at its edge.
+        rug
+            Whether to mark the values that the data have along the axis. By default a number has
+            a rug, if the rows are in memory and no points are drawn.
+
         Examples
         --------
         >>> import negbin as nb
         >>> nb.fit("Days ~ Eth * Age", nb.datasets.quine()).plot.effect("Age", "Eth").get_ylabel()
         'Mean Days (95% interval)'
         """
-        fit, given = self._fit, dict(at or {})
-        names = distinct_names(
-            "effect", [variable, *([by] if by else [])], variable_names(fit.model.specs)
-        )
-        covariate = covariates(fit)[variable]
-        if covariate.is_continuous and variable not in given:
-            steps = np.linspace(covariate.span[0], covariate.span[-1], _CURVE_POINTS)
-            given[variable] = np.asarray(covariate.from_numbers(steps))
-        if by and by not in given and covariates(fit)[by].is_continuous:
-            given[by] = self._quartiles(by)
+        fit, known = self._fit, variable_names(self._fit.model.specs)
+        names = distinct_names("effect", [variable, *([by] if by else [])], known)
+        is_curve = covariates(fit)[variable].is_continuous
+        if one_of("rug", rug, (None, True, False)) and not is_curve:
+            raise NegbinError(f"{variable!r} has levels, so it has no rug; use points=True")
+        if not one_of("points", points, (True, False)) and rug is None:
+            rug = is_curve and isinstance(fit.model.source, MemorySource)
+        given = _curve_values(fit, variable, by, at or {})
         means = emmeans(fit, names, at=given, weights="outer", offset=offset, exposure=exposure)
-        table = means.summary_frame(alpha)[["rate", "ci_lower", "ci_upper"]]
-        if not (table["rate"] > 0).any():
-            raise NegbinError(
-                "every mean is zero or undetermined, as when the average takes in a separated "
-                "level or an empty cell; choose other levels with at="
-            )
-        # The factors that `variable` is nested in follow it in the index, and are left out.
-        table = table.set_index([table.index.get_level_values(name) for name in names])
-        x, *groups = (table.index.unique(name).tolist() for name in names)
-        if table.index.has_duplicates:
-            raise NegbinError(f"{variable!r} is nested in another factor; name that one in by=")
-        if groups:
-            table = table.reindex([(value, group) for group in groups[0] for value in x])
-        if groups and len(groups[0]) > _MOST_CURVES:
-            raise NegbinError(
-                f"{by!r} has {len(groups[0])} values, and at most {_MOST_CURVES} curves can be "
-                f"told apart; choose some with at={{{by!r}: [...]}}"
-            )
-        curves = table.to_numpy().reshape(-1, len(x), 3).transpose(0, 2, 1)
-        labels = estimates.EffectLabels(
-            variable, f"Mean {self._response}", by, groups[0] if by else [""]
-        )
-        return estimates.effect(x, curves, labels, alpha, ax, is_curve=covariate.is_continuous)
+        values, curves = _curves(means, names, alpha)
+        drawn, observed = dict(zip(names, values, strict=True)), None
+        if points or rug:
+            observed = _observed(fit, drawn, means.offset, points=points, rug=bool(rug))
+        quantity = f"{'Rate of' if means.heading == 'rate' else 'Mean'} {self._response}"
+        labels = estimates.EffectLabels(variable, quantity, by, values[-1], means.notes)
+        return estimates.effect(values[0], curves, observed, labels, alpha, ax, is_curve=is_curve)
 
     def profile(
         self,
@@ -254,16 +262,95 @@ class Plots:
             "<Plots: .diagnostics(), .rootogram(), .coefficients(), .effect(), .profile(), .cure()>"
         )
 
-    def _quartiles(self, name: str) -> Any:
-        fit = self._fit
-        counts = fit.estimate.data.collect("plot.effect() without at=").frequencies
-        x = fit.model.frame.per_row(name, "by")
-        quartiles = np.quantile(x, _QUARTILES, method="inverted_cdf", weights=counts)
-        return np.asarray(covariates(fit)[name].from_numbers(quartiles))
-
     @property
     def _response(self) -> str:
         return self._fit.model.endog_names or "count"
+
+
+def _event_study(fit: Fitted, asked: object) -> tuple[EventStudy, Sequence[Any]] | None:
+    """Return the term ``i()`` that `asked` names, or else the first over time, with its levels."""
+    spec = fit.model.specs[MEAN]
+    for study in spec.event_studies:
+        (key,) = next(term.variables for term in spec.terms if term.label == study.label)
+        levels = spec.levels[key]
+        is_over_time = bool(study.references) or not isinstance(levels[0], str | bool)
+        if (
+            asked in (study.label, study.time)
+            if isinstance(asked, str)
+            else asked is None and is_over_time
+        ):
+            return study, levels
+    return None
+
+
+def _curve_values(
+    fit: Fitted, variable: str, by: str | None, at: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Add to `at` a fine grid for a number along the axis, and quartiles for one in `by`."""
+    known, given = covariates(fit), dict(at)
+    if known[variable].is_continuous and variable not in given:
+        steps = np.linspace(known[variable].span[0], known[variable].span[-1], _CURVE_POINTS)
+        given[variable] = np.asarray(known[variable].from_numbers(steps))
+    if by and by not in given and known[by].is_continuous:
+        source = fit.model.source.in_memory("plot.effect() without at=")
+        x, counts = source.frame.per_row(by, "by"), source.rows.frequencies
+        quartiles = np.quantile(x, _QUARTILES, method="inverted_cdf", weights=counts)
+        given[by] = np.asarray(known[by].from_numbers(quartiles))
+    return given
+
+
+def _curves(means: Estimates, names: list[str], alpha: float) -> tuple[list[list[Any]], Floats]:
+    """Return the values of each of `names`, and an array of shape (groups, 3, values of x)."""
+    table = means.summary_frame(alpha)[["rate", "ci_lower", "ci_upper"]]
+    if not (table["rate"] > 0).any():
+        raise NegbinError(
+            "every mean is zero or undetermined, as when the average takes in a separated "
+            "level or an empty cell; choose other levels with at="
+        )
+    # The factors that the first variable is nested in follow it in the index, and are left out.
+    table = table.set_index([table.index.get_level_values(name) for name in names])
+    if table.index.has_duplicates:
+        raise NegbinError(f"{names[0]!r} is nested in another factor; name that one in by=")
+    x, *groups = values = [table.index.unique(name).tolist() for name in names]
+    if groups:
+        if len(groups[0]) > _MOST_CURVES:
+            raise NegbinError(
+                f"{names[1]!r} has {len(groups[0])} values, and at most {_MOST_CURVES} curves can "
+                f"be told apart; choose some with at={{{names[1]!r}: [...]}}"
+            )
+        table = table.reindex([(value, group) for group in groups[0] for value in x])
+    return values, table.to_numpy().reshape(-1, len(x), 3).transpose(0, 2, 1)
+
+
+def _observed(
+    fit: Fitted, drawn: Mapping[str, list[Any]], offset: float | None, *, points: bool, rug: bool
+) -> estimates.Observed:
+    """Place the fitted rows among the values that are `drawn`, and leave out the others."""
+    source, known = fit.model.source.in_memory("points= or rug="), covariates(fit)
+    fit.model.refuse_changed_data()
+    table, rows = source.frame.table.take(source.frame.rows), source.rows
+
+    def numbers(name: str) -> tuple[Floats, Floats]:
+        grid = known[name].column(drawn[name], np.arange(len(drawn[name])))
+        return floats(np.asarray(table.column(name))), floats(np.asarray(grid))
+
+    variable, *by = drawn
+    if known[variable].is_continuous:
+        along, (x, grid) = np.asarray(table.column(variable)), numbers(variable)
+        is_drawn = (grid.min() <= x) & (x <= grid.max())
+    else:
+        along = as_factor(table.column(variable)).codes_in(drawn[variable])
+        is_drawn = along >= 0
+    curve = np.zeros(len(along), dtype=np.intp)
+    if by and known[by[0]].is_continuous:  # A row takes the colour of the nearest curve.
+        curve = abs(np.subtract.outer(*numbers(by[0]))).argmin(axis=1)
+    elif by:
+        curve = as_factor(table.column(by[0])).codes_in(drawn[by[0]])
+    is_drawn &= (curve >= 0) & is_informative(rows).ravel()
+    counts = rows.y[0][is_drawn]
+    if offset is not None and not fit.family.link.is_bounded:
+        counts = counts * np.exp(offset - rows.offsets[MEAN][0][is_drawn])
+    return estimates.Observed(along[is_drawn], curve[is_drawn], counts if points else None, rug)
 
 
 def _window(limits: tuple[float, float], centre: float, scale: float) -> tuple[float, float]:

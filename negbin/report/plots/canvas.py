@@ -16,6 +16,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 BLUE, ORANGE = COLOURS[:2]
 GREY, PALE = "#555555", "#E3E3E3"
 GUIDE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "linestyle": (0, (4, 3)), "zorder": 1}
+# Past this many points a vector file grows slow, so they are drawn as an image inside it.
+MOST_VECTOR_POINTS = 5_000
 
 # Inches: the text width of a page, and two thirds of it.
 _ONE_PLOT = (5.2, 3.6)

@@ -15,6 +15,7 @@ from negbin.report.plots.canvas import (
     BLUE,
     GREY,
     GUIDE,
+    MOST_VECTOR_POINTS,
     ORANGE,
     PALE,
     four_axes,
@@ -27,8 +28,6 @@ from negbin.report.plots.canvas import (
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# Past this many points a vector file grows slow, so they are drawn as an image inside it.
-_MOST_VECTOR_POINTS = 5_000
 _QQ_POINTS = 2_000
 _SMOOTHER_BINS = 200
 # The smoother's standard deviation, as a share of the range of x.
@@ -94,7 +93,7 @@ def rootogram(
 
 def cure(x: Floats, total: Floats, margin: Floats, name: str, alpha: float, ax: Any) -> Axes:
     """Draw cumulative residuals inside the band of a random walk."""
-    axes, as_image = one_axes(ax), len(x) > _MOST_VECTOR_POINTS
+    axes, as_image = one_axes(ax), len(x) > MOST_VECTOR_POINTS
     axes.fill_between(
         x, -margin, margin, color=PALE, linewidth=0, label=interval_name(alpha), rasterized=as_image
     )
@@ -189,7 +188,7 @@ def _points(ax: Axes, x: Floats, y: Floats) -> None:
         markersize=max(2.0, 4 / crowding**0.12),
         markeredgewidth=0,
         alpha=max(0.2, 0.7 / crowding**0.2),
-        rasterized=len(x) > _MOST_VECTOR_POINTS,
+        rasterized=len(x) > MOST_VECTOR_POINTS,
     )
 
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from negbin.errors import NegbinError
-from negbin.matrix import Floats
+from negbin.formula.spec import EventStudy
+from negbin.matrix import Floats, Indices
 from negbin.report.plots.canvas import (
     BLUE,
     COLOURS,
     GREY,
     GUIDE,
+    MOST_VECTOR_POINTS,
     ORANGE,
     PALE,
     interval_name,
@@ -33,6 +38,11 @@ _MARKERS = "os^Dv<>P"
 _LINES = ("-", "--", "-.", ":")
 # Levels whose names have more letters than this, in all, would run into each other.
 _LETTERS_ACROSS = 48
+_NOTE_LETTERS = 60
+# A band that reaches past this many times the highest mean is cut off, to leave the curve readable.
+_WIDEST_BAND = 2.5
+# The axis takes in this share of the counts. A long tail would flatten the curve.
+_SHARE_OF_COUNTS = 0.98
 
 
 class EffectLabels(NamedTuple):
@@ -42,6 +52,16 @@ class EffectLabels(NamedTuple):
     y: str
     legend: str | None
     groups: Sequence[Any]
+    notes: Sequence[str]
+
+
+class Observed(NamedTuple):
+    """The fitted rows in an effect plot: each one's place, its curve, and its count if drawn."""
+
+    x: NDArray[Any]
+    curve: Indices
+    counts: Floats | None
+    has_rug: bool
 
 
 class Trace(NamedTuple):
@@ -69,9 +89,7 @@ def coefficients(
             f"{_MOST_COEFFICIENTS}); name those to draw"
         )
     axes, rows = one_axes(ax, 1.0 + _INCHES_A_ROW * max(len(names), 3)), np.arange(len(names))
-    with np.errstate(over="ignore"):
-        shown = np.exp(values) if ratio else values
-    estimate, low, high = np.where(np.isfinite(values) & np.isfinite(shown), shown, np.nan)
+    estimate, low, high = _drawable(values, ratio)
     axes.axvline(1 if ratio else 0, **GUIDE)
     axes.hlines(rows, low, high, color=BLUE, linewidth=1.5)
     axes.plot(estimate, rows, "o", color=BLUE, markersize=5)
@@ -94,12 +112,62 @@ def coefficients(
     return axes
 
 
+def event_study(
+    study: EventStudy,
+    levels: Sequence[Any],
+    values: Floats,
+    notes: Mapping[str, str],
+    ratio: str | None,
+    alpha: float,
+    ax: Any,
+) -> Axes:
+    """Draw estimates with their limits against time, and the reference periods at no effect."""
+    axes, null = one_axes(ax), 1 if ratio else 0
+    is_named = any(isinstance(time, str | bool) for time in levels)
+    places = np.arange(len(levels)) if is_named else pd.Index(levels).to_numpy()
+    estimated, reference = (
+        places[[levels.index(time) for time in times]]
+        for times in (study.times.values(), study.references)
+    )
+    estimate, low, high = _drawable(values, ratio)
+    axes.axhline(null, **GUIDE)
+    axes.vlines(estimated, low, high, color=BLUE, linewidth=1.5)
+    axes.plot(estimated, estimate, "o", color=BLUE, markersize=5)
+    if len(reference):
+        hollow: dict[str, Any] = {"color": GREY, "markerfacecolor": "white", "markersize": 5}
+        axes.plot(reference, np.full(len(reference), null), "o", label="Reference", **hollow)
+        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), handletextpad=0)
+    for time, name in zip(estimated, study.times, strict=True):
+        if name in notes:
+            upright: dict[str, Any] = {"rotation": 90, "ha": "center", "va": "bottom"}
+            axes.text(time, null, f" {notes[name]}", color=GREY, style="italic", **upright)
+    if is_named:
+        _name_levels(axes, [plain(time) for time in levels])
+    else:
+        _number_axis(axes, places)
+    label = f"{ratio or 'Coefficient'} ({interval_name(alpha)})"
+    axes.set(xlabel=plain(study.time), ylabel=label)
+    if ratio:
+        log_axis(axes, "y")
+    return axes
+
+
 def effect(
-    x: Sequence[Any], curves: Floats, labels: EffectLabels, alpha: float, ax: Any, *, is_curve: bool
+    x: Sequence[Any],
+    curves: Floats,
+    observed: Observed | None,
+    labels: EffectLabels,
+    alpha: float,
+    ax: Any,
+    *,
+    is_curve: bool,
 ) -> Axes:
     """Draw means with their limits, from an array of shape (groups, 3, len(x))."""
     axes, handles = one_axes(ax), []
-    for number, (mean, low, high) in enumerate(np.where(np.isfinite(curves), curves, np.nan)):
+    curves = np.where(np.isfinite(curves), curves, np.nan)
+    step = min(0.15, 0.7 / len(curves))
+    shifts = step * (np.arange(len(curves)) - (len(curves) - 1) / 2)
+    for number, (mean, low, high) in enumerate(curves):
         colour = COLOURS[number]
         if is_curve:
             order = np.argsort(along := np.array(x))
@@ -107,30 +175,61 @@ def effect(
             axes.fill_between(along, low, high, color=colour, alpha=0.18, linewidth=0)
             handles += axes.plot(along, mean, color=colour, linestyle=_LINES[number % len(_LINES)])
         else:
-            along = np.arange(len(x)) + min(0.15, 0.7 / len(curves)) * (
-                number - (len(curves) - 1) / 2
-            )
+            along = np.arange(len(x)) + shifts[number]
             axes.vlines(along, low, high, color=colour, linewidth=1.5)
             handles += axes.plot(along, mean, _MARKERS[number], color=colour, markersize=5.5)
-    if not is_curve:
-        _name_levels(axes, [plain(level) for level in x])
-    elif along.dtype.kind == "M":
-        axes.tick_params(axis="x", labelrotation=30)
+    if is_curve:
+        _number_axis(axes, along)
     else:
-        axes.locator_params(axis="x", nbins=6)
+        _name_levels(axes, [plain(level) for level in x])
+    bottom, top = _effect_limits(curves, observed.counts if observed else None)
+    if observed:
+        if not is_curve:  # Spread evenly by the golden ratio, so that equal counts can be seen.
+            spread = np.arange(len(observed.x)) * 0.618034 % 1 - 0.5
+            observed = observed._replace(
+                x=observed.x + shifts[observed.curve] + 0.8 * step * spread
+            )
+        _draw_rows(axes, observed, top)
+    axes.set_ylim(bottom - 0.07 * (top - bottom), top + 0.04 * (top - bottom))
     if labels.legend:
-        names = [plain(group) for group in labels.groups]
-        beside: dict[str, Any] = {
-            "loc": "upper left",
-            "bbox_to_anchor": (1, 1),
-            "alignment": "left",
-        }
-        axes.legend(handles, names, title=plain(labels.legend), frameon=False, **beside)
+        names, title = [plain(group) for group in labels.groups], plain(labels.legend)
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        axes.legend(handles, names, title=title, frameon=False, alignment="left", **beside)
     axes.set(xlabel=plain(labels.x), ylabel=f"{plain(labels.y)} ({interval_name(alpha)})")
-    axes.update_datalim([(0, 0)], updatex=False)
-    axes.autoscale_view()
-    axes.set_ylim(bottom=np.min(curves, where=np.isfinite(curves), initial=0), auto=None)
+    if labels.notes:
+        note = textwrap.fill(plain(" ".join(labels.notes)), _NOTE_LETTERS)
+        axes.set_title(note, loc="left", fontsize="small", color=GREY)
     return axes
+
+
+def _effect_limits(curves: Floats, counts: Floats | None) -> tuple[float, float]:
+    """Return the range that shows the means, their bands within reason, and most of the counts."""
+    bottom = np.nanmin(curves)
+    top = min(np.nanmax(curves), _WIDEST_BAND * np.nanmax(curves[:, 0]))
+    if counts is not None and len(counts):
+        most = np.quantile(counts, _SHARE_OF_COUNTS, method="higher")
+        bottom, top = min(bottom, counts.min()), max(top, most)
+    return float(bottom), float(top if top > bottom else bottom + 1)
+
+
+def _draw_rows(axes: Axes, rows: Observed, top: float) -> None:
+    """Draw a rug and the counts. One that lies above the axis is a triangle at its edge."""
+    crowding = max(1.0, len(rows.x) / 150)
+    shared: dict[str, Any] = {
+        "alpha": max(0.12, 0.45 / crowding**0.25),
+        "rasterized": len(rows.x) > MOST_VECTOR_POINTS,
+        "zorder": 0.9,
+    }
+    for number in np.unique(rows.curve):
+        chosen = rows.curve == number
+        x, style = rows.x[chosen], {**shared, "color": COLOURS[number]}
+        if rows.has_rug:
+            places, floor = np.unique(x), axes.get_xaxis_transform()
+            axes.vlines(places, 0, 0.025, transform=floor, linewidth=0.8, **style | {"alpha": 0.5})
+        if rows.counts is not None:
+            y = rows.counts[chosen]
+            axes.scatter(x[y <= top], y[y <= top], s=10, linewidths=0, **style)
+            axes.scatter(x[y > top], np.minimum(y[y > top], top), s=16, marker="^", **style)
 
 
 def profile(trace: Trace, name: str, alpha: float, ax: Any, *, is_log: bool) -> Axes:
@@ -156,6 +255,20 @@ def profile(trace: Trace, name: str, alpha: float, ax: Any, *, is_log: bool) -> 
     if is_log:
         log_axis(axes, "x")
     return axes
+
+
+def _drawable(values: Floats, ratio: str | None) -> Floats:
+    """Return coefficients or their exponentials, with NaN for those that are not finite."""
+    with np.errstate(over="ignore"):
+        shown = np.exp(values) if ratio else values
+    return np.where(np.isfinite(values) & np.isfinite(shown), shown, np.nan)
+
+
+def _number_axis(axes: Axes, x: NDArray[Any]) -> None:
+    if x.dtype.kind in "MO":
+        axes.tick_params(axis="x", labelrotation=30)
+    else:
+        axes.locator_params(axis="x", nbins=6, integer=bool((x == np.round(x)).all()))
 
 
 def _name_levels(axes: Axes, names: list[str]) -> None:
