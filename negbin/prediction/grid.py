@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block
-from negbin.formula import Spec, as_table
+from negbin.formula import Spec, Table, as_table
 from negbin.formula.columns import Column, as_factor
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices, Matrix, slices_of
@@ -105,7 +105,7 @@ class Grid:
             table[name] = self.covariates[name].column(
                 setting.values, np.tile(codes[name], n_cells)
             )
-        rows = encode_designs(parts, as_table(table), {}) if parts else self._rows(table, columns)
+        rows = encode_designs(parts, _table(table), {}) if parts else self._rows(table, columns)
         matrices, offsets = {}, {}
         for name, matrix in rows.matrices.items():
             *of_columns, of_offset = map(panels.index, reads[name])
@@ -158,7 +158,7 @@ class Grid:
             for role in spec.arguments
             if not argument_columns(spec, role) & moved
         }
-        rows = self.model.new_rows(table, typical_group=True, **arguments)
+        rows = self.model.new_rows(_table(table), typical_group=True, **arguments)
         if rows.missing is not None:
             raise NegbinError(
                 "a term has no value at some point of the grid, as log(x) has none below "
@@ -230,6 +230,11 @@ def nests(fit: Fitted) -> dict[str, Nest]:
 def combinations(lengths: Sequence[int]) -> Indices:
     """Return the positions in every combination, of shape (lists, combinations), first fastest."""
     return np.indices(lengths[::-1]).reshape(len(lengths), math.prod(lengths))[::-1]
+
+
+def _table(columns: Columns) -> Table:
+    """Make a table of assigned columns, whose times are read as UTC under any zone of the fit."""
+    return as_table(columns).assign(columns)
 
 
 def _panel_codes(

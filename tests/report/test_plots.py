@@ -141,3 +141,36 @@ def test_no_row_gets_the_same_random_draw_in_every_set_of_data():
 
     assert third_residual(0) == third_residual(0)
     assert np.median([third_residual(seed) for seed in range(7)]) > -2
+
+
+@pytest.fixture(scope="module")
+def panel():
+    rng, row = np.random.default_rng(0), np.arange(300)
+    data = pd.DataFrame({"id": row // 5, "year": 2008 + row % 5, "t": rng.uniform(1, 9, 300)})
+    day = pd.date_range("2020-01-01", periods=300, tz="Europe/Berlin")
+    return data.assign(treated=data["id"] % 2, y=rng.negative_binomial(2, 0.2, 300), day=day)
+
+
+def test_an_event_study_is_drawn_against_time(panel):
+    fit = nb.fit("y ~ t + i(year, treated, ref=2010)", panel, absorb="id + year")
+    _, estimates, reference = fit.plot.coefficients().lines
+    assert_allclose(estimates.get_data(), [[2008, 2009, 2011, 2012], np.exp(fit.params.iloc[1:])])
+    assert_allclose(reference.get_data(), [[2010], [1]])
+    assert len(fit.plot.coefficients(list(fit.params.index)).get_yticks()) == 5
+
+
+def test_the_axis_of_an_effect_fits_the_curve_over_a_rug_of_the_data(panel):
+    ax = nb.fit("I(y + 500) ~ t", panel, family="poisson").plot.effect("t")
+    assert 490 < ax.get_ylim()[0] < ax.get_ylim()[1] < 520
+    marks = np.array(ax.collections[-1].get_segments())[:, 0, 0]
+    assert len(marks) > 250
+    assert np.isin(marks, panel["t"]).all()
+
+
+def test_points_are_scaled_to_the_exposure_of_the_curve(panel):
+    ax = nb.fit("y ~ day", panel, exposure="t").plot.effect("day", points=True, exposure=100)
+    inside, above = (points.get_offsets()[:, 1] for points in ax.collections[-2:])
+    rates = np.sort(100 * panel["y"] / panel["t"])
+    assert_allclose(np.sort(inside), rates[: len(inside)])
+    assert len(inside) + len(above) == len(panel)
+    assert "exposure of 100" in " ".join(ax.get_title("left").split())

@@ -273,12 +273,11 @@ def _event_study(fit: Fitted, asked: object) -> tuple[EventStudy, Sequence[Any]]
     for study in spec.event_studies:
         (key,) = next(term.variables for term in spec.terms if term.label == study.label)
         levels = spec.levels[key]
-        is_over_time = bool(study.references) or not isinstance(levels[0], str | bool)
-        if (
-            asked in (study.label, study.time)
-            if isinstance(asked, str)
-            else asked is None and is_over_time
-        ):
+        name, time = next(iter(study.times.items()))
+        # Text counts as time only where it is crossed with a treatment, as "2010Q1" might be.
+        is_over_time = not isinstance(time, str | bool) or ":" in name.partition("::")[2]
+        is_named = isinstance(asked, str) and asked in (study.label, study.time)
+        if is_named or (asked is None and is_over_time):
             return study, levels
     return None
 

@@ -26,8 +26,8 @@ _FOUR_PLOTS = (7.6, 6.2)
 _QUARTERS = ((0.0, 0.6), (0.59, 0.6), (0.0, 0.0), (0.59, 0.0))
 _QUARTER_SIZE = (0.41, 0.4)
 # A log axis gets ticks at these multiples of the powers of ten, by the decades that it spans.
-_LOG_TICKS = ((2.5, (1, 2, 5)), (4.0, (1, 3)), (np.inf, (1,)))
-_LEAST_LOG_DECADES = 0.9
+_LOG_TICKS = ((1.0, (1, 1.5, 2, 3, 5, 7)), (2.5, (1, 2, 5)), (4.0, (1, 3)), (np.inf, (1,)))
+_LEAST_LOG_DECADES = 0.55
 # Evenly stepped ticks crowd toward the top of a log axis, so they are few.
 _EVEN_TICKS = 5
 

@@ -39,6 +39,8 @@ _LINES = ("-", "--", "-.", ":")
 # Levels whose names have more letters than this, in all, would run into each other.
 _LETTERS_ACROSS = 48
 _NOTE_LETTERS = 60
+# A rug has at most this many marks, which is more than a printer can tell apart.
+_RUG_SLOTS = 5_000
 # A band that reaches past this many times the highest mean is cut off, to leave the curve readable.
 _WIDEST_BAND = 2.5
 # The axis takes in this share of the counts. A long tail would flatten the curve.
@@ -165,8 +167,9 @@ def effect(
     """Draw means with their limits, from an array of shape (groups, 3, len(x))."""
     axes, handles = one_axes(ax), []
     curves = np.where(np.isfinite(curves), curves, np.nan)
-    step = min(0.15, 0.7 / len(curves))
+    step = min(0.3 if observed else 0.15, 0.7 / len(curves))
     shifts = step * (np.arange(len(curves)) - (len(curves) - 1) / 2)
+    dot: dict[str, Any] = {"markersize": 6, "markeredgecolor": "black" if observed else "none"}
     for number, (mean, low, high) in enumerate(curves):
         colour = COLOURS[number]
         if is_curve:
@@ -177,7 +180,7 @@ def effect(
         else:
             along = np.arange(len(x)) + shifts[number]
             axes.vlines(along, low, high, color=colour, linewidth=1.5)
-            handles += axes.plot(along, mean, _MARKERS[number], color=colour, markersize=5.5)
+            handles += axes.plot(along, mean, _MARKERS[number], color=colour, **dot)
     if is_curve:
         _number_axis(axes, along)
     else:
@@ -224,7 +227,8 @@ def _draw_rows(axes: Axes, rows: Observed, top: float) -> None:
         chosen = rows.curve == number
         x, style = rows.x[chosen], {**shared, "color": COLOURS[number]}
         if rows.has_rug:
-            places, floor = np.unique(x), axes.get_xaxis_transform()
+            slots = np.digitize(at := x.astype(float), np.histogram_bin_edges(at, _RUG_SLOTS))
+            places, floor = x[np.unique(slots, return_index=True)[1]], axes.get_xaxis_transform()
             axes.vlines(places, 0, 0.025, transform=floor, linewidth=0.8, **style | {"alpha": 0.5})
         if rows.counts is not None:
             y = rows.counts[chosen]
@@ -266,7 +270,10 @@ def _drawable(values: Floats, ratio: str | None) -> Floats:
 
 def _number_axis(axes: Axes, x: NDArray[Any]) -> None:
     if x.dtype.kind in "MO":
-        axes.tick_params(axis="x", labelrotation=30)
+        from matplotlib import dates
+
+        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(maxticks=7))
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     else:
         axes.locator_params(axis="x", nbins=6, integer=bool((x == np.round(x)).all()))
 
