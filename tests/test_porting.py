@@ -106,8 +106,13 @@ def test_pairs_are_statsmodels_once_reversed_and_left_unadjusted():
 
 def test_the_likelihood_ratio_against_the_null_model_is_statsmodels():
     theirs, ours = converged(smf.negativebinomial(FORMULA, DATA)), nb.fit(FORMULA, DATA)
-    found = [2 * (ours.llf - ours.llnull), ours.prsquared]
-    assert_allclose(found, [theirs.llr, theirs.prsquared], rtol=1e-5)
+    found = [2 * (ours.llf - ours.llnull), ours.prsquared, ours.llr, ours.llr_pvalue]
+    assert_allclose(found, [theirs.llr, theirs.prsquared, theirs.llr, theirs.llr_pvalue], rtol=1e-5)
+
+
+def test_f_test_is_statsmodels():
+    theirs, ours = (fit.f_test("phd = 0, ment = 0.02") for fit in (glm(), like_glm()))
+    assert_allclose([ours.statistic, ours.pvalue], [theirs.statistic, theirs.pvalue], rtol=1e-6)
 
 
 def test_hc0_takes_a_frequency_as_that_many_rows_as_statas_robust_does():

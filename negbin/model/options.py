@@ -162,14 +162,14 @@ def copied(options: Mapping[str, Any]) -> Any:
 
 def described(options: Mapping[str, Any]) -> dict[str, str]:
     """Name the arguments that scale, weigh or choose the rows, without any of their values."""
-    names = {
-        key: value if isinstance(value, str) else getattr(value, "name", None)
-        for key in ("exposure", "offset", "weights", "freq_weights", "subset")
-        if (value := options.get(key)) is not None
-    }
-    return {
-        key: name if isinstance(name, str) and name else "(given)" for key, name in names.items()
-    }
+
+    def text(value: object) -> str:
+        # A Series keeps its name through arithmetic, so the name alone would pass log(t) off as t.
+        name = getattr(value, "name", None)
+        return value if isinstance(value, str) else f"(from {name})" if name else "(given)"
+
+    keys = ("exposure", "offset", "weights", "freq_weights", "subset")
+    return {key: text(options[key]) for key in keys if options.get(key) is not None}
 
 
 def only(options: Mapping[str, Any], kind: type) -> Any:

@@ -155,7 +155,7 @@ def test_what_else_defines_each_model_gets_a_row():
     expected = {
         "Offset": ["log(type)", ""],
         "Exposure": ["", "type"],
-        "Frequencies": ["", "type"],
+        "Frequencies": ["", "(from type)"],
         "Subset": ["white == 1", ""],
         "Absorbed: age80": ["Yes", "No"],
         "Absorbed: died": ["Yes", "Yes"],

@@ -16,7 +16,7 @@ def words(report):
 
 
 def test_a_summary_names_each_part_and_each_argument_on_rows(articles):
-    options = {"exposure": "phd", "weights": articles["phd"], "subset": "kid5 < 3"}
+    options = {"exposure": "phd", "weights": "phd", "subset": "kid5 < 3"}
     text = words(nb.hurdle("art ~ ment", articles, dispersion="~ fem", **options).summary())
     assert "Zero part: ~ ment Dispersion: ~ fem Exposure: phd Weights: phd Subset: kid5 < 3" in text
 

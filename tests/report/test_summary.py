@@ -122,3 +122,10 @@ def test_two_predictors_share_a_legend_and_need_no_deviance(layout):
 def test_a_model_of_an_offset_alone_has_no_table(layout):
     empty = Coefficients("Coefficients", [], [], [], [], [])
     assert "\nNo Coefficients\n" in str(layout(replace(report_of("medpar"), sections=[empty])))
+
+
+@LAYOUTS
+def test_t_tests_are_printed_with_their_degrees_of_freedom(layout):
+    section = Coefficients("Coefficients", ["x"], [0.5], [0.25], [2.0], [0.13], df=[3.26])
+    text = " ".join(str(layout(replace(report_of("medpar"), sections=[section]))).split())
+    assert "t value df Pr(>|t|) x 0.50 0.25 2 3.3 0.13" in text

@@ -18,13 +18,13 @@ from negbin.diagnostics.safety import cumulative_residuals
 from negbin.errors import NegbinError, one_of, whole_number
 from negbin.families import MEAN
 from negbin.fitting.rows import is_informative
-from negbin.formula.columns import as_factor, floats
+from negbin.formula.columns import floats
 from negbin.formula.spec import EventStudy
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import conf_int, named_profile
 from negbin.inference.seeds import Seed
 from negbin.inference.wald import critical_z
-from negbin.matrix import Floats
+from negbin.matrix import Floats, Indices
 from negbin.model.source import MemorySource
 from negbin.prediction.covariates import covariates, distinct_names, variable_names
 from negbin.prediction.estimates import Estimates
@@ -294,7 +294,7 @@ def _curve_values(
         source = fit.model.source.in_memory("plot.effect() without at=")
         x, counts = source.frame.per_row(by, "by"), source.rows.frequencies
         quartiles = np.quantile(x, _QUARTILES, method="inverted_cdf", weights=counts)
-        given[by] = np.asarray(known[by].from_numbers(quartiles))
+        given[by] = np.asarray(known[by].from_numbers(quartiles.astype(float)))
     return given
 
 
@@ -333,18 +333,21 @@ def _observed(
         grid = known[name].column(drawn[name], np.arange(len(drawn[name])))
         return floats(np.asarray(table.column(name))), floats(np.asarray(grid))
 
+    def codes(name: str) -> Indices:
+        return source.frame.grouping(name).codes_in(drawn[name])
+
     variable, *by = drawn
     if known[variable].is_continuous:
         along, (x, grid) = np.asarray(table.column(variable)), numbers(variable)
         is_drawn = (grid.min() <= x) & (x <= grid.max())
     else:
-        along = as_factor(table.column(variable)).codes_in(drawn[variable])
+        along = codes(variable)
         is_drawn = along >= 0
     curve = np.zeros(len(along), dtype=np.intp)
     if by and known[by[0]].is_continuous:  # A row takes the colour of the nearest curve.
         curve = abs(np.subtract.outer(*numbers(by[0]))).argmin(axis=1)
     elif by:
-        curve = as_factor(table.column(by[0])).codes_in(drawn[by[0]])
+        curve = codes(by[0])
     is_drawn &= (curve >= 0) & is_informative(rows).ravel()
     counts = rows.y[0][is_drawn]
     if offset is not None and not fit.family.link.is_bounded:

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from negbin.errors import NegbinError
+from negbin.errors import NegbinError, require
 from negbin.formula.spec import EventStudy
 from negbin.matrix import Floats, Indices
 from negbin.report.plots.canvas import (
@@ -207,29 +207,30 @@ def effect(
 
 def _effect_limits(curves: Floats, counts: Floats | None) -> tuple[float, float]:
     """Return the range that shows the means, their bands within reason, and most of the counts."""
-    bottom = np.nanmin(curves)
-    top = min(np.nanmax(curves), _WIDEST_BAND * np.nanmax(curves[:, 0]))
+    bottom = float(np.nanmin(curves))
+    top = float(min(np.nanmax(curves), _WIDEST_BAND * np.nanmax(curves[:, 0])))
     if counts is not None and len(counts):
-        most = np.quantile(counts, _SHARE_OF_COUNTS, method="higher")
+        most = float(np.quantile(counts, _SHARE_OF_COUNTS, method="higher"))
         bottom, top = min(bottom, counts.min()), max(top, most)
-    return float(bottom), float(top if top > bottom else bottom + 1)
+    return bottom, top if top > bottom else bottom + 1
 
 
 def _draw_rows(axes: Axes, rows: Observed, top: float) -> None:
     """Draw a rug and the counts. One that lies above the axis is a triangle at its edge."""
     crowding = max(1.0, len(rows.x) / 150)
-    shared: dict[str, Any] = {
+    style: dict[str, Any] = {
         "alpha": max(0.12, 0.45 / crowding**0.25),
         "rasterized": len(rows.x) > MOST_VECTOR_POINTS,
         "zorder": 0.9,
     }
     for number in np.unique(rows.curve):
         chosen = rows.curve == number
-        x, style = rows.x[chosen], {**shared, "color": COLOURS[number]}
+        x, style["color"] = rows.x[chosen], COLOURS[number]
         if rows.has_rug:
             slots = np.digitize(at := x.astype(float), np.histogram_bin_edges(at, _RUG_SLOTS))
             places, floor = x[np.unique(slots, return_index=True)[1]], axes.get_xaxis_transform()
-            axes.vlines(places, 0, 0.025, transform=floor, linewidth=0.8, **style | {"alpha": 0.5})
+            marks: dict[str, Any] = {**style, "alpha": 0.5, "linewidth": 0.8}
+            axes.vlines(places, 0, 0.025, transform=floor, **marks)
         if rows.counts is not None:
             y = rows.counts[chosen]
             axes.scatter(x[y <= top], y[y <= top], s=10, linewidths=0, **style)
@@ -270,10 +271,8 @@ def _drawable(values: Floats, ratio: str | None) -> Floats:
 
 def _number_axis(axes: Axes, x: NDArray[Any]) -> None:
     if x.dtype.kind in "MO":
-        from matplotlib import dates
-
-        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(maxticks=7))
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        formatter = require("matplotlib.dates", "plot").ConciseDateFormatter
+        axes.xaxis.set_major_formatter(formatter(axes.xaxis.get_major_locator()))
     else:
         axes.locator_params(axis="x", nbins=6, integer=bool((x == np.round(x)).all()))
 
