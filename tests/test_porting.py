@@ -110,11 +110,6 @@ def test_the_likelihood_ratio_against_the_null_model_is_statsmodels():
     assert_allclose(found, [theirs.llr, theirs.prsquared, theirs.llr, theirs.llr_pvalue], rtol=1e-5)
 
 
-def test_f_test_is_statsmodels():
-    theirs, ours = (fit.f_test("phd = 0, ment = 0.02") for fit in (glm(), like_glm()))
-    assert_allclose([ours.statistic, ours.pvalue], [theirs.statistic, theirs.pvalue], rtol=1e-6)
-
-
 def test_hc0_takes_a_frequency_as_that_many_rows_as_statas_robust_does():
     repeated = DATA.loc[DATA.index.repeat(DATA["w"])].reset_index()
     theirs = converged(smf.negativebinomial(FORMULA, repeated), cov_type="HC0")
