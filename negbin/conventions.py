@@ -23,6 +23,8 @@ class Convention:
         Whether marginal means are rates for one unit of exposure, unless told otherwise.
     prints_as_r
         Whether a summary is laid out as R's is.
+    holds_level
+        Whether the defaults are those that hold their level, where these are not R's.
     """
 
     style: Style
@@ -31,6 +33,7 @@ class Convention:
     bic_counts_weightless: bool
     unit_exposure: bool
     prints_as_r: bool
+    holds_level: bool
 
 
 STANDARD = Convention(
@@ -40,6 +43,7 @@ STANDARD = Convention(
     bic_counts_weightless=False,
     unit_exposure=True,
     prints_as_r=False,
+    holds_level=True,
 )
 R = Convention(
     R_STYLE,
@@ -48,4 +52,5 @@ R = Convention(
     bic_counts_weightless=True,
     unit_exposure=False,
     prints_as_r=True,
+    holds_level=False,
 )

@@ -117,3 +117,9 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs {module}, which could not be imported ({error}); "
             f'install it with: pip install "negbin[{extra}]"'
         ) from error
+
+
+def listed(items: Sequence[object], total: int | None = None) -> str:
+    """Name the first few items, and count the rest. `total` counts any that were left out."""
+    rest = (len(items) if total is None else total) - MOST_LISTED
+    return ", ".join(map(str, items[:MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")

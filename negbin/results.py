@@ -20,7 +20,7 @@ from negbin.errors import (
 from negbin.families import POWER, Family
 from negbin.fitting import Estimate
 from negbin.formula import caller_scope
-from negbin.inference import group_effects, intervals, term_tests, testing
+from negbin.inference import adequacy, group_effects, hypotheses, intervals, term_tests
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
@@ -284,8 +284,8 @@ class Results:
 
     @property
     def scale(self) -> float:
-        """The GLM's scale, which is 1: theta carries the dispersion."""
-        return 1.0
+        """The Pearson dispersion of a quasi-Poisson fit. For other families it is 1."""
+        return self._fit.scale
 
     @property
     def bic_llf(self) -> float:
@@ -449,7 +449,23 @@ class Results:
         Wald test of type2 - type3 = 0, type3 = 0
         chi2(2) = 104.13, p = 2.45e-23
         """
-        return testing.wald_test(self._fit, hypothesis, scalar=scalar)
+        return hypotheses.wald_test(self._fit, hypothesis, scalar=scalar)
+
+    def f_test(self, hypothesis: Any) -> TestResult:
+        """Test linear constraints jointly, as `wald_test` does, and always give the statistic as F.
+
+        Where the covariance has z tests, F is chi-squared over its degrees of freedom, and
+        `df_denom` is infinite.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ type2 + type3", nb.datasets.medpar(), cluster="provnum")
+        >>> fit.f_test("type2 = 0, type3 = 0")
+        Wald test of type2 = 0, type3 = 0
+        F(2, 11.63) = 9.4503, p = 0.00365
+        """
+        return hypotheses.f_test(self._fit, hypothesis)
 
     def wald_test_terms(self) -> pd.DataFrame:
         """Test, for each term, that all of its coefficients are zero, with the fit's covariance.
@@ -465,12 +481,13 @@ class Results:
         Eth   1     12.496   0.000
         Age   3     11.722   0.008
         """
-        return testing.wald_test_terms(self._fit)
+        return hypotheses.wald_test_terms(self._fit)
 
     def test_poisson(self) -> TestResult:
         """Test the Poisson model against this one, by the likelihood ratio.
 
-        Since alpha = 0 is the edge of its range, the p-value is half the chi-squared one.
+        Since alpha = 0 is the edge of its range, the p-value is half the chi-squared one. Under a
+        sandwich the ratio is first divided by its design effect (Rao and Scott, 1984).
 
         Examples
         --------
@@ -478,7 +495,7 @@ class Results:
         >>> round(nb.fit("Days ~ Eth", nb.datasets.quine()).test_poisson().statistic, 1)
         1373.8
         """
-        return testing.test_poisson(self._fit)
+        return adequacy.test_poisson(self._fit)
 
     def test_zeros(self, alternative: str = "two-sided") -> ZerosTest:
         """Test whether the data have as many zeros as the fit expects.
@@ -498,7 +515,7 @@ class Results:
         >>> test.observed, round(test.expected, 1), round(test.pvalue, 2)
         (9.0, 6.8, 0.2)
         """
-        return testing.test_zeros(self._fit, alternative)
+        return adequacy.test_zeros(self._fit, alternative)
 
     # Other fits to the same data
 
@@ -511,10 +528,9 @@ class Results:
         Parameters
         ----------
         cov_type : str, optional
-            ``"nonrobust"``, ``"corrected"``, ``"HC0"`` to ``"HC3"``, ``"cluster"`` or
-            ``"bootstrap"``.
+            Any that `negbin.fit` takes.
         **options
-            `cluster`, `information`, `replicates` and `seed`, as for `negbin.fit`. The
+            `cluster`, `strata`, `time`, `maxlags`, `information`, `replicates` and `seed`. The
             information stays the fit's unless it is given; given alone, it is all that changes.
 
         Examples
@@ -522,7 +538,7 @@ class Results:
         >>> import negbin as nb
         >>> fit = nb.fit("los ~ hmo", nb.datasets.medpar())
         >>> fit.with_cov(cluster="provnum").bse.round(4).to_dict()
-        {'Intercept': 0.0589, 'hmo': 0.0722}
+        {'Intercept': 0.0592, 'hmo': 0.073}
         """
         check_keywords(options, CovarianceSettings, "with_cov")
         return Results(self._fit.with_cov({"cov_type": cov_type, **options}), self._path)
@@ -550,7 +566,10 @@ class Results:
         return reported(self._fit.like(model, model.estimate(self.estimate.problem.stop)))
 
     def anova(self, *, refit_theta: bool | None = None) -> pd.DataFrame:
-        """Test the terms in order by the likelihood ratio, each against those before it.
+        """Test the terms in order, each against those before it.
+
+        The test is the likelihood ratio; under a sandwich Wald's, and for quasi-Poisson F. Those
+        two add the columns `df_denom` and `test`.
 
         Parameters
         ----------
@@ -575,7 +594,7 @@ class Results:
 
     def drop1(
         self,
-        test: str = "lr",
+        test: str | None = None,
         replicates: int | None = None,
         seed: Seed = None,
         *,
@@ -586,7 +605,8 @@ class Results:
 
         Parameters
         ----------
-        test : {"lr", "bootstrap"}
+        test : {"lr", "wald", "bootstrap"}, optional
+            By default the likelihood ratio, or under a sandwich or a bootstrap Wald's test.
             The likelihood ratio is referred to the chi-squared distribution, or to its values
             on responses drawn from the fit without the term. The bootstrap holds its level in
             small samples.
@@ -620,7 +640,7 @@ class Results:
         )
 
     def add1(self, scope: str | Sequence[str], *, refit_theta: bool | None = None) -> pd.DataFrame:
-        """Test each term that could be added, on the same rows, by the likelihood ratio.
+        """Test each term that could be added, on the same rows, as `anova` would.
 
         Parameters
         ----------

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from negbin.errors import NegbinError
-from negbin.inference.nested import nested_tests
+from negbin.inference.term_tests import nested_tests
 from negbin.prediction.coefficients import Pooled, pool_fits, pool_tables
 from negbin.prediction.estimates import Estimates
 from negbin.report import compare as side_by_side

@@ -37,7 +37,7 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     ----------------
     family : str or Family, optional
         ``"nb2"`` (the default), ``"nb1"`` or ``"nbp"``, in which Var(Y) = mu + mu^P / theta with
-        P equal to 2, 1 or estimated; or ``"poisson"``.
+        P equal to 2, 1 or estimated; or ``"poisson"`` or ``"quasipoisson"``.
     link : str, optional
         The scale on which the mean is linear: ``"log"`` (the default), ``"sqrt"``, ``"identity"``.
     theta : float, optional
@@ -51,7 +51,8 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
         The nodes of adaptive Gauss-Hermite quadrature for a random intercept; 1 is Laplace's
         approximation. By default there are so many that more would not change the summary.
     weights : str or array, optional
-        Multiply each row's log-likelihood, as in R. `nobs` still counts rows.
+        Sampling weights, of any scale. They multiply each row's log-likelihood, and the errors
+        are a sandwich. `nobs` still counts rows.
     freq_weights : str or array, optional
         Each row stands for this many.
     offset : str or array, optional
@@ -66,9 +67,17 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
         The matrix behind the standard errors: ``"observed"`` (the default) or ``"expected"``.
     cov_type : str, optional
         ``"nonrobust"``, ``"corrected"`` (for degrees of freedom), ``"HC0"`` to ``"HC3"``,
-        ``"cluster"`` or ``"bootstrap"``. The default is the first, or with `absorb` the second.
+        ``"CR2"``, ``"cluster"``, ``"survey"``, ``"HAC"`` or ``"bootstrap"``. The default follows
+        from the other keywords, and the summary names it.
     cluster : str, array or a list of two, optional
-        The groups within which rows may be correlated. Implies ``cov_type="cluster"``.
+        The groups within which rows may be correlated. The errors are then CR2, with t tests.
+    strata : str or array, optional
+        The strata of a survey. With this, or with both `weights` and `cluster`, the errors are
+        those of R's ``svyglm``, and `subset` estimates a domain.
+    time : str or array, optional
+        Numbers or dates, for Newey and West's ``"HAC"`` errors. They may have gaps, or repeat.
+    maxlags : int, optional
+        The longest lag that ``"HAC"`` counts. By default it is chosen from the data.
     replicates, seed : int, optional
         For the bootstrap.
     start : array, optional

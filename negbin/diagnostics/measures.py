@@ -118,6 +118,11 @@ def get_influence(fit: Fitted) -> Influence:
 
 def vif(fit: Fitted) -> pd.DataFrame:
     """Return each term's generalised variance inflation factor, as R's ``car::vif``."""
+    if fit.untestable_notes:
+        raise NegbinError(
+            "the sandwich is singular where a coefficient rests on one cluster or row, so it has "
+            "no inflation factors; call with_cov('nonrobust') first"
+        )
     covariance = fit.jacobian @ fit.covariance.matrix @ fit.jacobian.T
     has_error, labels, factors, sizes = fit.standard_errors > 0, [], [], list[int]()
     for name, spec in fit.model.specs.items():

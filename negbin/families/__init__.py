@@ -16,7 +16,7 @@ from negbin.families.family import (
 )
 from negbin.families.nb2 import NegativeBinomial
 from negbin.families.nbp import NegativeBinomialP
-from negbin.families.poisson import Poisson
+from negbin.families.poisson import Poisson, QuasiPoisson
 from negbin.families.theta import estimate_theta
 from negbin.families.zeros import Hurdle, Truncated, ZeroInflated
 
@@ -34,6 +34,7 @@ __all__ = [
     "Poisson",
     "Predictors",
     "Quantity",
+    "QuasiPoisson",
     "Truncated",
     "ZeroInflated",
     "estimate_theta",
@@ -54,7 +55,7 @@ def resolve_family(
         return family
     link = "log" if link is None else link
     given: float | Literal["estimate"] = "estimate" if theta is None else theta
-    match one_of("family", family, ("nb2", "nb1", "nbp", "poisson")):
+    match one_of("family", family, ("nb2", "nb1", "nbp", "poisson", "quasipoisson")):
         case "nb2":
             return NegativeBinomial(given, link)
         case "nb1":
@@ -63,4 +64,4 @@ def resolve_family(
             return NegativeBinomialP(given, "estimate", link)
     if theta is not None:
         raise NegbinError("the Poisson family has no theta; leave out theta=, or use family='nb2'")
-    return Poisson(link)
+    return Poisson(link) if family == "poisson" else QuasiPoisson(link)

@@ -187,6 +187,9 @@ class Family(ABC):
     Any other family is climbed from several starts, and its maximum is checked for edges.
     """
 
+    is_quasi: ClassVar[bool] = False
+    """Whether the variance is known only up to a scale, so that there is no likelihood."""
+
     blind_to_zeros: ClassVar[tuple[str, ...]] = ()
     """The predictors that the likelihood of a zero count does not depend on."""
 
@@ -323,6 +326,11 @@ class Family(ABC):
     def unit_deviance(self, y: Array, eta: Predictors) -> Array:
         """Return twice the log-likelihood that each row would gain from a mean of its own."""
         raise UndefinedError(f"{self.title} has no deviance; compare fits by llf or aic")
+
+    @property
+    def has_expected_information(self) -> bool:
+        """Whether the family defines `expected_information`."""
+        return type(self).expected_information is not Family.expected_information
 
     def expected_information(self, eta: Predictors) -> Array:
         """Return each row's Fisher information on the mean's predictor.

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
+from negbin.errors import UndefinedError
 from negbin.families import nb2
 from negbin.families.arrays import Array, namespace
 from negbin.families.family import (
@@ -48,7 +50,7 @@ class Poisson(Family):
         object.__setattr__(self, "link", read_link(link))
 
     def __repr__(self) -> str:
-        return f"Poisson(link={self.link.value!r})"
+        return f"{type(self).__name__}(link={self.link.value!r})"
 
     def row_terms(self, y: Array, eta: Predictors) -> Derivatives:
         terms = from_log_mean(_mean_terms, y, self.link.log_mean(eta[MEAN]))
@@ -75,6 +77,35 @@ class Poisson(Family):
 
     def expected_information(self, eta: Predictors) -> Array:
         return self.row_terms(self.mean(eta), eta).information[MEAN, MEAN]
+
+
+class QuasiPoisson(Poisson):
+    """The Poisson estimates, with Var(Y) = scale * mu for any scale (Wedderburn, 1974).
+
+    It states a mean and a variance but no distribution, so its log-likelihood is NaN.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> round(nb.fit("los ~ hmo", nb.datasets.medpar(), family="quasipoisson").scale, 3)
+    7.821
+    """
+
+    title = "Quasi-Poisson"
+    variance_formula = "scale * mu"
+    is_quasi = True
+    theta = math.nan
+
+    def constant_term(self, y: Array) -> Array:
+        return y * math.nan
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise UndefinedError(
+            "a quasi-Poisson fit has a mean and a variance but no distribution, so it gives no "
+            "probabilities or random counts; family='nb1' has the same form of variance, and does"
+        )
+
+    terms = zero_terms = cdf = sf = sample = _refuse
 
 
 def _mean_terms(y: Array, mu: Array) -> Derivatives:

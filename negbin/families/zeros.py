@@ -52,7 +52,8 @@ class Wrapper(Family):
 
     def __post_init__(self) -> None:
         kind = self.adjective.lower()
-        if not isinstance(self.count, Family) or isinstance(self.count, Wrapper):
+        is_count = isinstance(self.count, Family) and not isinstance(self.count, Wrapper)
+        if not is_count or self.count.is_quasi:
             raise NegbinError(
                 f"a {kind} model is built on a plain count family, such as "
                 f"nb.families.Poisson(), not on {self.count!r}"

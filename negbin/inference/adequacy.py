@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr
 
-from negbin.errors import DataError, NegbinError, one_of
+from negbin.errors import DataError, NegbinError, one_of, warn
 from negbin.families import POWER
 from negbin.fitting import Block, Estimate
 from negbin.fitting.rows import informative_rows
 from negbin.inference.covariance import inverse_information
+from negbin.inference.fitted import Fitted
+from negbin.inference.likelihood_ratio import rao_scott
 from negbin.inference.submodels import estimates_one_theta, with_log_theta
 from negbin.inference.wald import TestResult, boundary_pvalue
 from negbin.matrix import Floats
@@ -26,8 +28,9 @@ class ZerosTest(TestResult):
     expected: float
 
 
-def poisson_test(estimate: Estimate) -> TestResult:
+def test_poisson(fit: Fitted) -> TestResult:
     """Test theta = infinity by the likelihood ratio."""
+    estimate = fit.estimate
     if not estimates_one_theta(estimate):
         raise NegbinError(
             "test_poisson() needs a fit that estimates one theta for all rows; fit again without "
@@ -42,12 +45,17 @@ def poisson_test(estimate: Estimate) -> TestResult:
     if not estimate.at_boundary:
         poisson = estimate.refit(estimate.data, family=with_log_theta(estimate, math.inf))
         statistic = max(0.0, 2 * (estimate.varying_loglik - poisson.varying_loglik))
-    title = "Likelihood ratio test of the Poisson model (alpha = 0, on the boundary)"
-    return TestResult(title, statistic, 1, boundary_pvalue(statistic))
+    subject = "test of the Poisson model (alpha = 0, on the boundary)"
+    if fit.needs_wald:
+        test = rao_scott(statistic, estimate.under(fit.cov_choice.information), fit.covariance)
+        return replace(test, title=f"Rao-Scott likelihood ratio {subject}")
+    fit.warn_if_robust("test_poisson()", "theta_conf_int()")
+    return TestResult(f"Likelihood ratio {subject}", statistic, 1, boundary_pvalue(statistic))
 
 
-def zeros_test(estimate: Estimate, alternative: str) -> ZerosTest:
+def test_zeros(fit: Fitted, alternative: str) -> ZerosTest:
     """Compare the number of zeros with its expectation, allowing for the fitted parameters."""
+    estimate = fit.estimate
     one_of("alternative", alternative, ("two-sided", "greater", "less"))
     if estimate.has_groups or not estimate.family.is_plain_count:
         cause = "group effects adapt to" if estimate.has_groups else "this family itself fixes"
@@ -80,6 +88,11 @@ def zeros_test(estimate: Estimate, alternative: str) -> ZerosTest:
     observed, expected = float(zeros[0]), float(expected_zeros[0])
     z = (observed - expected) / spread if observed != expected and spread else 0.0
     tails = {"greater": ndtr(-z), "less": ndtr(z), "two-sided": 2 * ndtr(-abs(z))}
+    if fit.cov_choice.units:
+        warn(
+            f"test_zeros() takes the rows as independent, not as {fit.cov_choice.units}, so its "
+            "p-value may be too small."
+        )
     title = f"Test of the number of zeros: {observed:g} observed, {expected:.5g} expected"
     return ZerosTest(title, z, None, float(tails[alternative]), observed, expected)
 

@@ -1,136 +1,198 @@
-"""One or two groupings of the rows, and sums within their clusters."""
+"""The independent units of a sample, and sums within them: clusters, or a survey's strata."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks
-from negbin.fitting.rows import informative_rows
+from negbin.fitting.problem import informative_rows
 from negbin.matrix import Floats, Indices, Matrix
-from negbin.model.options import CLUSTER_KEYS
 
 # 2^64 over the golden ratio. Its multiples lie so far apart modulo 2^64 that no two pairs of
-# codes under 2^31 are mixed to the same number. It is signed, as the codes are.
+# codes under 2^31 are mixed to the same number.
 _MIXER = np.int64(0x9E3779B97F4A7C15 - 2**64)
+_MOST_PLAIN_CODES = 2**31
+# Codes that span at most so many times their number index a table, which is quicker than hashing.
+_TABLE_SPAN = 2
+# The totals of several blocks wait to be merged until they hold about this many numbers.
+_WAITING_CELLS = 16_000_000
+
+Codes = Callable[[Block], Indices]
 
 
 class Way(NamedTuple):
-    """A way to split the rows into clusters, and the sign with which its covariance counts."""
-
-    sign: int
-    codes: Callable[[Block], Indices]
-
-
-@dataclass(frozen=True)
-class Clusters:
-    """The groups within which rows may be correlated.
+    """One term of a sandwich's meat: `factor` times the sum of the units' squared scores.
 
     Attributes
     ----------
-    names, counts
-        For each grouping, what to call it and how many clusters it has.
-    rows
-        The informative rows, with the user's columns and the extras of `CLUSTER_KEYS`.
+    codes
+        Each row's unit, or None where each row is its own.
+    scale
+        What multiplies each row's score, if anything does.
     """
 
-    names: tuple[str | None, ...]
-    counts: tuple[int, ...]
-    rows: Blocks = field(compare=False, repr=False)
+    factor: float
+    codes: Codes | None = None
+    scale: Callable[[Block], Floats] | None = None
 
-    @classmethod
-    def of(cls, names: tuple[str | None, ...], rows: Blocks) -> Clusters:
-        """Count the clusters, and refuse a grouping that has only one."""
-        rows = rows.apply(informative_rows)
-        seen = totals_within(rows, _WAYS[: len(names)], _no_columns)
-        counts = tuple(sums.n_rows for sums in seen)
-        for name, count in zip(names, counts, strict=True):
-            if count < 2:
-                raise DataError(
-                    f"{repr(name) if name else 'cluster='} puts every row in one cluster, and a "
-                    "variance needs at least two; use another grouping, or cov_type='HC1'"
-                )
-        return cls(names, counts, rows)
+    def weights(self, block: Block) -> Floats | None:
+        """Return the weight of each row's score in its unit's. Repeated rows are separate units."""
+        weights = None if block.weights is None else block.weights[0]
+        if self.codes is None and weights is not None:
+            weights = block.prior_weights[0] * np.sqrt(block.frequencies)
+        if self.scale is None:
+            return weights
+        return self.scale(block) if weights is None else weights * self.scale(block)
 
-    def __str__(self) -> str:
-        return " and ".join(
-            f"{count:,} clusters" + (f" of {name}" if name else "")
-            for name, count in zip(self.names, self.counts, strict=True)
-        )
-
-    @property
-    def ways(self) -> tuple[Way, ...]:
-        """Each grouping, less the intersection of two (Cameron, Gelbach and Miller's rule)."""
-        return _WAYS if len(self.names) > 1 else _WAYS[:1]
+    def members(self, block: Block) -> Any:
+        """Return the sparse matrix that sums a block's scores within its units."""
+        codes = np.arange(block.n_rows) if self.codes is None else self.codes(block)
+        return _members(codes, self.weights(block))[1]
 
 
-def totals_within(
-    rows: Blocks, ways: Sequence[Way], columns: Callable[[Block], Matrix]
-) -> list[Matrix]:
-    """Return, for each way, the weighted sums of `columns` with a row a cluster. One pass."""
-
-    def of_block(block: Block) -> list[list[_Totals]]:
-        values, weights = columns(block), None if block.weights is None else block.weights[0]
-        return [[_Totals.of(way.codes(block), values, weights)] for way in ways]
-
-    by_way = rows.reduce(of_block, lambda left, right: list(map(_gathered, left, right)))
-    return [_Totals.merged(parts).sums for parts in by_way]
-
-
-def _no_columns(block: Block) -> Matrix:
-    return Matrix(np.empty((0, block.n_rows)))
-
-
-def _first_codes(block: Block) -> Indices:
-    codes: Indices = block.extras[CLUSTER_KEYS[0]]
-    return codes
-
-
-def _second_codes(block: Block) -> Indices:
-    codes: Indices = block.extras[CLUSTER_KEYS[1]]
-    return codes
-
-
-def _crossed_codes(block: Block) -> Indices:
-    return _first_codes(block) * _MIXER + _second_codes(block)
-
-
-_WAYS = (Way(1, _first_codes), Way(1, _second_codes), Way(-1, _crossed_codes))
-
-
-class _Totals(NamedTuple):
-    """Some clusters, and the sums of some columns within each."""
+class Totals(NamedTuple):
+    """The sums of some columns, with a row for each code. A code with no rows has zeros."""
 
     codes: Indices
     sums: Matrix
 
     @classmethod
-    def of(cls, codes: Indices, columns: Matrix, weights: Floats | None = None) -> _Totals:
-        """Sum weighted rows within the clusters that occur."""
-        positions, clusters = pd.factorize(codes)
-        weights = np.ones(len(codes)) if weights is None else weights
-        shape = (len(codes), len(clusters))
-        member = csr_array((weights, positions, np.arange(len(codes) + 1)), shape=shape).T
-        sparse: Any = None if columns.sparse is None else csr_array(member @ columns.sparse)
-        return cls(clusters, Matrix((member @ columns.dense.T).T, sparse, columns.sparse_at))
+    def from_rows(cls, codes: Indices, columns: Matrix, weights: Floats | None = None) -> Totals:
+        """Sum weighted rows that have the same code."""
+        distinct, members = _members(codes, weights)
+        sparse: Any = None if columns.sparse is None else csr_array(members @ columns.sparse)
+        return cls(distinct, Matrix((members @ columns.dense.T).T, sparse, columns.sparse_at))
 
     @classmethod
-    def merged(cls, parts: list[_Totals]) -> _Totals:
+    def merged(cls, parts: list[Totals]) -> Totals:
         """Add up the totals of several blocks."""
         if len(parts) == 1:
             return parts[0]
         codes = np.concatenate([part.codes for part in parts])
-        return cls.of(codes, Matrix.joined([part.sums for part in parts]))
+        return cls.from_rows(codes, Matrix.joined([part.sums for part in parts]))
+
+    @classmethod
+    def gathered(cls, left: list[Totals], right: list[Totals]) -> list[Totals]:
+        """Collect totals, and merge them once they have doubled, which keeps the work linear."""
+        parts = left + right
+        waiting = sum(len(part.codes) for part in parts[1:])
+        is_due = waiting > max(
+            2 * len(parts[0].codes), _WAITING_CELLS / (1 + len(parts[0].sums.dense))
+        )
+        return [cls.merged(parts)] if is_due else parts
 
 
-def _gathered(left: list[_Totals], right: list[_Totals]) -> list[_Totals]:
-    """Collect totals, merging them whenever they have doubled, which keeps the work linear."""
-    parts = left + right
-    pending = sum(len(part.codes) for part in parts[1:])
-    return [_Totals.merged(parts)] if pending > 2 * len(parts[0].codes) else parts
+def totals_within(
+    rows: Blocks, ways: Sequence[Way], columns: Callable[[Block], Matrix]
+) -> list[Totals]:
+    """Return, for each way, the weighted sums of `columns` within its units. It takes one pass."""
+
+    def of_block(block: Block) -> list[list[Totals]]:
+        values = columns(block)
+        return [
+            [Totals.from_rows(w.codes(block), values, w.weights(block))] for w in ways if w.codes
+        ]
+
+    by_way = rows.reduce(of_block, lambda left, right: list(map(Totals.gathered, left, right)))
+    return [Totals.merged(parts) for parts in by_way]
+
+
+def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
+    """Return the sorted codes that occur in each grouping."""
+    ways = [Way(1, codes) for codes in groupings]
+    totals = totals_within(rows, ways, lambda block: Matrix(np.ones((1, block.n_rows))))
+    return [np.sort(codes[sums.dense[0] > 0]) for codes, sums in totals]
+
+
+def extra_codes(key: str, block: Block) -> Indices:
+    """Return the codes that travel with a block under `key`."""
+    codes: Indices = block.extras[key]
+    return codes
+
+
+def crossed_codes(keys: Sequence[str], block: Block, spacing: Any = _MIXER) -> Indices:
+    """Return a code for each pair of codes of two groupings."""
+    codes: Indices = block.extras[keys[0]] * spacing + block.extras[keys[1]]
+    return codes
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """One or two groupings within which rows may be correlated.
+
+    Attributes
+    ----------
+    keys, names
+        For each grouping, the extra that holds its codes, and what to call it.
+    codes
+        The sorted codes of each grouping's clusters.
+    rows
+        The informative rows, with the user's columns and those extras.
+    """
+
+    keys: tuple[str, ...]
+    names: tuple[str | None, ...]
+    codes: list[Indices] = field(compare=False, repr=False)
+    rows: Blocks = field(compare=False, repr=False)
+
+    @classmethod
+    def from_rows(cls, names: dict[str, str | None], rows: Blocks) -> Clusters:
+        """Find the clusters, and refuse a grouping that has only one."""
+        rows = rows.apply(informative_rows)
+        found = distinct_codes(rows, [partial(extra_codes, key) for key in names])
+        for name, codes in zip(names.values(), found, strict=True):
+            if len(codes) < 2:
+                raise DataError(
+                    f"{repr(name) if name else 'cluster='} puts every row in one cluster, and a "
+                    "variance needs at least two; use another grouping, or cov_type='HC1'"
+                )
+        return cls(tuple(names), tuple(names.values()), found, rows)
+
+    def __str__(self) -> str:
+        return " and ".join(
+            f"{len(codes):,} clusters" + (f" of {name}" if name else "")
+            for name, codes in zip(self.names, self.codes, strict=True)
+        )
+
+    @property
+    def fewest(self) -> int:
+        """The number of clusters in the grouping that has fewer."""
+        return min(map(len, self.codes))
+
+    @property
+    def groupings(self) -> list[tuple[int, Codes]]:
+        """Each grouping and its sign. Two count less their intersection (Cameron et al., 2011)."""
+        own: list[tuple[int, Codes]] = [(1, partial(extra_codes, key)) for key in self.keys]
+        if len(own) == 1:
+            return own
+        span = int(self.codes[1][-1]) - int(self.codes[1][0]) + 1
+        spacing = span | 1 if span < _MOST_PLAIN_CODES else _MIXER  # An odd factor loses no bit.
+        return [*own, (-1, partial(crossed_codes, self.keys, spacing=spacing))]
+
+    @property
+    def ways(self) -> list[Way]:
+        """The groupings, each with the factor G / (G - 1) for its G clusters."""
+        signs, groupings = zip(*self.groupings, strict=True)
+        codes = self.codes + (distinct_codes(self.rows, groupings[2:]) if groupings[2:] else [])
+        factors = [sign * len(c) / (len(c) - 1) for sign, c in zip(signs, codes, strict=True)]
+        return list(map(Way, factors, groupings))
+
+
+def _members(codes: Indices, weights: Floats | None) -> tuple[Indices, Any]:
+    """Return codes, and the sparse matrix that sums the weighted rows of each."""
+    low, high = (int(codes.min()), int(codes.max())) if len(codes) else (0, -1)
+    if high - low < _TABLE_SPAN * len(codes):
+        positions, distinct = codes - low, np.arange(low, high + 1)
+    else:
+        positions, distinct = pd.factorize(codes)
+    weights = np.ones(len(codes)) if weights is None else weights
+    shape = len(distinct), len(codes)
+    return distinct, csc_array((weights, positions, np.arange(len(codes) + 1)), shape=shape)

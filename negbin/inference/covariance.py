@@ -1,22 +1,25 @@
-"""The covariance of an estimate's working parameters."""
+"""The kinds of covariance, each a function of an estimate."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from negbin.errors import DataWarning, warn
-from negbin.fitting import Estimate
-from negbin.inference.clusters import Clusters
-from negbin.inference.correction import degrees_correction
+from negbin.fitting import Block, Blocks, Estimate
+from negbin.fitting.problem import informative_rows
+from negbin.inference.clusters import Clusters, Way
+from negbin.inference.cr2 import bias_reduced
+from negbin.inference.leverage import effective_rows, working_problem
 from negbin.inference.resampling import bootstrap_covariance
-from negbin.inference.sandwich import cluster_meat, row_meat
+from negbin.inference.sandwich import Periods, Survey, inflation, meat, row_way
 from negbin.inference.wald import Covariance
 from negbin.matrix import Floats
 
-COV_TYPES = ("nonrobust", "corrected", "HC0", "HC1", "HC2", "HC3", "cluster", "bootstrap")
+_MODEL_BASED = ("nonrobust", "corrected", "quasi")
 
 
 @dataclass(frozen=True)
@@ -28,55 +31,56 @@ class CovarianceChoice:
     information
         ``"observed"`` or ``"expected"``: the matrix that is inverted, or is a sandwich's bread.
     kind
-        One of `COV_TYPES`.
-    clusters
-        The groups whose scores are summed, or which are resampled whole.
+        One of `KINDS`.
+    units
+        What is taken as independent, unless that is each row.
     replicates, seed
         For the bootstrap.
+    why_not_cr2
+        The reason for which ``"cluster"``, with t tests, stands in for the default of CR2.
     asked
         The keywords that led to this choice, which a refit is given again.
     """
 
     information: str
     kind: str = "nonrobust"
-    clusters: Clusters | None = None
+    units: Clusters | Survey | Periods | None = None
     replicates: int = 0
     seed: int = 0
+    why_not_cr2: str | None = None
     asked: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def is_robust(self) -> bool:
         """Whether it does without the likelihood's own account of the variance."""
-        return self.kind not in ("nonrobust", "corrected")
+        return self.kind not in _MODEL_BASED
 
     def correction(self, estimate: Estimate) -> float:
         """Return the factor by which the likelihood overstates what is known of coefficients."""
+        if self.kind == "quasi":
+            return pearson_dispersion(estimate)
         return degrees_correction(estimate) if self.kind == "corrected" else 1.0
 
-    @property
-    def description(self) -> str:
-        if self.kind == "bootstrap":
-            return f"bootstrap of {self.clusters or 'rows'}, {self.replicates:,} replicates"
-        if self.clusters:
-            return f"sandwich over {self.clusters}"
-        if self.is_robust:
-            return f"{self.kind} sandwich"
-        corrected = ", corrected for degrees of freedom" if self.kind == "corrected" else ""
-        return f"{self.information} information{corrected}"
+    def rows(self, estimate: Estimate) -> Blocks:
+        """Return the informative rows, with the codes of their units."""
+        return self.units.rows if self.units else estimate.data.apply(informative_rows)
+
+    def ways(self, estimate: Estimate) -> list[Way]:
+        """Return the ways in which a sandwich sums scores within independent units."""
+        if isinstance(self.units, Clusters | Survey):
+            return self.units.ways
+        return [row_way(estimate, self.kind)]
+
+    def applying(self, change: Callable[[Block], Block]) -> CovarianceChoice:
+        """Return the choice for a fit to the same rows whose columns are changed."""
+        if self.units is None:
+            return self
+        return replace(self, units=replace(self.units, rows=self.units.rows.apply(change)))
 
 
 def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
-    """Return the covariance of `estimate.params`; it is zero for what is held fixed."""
-    if choice.kind == "bootstrap":
-        matrix = bootstrap_covariance(estimate, choice.replicates, choice.seed, choice.clusters)
-    else:
-        estimate = estimate.under(choice.information)
-        matrix = inverse_information(estimate) * choice.correction(estimate)
-        if choice.is_robust:
-            matrix = matrix @ _meat(estimate, choice) @ matrix
-    if choice.clusters and len(choice.clusters.names) > 1:
-        _warn_of_negative_variances(estimate, matrix)
-    return Covariance(matrix, choice.description)
+    """Return the covariance of `estimate.params`."""
+    return KINDS[choice.kind](estimate.under(choice.information), choice)
 
 
 def inverse_information(estimate: Estimate) -> Floats:
@@ -88,13 +92,113 @@ def inverse_information(estimate: Estimate) -> Floats:
         return np.full(estimate.information.shape, np.nan)
 
 
-def _meat(estimate: Estimate, choice: CovarianceChoice) -> Floats:
-    if choice.clusters is None:
-        return row_meat(estimate, choice.kind)
-    return cluster_meat(estimate, choice.clusters)
+def design_effects(estimate: Estimate, robust: Covariance, gradients: Floats) -> Floats:
+    """Return the variance of some functions under a sandwich, over that under the model."""
+    matrices = robust.matrix, inverse_information(estimate)
+    return np.divide(*(np.vecdot(gradients @ matrix, gradients) for matrix in matrices))
 
 
-def _warn_of_negative_variances(estimate: Estimate, matrix: Floats) -> None:
+def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    corrected = ", corrected for degrees of freedom" if choice.kind == "corrected" else ""
+    matrix = inverse_information(estimate) * choice.correction(estimate)
+    return Covariance(matrix, f"{choice.information} information{corrected}")
+
+
+def _quasi(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    dispersion, df = pearson_dispersion(estimate), float(estimate.df_resid) or math.nan
+    description = f"{choice.information} information times the Pearson dispersion"
+    return Covariance(inverse_information(estimate) * dispersion, description, df, is_scaled=True)
+
+
+def _between_bread(estimate: Estimate, filling: Floats) -> Floats:
+    bread = inverse_information(estimate)
+    return bread @ filling @ bread
+
+
+def _sandwich(estimate: Estimate, choice: CovarianceChoice) -> Floats:
+    factors = inflation(estimate, choice.kind)
+    filling = meat(
+        choice.rows(estimate), choice.ways(estimate), lambda b: estimate.scores(b, factors(b))
+    )
+    return _between_bread(estimate, filling)
+
+
+def _by_row(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    matrix, description = _sandwich(estimate, choice), f"{choice.kind} sandwich"
+    if "cov_type" in choice.asked:
+        return Covariance(matrix, description)
+    reference = effective_rows(working_problem(estimate, choice.rows(estimate)))
+    return Covariance(matrix, f"{description}, for sampling weights", reference)
+
+
+def _by_cluster(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    assert isinstance(choice.units, Clusters)
+    matrix, description = _sandwich(estimate, choice), f"sandwich over {choice.units}"
+    _warn_of_negative_variances(estimate, choice.units, matrix)
+    if choice.why_not_cr2 is None:
+        return Covariance(matrix, description)
+    df = choice.units.fewest - 1
+    note = (
+        f"CR2 does not cover {choice.why_not_cr2}, so these are the errors of cov_type='cluster', "
+        f"with t on {df:,} degrees of freedom."
+    )
+    return Covariance(matrix, description, float(df), notes=(note,))
+
+
+def _cr2(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    clusters = choice.units
+    assert isinstance(clusters, Clusters)
+    size, problem = estimate.layout.size, working_problem(estimate, clusters.rows)
+    filling, reference = bias_reduced(problem, clusters.ways[0], clusters.codes[0], estimate.nobs)
+    matrix = _between_bread(estimate, filling[:size, :size])
+    if (exclusive := reference.exclusive[:size]).size:
+        # No residual shows the variance in these directions, so it is left to the model.
+        matrix = matrix + residual_scale(estimate) * exclusive @ exclusive.T
+    return Covariance(matrix, f"CR2 sandwich over {clusters}", reference)
+
+
+def _survey(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    assert isinstance(choice.units, Survey)
+    description = f"survey design, {choice.units}"
+    return Covariance(_sandwich(estimate, choice), description, choice.units.df)
+
+
+def _newey_west(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    periods = choice.units
+    assert isinstance(periods, Periods)
+    filling, maxlags = periods.meat(estimate)
+    authors = "Driscoll-Kraay" if len(periods.steps) < periods.rows.n_rows else "Newey-West"
+    description = f"HAC ({authors}) {periods.order}, {maxlags:,} lag{'s' * (maxlags != 1)}"
+    return Covariance(_between_bread(estimate, filling), description)
+
+
+def _bootstrap(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
+    clusters = choice.units if isinstance(choice.units, Clusters) else None
+    matrix = bootstrap_covariance(estimate, choice.replicates, choice.seed, clusters)
+    _warn_of_negative_variances(estimate, clusters, matrix)
+    description = f"bootstrap of {clusters or 'rows'}, {choice.replicates:,} replicates"
+    return Covariance(matrix, description)
+
+
+KINDS: Mapping[str, Callable[[Estimate, CovarianceChoice], Covariance]] = {
+    "nonrobust": _model_based,
+    "corrected": _model_based,
+    "quasi": _quasi,
+    **dict.fromkeys(("HC0", "HC1", "HC2", "HC3"), _by_row),
+    "CR2": _cr2,
+    "cluster": _by_cluster,
+    "survey": _survey,
+    "HAC": _newey_west,
+    "bootstrap": _bootstrap,
+}
+"""Each `cov_type`, and its function of an estimate under the chosen information."""
+
+
+def _warn_of_negative_variances(
+    estimate: Estimate, clusters: Clusters | None, matrix: Floats
+) -> None:
+    if clusters is None or len(clusters.keys) < 2:
+        return
     jacobian = np.concatenate([estimate.jacobian(name) for name in estimate.problem.bases])
     if count := np.count_nonzero(np.vecdot(jacobian @ matrix, jacobian) < 0):
         warn(
@@ -103,3 +207,46 @@ def _warn_of_negative_variances(estimate: Estimate, matrix: Floats) -> None:
             "clusters; cluster by one grouping only.",
             DataWarning,
         )
+
+
+def _pearson_sums(estimate: Estimate) -> tuple[float, ...]:
+    """Sum 1, w, w r^2 and w^2 r^2 over the rows that are not fitted exactly as zeros."""
+
+    def sums(block: Block) -> tuple[float, ...]:
+        eta, family = estimate.layout.predictors(block, estimate.params[None]), estimate.family
+        squares = np.nan_to_num((block.y - family.mean(eta)) ** 2 / family.response_variance(eta))
+        terms = np.ones_like(block.y), squares, block.prior_weights * squares
+        return float(block.frequencies.sum()), *(float(block.total(term)[0]) for term in terms)
+
+    with np.errstate(all="ignore"):
+        return estimate.problem.rows.reduce(sums)
+
+
+def pearson_dispersion(estimate: Estimate) -> float:
+    """Return Pearson's statistic over its degrees of freedom (Wedderburn, 1974)."""
+    return _pearson_sums(estimate)[2] / estimate.df_resid if estimate.df_resid > 0 else math.nan
+
+
+def residual_scale(estimate: Estimate) -> float:
+    """Return the factor by which the scores of independent rows vary more than the model says."""
+    n, weight, _, squares = _pearson_sums(estimate)
+    spare = n - estimate.fitted_rank
+    return squares / weight * n / spare if spare > 0 else math.nan
+
+
+def degrees_correction(estimate: Estimate) -> float:
+    """Return the factor by which the information understates the coefficients' variance.
+
+    Maximum likelihood sets theta so that the residuals of n rows have n degrees of freedom, where
+    k coefficients and effects leave them n - k. That gives n / (n - k). Where theta is fixed or
+    infinite it has not adapted to the residuals, so they are measured by Pearson's statistic.
+    Rows that are fitted exactly as zeros do not count, nor does what they alone determine.
+    With no row to spare the counts are fitted exactly, and Pearson's factor has its least value.
+    """
+    n, weight, pearson, _ = _pearson_sums(estimate)
+    spare = n - estimate.fitted_rank
+    if not spare > 0:
+        return 1.0
+    if estimate.family.estimates_theta and not estimate.at_boundary:
+        return n / spare
+    return max(1.0, pearson / weight * n / spare)

@@ -1,72 +1,171 @@
-"""From a call's keywords to a choice of covariance."""
+"""From a call's keywords to a choice of covariance, with the defaults that hold their level."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from negbin.errors import NegbinError, one_of, whole_number
+import numpy as np
+
+from negbin.errors import NegbinError, one_of, warn, whole_number
+from negbin.fitting import MemoryBlocks
 from negbin.inference.clusters import Clusters
-from negbin.inference.covariance import COV_TYPES, CovarianceChoice
-from negbin.inference.replicates import MOST_REPLICATES, REPLICATES
+from negbin.inference.covariance import KINDS, CovarianceChoice
+from negbin.inference.replicates import read_replicates, refuse_bootstrap_options
+from negbin.inference.sandwich import Periods, Survey, in_periods
 from negbin.inference.seeds import read_seed
 from negbin.model import Regression
-from negbin.model.options import CovarianceOptions, cluster_groupings
+from negbin.model.options import (
+    CLUSTER_KEYS,
+    STRATA_KEY,
+    TIME_KEY,
+    CovarianceOptions,
+    only,
+    unit_groupings,
+)
+
+# With fewer clusters than this, z tests on a cluster sandwich reject far too often.
+_FEW_CLUSTERS = 30
+# CR2 holds a few arrays of clusters x columns x leverages. This many numbers take 240 MB.
+_MOST_CR2_CELLS = 30_000_000
+_MOST_CR2_COLUMNS = 1_000
+
+# The keywords that only some kinds use, and those kinds.
+_USED_BY = {
+    "cluster": ("CR2", "cluster", "survey", "bootstrap"),
+    "strata": ("survey",),
+    "time": ("HAC",),
+    "maxlags": ("HAC",),
+}
 
 
 def choose_covariance(model: Regression, options: Mapping[str, Any]) -> CovarianceChoice:
     """Check the keywords, and fill in the model's defaults."""
-    asked = {key: options[key] for key in CovarianceOptions.__annotations__ if key in options}
+    asked = {k: v for k, v in only(options, CovarianceOptions).items() if v is not None}
     options = model.covariance_options(asked)
-    information = options.get("information")
-    information = model.convention.information if information is None else information
-    one_of("information", information, ("observed", "expected"))
-    groupings = cluster_groupings(options.get("cluster"))
-    kind = _kind(options.get("cov_type"), has_clusters=bool(groupings))
+    groupings = unit_groupings(asked)
+    kind = asked.get("cov_type") or _default_kind(model, asked, groupings)
+    _check_keywords(one_of("cov_type", kind, tuple(KINDS)), asked, groupings)
+    units, why_not_cr2 = _units(model, kind, groupings, asked.get("maxlags")), None
+    if (
+        kind == "CR2"
+        and isinstance(units, Clusters)
+        and (why_not_cr2 := _why_not_cr2(model, units))
+    ):
+        if "cov_type" in asked:
+            raise NegbinError(
+                f"CR2 does not cover {why_not_cr2}; leave out cov_type=, for the cluster sandwich "
+                "with t tests"
+            )
+        kind = "cluster"
+    if kind == "nonrobust" and model.family.is_quasi:
+        kind = "quasi"
     replicates = seed = 0
     if kind == "bootstrap":
-        if asked.get("information") is not None:
-            raise NegbinError("a bootstrap uses no information matrix; leave out information=")
-        replicates = read_replicates(options.get("replicates"))
-        seed = asked["seed"] = read_seed(options.get("seed"))
-    else:
-        refuse_bootstrap_options("cov_type", options.get("replicates"), options.get("seed"))
-    clusters = None
+        replicates = read_replicates(asked.get("replicates"))
+        seed = asked["seed"] = read_seed(asked.get("seed"))
+    information = options.get("information", _default_information(model, kind))
+    one_of("information", information, ("observed", "expected"))
+    if "cov_type" not in asked and not model.convention.holds_level:
+        _warn_of_level(model, kind, units)
+    return CovarianceChoice(information, kind, units, replicates, seed, why_not_cr2, asked)
+
+
+def _default_kind(model: Regression, asked: Mapping[str, Any], groupings: Mapping[str, Any]) -> str:
+    holds_level, has_weights = model.convention.holds_level, model.source.has_weights
+    if "time" in asked or "maxlags" in asked:
+        return "HAC"
+    if STRATA_KEY in groupings or (holds_level and has_weights and len(groupings) == 1):
+        return "survey"
     if groupings:
-        clusters = Clusters.of(
-            tuple(map(_name, groupings.values())), model.grouped_blocks(groupings)
-        )
-    return CovarianceChoice(information, kind, clusters, replicates, seed, asked)
+        return "CR2" if holds_level else "cluster"
+    if holds_level and has_weights and (model.grouping.absorbs_intercept or not model.groups):
+        return "HC1"
+    is_corrected = model.grouping.absorbs_intercept and not model.family.is_quasi
+    return "corrected" if is_corrected else "nonrobust"
 
 
-def read_replicates(replicates: Any) -> int:
-    """Check the number of bootstrap replicates."""
-    if replicates is None:
-        return REPLICATES
-    return whole_number("replicates", replicates, 2, MOST_REPLICATES)
+def _default_information(model: Regression, kind: str) -> str:
+    """CR2 and survey errors are defined on the working least squares problem, as glm's are."""
+    if kind == "bootstrap" or not model.family.has_expected_information:
+        return "observed"
+    is_working = kind in ("CR2", "survey", "quasi")
+    return "expected" if is_working else model.convention.information
 
 
-def refuse_bootstrap_options(argument: str, replicates: Any, seed: Any) -> None:
-    """Refuse what only ``argument="bootstrap"`` would use."""
-    if replicates is not None or seed is not None:
+def _check_keywords(kind: str, asked: Mapping[str, Any], groupings: Mapping[str, Any]) -> None:
+    for keyword, kinds in _USED_BY.items():
+        if keyword in asked and kind not in kinds:
+            raise NegbinError(
+                f"cov_type={kind!r} would ignore {keyword}=, which goes with "
+                f"{' or '.join(map(repr, kinds))}; leave out one of the two"
+            )
+    if kind in ("CR2", "cluster", "survey") and not groupings:
+        raise NegbinError(f"cov_type={kind!r} needs the groups; add cluster='column'")
+    if kind == "survey" and CLUSTER_KEYS[1] in groupings:
         raise NegbinError(
-            f"replicates= and seed= are for the bootstrap; add {argument}='bootstrap', or leave "
-            "them out"
+            "a survey design takes one grouping as cluster=; give the primary sampling units"
         )
+    if kind != "bootstrap":
+        refuse_bootstrap_options("cov_type", asked.get("replicates"), asked.get("seed"))
+    elif "information" in asked:
+        raise NegbinError("a bootstrap uses no information matrix; leave out information=")
 
 
-def _kind(cov_type: Any, *, has_clusters: bool) -> str:
-    if cov_type is None:
-        return "cluster" if has_clusters else "nonrobust"
-    kind: str = one_of("cov_type", cov_type, COV_TYPES)
-    if kind == "cluster" and not has_clusters:
-        raise NegbinError("cov_type='cluster' needs the groups; add cluster='column'")
-    if has_clusters and kind not in ("cluster", "bootstrap"):
-        raise NegbinError(
-            f"cov_type={kind!r} takes the rows as independent, so it would ignore cluster=; "
-            "leave out one of the two"
+def _units(
+    model: Regression, kind: str, groupings: Mapping[str, Any], maxlags: Any
+) -> Clusters | Survey | Periods | None:
+    names = {key: _name(source) for key, source in groupings.items()}
+    if kind == "HAC":
+        return _periods(model, groupings.get(TIME_KEY), maxlags)
+    if kind == "survey":
+        sample = model.source.whole_sample(groupings)
+        return Survey.from_rows(names, model.grouped_blocks(groupings), sample)
+    return Clusters.from_rows(names, model.grouped_blocks(groupings)) if groupings else None
+
+
+def _periods(model: Regression, time: Any, maxlags: Any) -> Periods:
+    source = model.source.in_memory("cov_type='HAC'")
+    rows = source.rows
+    if time is not None:
+        name, factor = _name(time), source.factor(time, TIME_KEY)
+        order, codes = f"by {name or 'time'}", factor.codes
+        steps = in_periods(factor.levels, repr(name) if name else "time=")
+    elif source.frame.freq_weights is None:
+        order, codes = "in the order of the rows", np.arange(rows.n_rows)
+        steps = codes.astype(float)
+    else:
+        raise NegbinError("repeated rows have no order, so with freq_weights= HAC needs time=")
+    maxlags = None if maxlags is None else whole_number("maxlags", maxlags, 0)
+    timed = MemoryBlocks.from_rows(replace(rows, extras={**rows.extras, TIME_KEY: codes}))
+    return Periods(order, steps, maxlags, timed)
+
+
+def _why_not_cr2(model: Regression, clusters: Clusters) -> str | None:
+    if len(clusters.keys) > 1:
+        return "two-way clusters"
+    if model.groups:
+        return "group effects"
+    width = sum(len(spec.names) for spec in model.specs.values())
+    leverages = min(width * clusters.fewest, 2 * width**2, clusters.rows.n_rows)
+    if width > _MOST_CR2_COLUMNS or width * leverages > _MOST_CR2_CELLS:
+        return f"as many as {width:,} coefficients on these clusters"
+    return None
+
+
+def _warn_of_level(model: Regression, kind: str, units: object) -> None:
+    """Say where R's default, which `glm_nb` keeps, rejects too often."""
+    if model.source.has_weights and kind in ("nonrobust", "corrected"):
+        warn(
+            "As in R, these standard errors take weights= as numbers of repeats, so they are wrong "
+            "for sampling weights. Use nb.fit or cov_type='HC1'; for repeats, use freq_weights=."
         )
-    return kind
+    if isinstance(units, Clusters) and units.fewest < _FEW_CLUSTERS:
+        warn(
+            f"With only {units.fewest} clusters, R's cluster sandwich rejects too often. "
+            "Use nb.fit, or cov_type='CR2'."
+        )
 
 
 def _name(source: object) -> str | None:

@@ -14,6 +14,7 @@ import pandas as pd
 from negbin.errors import (
     NegbinError,
     UndefinedError,
+    listed,
     one_of,
     read_names,
     warn,
@@ -21,7 +22,7 @@ from negbin.errors import (
 from negbin.families import DISPERSION, MEAN, POWER, Family
 from negbin.fitting import Block, Estimate
 from negbin.fitting.random import RandomEstimate
-from negbin.inference.covariance import CovarianceChoice, covariance
+from negbin.inference.covariance import CovarianceChoice, covariance, pearson_dispersion
 from negbin.inference.covariance_options import (
     choose_covariance,
 )
@@ -173,9 +174,30 @@ class Fitted:
         return df
 
     @property
+    def untestable_notes(self) -> list[str]:
+        """Say which coefficients have an estimate but no test, and why."""
+        names = self.names_where(np.isnan(self.df) & np.isfinite(self.coefficients))
+        if not names:
+            return []
+        unit = "cluster" if self.cov_choice.units else "row"
+        cause = (
+            f"{'each' if names[1:] else 'it'} rests on a single {unit}, whose own variation "
+            "cannot be told from the effect"
+            if self.covariance.fixed_df is None
+            else "no degrees of freedom are left"
+        )
+        return [f"No test or interval exists for {listed(names)}: {cause}."]
+
+    @property
     def wald(self) -> Wald:
         df = self.covariance.fixed_df or self.df
         return Wald(self.coefficients, self.standard_errors, df=df)
+
+    @property
+    @remembered
+    def scale(self) -> float:
+        """The Pearson dispersion of a quasi-likelihood, and otherwise 1."""
+        return pearson_dispersion(self.estimate) if self.model.family.is_quasi else 1.0
 
     @property
     def theta(self) -> float:
@@ -249,6 +271,11 @@ class Fitted:
                 "theta varies from row to row, so it cannot be held; leave out refit_theta="
             )
         return self.estimate if refit_theta else holding_theta(self.estimate)
+
+    @property
+    def needs_wald(self) -> bool:
+        """Whether tests must use the covariance, since a likelihood ratio would miss its level."""
+        return self.cov_choice.is_robust and self.model.convention.holds_level
 
     def warn_if_robust(self, what: str, instead: str) -> None:
         if self.cov_choice.is_robust:

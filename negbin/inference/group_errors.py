@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy.sparse import csr_array, diags_array
+from scipy.sparse import csr_array
 
 from negbin.errors import NegbinError
 from negbin.fitting import Block, Estimate
 from negbin.fitting.absorbed import AbsorbedEstimate
 from negbin.fitting.absorbed.sandwich import Sandwich
-from negbin.fitting.rows import informative_rows
 from negbin.inference.covariance import CovarianceChoice, inverse_information
-from negbin.inference.sandwich import cluster_factor, inflation, row_factor
+from negbin.inference.sandwich import inflation
 from negbin.matrix import Floats
 
 
@@ -71,29 +68,16 @@ def group_errors(estimate: Estimate, choice: CovarianceChoice) -> GroupErrors:
             "what depends on the effects, such as a prediction; use with_cov('HC1') or "
             "with_cov('cluster', cluster=...)"
         )
-    data = choice.clusters.rows if choice.clusters else estimate.data
-    rows = informative_rows(data.collect("absorb="))
+    rows = choice.rows(estimate).collect("absorb=")
     stretch = inflation(estimate, choice.kind)(rows)
     in_params = estimate.scores(rows, stretch).to_numpy()
     in_levels = estimate.level_scores(rows, stretch)
     parts, cross = [], np.zeros((in_levels.shape[1], estimate.layout.size))
-    for factor, members in _units(estimate, choice, rows):
+    for way in choice.ways(estimate):
+        factor, members = way.factor, way.members(rows)
         sums = csr_array(members @ in_levels)
         parts.append((factor, sums))
         cross += factor * (sums.T @ (members @ in_params))
     normal = estimate.effects.normal
     cross = normal.solve(cross) @ inverse_information(estimate)
     return _SandwichErrors(estimate=estimate, sandwich=Sandwich.of(normal, parts), cross=cross)
-
-
-def _units(estimate: Estimate, choice: CovarianceChoice, rows: Block) -> list[tuple[float, Any]]:
-    """Return each matrix that sums scores within independent units, with its factor."""
-    if choice.clusters is None:
-        weights = rows.prior_weights[0] * np.sqrt(rows.frequencies)
-        return [(row_factor(estimate, choice.kind), diags_array(weights))]
-    units = []
-    for way in choice.clusters.ways:
-        positions, clusters = pd.factorize(way.codes(rows))
-        members = csr_array((rows.row_weights[0], (positions, np.arange(rows.n_rows))))
-        units.append((cluster_factor(way, len(clusters)), members))
-    return units

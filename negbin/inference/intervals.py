@@ -14,13 +14,15 @@ from negbin.errors import (
     warn,
 )
 from negbin.families import DISPERSION, POWER
+from negbin.inference.covariance import design_effects
 from negbin.inference.fitted import Fitted
 from negbin.inference.group_effects import (
     theta_bias,
 )
 from negbin.inference.profile import Profile, coefficient_profile, theta_profile
 from negbin.inference.submodels import estimates_one_theta
-from negbin.inference.wald import critical_z
+from negbin.inference.wald import critical_t, critical_z
+from negbin.matrix import Floats
 from negbin.progress import counting_passes, tracked
 
 
@@ -33,7 +35,7 @@ def conf_int(
     refit_theta: bool | None = None,
 ) -> pd.DataFrame:
     """Return confidence intervals for the coefficients, with columns 0 and 1."""
-    z = critical_z(alpha)
+    critical_z(alpha)
     chosen = fit.chosen(names)
     if one_of("method", method, ("wald", "profile")) == "wald":
         if refit_theta is not None:
@@ -42,11 +44,15 @@ def conf_int(
             )
         table = pd.DataFrame(fit.wald.limits(alpha), index=fit.names.view(), columns=[0, 1])
         return table if names is None else table.loc[chosen]
-    fit.warn_if_robust("A profile interval", "conf_int()")
-    aliased = set(fit.aliased)
-    z *= math.sqrt(fit.cov_choice.correction(fit.estimate))
+    aliased, df = set(fit.aliased), fit.by_name(fit.df)
+    if not _is_rescaled(fit):
+        fit.warn_if_robust("A profile interval", "conf_int()")
+        df[:] = math.inf  # As in R's confint, under quasi-likelihood too.
+    df[fit.is_separated] = df.min()
     intervals = [
-        (math.nan,) * 2 if name in aliased else named_profile(fit, name, refit_theta).interval(z)
+        (math.nan,) * 2
+        if name in aliased
+        else named_profile(fit, name, refit_theta).interval(critical_t(alpha, df[name]))
         for name in tracked(chosen, "profiles")
     ]
     return pd.DataFrame(intervals, index=chosen, columns=[0, 1], dtype=float)
@@ -54,12 +60,14 @@ def conf_int(
 
 def theta_conf_int(fit: Fitted, alpha: float, method: str | None) -> tuple[float, float]:
     """Return a confidence interval for theta. The upper limit may be infinite."""
-    z = critical_z(alpha)
     profile = _checked_theta_profile(fit)
+    df = fit.covariance.df(_log_theta(fit)).item() if _is_rescaled(fit) else math.inf
+    z = critical_t(alpha, df)
     if method is None:
-        method = "wald" if fit.cov_choice.is_robust else "profile"
+        method = "wald" if fit.cov_choice.is_robust and not fit.estimate.at_boundary else "profile"
     if one_of("method", method, ("profile", "wald")) == "profile":
-        fit.warn_if_robust("A profile interval", "theta_conf_int(method='wald')")
+        if not _is_rescaled(fit):
+            fit.warn_if_robust("A profile interval", "theta_conf_int(method='wald')")
         with counting_passes("profile"):
             limits = profile.interval(z)
     elif fit.estimate.at_boundary:
@@ -83,7 +91,26 @@ def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Pr
     if name in fit.aliased:
         raise NegbinError(f"{name!r} is aliased, so it has no profile; leave it out")
     predictor, part = next(pair for pair in fit.model.slices.items() if position < pair[1].stop)
-    return coefficient_profile(fit.to_refit(refit_theta), predictor, position - part.start)
+    profile = coefficient_profile(fit.to_refit(refit_theta), predictor, position - part.start)
+    if _is_rescaled(fit):
+        return profile.widened(_design_effect(fit, fit.jacobian[[position]], profile.centre))
+    return profile.widened(fit.cov_choice.correction(fit.estimate))
+
+
+def _is_rescaled(fit: Fitted) -> bool:
+    """Tell whether profiles follow a sandwich that has degrees of freedom (Rao and Scott, 1984)."""
+    return fit.cov_choice.is_robust and fit.covariance.fixed_df != math.inf
+
+
+def _design_effect(fit: Fitted, gradient: Floats, centre: float) -> float:
+    """An infinite estimate has no variance, so it takes the mean effect of the coefficients."""
+    gradients = gradient if math.isfinite(centre) else fit.jacobian[np.isfinite(fit.coefficients)]
+    estimate = fit.estimate.under(fit.cov_choice.information)
+    return float(design_effects(estimate, fit.covariance, gradients).mean())
+
+
+def _log_theta(fit: Fitted) -> Floats:
+    return np.eye(fit.estimate.layout.size)[fit.estimate.layout.slices[DISPERSION]]
 
 
 def _checked_theta_profile(fit: Fitted) -> Profile:
@@ -98,4 +125,7 @@ def _checked_theta_profile(fit: Fitted) -> Profile:
             "the data leave NB-P's power undetermined, and theta has no scale without it; use "
             "family='nb2' or 'nb1'"
         )
-    return theta_profile(fit.estimate)
+    profile = theta_profile(fit.estimate)
+    if _is_rescaled(fit):
+        return profile.widened(_design_effect(fit, _log_theta(fit), profile.centre))
+    return profile

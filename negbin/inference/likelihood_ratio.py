@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +11,11 @@ from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate
 from negbin.fitting.random import RANDOM_SD
 from negbin.fitting.rows import informative_rows
-from negbin.inference.wald import boundary_pvalue, upper_pvalue
+from negbin.inference.covariance import design_effects
+from negbin.inference.wald import Covariance, TestResult, boundary_pvalue, upper_pvalue
 from negbin.matrix import Floats
+
+LIKELIHOOD_RATIO = "likelihood ratio"
 
 # Relative to the log-likelihood, a difference this small is rounding.
 _ROUNDING = 1e-11
@@ -21,17 +23,9 @@ _ROUNDING = 1e-11
 _CLEARLY_NEGATIVE = -1e-3
 
 
-class Ratio(NamedTuple):
-    """A likelihood ratio test."""
-
-    df: float
-    statistic: float
-    pvalue: float
-
-
 def likelihood_ratio(
     smaller: Estimate, larger: Estimate, correction: float = 1.0, *, is_nested: bool = True
-) -> Ratio:
+) -> TestResult:
     """Test a model within a larger one.
 
     Where that adds overdispersion or a random intercept, the smaller model lies on its edge. The
@@ -45,8 +39,9 @@ def likelihood_ratio(
             "Raise maxiter, or simplify the model.",
             ConvergenceWarning,
         )
-    df, statistic = larger.n_params - smaller.n_params, 2 * (larger.loglik - smaller.loglik)
-    if abs(statistic) < _ROUNDING * abs(larger.loglik):
+    low, high = (e.varying_loglik if e.family.is_quasi else e.loglik for e in (smaller, larger))
+    df, statistic = larger.n_params - smaller.n_params, 2 * (high - low)
+    if abs(statistic) < _ROUNDING * abs(high):
         statistic = 0.0
     statistic /= correction
     if is_nested and have_converged and statistic < _CLEARLY_NEGATIVE:
@@ -59,7 +54,21 @@ def likelihood_ratio(
     gains_sd = RANDOM_SD in larger.constants and RANDOM_SD not in smaller.constants
     gains_theta = _is_poisson(smaller) and larger.family.estimates_theta
     is_on_edge = df > 0 and (gains_sd or gains_theta)
-    return Ratio(df, statistic, (boundary_pvalue if is_on_edge else upper_pvalue)(statistic, df))
+    pvalue = (boundary_pvalue if is_on_edge else upper_pvalue)(statistic, df)
+    return TestResult(LIKELIHOOD_RATIO, statistic, df, pvalue)
+
+
+def rao_scott(statistic: float, estimate: Estimate, covariance: Covariance) -> TestResult:
+    """Test theta = infinity under a sandwich, from its likelihood ratio (Rao and Scott, 1984).
+
+    The ratio is divided by the design effect: the sandwich's variance of log(theta) over the
+    model's.
+    """
+    unit = np.eye(estimate.layout.size)[estimate.layout.slices[DISPERSION]]
+    if not estimate.at_boundary:
+        statistic /= design_effects(estimate, covariance, unit).item()
+    df = covariance.df(unit).item()
+    return TestResult("Rao-Scott", statistic, 1, boundary_pvalue(statistic, 1, df), df_denom=df)
 
 
 def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:
@@ -67,6 +76,8 @@ def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:
     kinds = {None if e.family.is_plain_count else type(e.family) for e in (smaller, larger)}
     if len(kinds) > 1:
         return "differ by a zero part or by truncation"
+    if smaller.family.is_quasi != larger.family.is_quasi:
+        return "are not both quasi-Poisson"
     if smaller.family.link != larger.family.link:
         return "have different links"
     if RANDOM_SD in smaller.constants and RANDOM_SD not in larger.constants:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.linalg import null_space
 from scipy.sparse import csr_array, hstack
 from scipy.sparse.linalg import LinearOperator, lsmr
 
 from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, ZERO
-from negbin.fitting import Block
+from negbin.fitting import Block, Estimate
 from negbin.inference.fitted import Fitted
 from negbin.inference.likelihood_ratio import fingerprint
 from negbin.inference.terms import additions, own_scope
@@ -54,6 +55,57 @@ def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
         if not _is_spanned(left, columns, effects, probe):
             return "are not nested"
     return None
+
+
+def constraints_between(smaller: Fitted, larger: Fitted) -> tuple[dict[str, Floats], Floats] | None:
+    """Return each R, and the q, for which R b = q makes the larger model the smaller one within it.
+
+    There are none if the two differ by more than columns and offsets, or cannot be compared.
+    """
+    matrices, values = {}, []
+    for name in larger.model.specs:
+        if (found := _in_columns_of(smaller, larger, name)) is None:
+            return None
+        matrices[name] = constraints_to(larger.estimate, name, found[:, 1:])
+        values.append(matrices[name] @ found[:, 0])
+    is_all = sum(map(len, values)) == larger.estimate.n_params - smaller.estimate.n_params
+    return (matrices, np.concatenate(values)) if is_all else None
+
+
+def constraints_to(estimate: Estimate, name: str, span: Floats) -> Floats:
+    """Return the estimable R for which R b = 0 confines a predictor's coefficients to a span."""
+    null = estimate.problem.bases[name].null
+    if null is not None:  # What only the separated rows tell apart is not aliased.
+        null = null[~null[:, estimate.is_separated(name)].any(axis=1)]
+    directions = span.T if null is None else np.concatenate([span.T, null])
+    directions = directions[directions.any(axis=1)]
+    if not len(directions):
+        return np.eye(len(span))
+    matrix = null_space(directions / abs(directions).max(axis=1, keepdims=True), _UNEXPLAINED).T
+    return np.where(abs(matrix) < _SAME_SUMS, 0.0, matrix)
+
+
+def _in_columns_of(smaller: Fitted, larger: Fitted, name: str) -> Floats | None:
+    """Express the smaller model's extra offset, and then its columns, in the larger's columns."""
+    own = smaller.model.specs[name].names if name in smaller.model.specs else None
+    theirs = larger.model.specs[name].names
+    sums = [fit.estimate.data.reduce(_offset_sums) for fit in (smaller, larger)]
+    is_subset = own is not None and set(own) <= set(theirs)
+    if own is not None and is_subset and np.allclose(sums[0], sums[1], rtol=_SAME_SUMS, atol=0):
+        return np.array(
+            [[0, *(column == other for other in own)] for column in theirs], float
+        ).reshape(len(theirs), 1 + len(own))
+    if not _are_comparable(smaller.model, larger.model):
+        return None
+    rows, wide = smaller.model.rows.take(_paired(smaller.model, larger.model)), larger.model.rows
+    with np.errstate(invalid="ignore"):
+        gap = (rows.offsets.get(name, 0 * wide.y) - wide.offsets.get(name, 0))[0]
+    is_known, design = ~np.isnan(gap), wide.design(name).to_numpy()
+    targets = np.column_stack([gap, rows.design(name).to_numpy()])[is_known]
+    sizes = np.where(design.any(axis=0), abs(design).max(axis=0), 1)
+    found = np.linalg.lstsq(design[is_known] / sizes, targets)[0] / sizes[:, None]
+    left = np.linalg.norm(targets - design[is_known] @ found, axis=0)
+    return found if (left <= _UNEXPLAINED * np.linalg.norm(targets, axis=0)).all() else None
 
 
 def _are_comparable(one: Regression, other: Regression) -> bool:

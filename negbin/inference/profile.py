@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -49,6 +50,8 @@ class Profile:
         Its standard error; or, if the centre is infinite, a step that makes a difference.
     anchor
         Where to begin looking if the centre is infinite.
+    design_effect
+        The factor by which the likelihood overstates what is known of the parameter.
     """
 
     estimate: Estimate
@@ -56,22 +59,36 @@ class Profile:
     centre: float
     scale: float
     anchor: float = 0.0
+    design_effect: float = 1.0
     _roots: dict[float, float] = field(default_factory=dict, repr=False)
     _failures: set[float] = field(default_factory=set, repr=False)
 
     def root(self, value: float) -> float:
-        """Return the root of the likelihood ratio statistic, signed as value - centre."""
+        """Return the root of the likelihood ratio statistic, signed as value - centre.
+
+        It is NaN where the fit fails, which does not tell on which side of a limit the value is.
+        """
         if not self.estimate.converged:
             raise NegbinError(
                 "this fit has not converged, so there is no maximum to profile from; raise "
                 "maxiter, or simplify the model"
             )
         if value not in self._roots:
-            self._roots[value] = math.copysign(self._distance(value), value - self.centre)
+            if math.isnan(distance := self._distance(value)):
+                return distance
+            self._roots[value] = math.copysign(distance, value - self.centre)
         return self._roots[value]
+
+    def widened(self, design_effect: float) -> Profile:
+        """Return the profile whose likelihood ratios are divided by a design effect."""
+        is_known = 0 < design_effect < math.inf
+        scale = self.scale * math.sqrt(design_effect) if is_known else self.scale
+        return replace(self, scale=scale, design_effect=design_effect, _roots={})
 
     def interval(self, z: float) -> tuple[float, float]:
         """Return where `root` is -z and z; an infinity on a side where it never gets there."""
+        if not z * self.design_effect > 0:
+            return math.nan, math.nan
         if math.isfinite(self.centre):  # Each side's first point sharpens the other's limit.
             self.root(self._interpolated(z))
         return self.limit(-z), self.limit(z)
@@ -92,11 +109,20 @@ class Profile:
                 "maximum and this interval is too wide. Fit again from another start=.",
                 ConvergenceWarning,
             )
-        return math.sqrt(max(statistic, 0)) if math.isfinite(statistic) else _IMPOSSIBLE
+        return float(
+            np.minimum(np.sqrt(np.maximum(statistic, 0) / self.design_effect), _IMPOSSIBLE)
+        )
 
     def limit(self, target: float) -> float:
         """Return where `root` is `target`, or an infinity if it never gets there."""
         limit = self._solved(target)
+        if math.isnan(limit):
+            warn(
+                "The fits near a limit of this profile interval have failed, so that limit is NaN. "
+                "Use a Wald interval, or simplify the model.",
+                ConvergenceWarning,
+            )
+            return limit
         # A fit that stops short is too low, so the profile seems to fall where it does not.
         beyond = [value for value, root in self._roots.items() if root / target > 1 - _FAIRLY_NEAR]
         if beyond and min(beyond, key=lambda value: abs(value - limit)) in self._failures:
@@ -115,9 +141,9 @@ class Profile:
             value = self._interpolated(target)
             if self._is_settled(target):
                 return value
-            if not 0.1 < (value - self.centre) / (target * self.scale) < 10:
+            is_plausible = 0.1 < (value - self.centre) / (target * self.scale) < 10
+            if not is_plausible or math.isnan(self.root(value)):
                 break
-            self.root(value)
         return self._bracketed(target, self.centre)
 
     def _is_settled(self, target: float) -> bool:
@@ -145,13 +171,19 @@ class Profile:
         def excess(value: float) -> float:
             return (0.0 if value == self.centre else self.root(value)) - target
 
-        step = -math.copysign(self.scale, excess(start))
+        if math.isnan(excess(start)):
+            return math.nan
+        step, has_failed = -math.copysign(self.scale, excess(start)), False
         for _ in range(_DOUBLINGS):
-            if excess(start) * excess(start + step) <= 0:
-                ends = sorted((start, start + step))
-                return brentq(excess, ends[0], ends[1], xtol=_TOLERANCE * self.scale)
-            start, step = start + step, 2 * step
-        return step * math.inf
+            if math.isnan(beyond := excess(start + step)):  # The limit may lie short of there.
+                step, has_failed = step / 2, True
+            elif excess(start) * beyond > 0:
+                start, step = start + step, 2 * step
+            else:
+                with suppress(ValueError):  # Brent's method refuses a NaN.
+                    return brentq(excess, start, start + step, xtol=_TOLERANCE * self.scale)
+                return math.nan
+        return math.nan if has_failed else step * math.inf
 
 
 def coefficient_profile(estimate: Estimate, name: str, index: int) -> Profile:

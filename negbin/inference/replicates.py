@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from negbin.errors import DataError
+from negbin.errors import DataError, NegbinError, whole_number
 from negbin.fitting import Block, Estimate, MemoryBlocks, fit
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats
@@ -27,6 +28,22 @@ NOTABLE_LOSS = 0.01
 _BATCH_CELLS = 250_000
 # A batch also holds an information matrix for each replicate.
 _BATCH_MATRIX_CELLS = 2_000_000
+
+
+def read_replicates(replicates: Any) -> int:
+    """Check the number of bootstrap replicates."""
+    if replicates is None:
+        return REPLICATES
+    return whole_number("replicates", replicates, 2, MOST_REPLICATES)
+
+
+def refuse_bootstrap_options(argument: str, replicates: Any, seed: Any) -> None:
+    """Refuse what only ``argument="bootstrap"`` would use."""
+    if replicates is not None or seed is not None:
+        raise NegbinError(
+            f"replicates= and seed= are for the bootstrap; add {argument}='bootstrap', or leave "
+            "them out"
+        )
 
 
 def batches(estimate: Estimate, replicates: int, n_rows: int, progress: Progress) -> Iterator[int]:

@@ -43,8 +43,10 @@ def bootstrap_covariance(
     if clusters is None:
         draws = [(1, _row_draw(rows.frequencies, rng))]
     else:
-        ways = clusters.ways
-        draws = [(w.sign, _cluster_draw(w.codes(rows), rows.frequencies, rng)) for w in ways]
+        draws = [
+            (sign, _cluster_draw(codes(rows), rows.frequencies, rng))
+            for sign, codes in clusters.groupings
+        ]
     total = np.zeros((estimate.layout.size,) * 2)
     with Progress("bootstrap", replicates * len(draws)) as progress:
         for sign, draw in draws:

@@ -62,6 +62,11 @@ class Search:
         names: Mapping[str, Any],
     ) -> Search:
         """Check the arguments of ``step``."""
+        if model.family.is_quasi:
+            raise NegbinError(
+                "step() searches by AIC, and a quasi-Poisson fit has none; use family='nb1', or "
+                "drop1() for F tests"
+            )
         if direction is None:
             direction = "backward" if scope is None else "both"
         one_of("direction", direction, ("both", "backward", "forward"))
@@ -91,7 +96,7 @@ class Search:
                 ratio = likelihood_ratio(*(pair if best.move.sign == "-" else pair[::-1]))
                 label = f"{best.move.sign} {best.move.label(model)}"
                 _, model, estimate = best
-                path.append(self._step(label, int(ratio.df), ratio.statistic, estimate))
+                path.append(self._step(label, ratio.df or 0, ratio.statistic, estimate))
         return model, estimate, tuple(path)
 
     def _best(self, model: Regression, estimate: Estimate, progress: Progress) -> _Candidate | None:

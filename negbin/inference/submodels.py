@@ -40,7 +40,7 @@ def roughly(estimate: Estimate) -> Estimate:
     return replace(estimate, problem=replace(estimate.problem, stop=stop))
 
 
-def _with_columns(keep: Mapping[str, Mask], block: Block) -> Block:
+def with_columns(keep: Mapping[str, Mask], block: Block) -> Block:
     """Return a block with only some of the columns of some predictors."""
     kept = {name: block.matrices[name].select(mask) for name, mask in keep.items()}
     return replace(block, matrices={**block.matrices, **kept})
@@ -48,4 +48,4 @@ def _with_columns(keep: Mapping[str, Mask], block: Block) -> Block:
 
 def restricted(estimate: Estimate, keep: Mapping[str, Mask]) -> Estimate:
     """Fit the same rows with only some of the columns of some predictors."""
-    return estimate.refit(estimate.data.apply(partial(_with_columns, keep)))
+    return estimate.refit(estimate.data.apply(partial(with_columns, keep)))

@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from negbin.errors import (
-    NegbinError,
-    one_of,
-)
+from negbin.errors import NegbinError, one_of, warn
+from negbin.families import DISPERSION
 from negbin.fitting import Estimate
-from negbin.inference.covariance_options import (
+from negbin.inference.covariance import covariance, pearson_dispersion
+from negbin.inference.fitted import Fitted
+from negbin.inference.hypotheses import zero_test
+from negbin.inference.likelihood_ratio import (
+    LIKELIHOOD_RATIO,
+    likelihood_ratio,
+    rao_scott,
+    why_untestable,
+)
+from negbin.inference.nesting import (
+    check_same_rows,
+    constraints_between,
+    constraints_to,
+    why_not_nested,
+)
+from negbin.inference.replicates import (
     read_replicates,
     refuse_bootstrap_options,
 )
-from negbin.inference.fitted import Fitted
-from negbin.inference.likelihood_ratio import Ratio, likelihood_ratio
 from negbin.inference.seeds import Seed, read_seed
 from negbin.inference.simulated_ratio import simulated_pvalue
-from negbin.inference.submodels import restricted
+from negbin.inference.submodels import estimates_one_theta, restricted, with_columns
 from negbin.inference.terms import (
     FittedTerm,
     additions,
@@ -33,25 +47,28 @@ from negbin.inference.terms import (
     recoding_removal,
     terms_to_drop,
 )
+from negbin.inference.wald import TestResult, no_test, upper_pvalue
+from negbin.matrix import Mask
+from negbin.model import Regression
 from negbin.progress import Progress, tracked
 
 
 def sequential_tests(fit: Fitted, *, refit_theta: bool | None) -> pd.DataFrame:
-    """Test the terms in order by the likelihood ratio, each against those before it."""
-    fit.warn_if_robust("anova()", "wald_test_terms()")
+    """Test the terms in order, each against those before it."""
     full, terms = fit.to_refit(refit_theta), fitted_terms(fit.model)
-    factor = fit.cov_choice.correction(fit.estimate)
-    fits = [
-        restricted(full, columns_without(fit.model, terms[count:]))
-        for count in tracked(range(len(terms)), "anova")
+    is_wald = _uses_wald(fit, "anova()", "wald_test_terms()")
+    kept = [columns_without(fit.model, terms[count:]) for count in range(len(terms) + 1)]
+    fits = [restricted(full, keep) for keep in tracked(kept[:-1], "anova")] + [full]
+    tests = [
+        _wald_of_columns(fit, larger, keep, term) if is_wald else _ratio(fit, smaller, larger)
+        for term, keep, (smaller, larger) in zip(terms, kept[1:], pairwise(fits), strict=True)
     ]
-    rows = [_row(fit, full, b, likelihood_ratio(a, b, factor)) for a, b in pairwise([*fits, full])]
-    return _table(rows, [term.label for term in terms])
+    return _table(fit, full, fits[1:], tests, [term.label for term in terms])
 
 
 def drop1(
     fit: Fitted,
-    test: str,
+    test: str | None,
     replicates: int | None,
     seed: Seed,
     *,
@@ -59,58 +76,204 @@ def drop1(
     refit_theta: bool | None,
 ) -> pd.DataFrame:
     """Test each term by leaving it out, on the same rows."""
-    is_simulated = one_of("test", test, ("lr", "bootstrap")) == "bootstrap"
+    is_simulated = one_of("test", test, (None, "lr", "wald", "bootstrap")) == "bootstrap"
     if not is_simulated:
         refuse_bootstrap_options("test", replicates, seed)
     replicates, seed = read_replicates(replicates), read_seed(seed) if is_simulated else 0
     refit_theta = True if is_simulated and refit_theta is None else refit_theta
-    full, terms, rows = fit.to_refit(refit_theta), terms_to_drop(fit.model, scope), []
-    fit.warn_if_robust("drop1()", "wald_test_terms()")
+    full, terms = fit.to_refit(refit_theta), terms_to_drop(fit.model, scope)
+    is_wald, nulls, tests = test == "wald" or (test is None and fit.needs_wald), [], []
+    if not is_wald:
+        fit.warn_if_robust("drop1()", "drop1(test='wald')")
     with Progress("drop1", len(terms) * (1 + is_simulated * replicates)) as progress:
         for term in terms:
-            null = _without(fit, full, term, refit_theta)
-            ratio = likelihood_ratio(null, full, fit.cov_choice.correction(fit.estimate))
-            if is_simulated and ratio.df:
+            model, null = _without(fit, full, term, refit_theta)
+            if not is_wald:
+                found = _ratio(fit, null, full, by_deviance=True)
+            elif model is None:
+                found = _wald_of_columns(fit, fit.estimate, {}, term)
+            else:
+                found = _wald_of_fits(
+                    Fitted(model, null, fit.cov_choice), replace(fit, estimate=full)
+                )
+            if is_simulated and found.df:
                 rng = np.random.default_rng(seed)  # So that `scope` changes no p-value.
-                pvalue = simulated_pvalue(full, null, replicates, rng, progress)
-                ratio = ratio._replace(pvalue=pvalue)
-            rows.append(_row(fit, full, null, ratio))
+                found = replace(
+                    found, pvalue=simulated_pvalue(full, null, replicates, rng, progress)
+                )
+            nulls.append(null)
+            tests.append(found)
             progress.advance()
-    return _table(rows, [term.label for term in terms])
+    return _table(fit, full, nulls, tests, [term.label for term in terms])
 
 
 def add1(
     fit: Fitted, scope: str | Sequence[str], *, refit_theta: bool | None, names: Mapping[str, Any]
 ) -> pd.DataFrame:
-    """Test each term that could be added, on the same rows, by the likelihood ratio."""
+    """Test each term that could be added, on the same rows."""
     model = fit.model
     moves = additions(own_scope(model), read_scope(model, scope))
     if not moves:
         raise NegbinError(f"the model has every term of {scope!r}; name others, as in '~ . + x'")
-    fit.warn_if_robust("add1()", "wald_test_terms() on the larger fit")
+    is_wald = _uses_wald(fit, "add1()", "wald_test_terms() on the larger fit")
     model.refuse_changed_data()
-    base, rows = fit.to_refit(refit_theta), []
+    base, fits, tests = fit.to_refit(refit_theta), [], []
     for move in tracked(moves, "add1"):
-        larger = base.refit(model.updated(move.change(model), names, same_rows=True).blocks)
-        ratio = likelihood_ratio(base, larger, fit.cov_choice.correction(larger))
-        rows.append(_row(fit, base, larger, ratio))
-    return _table(rows, [move.label(model) for move in moves])
+        wider = model.updated(move.change(model), names, same_rows=True)
+        fits.append(larger := base.refit(wider.blocks))
+        if is_wald:
+            tests.append(_wald_of_fits(replace(fit, estimate=base), fit.like(wider, larger)))
+        else:
+            tests.append(_ratio(fit, base, larger, larger, by_deviance=True))
+    return _table(fit, base, fits, tests, [move.label(model) for move in moves])
 
 
-def _without(fit: Fitted, full: Estimate, term: FittedTerm, refit_theta: bool | None) -> Estimate:
-    """Fit the formula less a term; or, as R's ``drop1`` does, the design less its columns."""
+def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
+    """Sort fits by their number of parameters, and test each against the one before it."""
+    for other in fits[1:]:
+        check_same_rows(fits[0], other)
+    order = sorted(range(len(fits)), key=lambda index: fits[index].estimate.n_params)
+    fits = [fits[index] for index in order]
+    tests = _test_columns([_test_of_fits(*pair, fits[-1]) for pair in pairwise(fits)], order[1:])
+    rows = [(_described(fit), _theta(fit), fit.df_resid, fit.llf, fit.aic) for fit in fits]
+    return pd.DataFrame(rows, order, ["model", "theta", "df_resid", "llf", "aic"]).join(tests)
+
+
+def _uses_wald(fit: Fitted, what: str, instead: str) -> bool:
+    if not fit.needs_wald:
+        fit.warn_if_robust(what, instead)
+    return fit.needs_wald
+
+
+def _ratio(
+    fit: Fitted,
+    smaller: Estimate,
+    larger: Estimate,
+    scaling: Estimate | None = None,
+    *,
+    by_deviance: bool = False,
+    is_nested: bool = True,
+) -> TestResult:
+    """Return the likelihood ratio, on the scale of the residuals of `scaling` or of the fit.
+
+    Under quasi-likelihood that is an F test. R's ``drop1`` and ``add1`` take its scale
+    `by_deviance`, and its other functions from Pearson's statistic.
+    """
+    scaling = scaling or fit.estimate
+    if not fit.family.is_quasi:
+        factor = fit.cov_choice.correction(scaling)
+        return likelihood_ratio(smaller, larger, factor, is_nested=is_nested)
+    scale, df_denom = pearson_dispersion(scaling), float(scaling.df_resid)
+    if by_deviance and df_denom and not fit.model.convention.holds_level:
+        scale = -2 * scaling.varying_loglik / df_denom
+    ratio = likelihood_ratio(smaller, larger, scale, is_nested=is_nested)
+    statistic = ratio.statistic / (ratio.df or 1)
+    pvalue = upper_pvalue(statistic, ratio.df or 0, df_denom)
+    return TestResult("quasi-likelihood", statistic, ratio.df, pvalue, df_denom=df_denom)
+
+
+def _wald_of_columns(
+    fit: Fitted, estimate: Estimate, kept: Mapping[str, Mask], term: FittedTerm
+) -> TestResult:
+    """Test a term in an estimate that has only the `kept` columns of the fit's model."""
+    name = term.predictor
+    others = np.ones(len(fit.model.specs[name].names), dtype=bool)
+    others[term.columns] = False
+    others = others[kept.get(name, slice(None))]
+    matrix = constraints_to(estimate, name, np.eye(len(others))[:, others])
+    if not kept:
+        return zero_test(fit.estimate, fit.covariance, {name: matrix})
+    with np.errstate(all="ignore"):
+        found = covariance(estimate, fit.cov_choice.applying(partial(with_columns, kept)))
+    return zero_test(estimate, found, {name: matrix})
+
+
+def _wald_of_fits(smaller: Fitted, larger: Fitted) -> TestResult:
+    if (constraints := constraints_between(smaller, larger)) is not None:
+        return zero_test(larger.estimate, larger.covariance, *constraints)
+    estimate = larger.estimate.under(larger.cov_choice.information)
+    ratio = likelihood_ratio(smaller.estimate, larger.estimate, is_nested=False)
+    gains_theta = estimates_one_theta(estimate) and not smaller.estimate.family.estimates_theta
+    if ratio.df == 1 and gains_theta and smaller.theta == math.inf:
+        return rao_scott(ratio.statistic, estimate, larger.covariance)
+    warn(
+        f"{_described(smaller)!r} and {_described(larger)!r} differ by more than coefficients, so "
+        f"no test of them can use the {larger.covariance.description}. Change one thing at a "
+        "time, or call with_cov('nonrobust') on both for the likelihood ratio."
+    )
+    return no_test(ratio.df or 0, "Wald")
+
+
+def _test_of_fits(smaller: Fitted, larger: Fitted, largest: Fitted) -> TestResult:
+    """A sandwich on either fit says that the likelihood ratio would miss its level."""
+    if smaller.needs_wald and not larger.cov_choice.is_robust:
+        larger = smaller.like(larger.model, larger.estimate)
+    is_wald = _uses_wald(larger, "nb.anova()", "wald_test()")
+    pair = smaller.estimate, larger.estimate
+    if larger.family.is_quasi:  # As in R, the largest fit gives every row its scale.
+        test = _ratio(larger, *pair, largest.estimate, is_nested=False)
+    elif larger.estimate.ranks != smaller.estimate.ranks:
+        test = _ratio(larger, *pair, is_nested=False)
+    else:
+        test = likelihood_ratio(*pair, is_nested=False)
+    fault = why_untestable(*pair) or why_not_nested(smaller, larger)
+    if test.statistic < 0 or (test.df == 0 and test.statistic != 0):
+        fault = fault or "are not nested"
+    if fault is None:
+        return _wald_of_fits(smaller, larger) if is_wald else test
+    warn(
+        f"{_described(smaller)!r} and {_described(larger)!r} {fault}, so their likelihood ratio "
+        "has no chi-squared distribution and gets no p-value. Compare them by aic."
+    )
+    return replace(test, pvalue=math.nan)
+
+
+def _without(
+    fit: Fitted, full: Estimate, term: FittedTerm, refit_theta: bool | None
+) -> tuple[Regression | None, Estimate]:
+    """Fit the design less a term's columns; or the formula less the term, if that recodes others.
+
+    Only the second makes a new model. R's ``drop1``, which holds theta, always does the first.
+    """
     model = fit.model
     if (refit_theta or model.convention.refit_theta) and (move := recoding_removal(model, term)):
         model.refuse_changed_data()
-        return full.refit(model.updated(move.change(model), {}, same_rows=True).blocks)
-    return restricted(full, columns_without(model, [term]))
+        model = model.updated(move.change(model), {}, same_rows=True)
+        return model, full.refit(model.blocks)
+    return None, restricted(full, columns_without(model, [term]))
 
 
-def _row(fit: Fitted, base: Estimate, other: Estimate, ratio: Ratio) -> tuple[float, ...]:
-    """Describe `other`. Its AIC counts a theta that is held, so that it compares with `aic`."""
-    n_params = other.n_params + fit.estimate.n_params - base.n_params
-    return (*ratio, other.df_resid, other.loglik, 2 * n_params - 2 * other.loglik)
+def _table(
+    fit: Fitted,
+    base: Estimate,
+    others: Sequence[Estimate],
+    tests: Sequence[TestResult],
+    labels: Sequence[str],
+) -> pd.DataFrame:
+    """Describe each test's other model. Its AIC counts a held theta, to compare with `aic`."""
+    held = fit.estimate.n_params - base.n_params
+    rows = [(e.df_resid, e.loglik, 2 * (e.n_params + held) - 2 * e.loglik) for e in others]
+    described = pd.DataFrame(rows, list(labels), ["df_resid", "llf", "aic"])
+    return pd.concat([_test_columns(tests, labels), described], axis=1)
 
 
-def _table(rows: Sequence[tuple[float, ...]], labels: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows), list(labels), [*Ratio._fields, "df_resid", "llf", "aic"])
+def _test_columns(tests: Sequence[TestResult], labels: Sequence[object]) -> pd.DataFrame:
+    """Tabulate tests, and name them unless all are likelihood ratios."""
+    rows = [(t.df, t.statistic, t.pvalue, t.df_denom, _name(t)) for t in tests]
+    table = pd.DataFrame(rows, list(labels), ["df", "statistic", "pvalue", "df_denom", "test"])
+    is_usual = all(test.title == LIKELIHOOD_RATIO for test in tests)
+    return table.drop(columns=["df_denom", "test"]) if is_usual else table
+
+
+def _name(test: TestResult) -> str:
+    return f"{test.title} {'chi2' if test.df_denom == math.inf else 'F'}"
+
+
+def _described(fit: Fitted) -> str:
+    model = fit.formula or " + ".join(fit.model.exog_names)
+    grouping = fit.model.grouping
+    return f"{model}, {grouping.label}" if grouping.absorbs_intercept else model
+
+
+def _theta(fit: Fitted) -> float:
+    return math.nan if DISPERSION in fit.model.specs else fit.theta

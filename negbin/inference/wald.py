@@ -126,15 +126,38 @@ class TestResult:
     df: int | None
     pvalue: float
     df_denom: float = field(default=math.inf, kw_only=True)
+    _is_f: bool = field(default=False, kw_only=True)
+
+    @property
+    def df_num(self) -> int | None:
+        """`df`, as statsmodels calls it in an F test."""
+        return self.df
+
+    @property
+    def fvalue(self) -> float:
+        """The statistic on the scale of F."""
+        is_f = self._is_f or self.df_denom < math.inf
+        return self.statistic if is_f else self.statistic / (self.df or math.nan)
+
+    def as_f(self) -> TestResult:
+        """Return the same test with F as its statistic."""
+        return replace(self, statistic=self.fvalue, _is_f=True)
 
     def __repr__(self) -> str:
         if math.isnan(self.df_denom):
-            return f"{self.title}\nNo test exists: too few clusters bear on this hypothesis."
+            return (
+                f"{self.title}\nNo test exists: this hypothesis rests on too few clusters or rows."
+            )
         name = "z" if self.df is None else f"chi2({self.df})"
-        if self.df_denom < math.inf:
+        if self._is_f or self.df_denom < math.inf:
             name = f"F({self.df}, {round(self.df_denom, 2):.10g})"
         pvalue = "< 1e-300" if self.pvalue < 1e-300 else f"= {self.pvalue:.3g}"  # It underflows.
         return f"{self.title}\n{name} = {self.statistic:.5g}, p {pvalue}"
+
+
+def no_test(df: int, title: str = "") -> TestResult:
+    """Return the result for a hypothesis that the data cannot test."""
+    return TestResult(title, math.nan, df, math.nan, df_denom=math.nan)
 
 
 class Reference(Protocol):
@@ -198,7 +221,7 @@ class Covariance:
         df = df if isinstance(df, float | int) else df.joint_df(gradients)
         df_denom = df if self.is_scaled else df - count + 1
         if not df_denom > 0:
-            return TestResult(title, math.nan, count, math.nan, df_denom=math.nan)
+            return no_test(count, title)
         statistic = _wald_statistic(effects, gradients, self.matrix)
         if df < math.inf:
             statistic *= df_denom / (df * count)

@@ -14,7 +14,7 @@ from negbin.errors import NegbinError, unknown_name
 from negbin.families import DISPERSION, MEAN, nb2
 from negbin.fitting.irls import solve_uphill
 from negbin.formula import Spec
-from negbin.inference.constraints import read_constraints
+from negbin.inference.hypotheses import read_constraints
 from negbin.inference.multiplicity import benjamini_hochberg
 from negbin.many.batches import Batch, BatchPlan, collect
 from negbin.many.fits import (

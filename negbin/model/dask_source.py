@@ -23,11 +23,12 @@ from negbin.errors import MOST_LISTED, DataError
 from negbin.families import Family
 from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.fitting.rows import add
-from negbin.formula import Frame, Spec, Style, as_table
+from negbin.formula import Frame, Spec, Style, as_table, parse
+from negbin.formula.frame import Request
 from negbin.matrix import Floats, Mask
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows
-from negbin.model.source import Encode, MemorySource, Source
+from negbin.model.source import Encode, MemorySource, Source, sampled_units, stratum_sizes
 from negbin.progress import counting_passes
 
 _Result = TypeVar("_Result")
@@ -48,6 +49,7 @@ class DaskSource:
         self.n_weightless = frame.n_weightless
         sample = MemorySource(frame.sample, recipe.predictors)
         self.specs, self.specimen = sample.specs, sample.rows
+        self.has_weights = sample.has_weights
         self.blocks = self._blocks(frame.partitions, {})
 
     @classmethod
@@ -104,6 +106,21 @@ class DaskSource:
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         data, sources = self.frame.data.carrying(groupings)
         return self._blocks(self._reading(data, sources), sources)
+
+    def whole_sample(self, groupings: Mapping[str, object]) -> pd.DataFrame:
+        data, sources = self.frame.data.carrying(groupings)
+        fitted = self.frame.reader
+        weights = {key: fitted.request.given.get(key) for key in ("weights", "freq_weights")}
+        request = Request(None, parse("~ 1").parts, weights, None, sources, "drop")
+        reader = replace(fitted, request=request)
+
+        def of_partition(partition: pd.DataFrame) -> pd.DataFrame:
+            found = reader.screened(partition)[2]
+            codes = {key: shared_codes(factor) for key, factor in found.groupings.items()}
+            return sampled_units(found.groupings, codes, found.weights.get("freq_weights"))
+
+        partitions = self._reading(data, sources)
+        return stratum_sizes(partitions.reduce(of_partition, lambda *both: pd.concat(both)))
 
     def reduce_frames(
         self,

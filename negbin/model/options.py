@@ -24,6 +24,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 CLUSTER_KEYS = ("cluster", "second cluster")
 """The names of the clusters' codes among a block's extras."""
 
+STRATA_KEY, TIME_KEY = "strata", "time"
+
 # A longer list of distinct texts is a label for each row, not the names of columns.
 _MOST_NAMES = 4
 
@@ -89,6 +91,9 @@ class CovarianceSettings(TypedDict, total=False):
     """The keywords that go with a `cov_type`."""
 
     cluster: Annotated[Any, None]
+    strata: Annotated[Any, None]
+    time: Annotated[Any, None]
+    maxlags: Annotated[int | None, None]
     information: Annotated[str | None, None]
     replicates: Annotated[int | None, None]
     seed: Annotated[int | np.random.Generator | None, None]
@@ -175,6 +180,17 @@ def described(options: Mapping[str, Any]) -> dict[str, str]:
 def only(options: Mapping[str, Any], kind: type) -> Any:
     """Return the options of one kind."""
     return {key: value for key, value in options.items() if key in kind.__annotations__}
+
+
+def unit_groupings(options: Mapping[str, Any]) -> dict[str, object]:
+    """Return the groupings that a covariance needs: any strata, clusters and times."""
+    given = {key: options[key] for key in (STRATA_KEY, TIME_KEY) if options.get(key) is not None}
+    for key, source in given.items():
+        sources = _sources(source)
+        if len(sources) != 1:
+            raise NegbinError(f"{key}= takes one grouping; for an intersection, write 'a:b'")
+        given[key] = sources[0]
+    return given | cluster_groupings(options.get("cluster"))
 
 
 def cluster_groupings(cluster: Any) -> dict[str, object]:

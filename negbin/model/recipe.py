@@ -10,7 +10,7 @@ from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.formula import Formula, Style, Table, build_frame, parse, read_absorb
 from negbin.model.grouping import Grouping, grouping_of
-from negbin.model.options import RowOptions, cluster_groupings, copied, only
+from negbin.model.options import RowOptions, copied, only, unit_groupings
 from negbin.parallel import cached_property
 
 
@@ -39,7 +39,7 @@ class Recipe:
             style,
             options.get("dispersion"),
             copied(only(options, RowOptions)),
-            cluster_groupings(options.get("cluster")),
+            unit_groupings(options),
             absorbed,
             options.get("quadrature"),
         )

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
+import pandas as pd
 
 from negbin.dask.shipping import NotSerialised
 from negbin.errors import DataError
+from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, MemoryBlocks
-from negbin.formula import Factor, Frame, Spec
+from negbin.formula import Factor, Frame, Spec, build_frame, parse
 from negbin.formula.checks import holding_cautions
-from negbin.matrix import Mask
+from negbin.matrix import Floats, Indices, Mask
+from negbin.model.options import CLUSTER_KEYS, STRATA_KEY, RowOptions
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows, to_block
 
@@ -28,6 +31,7 @@ class Source(Protocol):
     """The fitted rows of a model, and all that needs to know where they are."""
 
     has_rows: bool
+    has_weights: bool
     blocks: Blocks
     specs: dict[str, Spec]
     response: str | None
@@ -55,6 +59,9 @@ class Source(Protocol):
 
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         """Return the rows with the integer codes of each grouping among their extras."""
+
+    def whole_sample(self, groupings: Mapping[str, object]) -> pd.DataFrame:
+        """Return the `stratum_sizes` of all the data, with the rows that the fit leaves out."""
 
     def reduce_frames(
         self,
@@ -85,6 +92,7 @@ class MemorySource(NotSerialised):
         self.frame, self.recipe = frame, recipe
         self.response, self.n_dropped = frame.response, frame.n_dropped
         self.n_weightless = frame.n_weightless
+        self.has_weights = frame.weights is not None
         designs = dict(zip(predictors, frame.designs, strict=True))
         self.specs = {name: design.spec for name, design in designs.items()}
         codes = {} if recipe is None else recipe.grouping.codes(frame)
@@ -119,6 +127,27 @@ class MemorySource(NotSerialised):
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         codes = {key: self.factor(source, key).codes for key, source in groupings.items()}
         return MemoryBlocks.from_rows(replace(self.rows, extras={**self.rows.extras, **codes}))
+
+    def whole_sample(self, groupings: Mapping[str, object]) -> pd.DataFrame:
+        frame = self.frame
+        fitted = factors = {key: self.factor(source, key) for key, source in groupings.items()}
+        lengths = [len(cast(Sized, s)) for s in groupings.values() if not isinstance(s, str)]
+        if frame.n_rows + frame.n_weightless < frame.table.n_rows and frame.n_rows not in lengths:
+            given = self.recipe.rows if self.recipe else RowOptions()
+            frame = build_frame(
+                parse("~ 1"),
+                frame.table,
+                scope=frame.scope,
+                style=self.specs[MEAN].style,
+                weights=given.get("weights"),
+                freq_weights=given.get("freq_weights"),
+                groupings=groupings,
+            )
+            factors = dict(frame.groupings)
+        codes = {key: factor.codes for key, factor in factors.items()}
+        if STRATA_KEY in codes:
+            codes[STRATA_KEY] = factors[STRATA_KEY].codes_in(fitted[STRATA_KEY].levels.tolist())
+        return stratum_sizes(sampled_units(factors, codes, frame.freq_weights))
 
     def factor(self, source: object, name: str) -> Factor:
         """Return a grouping of the fitted rows, which the frame may have read already."""
@@ -168,3 +197,24 @@ class MemorySource(NotSerialised):
             "the data no longer give the values that were fitted, and this method reads them "
             "again; refit, and pass a copy of any data that you will change in place"
         )
+
+
+def sampled_units(
+    factors: Mapping[str, Factor], codes: Mapping[str, Indices], repeats: Floats | None
+) -> pd.DataFrame:
+    """List the clusters in some rows of a survey, or count the rows if it has no clusters."""
+    units = pd.DataFrame({STRATA_KEY: 0, CLUSTER_KEYS[0]: 0, **codes})
+    units["size"] = 1.0 if repeats is None else repeats
+    units["row"] = np.arange(len(units))
+    by_unit = units.groupby([STRATA_KEY, CLUSTER_KEYS[0]], sort=False, as_index=False)
+    units = by_unit.agg(size=("size", "sum"), row=("row", "first"))
+    strata = factors.get(STRATA_KEY)
+    units["label"] = None if strata is None else strata[units.pop("row").to_numpy()].values()
+    return units if CLUSTER_KEYS[0] in codes else units.drop(columns=CLUSTER_KEYS[0])
+
+
+def stratum_sizes(units: pd.DataFrame) -> pd.DataFrame:
+    """Return each stratum's ``label`` and ``size`` in sampled units, indexed by its code."""
+    if CLUSTER_KEYS[0] in units:
+        units = units.drop_duplicates([STRATA_KEY, CLUSTER_KEYS[0]]).assign(size=1.0)
+    return units.groupby(STRATA_KEY).agg(label=("label", "first"), size=("size", "sum"))

@@ -14,7 +14,7 @@ import pandas as pd
 from negbin.errors import DataWarning, NegbinError, UndefinedError, quoted, unknown_name, warn
 from negbin.families import DISPERSION
 from negbin.inference.fitted import Fitted
-from negbin.inference.testing import testable_constraints
+from negbin.inference.hypotheses import testable_constraints
 from negbin.inference.wald import Wald
 from negbin.matrix import Floats
 from negbin.prediction.delta import Linearised

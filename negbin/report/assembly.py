@@ -143,7 +143,8 @@ def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> Fi
         parameters=list(parameters(fit)),
         separated=fit.separated,
         covariance=fit.covariance.description,
-        default_covariance=fit.cov_choice == CovarianceChoice("expected"),
+        default_covariance=fit.cov_choice
+        == CovarianceChoice("expected", "quasi" if fit.family.is_quasi else "nonrobust"),
         nobs=fit.nobs,
         dropped=fit.model.source.n_dropped,
         uninformative=fit.model.source.n_weightless
@@ -157,7 +158,7 @@ def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> Fi
         df_null=fit.nobs - fit.has_intercept,
         iterations=fit.estimate.iterations,
         warnings=[notice.text for notice in all_notices(fit)],
-        notes=[*group_notes(fit), *fit.covariance.notes, *unit_notes(fit)],
+        notes=[*group_notes(fit), *fit.covariance.notes, *fit.untestable_notes, *unit_notes(fit)],
     )
 
 
@@ -193,6 +194,8 @@ def parameters(fit: Fitted) -> Iterator[Parameter]:
         is_fixed = DISPERSION in fit.estimate.family.fixed
         yield Parameter("theta", fit.theta, fit.theta_se, is_fixed)
         yield Parameter("alpha", fit.alpha, fit.alpha_se, is_fixed)
+    if fit.family.is_quasi:
+        yield Parameter("scale", fit.scale, np.nan)
     for name in fit.estimate.constants:
         if name != DISPERSION:
             yield Parameter(name, fit.constant(name), fit.constant_se(name))

@@ -1,6 +1,6 @@
 """What a user must be told about a fit, both as a warning and at the top of its summary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import compress
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from negbin.errors import (
-    MOST_LISTED,
     BoundaryWarning,
     ConvergenceWarning,
     NegbinWarning,
     SeparationWarning,
+    listed,
 )
 from negbin.families import DISPERSION, MEAN, ZERO, Family
 from negbin.fitting import Block, Estimate
@@ -151,9 +151,3 @@ def _far_rows(estimate: Estimate, name: str, block: Block) -> tuple[int, int, in
     """Count the rows in which a predictor is far below zero, far above it, and all of them."""
     eta = estimate.layout.predictors(block, estimate.params[None])[name] + 0 * block.y
     return int(np.count_nonzero(eta < -FAR)), int(np.count_nonzero(eta > FAR)), block.n_rows
-
-
-def listed(items: Sequence[object], total: int | None = None) -> str:
-    """Name the first few items, and count the rest. `total` counts any that were left out."""
-    rest = (len(items) if total is None else total) - MOST_LISTED
-    return ", ".join(map(str, items[:MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")

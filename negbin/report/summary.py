@@ -160,7 +160,8 @@ def standard_summary(report: FitReport) -> Summary:
 def r_summary(report: FitReport) -> Summary:
     """Lay out a fit as R prints the summary of ``MASS::glm.nb``."""
     theta = _theta(report)
-    family = "poisson"
+    scale = next((p.estimate for p in report.parameters if p.name == "scale"), None)
+    family, taken = ("poisson", "1") if scale is None else ("quasipoisson", format_number(scale))
     if theta:
         family = f"Negative Binomial({format_number(round(theta.estimate, 4))})"
     model = f"glm_nb(formula = {report.formula}" if report.formula else "Model(endog, exog"
@@ -173,7 +174,7 @@ def r_summary(report: FitReport) -> Summary:
             *_coefficient_tables(report, as_r=True),
             *report.extras,
             *([] if report.default_covariance else [Note(f"Std. errors: {report.covariance}")]),
-            Text([f"(Dispersion parameter for {family} family taken to be 1)"]),
+            Text([f"(Dispersion parameter for {family} family taken to be {taken})"]),
             Text(_r_statistics(report)),
             Text([f"Number of Fisher Scoring iterations: {report.iterations}"]),
             *_r_theta(theta, report.log_likelihood),
@@ -267,7 +268,7 @@ def _parameter_table(parameters: Sequence[Parameter]) -> Table:
 
 def _statistics(report: FitReport) -> Table:
     criteria = {"Log-likelihood:": report.log_likelihood, "AIC:": report.aic, "BIC:": report.bic}
-    rows = [(label, f"{value:.3f}", "") for label, value in criteria.items()]
+    rows = [(label, f"{v:.3f}", "") for label, v in criteria.items() if not math.isnan(v)]
     rows += [
         (label, f"{deviance:.3f}", f"on {_count(df)} degrees of freedom")
         for label, deviance, df in _deviances(report)

@@ -52,7 +52,7 @@ def test_the_cluster_sandwich_is_statsmodels_with_statas_factor(fit, medpar):
     keywords = {"groups": groups, "use_correction": False}
     expected = statsmodels_errors(medpar, cov_type="cluster", cov_kwds=keywords)
     expected *= np.sqrt(count / (count - 1))
-    assert_allclose(joint_errors(fit.with_cov(cluster="provnum")), expected, rtol=1e-6)
+    assert_allclose(joint_errors(fit.with_cov("cluster", cluster="provnum")), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("choice", CHOICES, ids=str)
@@ -79,7 +79,8 @@ def test_frequencies_are_repeated_rows(medpar, choice, fitter):
 def test_rows_of_weight_zero_are_rows_left_out(medpar, choice):
     kept = np.arange(len(medpar)) >= 300  # Whole clusters go.
     weighted = nb.fit(FORMULA, medpar, weights=1.0 * kept, **choice)
-    assert_allclose(weighted.bse, nb.fit(FORMULA, medpar[kept], **choice).bse, rtol=1e-6)
+    without = nb.fit(FORMULA, medpar[kept], weights=np.ones(kept.sum()), **choice)
+    assert_allclose(weighted.bse, without.bse, rtol=1e-6)
 
 
 @pytest.mark.parametrize("choice", [{"cov_type": "HC3"}, {"cluster": "provnum"}], ids=str)
@@ -160,7 +161,7 @@ def test_a_missing_cluster_drops_its_row_at_the_fit_and_is_refused_afterwards(me
 
 
 def test_everything_downstream_uses_the_chosen_covariance(fit):
-    robust = fit.with_cov(cluster="provnum")
+    robust = fit.with_cov("cluster", cluster="provnum")
     error = robust.bse["hmo"]
     assert robust.t_test("hmo").sd == pytest.approx(error)
     assert robust.wald_test("hmo").pvalue == pytest.approx(robust.pvalues["hmo"])
@@ -172,8 +173,8 @@ def test_everything_downstream_uses_the_chosen_covariance(fit):
         assert "54 clusters of provnum" in str(derived.summary())
 
 
-def test_a_likelihood_ratio_warns_that_it_ignores_a_robust_covariance(fit):
-    robust = fit.with_cov("HC0")
+def test_rs_likelihood_ratio_warns_that_it_ignores_a_robust_covariance(medpar):
+    robust = nb.glm_nb(FORMULA, medpar, cov_type="HC0")
     profile = partial(robust.conf_int, method="profile")
     for call in (robust.drop1, robust.anova, robust.test_poisson, profile):
         with pytest.warns(nb.NegbinWarning, match="does not use this fit's HC0 sandwich"):
@@ -182,8 +183,9 @@ def test_a_likelihood_ratio_warns_that_it_ignores_a_robust_covariance(fit):
 
 def test_with_cov_keeps_the_information_and_changes_it_alone(fit, medpar):
     expected = nb.glm_nb(FORMULA, medpar, cluster="provnum").bse.to_numpy()
-    assert_allclose(fit.with_cov(information="expected").with_cov(cluster="provnum").bse, expected)
-    assert_allclose(fit.with_cov(cluster="provnum").with_cov(information="expected").bse, expected)
+    by_cluster = {"cov_type": "cluster", "cluster": "provnum"}
+    assert_allclose(fit.with_cov(information="expected").with_cov(**by_cluster).bse, expected)
+    assert_allclose(fit.with_cov(**by_cluster).with_cov(information="expected").bse, expected)
     assert_allclose(fit.with_cov(cluster="provnum").with_cov("nonrobust").bse, fit.bse)
 
 

@@ -49,7 +49,8 @@ def test_an_aliased_column_and_incomplete_or_weightless_rows_change_nothing(fitt
     hard = data.assign(twin=2 * data["z"], w=1.0 * (data.index >= 10))
     hard.loc[10:19, "x"] = np.nan
     fit = fitter("y ~ x + z + twin", hard, weights="w")
-    assert_allclose(answers(fit), answers(fitter("y ~ x + z", data[20:])), rtol=1e-5)
+    easy = fitter("y ~ x + z", hard[20:], weights="w")
+    assert_allclose(answers(fit), answers(easy), rtol=1e-5)
     assert fit.drop1(scope="twin")["df"].item() == 0
 
 

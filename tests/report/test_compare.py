@@ -31,7 +31,7 @@ def test_each_fit_shows_its_own_estimates_errors_and_covariance(fits):
     assert cells(table, "theta") == [f"{fit.theta:.4f}" for fit in fits]
     assert cells(table, "AIC") == [f"{fit.aic:.1f}" for fit in fits]
     footer = " ".join(table.as_text().split())
-    assert "information for plain; sandwich over 54 clusters of provnum for clustered" in footer
+    assert "information for plain; CR2 sandwich over 54 clusters of provnum for cl" in footer
     assert "*" not in footer
 
 

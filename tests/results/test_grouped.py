@@ -113,8 +113,8 @@ def test_robust_errors_with_three_factors_and_a_group_of_zeros(
     data = data.assign(y=data["y"].where(data["firm"] != 19, 0))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", nb.SeparationWarning)
-        ours = nb.fit("y ~ x", data, absorb="year + firm + g", cluster=cluster)
-        theirs = nb.fit("y ~ x + C(year) + C(firm) + g", data, cluster=cluster)
+        ours = nb.fit("y ~ x", data, absorb="year + firm + g", cov_type="cluster", cluster=cluster)
+        theirs = nb.fit("y ~ x + C(year) + C(firm) + g", data, cov_type="cluster", cluster=cluster)
     assert_allclose(ours.get_prediction().se, theirs.get_prediction().se, rtol=1e-5)
 
 

@@ -1,4 +1,4 @@
-"""Linear hypotheses about coefficients, from text such as ``"a = b"`` or from a matrix."""
+"""Wald's tests of linear hypotheses, given as text such as ``"a = b"`` or as a matrix."""
 
 from __future__ import annotations
 
@@ -6,14 +6,19 @@ import ast
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import qr
+from scipy.linalg import block_diag, qr
 
-from negbin.errors import NegbinError, unknown_name
+from negbin.errors import DataError, NegbinError, one_of, unknown_name
+from negbin.fitting import Estimate
+from negbin.inference.fitted import Fitted
+from negbin.inference.terms import fitted_terms
+from negbin.inference.wald import Covariance, TestResult, no_test
 from negbin.matrix import Floats
 
 # Constraints whose coefficients agree to about ten digits are one constraint.
@@ -29,6 +34,71 @@ class Constraints(NamedTuple):
     matrix: Floats
     values: Floats
     labels: list[str]
+
+
+def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
+    """Test linear constraints jointly, with the fit's covariance. `t_test` gives their form."""
+    one_of("scalar", scalar, (True,))
+    constraints = testable_constraints(fit, hypothesis)
+    matrix, values = independent_constraints(constraints.matrix, constraints.values)
+    effects = matrix @ fit.finite_coefficients - values
+    title = f"Wald test of {', '.join(constraints.labels)}"
+    test = fit.covariance.joint_test(effects, matrix @ fit.jacobian, title)
+    if len(matrix) > 1 and math.isnan(test.df_denom):
+        raise DataError(
+            f"too few clusters or rows bear on these {len(matrix)} constraints for a joint test "
+            "to exist; test fewer at once"
+        )
+    return test
+
+
+def f_test(fit: Fitted, hypothesis: Any) -> TestResult:
+    """Return `wald_test` with F as its statistic."""
+    return wald_test(fit, hypothesis, scalar=True).as_f()
+
+
+def zero_test(
+    estimate: Estimate,
+    covariance: Covariance,
+    matrices: Mapping[str, Floats],
+    values: Floats | float = 0.0,
+) -> TestResult:
+    """Test R b = `values`, given an R for some predictors. A separated coefficient has no test."""
+    matrix = block_diag(*matrices.values())
+    coefficients, is_separated, jacobian = (
+        np.concatenate(list(map(of_predictor, matrices)))
+        for of_predictor in (estimate.coefficients, estimate.is_separated, estimate.jacobian)
+    )
+    if len(matrix) and not matrix[:, is_separated].any():
+        with suppress(DataError):
+            effects = matrix @ np.where(np.isfinite(coefficients), coefficients, 0.0) - values
+            return covariance.joint_test(effects, matrix @ jacobian, "Wald")
+    return no_test(len(matrix), "Wald")
+
+
+def wald_test_terms(fit: Fitted) -> pd.DataFrame:
+    """Test, for each term, that all of its coefficients are zero, with the fit's covariance."""
+    covariance, rows = fit.covariance, {}
+    for term in fitted_terms(fit.model):
+        is_aliased = fit.is_aliased[fit.model.slices[term.predictor]]
+        matrix = np.eye(len(is_aliased))[term.columns][~is_aliased[term.columns]]
+        test = zero_test(fit.estimate, covariance, {term.predictor: matrix})
+        rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
+    table = pd.DataFrame(list(rows.values()), list(rows), ["df", "statistic", "pvalue", "df_denom"])
+    return table.drop(columns="df_denom") if covariance.fixed_df == math.inf else table
+
+
+def testable_constraints(fit: Fitted, hypothesis: Any) -> Constraints:
+    """Read a hypothesis, and refuse one about a coefficient that has no finite estimate."""
+    constraints = read_constraints(hypothesis, fit.model.exog_names)
+    is_used = constraints.matrix.any(axis=0)
+    if lost := fit.names_where(is_used & ~np.isfinite(fit.coefficients)):
+        is_aliased = lost[0] in fit.aliased
+        raise NegbinError(
+            f"{lost[0]!r} is {'aliased' if is_aliased else 'separated'}, so it has no Wald "
+            f"test; {'leave it out' if is_aliased else 'use drop1() or a profile interval'}"
+        )
+    return constraints
 
 
 def read_constraints(hypothesis: Any, names: Sequence[str]) -> Constraints:
