@@ -146,18 +146,12 @@ def bs(
     )
     if not call.learning and ((values < low) | (values > high)).any():
         Caution(EXTRAPOLATED, f" beyond its range of {low:g} to {high:g}").give()
-    pieces = transforms.basis_spline(
-        values,
-        knots=inner.tolist(),
-        degree=degree,
-        include_intercept=intercept,
-        lower_bound=low,
-        upper_bound=high,
-        extrapolation="extend",
-    )
-    return Basis.from_columns(
-        np.where(np.isnan(values), np.nan, piece) for piece in pieces.values()
-    )
+    # A knot on the boundary adds a B-spline that is 0 everywhere, which SciPy must not be shown.
+    inside = inner[(low < inner) & (inner < high)]
+    all_knots = np.concatenate([[low] * (degree + 1), inside, [high] * (degree + 1)])
+    n_splines, n_before = len(inner) + degree + 1, np.count_nonzero(inner == low)
+    coefficients = np.eye(len(inside) + degree + 1, n_splines, n_before)[:, 0 if intercept else 1 :]
+    return Basis.from_columns(_spline(all_knots, coefficients, degree)(values).T)
 
 
 def ns(
@@ -169,21 +163,28 @@ def ns(
     boundary_knots: Any = (None, None),
 ) -> Basis:
     """R's natural cubic splines: B-splines with no curvature at or past the boundary."""
-    from scipy.interpolate import BSpline  # slow to import, and seldom needed
+
+    def learn(column: Sample) -> tuple[Floats, Floats, Floats]:
+        inner, low, high = _knots(column, df, 1 + intercept, knots, boundary_knots)
+        all_knots = np.concatenate([[low] * 4, inner, [high] * 4])
+        b_splines = np.eye(len(inner) + 4)[:, 0 if intercept else 1 :]
+        curvature = _spline(all_knots, b_splines, 3)([low, high], nu=2)
+        natural = b_splines @ np.linalg.qr(curvature.T, mode="complete").Q[:, 2:]
+        return all_knots, natural, _spline(all_knots, natural, 3)([low, high], nu=1)
 
     values = numbers(x)
-    inner, low, high = call.remember(
-        lambda column: _knots(column, df, 1 + intercept, knots, boundary_knots), values
-    )
-    all_knots = np.concatenate([[low] * 4, inner, [high] * 4])
-    b_splines = np.eye(len(inner) + 4)[:, 0 if intercept else 1 :]
-    curvature = BSpline(all_knots, b_splines, 3)([low, high], nu=2)
-    natural = np.linalg.qr(curvature.T, mode="complete").Q[:, 2:]
-    spline = BSpline(all_knots, b_splines @ natural, 3)
-    nearest = np.clip(values, low, high)
-    slope_low, slope_high = spline([low, high], nu=1)
-    slope = np.where(values < low, slope_low[:, None], slope_high[:, None])
-    return Basis.from_columns(spline(nearest).T + (values - nearest) * slope)
+    all_knots, natural, slopes = call.remember(learn, values)
+    nearest = np.minimum(np.maximum(values, all_knots[0]), all_knots[-1])
+    columns = _spline(all_knots, natural, 3)(nearest).T
+    if (beyond := values - nearest).any():
+        columns += beyond * np.where(beyond < 0, slopes[0, :, None], slopes[1, :, None])
+    return Basis.from_columns(columns)
+
+
+def _spline(knots: Floats, coefficients: Floats, degree: int) -> Any:
+    from scipy.interpolate import BSpline  # It is slow to import, and seldom needed.
+
+    return BSpline(knots, coefficients, degree)
 
 
 def _knots(

@@ -42,7 +42,7 @@ OBJECTS = "objects"
 _LOOKS_NUMERIC = re.compile(
     r"[-+\u2212($€£¥₹\s]*+(\d[\d\s,.'\u2019]*+|[.,]\d+)([eE][-+]?\d+)?[-)%$€£¥₹\s]*+"
 )
-_DIGIT = re.compile(r"\d")
+_STARTS_AS_NUMBER = re.compile(r"\W*\d|[A-Za-z]{3,9}\.? \d")
 _WHOLE = re.compile(r"-?\d+")
 _CLEAN = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _DATE = re.compile(
@@ -93,7 +93,7 @@ def holding_cautions() -> Iterator[list[Caution]]:
 def check_meant_as_factor(name: str, levels: Sequence[Any], *, declared: bool) -> None:
     """Refuse or warn of a column that would get a dummy for each date or number in it."""
     texts = list(map(str, levels))
-    if not any(map(_DIGIT.search, texts)):
+    if not any(map(_STARTS_AS_NUMBER.match, texts)):
         return
     if not declared and 2 * sum(map(bool, map(_DATE.fullmatch, texts))) > len(texts):
         Caution(

@@ -100,7 +100,8 @@ class Basis:
     @classmethod
     def from_columns(cls, columns: Iterable[Array], suffixes: Iterable[str] = ()) -> Basis:
         """Stack columns, which are numbered from 1 unless they have names."""
-        stacked = np.array(list(columns), dtype=np.float64)
+        rows = columns if isinstance(columns, np.ndarray) else list(columns)
+        stacked = np.array(rows, dtype=np.float64, order="C")
         return cls(stacked, tuple(suffixes) or tuple(map(str, range(1, len(stacked) + 1))))
 
     def __len__(self) -> int:
@@ -143,13 +144,13 @@ Column: TypeAlias = Array | Factor | Basis
 def read_column(values: Any, name: str) -> Column:
     """Read a Series of any library, an array or a list, sharing its memory where possible."""
     if isinstance(values, (pd.Series, pd.Index)):
-        values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+        values = values.values if isinstance(values.dtype, np.dtype) else values.array
+    elif isinstance(values, (Factor, Basis)):
+        return values
     if isinstance(values, np.ndarray):
         return _from_numpy(values, name)
     if isinstance(values, pd.api.extensions.ExtensionArray):
         return _from_pandas(values, name)
-    if isinstance(values, Factor | Basis):
-        return values
     refuse_dask(values, repr(name))
     if (pyarrow := nw.dependencies.get_pyarrow()) and isinstance(values, pyarrow.Array):
         values = pyarrow.chunked_array([values])
@@ -168,7 +169,8 @@ def constant_column(value: Any, name: str, n_rows: int) -> Column:
     """A column with the same value in every row."""
     if isinstance(value, str):
         return Factor(np.zeros(n_rows, np.intp), np.array([value], object), False, True, False)
-    return _from_numpy(np.asarray(from_tensor(value)).reshape(1).repeat(n_rows), name)
+    one = np.array([value if isinstance(value, (int, float)) else from_tensor(value)])
+    return _from_numpy(one if n_rows == 1 else one.repeat(n_rows, axis=0), name)
 
 
 def is_dask(values: object) -> bool:
@@ -238,11 +240,11 @@ def _from_objects(values: Array, name: str) -> Column:
 
 def _from_pandas(values: Any, name: str) -> Column:
     dtype = values.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return Factor(values.codes, np.asarray(dtype.categories.array, object), bool(dtype.ordered))
     if isinstance(dtype, pd.StringDtype):
         codes, levels = values.factorize()
         return Factor(codes, np.asarray(levels, dtype=object), unsorted=True, declared=False)
-    if isinstance(values, pd.Categorical):
-        return Factor(values.codes, np.asarray(dtype.categories.array, object), bool(dtype.ordered))
     if isinstance(dtype, pd.ArrowDtype):
         return read_column(values.__arrow_array__(), name)
     if isinstance(dtype, pd.DatetimeTZDtype):

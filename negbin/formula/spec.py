@@ -34,7 +34,7 @@ from negbin.formula.parsing import RandomTerm
 from negbin.formula.table import Rows, Table, as_table
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
-from negbin.parallel import cached_property, for_each
+from negbin.parallel import for_each
 
 UNSEEN_CHOICES = ("raise", "nan", "reference")
 # With more dummies than this, a term's products are faster sparse than dense.
@@ -355,6 +355,7 @@ class Spec:
             checks.finite_covariates(self.variables, values, unbounded, complete)
             total = self.total_offset(values, arguments, complete)
             arrays = self.to_arrays(values, complete)
+            self._check_widths(arrays)
             if missing is not None:
                 arrays = {key: np.where(missing, 0, array) for key, array in arrays.items()}
             matrix = encode(self.adds_ones, self.blocks, arrays, None, table.n_rows)
@@ -423,21 +424,21 @@ class Spec:
                 arrays[multiplier_key(variable.key)] = value.multiplier
         return arrays
 
-    @cached_property
-    def _widths(self) -> dict[str, int]:
-        """The number of columns of each variable that is a basis."""
-        pieces = (piece for block in self.blocks for piece in block.pieces)
-        return {piece.key: piece.width for piece in pieces if piece.coding is None}
+    def _check_widths(self, arrays: Mapping[str, Array]) -> None:
+        """Refuse a user's function, such as ``get_dummies``, whose columns depend on the rows."""
+        for piece in (p for block in self.blocks for p in block.pieces if p.coding is None):
+            array = arrays[piece.key]
+            if (width := len(array) if array.ndim == 2 else 1) != piece.width:
+                raise DataError(
+                    f"{piece.key} has {width} column(s) in these rows, but had {piece.width} in "
+                    "the fit; make it columns of the data, and fit again"
+                )
 
     def _to_array(self, variable: Variable, value: Column, rows: Rows) -> Array:
         levels = self.levels.get(variable.key)
-        width = len(value.columns) if isinstance(value, Basis) else 1
-        if width != self._widths.get(variable.key, 1):
-            raise DataError(
-                f"{variable.text} has {width} column(s) in these rows, but had "
-                f"{self._widths.get(variable.key, 1)} in the fit; make it columns of the data"
-            )
         if isinstance(value, Basis):
+            if levels is not None:
+                raise DataError(f"{variable.text!r} was a factor in the fit, but is now a matrix")
             return value.columns
         if levels is None:
             if isinstance(value, Factor):
@@ -446,6 +447,8 @@ class Spec:
                 )
             return floats(value) if value.dtype.kind in "Mm" else np.asarray(value)
         factor = as_factor(value)
+        if tuple(factor.levels.tolist()) == levels:
+            return factor.codes
         codes = factor.codes_in(levels)
         if (row := rows.first(codes == UNSEEN)) is not None:
             raise DataError(

@@ -17,6 +17,7 @@ from negbin.formula.columns import (
     Column,
     Factor,
     constant_column,
+    is_dask,
     own_series,
     read_column,
     refuse_dask,
@@ -132,7 +133,6 @@ class Table:
 
     def align(self, values: Any, name: str) -> Column:
         """Read values from outside the table, one for each row. A Series is matched by label."""
-        refuse_dask(values, repr(name))
         if _is_single(values):
             return constant_column(values, name, self.n_rows)
         column = read_column(values, name)
@@ -305,7 +305,8 @@ def _table(source: Any, keys: list[Any], n_rows: int, labels: pd.Index[Any] | No
 def _from_mapping(data: Mapping[Any, Any]) -> Table:
     vectors = {key: values for key, values in data.items() if not _is_single(values)}
     indexes = {key: v.index for key, v in vectors.items() if isinstance(v, pd.Series)}
-    n_rows = len(next(iter((indexes or vectors).values()))) if vectors else 1
+    sized = [values for values in (indexes or vectors).values() if not is_dask(values)]
+    n_rows = len(sized[0]) if sized else 1
     blank = Table(n_rows, {}, {})
     for key, labels in indexes.items():
         blank = blank.beside(labels, str(key))
@@ -335,8 +336,10 @@ class _Aligned:
 
 
 def _is_single(values: object) -> bool:
-    is_text = isinstance(values, str | bytes)
-    return is_text or not hasattr(values, "__len__") or getattr(values, "ndim", None) == 0
+    if isinstance(values, (str, float, int, bytes)):
+        return True
+    has_rows = hasattr(values, "__len__") and getattr(values, "ndim", None) != 0
+    return not (has_rows or is_dask(values))
 
 
 def _plain(name: str) -> str:
