@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from negbin.matrix import Floats
 from negbin.prediction.delta import Linearised
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.targets import DIFFERENCE_STEP, Scale
+from negbin.tables import EstimateFrame
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,17 @@ class Contrasts(Estimates):
     effect, sd, pvalue = Estimates.predicted, Estimates.se, Estimates.pvalues
     statistic = tvalue = Estimates.tvalues
 
-    def _renamed(self, numbers: pd.DataFrame) -> pd.DataFrame:
-        return numbers.set_axis(
-            ["effect", "sd", "statistic", "pvalue", *numbers.columns[4:]], axis=1
-        )
+    _LATER_COLUMNS: ClassVar = ("sd", "statistic", "pvalue", "conf_low", "conf_high")
 
 
 def t_test(fit: Fitted, hypothesis: Any) -> Contrasts:
     """Test linear combinations of the coefficients one by one, with the fit's covariance."""
     matrix, null, labels = testable_constraints(fit, hypothesis)
     joint = _joint(fit, matrix @ fit.finite_coefficients, matrix @ fit.jacobian)
-    wald, compared = joint.wald()._replace(null=null), (0,) if len(labels) > 1 else ()
+    wald, compared = (
+        fit.covariance.wald(*joint.functions[:2], null),
+        (0,) if len(labels) > 1 else (),
+    )
     return Contrasts(
         pd.Index(labels), wald, joint, column="effect", is_tested=True, compared=compared
     )
@@ -199,17 +200,11 @@ class Pooled(Estimates):
         low, high = np.exp(self._log_theta.limits(alpha)[0]).tolist()
         return low, high
 
-    def irr(self) -> Estimates:
-        """Return the table of exp(coefficient): rate ratios, and a zero part's odds ratios."""
+    def irr(self, alpha: float = 0.05) -> EstimateFrame:
+        """Return exp(coefficient): the rate ratios, and a zero part's odds ratios."""
         if not self.has_rate_ratios:
             raise NegbinError("rate ratios come from pooled fits that have the log link")
-        look = {
-            "scale": Scale.log,
-            "column": "irr",
-            "title": "Pooled rate ratios",
-            "is_tested": True,
-        }
-        return Estimates(self.index, self.wald, self.joint, notes=self.notes, **look)  # type: ignore[arg-type]
+        return replace(self, scale=Scale.log, column="irr").summary(alpha)
 
     @property
     def _log_theta(self) -> Wald:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array, vstack
 
 from negbin.errors import NegbinError, quoted
 from negbin.matrix import Floats, Indices
@@ -19,16 +19,57 @@ _MAX_CONTRASTS = 500_000
 _DEGREES = ("linear", "quadratic", "cubic", "quartic", "degree 5", "degree 6")
 
 
-class Weights(NamedTuple):
+@dataclass(frozen=True)
+class Weights:
+    """A matrix with few entries in each row: their columns and values, of shape (rows, entries).
+
+    An estimate that a row gives no weight cannot spoil its sum, even if it is NaN.
+    """
+
+    columns: Indices
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | Indices) -> Weights:
+        return Weights(self.columns[rows], self.values[rows])
+
+    def __abs__(self) -> Weights:
+        return Weights(self.columns, abs(self.values))
+
+    def __matmul__(self, other: Floats) -> Floats:
+        values = self.values if other.ndim == 1 else self.values[..., None]
+        return np.asarray(np.sum(values * other[self.columns], axis=1, where=values != 0))
+
+    def variances(self, covariance: Floats) -> Floats:
+        """Return the variance of each weighted sum."""
+        products = self.values[:, None] * self.values[..., None]
+        entries = covariance[self.columns[:, None], self.columns[..., None]]
+        return np.asarray(np.sum(products * entries, axis=(1, 2), where=products != 0))
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Weights]) -> Weights:
+        """Return the rows of several matrices."""
+        shape = sum(map(len, parts)), max(part.values.shape[1] for part in parts)
+        whole, start = cls(np.zeros(shape, np.intp), np.zeros(shape)), 0
+        for part in parts:
+            place = np.s_[start : (start := start + len(part)), : part.values.shape[1]]
+            whole.columns[place], whole.values[place] = part.columns, part.values
+        return whole
+
+
+@dataclass(frozen=True)
+class ContrastPlan:
     """Some contrasts: their labels, weights, default adjustment, and the rows of each family."""
 
-    index: pd.Index[Any]  # type: ignore[assignment]
-    weights: csr_array[np.float64]
+    index: pd.Index[Any]
+    weights: Weights
     adjust: str
     families: list[Indices]
 
 
-def contrast_weights(
+def plan_contrasts(
     index: pd.Index[Any],
     compared: Sequence[int],
     method: Any,
@@ -36,7 +77,7 @@ def contrast_weights(
     *,
     ref: Any,
     reverse: bool,
-) -> Weights:
+) -> ContrastPlan:
     """Contrast the rows by the `compared` levels of their index, within each of the others."""
     is_method = isinstance(method, Mapping) or (isinstance(method, str) and method in METHODS)
     if ref is not None and not (is_method and method == "control"):
@@ -56,18 +97,17 @@ def contrast_weights(
     for rows in groups.values():
         levels = [tuple(labels[row][level] for level in compared) for row in rows]
         own, weights = _family(variables, levels, method, sign, ref, reverse)
-        entries = (weights.data, np.array(rows)[weights.indices], weights.indptr)
-        blocks.append(csr_array(entries, shape=(len(own), len(index))))
+        blocks.append(Weights(np.array(rows)[weights.columns], weights.values))
         names += own
-    sizes = [block.shape[0] for block in blocks]
+    sizes = list(map(len, blocks))
     columns = [
         (index.names[level], pd.Index([key[at] for key in groups]).repeat(sizes))
         for at, level in enumerate(within)
     ]
     name = "contrast" if "contrast" not in (name for name, _ in columns) else "interaction"
-    return Weights(
+    return ContrastPlan(
         label_index([(name, names), *columns]),
-        csr_array(vstack(blocks)),
+        Weights.stacked(blocks),
         "none" if isinstance(method, Mapping) else METHODS[method],
         np.split(np.arange(len(names)), np.cumsum(sizes)[:-1]),
     )
@@ -95,7 +135,7 @@ def _family(
     sign: str,
     ref: Any,
     reverse: bool,
-) -> tuple[list[str], csr_array[np.float64]]:
+) -> tuple[list[str], Weights]:
     """Return the names and the weights of the contrasts among one group's levels."""
     count, words = len(levels), [" ".join(map(_word, variables, level)) for level in levels]
     if isinstance(method, Mapping) or method == "poly":
@@ -105,7 +145,7 @@ def _family(
         rows = np.array(
             [_read_weights(name, given, levels, words) for name, given in named.items()]
         )
-        return list(map(str, named)), csr_array(-rows if reverse else rows)
+        return list(map(str, named)), Weights(np.indices(rows.shape)[1], -rows if reverse else rows)
     if method == "pairwise":
         first, second = np.tril_indices(count, -1) if reverse else np.triu_indices(count, 1)
     else:
@@ -116,8 +156,7 @@ def _family(
             first, second = np.delete(np.arange(count), control), np.full(count - 1, control)
         first, second = (second, first) if reverse else (first, second)
     words = [f"({word})" if set(word) & set("+-*/") else word for word in words]
-    entries = np.tile([1.0, -1.0], len(first)), np.ravel([first, second], "F")
-    weights = csr_array((*entries, 2 * np.arange(len(first) + 1)), shape=(len(first), count))
+    weights = Weights(np.column_stack([first, second]), np.tile([1.0, -1.0], (len(first), 1)))
     return [f"{words[i]} {sign} {words[j]}" for i, j in zip(first, second, strict=True)], weights
 
 

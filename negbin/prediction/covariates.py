@@ -19,7 +19,7 @@ from negbin.formula import Factor, Frame, Spec
 from negbin.formula.columns import Basis, Column, as_factor, floats, object_array, read_column
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices
-from negbin.prediction.scenarios import Sample, column_names, offset_columns
+from negbin.prediction.scenarios import FittedRows, column_names, offset_columns
 
 EXPOSURE = "exp(offset)="
 """The covariate that stands for the whole exposure, however its offset was spelt."""
@@ -100,7 +100,7 @@ def covariates(fit: Fitted) -> dict[str, Covariate]:
     return fit.model.reduce_frames(partial(_summarise_frame, fit.model.specs), merged)
 
 
-def summarise(sample: Sample, known: Mapping[str, Covariate]) -> dict[str, Covariate]:
+def summarise(sample: FittedRows, known: Mapping[str, Covariate]) -> dict[str, Covariate]:
     """Summarise some rows. A factor keeps the levels that it has in `known`, or in the model."""
     specs, found = sample.specs.values(), {}
     kinds = {name: kind for spec in specs for name, kind in spec.reads.items()}
@@ -112,7 +112,7 @@ def summarise(sample: Sample, known: Mapping[str, Covariate]) -> dict[str, Covar
     return found
 
 
-def sample_columns(sample: Sample) -> dict[str, Column]:
+def sample_columns(sample: FittedRows) -> dict[str, Column]:
     """Return the values of each covariate in some rows."""
     names = [name for name in column_names(sample.specs) if name in sample.table]
     columns = {name: sample.column(name) for name in names}
@@ -185,7 +185,7 @@ def distinct_names(
 
 
 def _summarise_frame(specs: Mapping[str, Spec], frame: Frame, block: Block) -> dict[str, Covariate]:
-    return summarise(Sample.from_frame(specs, frame, block), {})
+    return summarise(FittedRows.from_frame(specs, frame, block), {})
 
 
 def _summary(

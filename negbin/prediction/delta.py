@@ -55,7 +55,7 @@ class Linearised(NamedTuple):
         return Linearised(*(weights @ field for field in self))
 
 
-class Move(NamedTuple):
+class Scenario(NamedTuple):
     """Rows with their linear predictors, perhaps after some variables were set to other values.
 
     Attributes
@@ -76,10 +76,12 @@ class RowFunction(NamedTuple):
     """
 
     value: Floats
-    parts: tuple[tuple[Move, Predictors], ...]
+    parts: tuple[tuple[Scenario, Predictors], ...]
 
     @classmethod
-    def from_target(cls, target: Target, move: Move, factor: Floats | float = 1.0) -> RowFunction:
+    def from_target(
+        cls, target: Target, move: Scenario, factor: Floats | float = 1.0
+    ) -> RowFunction:
         """Return what the rows predict, times a factor."""
         shape = (1, move.block.n_rows)
         slopes = {n: np.broadcast_to(factor * v, shape) for n, v in target.slopes(move.eta).items()}
@@ -167,7 +169,7 @@ class DeltaMethod:
         if MEAN in estimate.problem.separations:
             finite = estimate.layout.predictors(estimate.working(block), estimate.params[None])
             eta[MEAN] = np.where(np.isfinite(eta[MEAN]), eta[MEAN], finite[MEAN])
-        function = RowFunction.from_target(target, Move(block, eta))
+        function = RowFunction.from_target(target, Scenario(block, eta))
         ((_, slopes),) = function.parts
         gradient = self.row_gradients(function)
         totals = columns = gradient[:, :0]

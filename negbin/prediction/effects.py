@@ -16,6 +16,7 @@ from negbin.formula.columns import Column, floats
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import Wald
 from negbin.matrix import Floats, Mask
+from negbin.parallel import cached_property
 from negbin.prediction.contrasts import label_index
 from negbin.prediction.covariates import (
     Covariate,
@@ -35,10 +36,10 @@ from negbin.prediction.grid import Grid, Setting
 from negbin.prediction.margins import Sums, average, average_notes, row_notes, set_rows
 from negbin.prediction.means import exposure_notes, grid_notes
 from negbin.prediction.scenarios import (
+    FittedRows,
     Key,
-    Rows,
-    Sample,
     Scenarios,
+    SettableRows,
     check_estimates,
     offset_columns,
     read_by,
@@ -138,7 +139,7 @@ class Differences:
     def labels(self) -> list[str]:
         return [label for change in self.changes for label in change.labels]
 
-    def summed(self, rows: Rows, weights: Floats) -> Sums:
+    def summed(self, rows: SettableRows, weights: Floats) -> Sums:
         """Return the fields of the effects' `Linearised` sums, and the sums of their checks."""
         checks = []
 
@@ -150,7 +151,7 @@ class Differences:
         sums = self.delta.sums(rows.block, functions(), len(self.labels), weights)
         return *sums, *np.transpose(checks)
 
-    def in_each(self, rows: Rows) -> Floats:
+    def in_each(self, rows: SettableRows) -> Floats:
         """Return the effects, errors, degrees of freedom and checks: shape (5, effects, rows)."""
         found = [
             (function.value, *self.delta.row_errors(function), coarse, inestimable)
@@ -158,7 +159,11 @@ class Differences:
         ]
         return np.array(found).swapaxes(0, 1)
 
-    def _effects(self, rows: Rows) -> Iterator[RowEffect]:
+    @cached_property
+    def _transformed(self) -> set[str]:
+        return _transformed(self.delta.fit)
+
+    def _effects(self, rows: SettableRows) -> Iterator[RowEffect]:
         fit = self.delta.fit
         scenarios = Scenarios(self.delta.estimate, fit.model.specs, rows)
         for name, levels in self.changes:
@@ -193,7 +198,7 @@ class Differences:
             high, more = self._at(scenarios, name, above, factor)
             return high.plus(low), doubts | more
 
-        is_bare = _is_bare(self.delta.fit, name)
+        is_bare = name not in self._transformed
         width = covariate.span[-1] - covariate.span[0] or abs(covariate.span[0]) or 1.0
         steps: Floats | float = 1.0 if covariate.kind == "dates" else DIFFERENCE_STEP * width
         if not is_bare and covariate.kind != "dates":
@@ -255,7 +260,7 @@ def get_margeff(
             return _for_each_row(effects, groupings, total, look)
         if place == "overall":
 
-            def of_sample(sample: Sample) -> Sums:
+            def of_sample(sample: FittedRows) -> Sums:
                 return effects.summed(set_rows(fit, sample, fixed, total), sample.weights)
 
             keys, fields = average(fit, of_sample, groupings, weights, len(effects.labels))
@@ -300,7 +305,7 @@ def _for_each_row(
     fit, labels = effects.delta.fit, effects.labels
     check_size(fit.model.blocks.n_rows, _VALUES_PER_EFFECT * len(labels), "choose fewer variables=")
 
-    def of_sample(sample: Sample) -> list[tuple[pd.Index[Any], Floats]]:
+    def of_sample(sample: FittedRows) -> list[tuple[pd.Index[Any], Floats]]:
         return [(sample.table.index, effects.in_each(sample.at({}, offset)))]
 
     groups = reduce_groups(fit, of_sample, list.__add__, [*groupings.values()])
@@ -358,7 +363,7 @@ def _medians(fit: Fitted, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
     """Return the median of each number in each group. Their values are gathered in memory."""
     names = [name for name, covariate in covariates(fit).items() if covariate.levels is None]
 
-    def values_in(sample: Sample) -> list[Floats]:
+    def values_in(sample: FittedRows) -> list[Floats]:
         columns = sample_columns(sample)
         return [np.array([sample.weights, *(floats(np.asanyarray(columns[n])) for n in names)])]
 
@@ -373,15 +378,14 @@ def _medians(fit: Fitted, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
     return found
 
 
-def _is_bare(fit: Fitted, name: str) -> bool:
-    """Tell whether every term takes the variable as it is, so that it is linear in it."""
-    return not any(name in offset_columns(spec) for spec in fit.model.specs.values()) and all(
-        variable.column == name
-        for spec in fit.model.specs.values()
-        if name in spec.predictors
-        for variable in spec.variables
-        if variable.key in spec.predictors[name].variables
-    )
+def _transformed(fit: Fitted) -> set[str]:
+    """Return the variables that some term or offset does not take as they are."""
+    specs = fit.model.specs.values()
+    bare = {variable.key for spec in specs for variable in spec.variables if variable.column}
+    found = {
+        name for spec in specs for name, used in spec.predictors.items() if used.variables - bare
+    }
+    return found.union(*map(offset_columns, specs))
 
 
 def _is_stepwise(fit: Fitted, name: str) -> bool:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array, eye_array
 
 from negbin.errors import NegbinError, one_of
 from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons
 from negbin.inference.wald import Wald, errors_from
 from negbin.matrix import Floats, Indices, slices_of
 from negbin.parallel import cached_property
-from negbin.prediction.contrasts import contrast_weights, spell
+from negbin.prediction.contrasts import Weights, plan_contrasts, spell
 from negbin.prediction.delta import Linearised
 from negbin.prediction.scenarios import MAX_ESTIMATES, check_estimates
 from negbin.prediction.targets import Scale
 from negbin.tables import BROOM_COLUMNS, EstimateFrame, Summary, Table
+
+_Frame = TypeVar("_Frame", bound=pd.DataFrame)
 
 # Two cells agree in a column if they differ by no more than rounding in an average.
 _ROUNDING = 1e-12
@@ -59,18 +60,18 @@ class Joint:
     uncertainty: Uncertainty
     functions: Linearised
     scale: Scale = Scale.identity
-    weights: csr_array[np.float64] | None = None
+    weights: Weights | None = None
 
     def wald(self) -> Wald:
         """Return the estimates on their scale, with errors and degrees of freedom."""
         functions, parts = self.functions._replace(totals=self.functions.totals[:, :0]), []
         with np.errstate(all="ignore"):
             covariance = self.uncertainty.covariance(self.functions)
-            for rows in slices_of(self._weights.shape[0], MAX_ESTIMATES):
+            for rows in slices_of(len(self._weights), MAX_ESTIMATES):
                 weights = self._weights[rows]
                 combined = _combined(functions, weights)
                 values = combined.value + self.uncertainty.limits(combined, self.scale)
-                errors = errors_from(weights.multiply(weights @ covariance).sum(axis=1))
+                errors = errors_from(weights.variances(covariance))
                 errors[~np.isfinite(values)] = np.nan
                 parts.append((values, errors, self.uncertainty.df(combined.gradient)))
         values, errors, df = map(np.concatenate, zip(*parts, strict=True))
@@ -84,13 +85,14 @@ class Joint:
 
     def flattened(self) -> Joint:
         """Return the estimates as functions of their own, which can be contrasted in turn."""
-        check_estimates(self._weights.shape[0], "compare fewer estimates")
-        return replace(self, functions=_combined(self.functions, self._weights), weights=None)
+        check_estimates(len(self._weights), "compare fewer estimates")
+        with np.errstate(all="ignore"):
+            return replace(self, functions=_combined(self.functions, self._weights), weights=None)
 
     @property
-    def _weights(self) -> csr_array[np.float64]:
-        identity = eye_array(len(self.functions.value), format="csr")
-        return identity if self.weights is None else self.weights
+    def _weights(self) -> Weights:
+        each = np.arange(len(self.functions.value))[:, None]
+        return Weights(each, np.ones(each.shape)) if self.weights is None else self.weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,6 +134,8 @@ class Estimates:
     default_contrast: str = "difference"
     adjust: str = "none"
     families: Sequence[Indices] = ()
+
+    _LATER_COLUMNS: ClassVar = ("se", "statistic", "pvalue", "ci_lower", "ci_upper")
 
     @classmethod
     def from_joint(cls, joint: Joint, index: pd.Index[Any], **fields: Any) -> Self:
@@ -178,19 +182,20 @@ class Estimates:
 
         Effects and contrasts also have ``statistic`` and ``pvalue``.
         """
-        return self._renamed(self._numbers(alpha))
+        return self._statsmodels_frame(self._numbers(alpha), pd.DataFrame)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return a row for each estimate: its labels, and the columns of a fit's ``tidy()``."""
-        table = self._numbers(alpha)
+        table = pd.DataFrame(self._numbers(alpha), self.index.view(), BROOM_COLUMNS)
         table = table if any(self.index.names) else table.rename_axis("term")
         return table.reset_index(allow_duplicates=True)
 
     def summary(self, alpha: float = 0.05) -> EstimateFrame:
         """Return `summary_frame`, as a frame that prints the table's notes."""
         numbers = self._numbers(alpha)
-        frame = EstimateFrame(self._renamed(numbers))
-        frame.notes, frame.estimates = self._footer(alpha), numbers
+        frame = self._statsmodels_frame(numbers, EstimateFrame)
+        frame.notes = self._footer(alpha)
+        frame.estimates = pd.DataFrame(numbers, frame.index, BROOM_COLUMNS)
         return frame
 
     def contrast(
@@ -237,7 +242,7 @@ class Estimates:
         kind = ("link" if is_poly else self.default_contrast) if scale is None else scale
         taken_on, sign = _CONTRASTS[one_of("scale", kind, _CONTRASTS)]
         joint = self._on_scale(taken_on or self.scale, kind)
-        found = contrast_weights(self.index, self.compared, method, sign, ref=ref, reverse=reverse)
+        found = plan_contrasts(self.index, self.compared, method, sign, ref=ref, reverse=reverse)
         adjust = found.adjust if adjust is None else one_of("adjust", adjust, ADJUSTMENTS)
         if adjust in ("tukey", "dunnett") and adjust != found.adjust:
             raise NegbinError(f"adjust={adjust!r} does not hold for these contrasts; use 'mvt'")
@@ -348,15 +353,16 @@ class Estimates:
         with np.errstate(all="ignore"):
             return self.scale.inverse(limits)
 
-    def _numbers(self, alpha: float) -> pd.DataFrame:
+    def _numbers(self, alpha: float) -> Floats:
+        """Return the columns of `tidy`."""
         errors = self._slopes * self.wald.errors
         columns = self._values, errors, self.wald.statistics, self._pvalues(), self._limits(alpha)
-        return pd.DataFrame(np.column_stack(columns), self.index.view(), BROOM_COLUMNS)
+        return np.column_stack(columns)
 
-    def _renamed(self, numbers: pd.DataFrame) -> pd.DataFrame:
-        names = [self.column, "se", "statistic", "pvalue", "ci_lower", "ci_upper"]
-        frame = numbers.set_axis(names, axis=1)
-        return frame if self.is_tested else frame.iloc[:, [0, 1, 4, 5]]
+    def _statsmodels_frame(self, numbers: Floats, kind: type[_Frame]) -> _Frame:
+        shown = range(6) if self.is_tested else [0, 1, 4, 5]
+        names = [self.column, *self._LATER_COLUMNS]
+        return kind(numbers[:, shown], self.index.view(), [names[at] for at in shown])
 
     def _footer(self, alpha: float) -> tuple[str, ...]:
         level = f"Intervals are {spell(100 * (1 - alpha))}%"
@@ -391,7 +397,9 @@ class Estimates:
         return Joint(joint.uncertainty, linked, scale)
 
 
-def _combined(functions: Linearised, weights: csr_array[np.float64]) -> Linearised:
+def _combined(functions: Linearised, weights: Weights) -> Linearised:
     combined = functions.combined(weights)
+    if not combined.columns.size:
+        return combined
     is_zero = abs(combined.columns) <= _ROUNDING * (abs(weights) @ abs(functions.columns))
     return combined._replace(columns=np.where(is_zero, 0.0, combined.columns))

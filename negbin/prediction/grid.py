@@ -24,7 +24,7 @@ from negbin.parallel import cached_property
 from negbin.prediction.covariates import Covariate, covariates, variable_names
 from negbin.prediction.scenarios import (
     Columns,
-    Sample,
+    FittedRows,
     argument_columns,
     check_estimates,
     encode_designs,
@@ -59,7 +59,7 @@ class Setting(NamedTuple):
 class Grid:
     """Where each variable stands, unless it is one that tells the cells apart.
 
-    With no such variable the grid is one typical row, and serves as `Rows`.
+    With no such variable the grid is one typical row, and serves as `SettableRows`.
 
     Attributes
     ----------
@@ -89,7 +89,10 @@ class Grid:
         A term's columns are averaged over its own variables alone. That gives the average over
         the full grid, whose size grows exponentially.
         """
-        specs, n_cells = parts or self.model.specs, max(map(len, columns.values()), default=1)
+        specs = self.model.specs if parts is None else parts
+        n_cells = max(map(len, columns.values()), default=1)
+        if not specs:
+            return Block(np.zeros((1, n_cells)), {})
         read = (name for spec in specs.values() for name in spec.reads) if parts else self.settings
         others = {name: self.settings[name] for name in read if name not in columns}
         averaged = {name for name, setting in others.items() if len(setting.values) > 1}
@@ -198,7 +201,7 @@ def nests(fit: Fitted) -> dict[str, Nest]:
     if not fit.aliased or len(names) < 2:
         return {}
 
-    def combinations_in(sample: Sample) -> pd.DataFrame:
+    def combinations_in(sample: FittedRows) -> pd.DataFrame:
         factors = {name: as_factor(sample.column(name)) for name in names}  # type: ignore[arg-type]
         codes = {name: factor.codes_in(known[name].distinct) for name, factor in factors.items()}
         return pd.DataFrame(codes).drop_duplicates()

@@ -27,8 +27,8 @@ from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.grid import combinations
 from negbin.prediction.scenarios import (
+    FittedRows,
     Key,
-    Sample,
     Scenarios,
     check_estimates,
     offset_columns,
@@ -69,7 +69,7 @@ def margins(
     cells = combinations([len(values) for values in focal.values()]).T
     delta, known = DeltaMethod.from_fit(fit), covariates(fit)
 
-    def of_sample(sample: Sample) -> Sums:
+    def of_sample(sample: FittedRows) -> Sums:
         scenarios = Scenarios(delta.estimate, sample.specs, set_rows(fit, sample, fixed, total))
         doubts: list[float] = []
 
@@ -108,7 +108,7 @@ def margins(
 
 def average(
     fit: Fitted,
-    work: Callable[[Sample], Sums],
+    work: Callable[[FittedRows], Sums],
     groupings: Mapping[str, Any],
     weights: Any,
     n_estimates: int,
@@ -122,7 +122,7 @@ def average(
         stratum, standard = _read_standard(weights)
         by, weights = [*by, stratum], None
 
-    def with_weight(sample: Sample) -> Sums:
+    def with_weight(sample: FittedRows) -> Sums:
         return *work(sample), sample.weights.sum()
 
     sums = reduce_groups(fit, with_weight, add, by, weights=weights, n_estimates=n_estimates)
@@ -136,8 +136,8 @@ def average(
 
 
 def set_rows(
-    fit: Fitted, sample: Sample, values: Mapping[str, Any], offset: float | None
-) -> Sample:
+    fit: Fitted, sample: FittedRows, values: Mapping[str, Any], offset: float | None
+) -> FittedRows:
     """Return some rows with one value for each of some variables, and perhaps for the offset."""
     first, known = np.zeros(sample.block.n_rows, dtype=np.intp), covariates(fit)
     return sample.at({n: known[n].column([value], first) for n, value in values.items()}, offset)

@@ -65,7 +65,11 @@ def emmeans(
     with np.errstate(all="ignore"):
         positions, cells = grid.cells(focal, nested)
         functions = delta.each_row(target.on_scale(target.scale), cells)
-    is_rate = total is not None and not reason and which.startswith("mean")
+    is_rate = (
+        total is not None
+        and which.startswith("mean")
+        and _scales_with_exposure(fit.estimate.family, target)
+    )
     notes = [*grid_notes(fit, grid, focal, "equally" if balanced else "in their observed shares")]
     notes += [f"{n} is nested in {' and '.join(nest.names[1:])}." for n, nest in nested.items()]
     table = Estimates.from_joint(
@@ -89,7 +93,10 @@ def emmeans(
 
 def grid_notes(fit: Fitted, grid: Grid, focal: Collection[str], shares: str) -> list[str]:
     """Say where the variables stand that do not tell a grid's cells apart."""
-    names = dict.fromkeys([*variable_names(fit.model.specs), *sorted(grid.given)])
+    of_others = (
+        name for key, spec in fit.model.specs.items() if key != MEAN for name in spec.reads
+    )
+    names = dict.fromkeys([*variable_names(fit.model.specs), *of_others, *sorted(grid.given)])
     others = {name: grid.settings[name].values for name in names if name not in focal}
     averaged = [
         f"{name} ({', '.join(map(spell, values))})" if name in grid.given else name

@@ -25,8 +25,8 @@ from negbin.prediction.contrasts import label_index, spell
 from negbin.prediction.delta import (
     DeltaMethod,
     Linearised,
-    Move,
     RowFunction,
+    Scenario,
     is_inestimable,
     is_regular,
 )
@@ -121,7 +121,7 @@ class Prediction:
     def _columns(self, alpha: float | None, block: Block) -> list[Floats]:
         """Return the values, errors and any limits, each with shape (targets, rows)."""
         delta, covariances, found = self._delta, None, []
-        move = Move(block, delta.estimate.predictors(block))
+        move = Scenario(block, delta.estimate.predictors(block))
         for target in self._targets.values():
             function = RowFunction.from_target(target, move)
             covariances = covariances or delta.predictor_covariances(block, function.parts[0][1])
@@ -137,7 +137,7 @@ class Prediction:
         """Where the errors have degrees of freedom, they are widened by the ratio of t to z."""
         delta, eta = self._delta, self._delta.estimate.predictors(block)
         eta = {MEAN: eta[MEAN], **eta}
-        df = delta.prediction_df(RowFunction.from_target(self._targets[None], Move(block, eta)))
+        df = delta.prediction_df(RowFunction.from_target(self._targets[None], Scenario(block, eta)))
         widening = (critical_t(alpha, df) / critical_z(alpha)) ** 2
         pairs = {k: widening * v for k, v in delta.predictor_covariances(block, eta).items()}
         levels = (alpha / 2, 1 - alpha / 2)
@@ -243,7 +243,7 @@ def _averaged(
     check_estimates(len(targets), "choose fewer counts with y_values=")
 
     def sums(block: Block) -> tuple[Any, ...]:
-        move, weights = Move(block, delta.estimate.predictors(block)), block.frequencies
+        move, weights = Scenario(block, delta.estimate.predictors(block)), block.frequencies
         functions = (RowFunction.from_target(target, move) for target in targets.values())
         return *delta.sums(block, functions, len(targets), weights), weights.sum()
 

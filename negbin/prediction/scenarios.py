@@ -24,7 +24,7 @@ from negbin.formula.variables import parse_variable
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Indices, Mask, slices_of
 from negbin.parallel import cached_property, fold
-from negbin.prediction.delta import Move, is_inestimable, is_regular
+from negbin.prediction.delta import Scenario, is_inestimable, is_regular
 
 _Result = TypeVar("_Result")
 
@@ -38,7 +38,7 @@ _RUN_VALUES = 2**23
 _SHORTEST_RUN, _LONGEST_RUN = 2**11, 2**16
 
 
-class Rows(Protocol):
+class SettableRows(Protocol):
     """Rows whose variables can be set."""
 
     @property
@@ -58,9 +58,9 @@ class Scenarios:
 
     estimate: Estimate
     specs: Mapping[str, Spec]
-    rows: Rows
+    rows: SettableRows
 
-    def move(self, columns: Columns) -> Move:
+    def move(self, columns: Columns) -> Scenario:
         """Set some variables.
 
         Only the terms that read them are encoded again, so the work does not grow with the
@@ -68,23 +68,23 @@ class Scenarios:
         """
         estimate, base = self.estimate, self.rows.block
         if not columns:
-            return Move(base, self._eta)
-        if not self._is_additive or any(
-            offset_columns(s) & columns.keys() for s in self.specs.values()
-        ):
+            return Scenario(base, self._eta)
+        if not self._is_additive or self._offset_columns & columns.keys():
             block = self.rows.encode(columns)
-            return Move(block, estimate.predictors(block))
-        reading = {name: _terms_reading(spec, columns) for name, spec in self.specs.items()}
-        parts = {name: part for name, (part, chosen) in reading.items() if chosen.any()}
+            return Scenario(block, estimate.predictors(block))
+        reading = {
+            n: t.reading(columns) for n, t in self._terms.items() if t.terms.keys() & {*columns}
+        }
+        parts = {name: part for name, (part, _) in reading.items()}
         block, eta, changes = self.rows.encode(columns, parts), dict(self._eta), {}
         for name, new in block.matrices.items():
             chosen = reading[name][1]
             beta, old = self._coefficients[name][None, chosen], base.matrices[name].select(chosen)
             shift = new.predict(beta) - old.predict(beta) + block.offsets.get(name, 0.0)
             eta[name], changes[name] = eta[name] + shift, (chosen, new)
-        return Move(base, eta, changes)
+        return Scenario(base, eta, changes)
 
-    def inestimable(self, move: Move) -> Mask:
+    def inestimable(self, move: Scenario) -> Mask:
         """Tell which rows were moved to where the prediction depends on what is aliased."""
         if self._is_additive:
             return np.zeros(move.block.n_rows, dtype=bool)
@@ -99,12 +99,20 @@ class Scenarios:
         return self.estimate.start
 
     @cached_property
+    def _terms(self) -> dict[str, _TermIndex]:
+        return {name: _TermIndex(spec) for name, spec in self.specs.items()}
+
+    @cached_property
+    def _offset_columns(self) -> set[str]:
+        return set().union(*map(offset_columns, self.specs.values()))
+
+    @cached_property
     def _is_additive(self) -> bool:
         return is_regular(self.estimate) and not self.estimate.edge
 
 
 @dataclass(frozen=True)
-class Sample:
+class FittedRows:
     """Some of the fitted rows, with the data that they came from.
 
     Attributes
@@ -125,10 +133,11 @@ class Sample:
     offset: float | None = None
 
     @classmethod
-    def from_frame(cls, specs: Mapping[str, Spec], frame: Frame, block: Block) -> Sample:
-        """Read each of the model's columns once."""
+    def from_frame(cls, specs: Mapping[str, Spec], frame: Frame, block: Block) -> FittedRows:
+        """Read text once, for all the runs. Numbers and times keep their precision and zone."""
         table = frame.table.take(frame.rows)
-        names = [name for name in column_names(specs) if name in table]
+        kinds = {name: kind for spec in specs.values() for name, kind in spec.reads.items()}
+        names = [name for name, kind in kinds.items() if kind in ("text", "categories")]
         arguments = {
             role: getattr(frame, role) if source is None else frame.per_row(source, role)
             for role, source in specs[MEAN].arguments.items()
@@ -136,7 +145,7 @@ class Sample:
         table = table.assign({name: table.column(name) for name in names})
         return cls(specs, table, block, arguments, block.frequencies)
 
-    def take(self, positions: Indices) -> Sample:
+    def take(self, positions: Indices) -> FittedRows:
         """Return some of the rows, whose positions ascend."""
         if len(positions) == self.block.n_rows:
             return self
@@ -153,7 +162,7 @@ class Sample:
     def column(self, name: str) -> Column:
         return self.table.column(name)
 
-    def at(self, columns: Columns, offset: float | None) -> Sample:
+    def at(self, columns: Columns, offset: float | None) -> FittedRows:
         """Return the rows with some variables, or the whole offset, set for good."""
         sample = replace(self, offset=offset)
         block = sample.encode(columns) if columns else with_offset(self.block, offset)
@@ -177,7 +186,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Groups(Generic[_Result]):
+class ByGroup(Generic[_Result]):
     """A result for each group of the fitted rows.
 
     Attributes
@@ -192,13 +201,13 @@ class Groups(Generic[_Result]):
     orders: Sequence[list[Any]]
     cautions: frozenset[Caution] = frozenset()
 
-    def plus(self, other: Groups[_Result], combine: Callable[..., _Result]) -> Groups[_Result]:
+    def plus(self, other: ByGroup[_Result], combine: Callable[..., _Result]) -> ByGroup[_Result]:
         """Return the results for the rows of both."""
         results = dict(self.results)
         for key, result in other.results.items():
             results[key] = combine(results[key], result) if key in results else result
         orders = [max(pair, key=len) for pair in zip(self.orders, other.orders, strict=True)]
-        return Groups(results, orders, self.cautions | other.cautions)
+        return ByGroup(results, orders, self.cautions | other.cautions)
 
     def in_order(self) -> dict[Key, _Result]:
         """Return the results with the first grouping varying fastest."""
@@ -213,7 +222,7 @@ class Groups(Generic[_Result]):
 
 def reduce_groups(
     fit: Fitted,
-    work: Callable[[Sample], _Result],
+    work: Callable[[FittedRows], _Result],
     combine: Callable[[_Result, _Result], _Result],
     by: Sequence[Any] = (),
     *,
@@ -224,11 +233,11 @@ def reduce_groups(
 
     A row that counts for nothing by `weights` is left out.
     """
-    specs, join = fit.model.specs, partial(Groups.plus, combine=combine)
+    specs, join = fit.model.specs, partial(ByGroup.plus, combine=combine)
     length = int(np.clip(_RUN_VALUES // n_estimates, _SHORTEST_RUN, _LONGEST_RUN))
 
-    def of_frame(frame: Frame, block: Block) -> Groups[_Result]:
-        sample = Sample.from_frame(specs, frame, block)
+    def of_frame(frame: Frame, block: Block) -> ByGroup[_Result]:
+        sample = FittedRows.from_frame(specs, frame, block)
         if weights is not None:
             sample = replace(sample, weights=sample.weights * frame.per_row(weights, "weights"))
             if (sample.weights < 0).any():
@@ -238,14 +247,14 @@ def reduce_groups(
         members = dict(_members([f.codes for f in factors], np.flatnonzero(sample.weights)))
         check_estimates(len(members) * n_estimates, "use fewer groups in by=, or fewer values")
 
-        def of_run(run: tuple[Key, Indices]) -> Groups[_Result]:
+        def of_run(run: tuple[Key, Indices]) -> ByGroup[_Result]:
             key = tuple(map(list.__getitem__, levels, run[0]))
             with np.errstate(all="ignore"), holding_cautions() as held:
                 result = work(sample.take(run[1]))
-            return Groups({key: result}, levels, frozenset(c._replace(n_rows=0) for c in held))
+            return ByGroup({key: result}, levels, frozenset(c._replace(n_rows=0) for c in held))
 
         runs = [(k, at[run]) for k, at in members.items() for run in slices_of(len(at), length)]
-        return fold(of_run, runs, join) if runs else Groups({}, levels)
+        return fold(of_run, runs, join) if runs else ByGroup({}, levels)
 
     groupings = {"by" if len(by) == 1 else f"by[{n}]": source for n, source in enumerate(by)}
     groups = fit.model.reduce_frames(of_frame, join, weights=weights, **groupings)
@@ -319,27 +328,42 @@ def with_offset(block: Block, offset: float | None) -> Block:
     return replace(block, offsets={**block.offsets, MEAN: np.where(is_undefined, np.nan, offset)})
 
 
-def _terms_reading(spec: Spec, names: Collection[str]) -> tuple[Spec, Mask]:
-    """Return the design of only those terms that read some columns, and where it lies in all."""
-    keys = {
-        key for name in names if name in spec.predictors for key in spec.predictors[name].variables
-    }
-    is_kept = [any(piece.key in keys for piece in block.pieces) for block in spec.blocks]
-    blocks = tuple(block for block, kept in zip(spec.blocks, is_kept, strict=True) if kept)
-    keys = {piece.key for block in blocks for piece in block.pieces}
-    predictors = {n: used for n, used in spec.predictors.items() if used.variables & keys}
-    part = replace(
-        spec,
-        predictors=predictors,
-        reads={name: spec.reads[name] for name in predictors},
-        arguments={},
-        variables=tuple(variable for variable in spec.variables if variable.key in keys),
-        offsets=(),
-        blocks=blocks,
-        adds_ones=False,
-    )
-    widths = [int(spec.adds_ones), *(block.width for block in spec.blocks)]
-    return part, np.repeat([False, *is_kept], widths)
+class _TermIndex:
+    """Which of a design's terms read each column of the data, and the other way round."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.variables = spec, {variable.key: variable for variable in spec.variables}
+        self.names: dict[str, list[str]] = {key: [] for key in self.variables}
+        for name, used in spec.predictors.items():
+            for key in used.variables & self.names.keys():
+                self.names[key].append(name)
+        self.terms: dict[str, list[int]] = {}
+        for position, block in enumerate(spec.blocks):
+            for name in (name for piece in block.pieces for name in self.names[piece.key]):
+                self.terms.setdefault(name, []).append(position)
+        self.edges = np.cumsum([spec.adds_ones, *(block.width for block in spec.blocks)])
+
+    def reading(self, names: Collection[str]) -> tuple[Spec, Mask]:
+        """Return the design of only the terms that read some columns, and where it lies in all."""
+        spec, chosen = self.spec, np.zeros(self.edges[-1], dtype=bool)
+        positions = sorted({at for name in names for at in self.terms.get(name, ())})
+        for at in positions:
+            chosen[self.edges[at] : self.edges[at + 1]] = True
+        keys = dict.fromkeys(piece.key for at in positions for piece in spec.blocks[at].pieces)
+        read = dict.fromkeys(name for key in keys for name in self.names[key])
+        part = replace(
+            spec,
+            predictors={name: spec.predictors[name] for name in read},
+            reads={name: spec.reads[name] for name in read},
+            levels={key: spec.levels[key] for key in keys if key in spec.levels},
+            variables=tuple(self.variables[key] for key in keys),
+            blocks=tuple(spec.blocks[at] for at in positions),
+            arguments={},
+            offsets=(),
+            random=(),
+            adds_ones=False,
+        )
+        return part, chosen
 
 
 def _members(codes: Sequence[Any], counted: Indices) -> Iterator[tuple[Key, Indices]]:
