@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag, null_space
 
 from negbin.diagnostics import residuals, safety
 from negbin.diagnostics.collinearity import inflation
 from negbin.diagnostics.influence import Deletion
 from negbin.diagnostics.influence_table import Influence
 from negbin.errors import (
+    DataError,
     NegbinError,
     UndefinedError,
     one_of,
 )
 from negbin.families import DISPERSION, MEAN
 from negbin.fitting import Block, Estimate
-from negbin.formula import Frame
+from negbin.formula import Frame, Spec
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.leverage import leverage
 from negbin.inference.null_model import null_estimate
 from negbin.inference.wald import upper_pvalue
+from negbin.matrix import Floats
 
 
 @remembered
@@ -35,31 +39,46 @@ def llnull(fit: Fitted) -> float:
 
 def llr_pvalue(fit: Fitted) -> float:
     """The p-value for the hypothesis that the model of `llnull` is enough."""
-    specs, estimate = fit.model.specs, fit.estimate
-    if not fit.has_intercept or not all(
-        spec.intercept for name, spec in specs.items() if name != MEAN
-    ):
+    specs, family = fit.model.specs, fit.estimate.family
+    constants = {name: _constant_combination(spec) for name, spec in specs.items()}
+    if not all(c.any() or (name == MEAN and fit.has_intercept) for name, c in constants.items()):
         raise UndefinedError(
             "llr_pvalue compares with the intercept alone, and this model has none; use nb.anova"
         )
-    if not fit.cov_choice.is_robust:
-        df = estimate.n_params - len(estimate.family.predictors) + len(estimate.family.fixed)
+    if not (fit.cov_choice.is_robust or family.is_quasi):
+        df = fit.estimate.n_params - len(family.predictors) + len(family.fixed)
         return upper_pvalue(2 * (fit.llf - llnull(fit)), df)
-    if estimate.has_groups:
+    if fit.estimate.has_groups:
         raise UndefinedError("under a sandwich the groups' effects have no test; use wald_test")
-    slices = fit.model.slices
-    intercepts = {slices[name].start + (spec.constant or 0) for name, spec in specs.items()}
-    tested = [at for at in np.flatnonzero(~fit.is_aliased) if at not in intercepts]
-    if not tested or fit.is_separated.any():
+    # Under the hypothesis, each predictor's coefficients are a multiple of its constant.
+    matrix = null_space(block_diag(*constants.values())[:, ~fit.is_aliased]).T
+    if not len(matrix) or fit.is_separated.any():
         return math.nan
-    return fit.covariance.joint_test(fit.coefficients[tested], fit.jacobian[tested]).pvalue
+    effects, gradients = fit.coefficients[~fit.is_aliased], fit.jacobian[~fit.is_aliased]
+    try:
+        return fit.covariance.joint_test(matrix @ effects, matrix @ gradients).pvalue
+    except DataError:  # There are fewer clusters than coefficients.
+        return math.nan
+
+
+def _constant_combination(spec: Spec) -> Floats:
+    """Return coefficients that give 1 in every row: the intercept, or a factor's every dummy."""
+    found = np.zeros(len(spec.names))
+    if spec.constant is not None:
+        found[spec.constant] = 1
+        return found
+    for block, end in zip(spec.blocks, accumulate(b.width for b in spec.blocks), strict=True):
+        if all(p.is_dummies and p.width == len(spec.levels[p.key]) for p in block.pieces):
+            found[end - block.width : end] = 1
+            break
+    return found
 
 
 def aicc(fit: Fitted) -> float:
     """Akaike's criterion for small samples. It is infinite if the parameters leave no row spare."""
-    count = fit.aic / 2 + fit.llf
+    count = fit.aic / 2 + fit.llf  # The parameters, as `aic` counts them.
     spare = fit.nobs - round(count, 6) - 1
-    return fit.aic + 2 * count * (count + 1) / spare if spare > 0 else math.inf
+    return math.inf if spare <= 0 else fit.aic + 2 * count * (count + 1) / spare
 
 
 @remembered

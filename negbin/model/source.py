@@ -14,6 +14,7 @@ from negbin.dask.shipping import NotSerialised
 from negbin.errors import DataError
 from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, MemoryBlocks
+from negbin.fitting.rows import FREQUENCY
 from negbin.formula import Factor, Frame, Spec, build_frame, parse
 from negbin.formula.checks import holding_cautions
 from negbin.matrix import Floats, Indices, Mask
@@ -122,7 +123,12 @@ class MemorySource(NotSerialised):
             return MemoryRows(self.blocks, None, frame.index)
         self.refuse_changed_data()
         own = {"offset": frame.offset, "exposure": frame.exposure}
-        return encode(frame.table.take(frame.rows), **{**own, **changes})
+        rows = encode(frame.table.take(frame.rows), **{**own, **changes})
+        if frame.freq_weights is None:
+            return rows
+        block = rows.blocks.collect("the fitted rows")
+        block = replace(block, extras={**block.extras, FREQUENCY: frame.freq_weights})
+        return replace(rows, blocks=MemoryBlocks.from_rows(block))
 
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         codes = {key: self.factor(source, key).codes for key, source in groupings.items()}

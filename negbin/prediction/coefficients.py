@@ -49,6 +49,22 @@ class Contrasts(Estimates):
     _LATER_COLUMNS: ClassVar = ("sd", "statistic", "pvalue", "conf_low", "conf_high")
 
 
+class _Coefficients(pd.Series):  # type: ignore[type-arg]
+    """Coefficients that can be named as in the formula: ``"I(x^2)"`` finds ``"I(x ^ 2)"``."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.index:
+            matches = [name for name in self.index if _unspaced(name) == _unspaced(key)]
+            if len(matches) != 1:
+                raise unknown_name("coefficient", key, list(self.index))
+            key = matches[0]
+        return super().__getitem__(key)
+
+
+def _unspaced(name: str) -> str:
+    return name.replace(" ", "").replace("**", "^")
+
+
 def t_test(fit: Fitted, hypothesis: Any) -> Contrasts:
     """Test linear combinations of the coefficients one by one, with the fit's covariance."""
     matrix, null, labels = testable_constraints(fit, hypothesis)
@@ -105,13 +121,8 @@ def _joint(fit: Fitted, values: Floats, gradient: Floats) -> Joint:
 
 
 def _evaluate(fit: Fitted, function: Callable[..., Any], coefficients: Floats) -> pd.Series[float]:
-    try:
-        with np.errstate(all="ignore"):
-            found = function(fit.by_name(coefficients))
-    except KeyError as error:
-        raise unknown_name(
-            "coefficient", next(iter(error.args), ""), fit.model.exog_names
-        ) from error
+    with np.errstate(all="ignore"):
+        found = function(_Coefficients(coefficients, fit.names.view(), copy=True))
     try:
         if isinstance(found, Mapping | pd.Series):
             values = pd.Series(found, dtype=float)

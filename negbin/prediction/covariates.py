@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -82,6 +83,8 @@ class Covariate:
         """Return a column of this kind, whose rows are the `values` at `codes`."""
         if self.kind in ("categories", "text"):
             return Factor(codes, object_array(values), self.ordered, declared=self.kind != "text")
+        if all(isinstance(value, datetime) and value.tzinfo is None for value in values):
+            values = [value.isoformat() for value in values]  # Text is read in the column's zone.
         column = read_column(list(values), "at=")
         is_number = isinstance(column, np.ndarray) and column.dtype.kind in "iuf"
         return (self.from_numbers(np.asarray(column)) if is_number else column)[codes]

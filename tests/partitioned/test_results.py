@@ -45,6 +45,13 @@ def assert_same(found, expected):
         lambda fit: nb.anova(fit, fit.update(". ~ . + z")),
         lambda fit: fit.get_margeff(weights="w").summary_frame(),
         lambda fit: fit.emmeans("g").summary_frame(),
+        lambda fit: fit.margins("g", by="k", weights="w").contrast().summary_frame(),
+        lambda fit: fit.margins(
+            weights={"g": {"a": 1, "b": 2, "C": 3}}, exposure=1
+        ).summary_frame(),
+        lambda fit: fit.get_prediction(average=True, exposure=2).summary_frame(),
+        lambda fit: fit.get_margeff("median", by="g").summary_frame(),
+        lambda fit: fit.get_margeff("all").margeff_se,
         lambda fit: fit.vif(),
         lambda fit: fit.predict({"x": [0.5], "g": ["a"], "t": [2.0]}),
     ],
