@@ -172,12 +172,54 @@ def _means(model: _Model, factor: str) -> Case:
     return model.case("emmeans", ours, {"emmeans": model.r("emmeans", pairs, "sum(fit$ratio)")})
 
 
+def _average_predictions(model: _Model, factor: str) -> Case:
+    call = f'avg_predictions(m, variables = "{factor}", type = "response")'
+    ours = model.ours(lambda fit, _: fit.margins(factor).tidy(), _column("std_error"))
+    in_r = model.r("marginaleffects", call, "sum(fit$std.error)")
+    return model.case("average-predictions", ours, {"marginaleffects": in_r})
+
+
+def _contrasts(model: _Model, factor: str) -> Case:
+    means = f'emmeans(m, "{factor}", data = d, type = "response")'
+    call = f'summary(contrast({means}, "trt.vs.ctrl"), infer = TRUE)'
+    ours = model.ours(lambda fit, _: fit.emmeans(factor).contrast().tidy(), _column("estimate"))
+    return model.case("contrasts", ours, {"emmeans": model.r("emmeans", call, "sum(fit$ratio)")})
+
+
+def _row_effects(model: _Model) -> Case:
+    ours = model.ours(lambda fit, _: fit.get_margeff("all").tidy(), _column("estimate"))
+    in_r = model.r("marginaleffects", "slopes(m)", "sum(fit$estimate)")
+    return model.case("row-effects", ours, {"marginaleffects": in_r})
+
+
+def _delta_method(model: _Model, top: str, bottom: str) -> Case:
+    def call(fit: Any, _: pd.DataFrame) -> Any:
+        return fit.delta_method(lambda b: b[top] / b[bottom]).tidy()
+
+    in_r = model.r("car", f'deltaMethod(m, "{top} / {bottom}")', "fit$SE")
+    return model.case("delta-method", model.ours(call, _column("std_error")), {"car": in_r})
+
+
+def _pooling(model: _Model) -> Case:
+    ours = model.ours(lambda fit, _: nb.pool([fit] * 20).tidy(), _column("std_error"))
+    call = "summary(pool(as.mira(rep(list(m), 20))), conf.int = TRUE)"
+    return model.case("pool", ours, {"mice": model.r("mice", call, "sum(fit$std.error)")})
+
+
 _SMALL = _Model("NMES1988", NMES_FORMULA, partial(real, "AER", "NMES1988"), (4406, 8), "school")
 _LARGE = _Model(
     "1000000x10",
     "y ~ " + " + ".join(covariates(9)),
     partial(simulated, 1_000_000, 9),
     (1_000_000, 10),
+    "x1",
+)
+
+_WIDE = _Model(
+    "5000x200",
+    "y ~ " + " + ".join(covariates(199)),
+    partial(simulated, 5_000, 199),
+    (5_000, 200),
     "x1",
 )
 
@@ -196,5 +238,11 @@ CASES = [
     *(make(model) for model in (_SMALL, _LARGE) for make in _ON_BOTH),
     _margins(_SMALL, in_r=True),
     _margins(_LARGE, in_r=False),  # marginaleffects would copy the data for each variable.
+    _margins(_WIDE, in_r=False),
     _means(_SMALL, "health"),
+    _average_predictions(_SMALL, "health"),
+    _contrasts(_SMALL, "health"),
+    _row_effects(_SMALL),
+    _delta_method(_SMALL, "school", "chronic"),
+    _pooling(_SMALL),
 ]

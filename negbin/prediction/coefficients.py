@@ -49,7 +49,7 @@ class Contrasts(Estimates):
     _LATER_COLUMNS: ClassVar = ("sd", "statistic", "pvalue", "conf_low", "conf_high")
 
 
-class _Coefficients(pd.Series):  # type: ignore[type-arg]
+class _Coefficients(pd.Series):
     """Coefficients that can be named as in the formula: ``"I(x^2)"`` finds ``"I(x ^ 2)"``."""
 
     def __getitem__(self, key: Any) -> Any:
@@ -124,11 +124,10 @@ def _evaluate(fit: Fitted, function: Callable[..., Any], coefficients: Floats) -
     with np.errstate(all="ignore"):
         found = function(_Coefficients(coefficients, fit.names.view(), copy=True))
     try:
-        if isinstance(found, Mapping | pd.Series):
-            values = pd.Series(found, dtype=float)
-        else:
+        if not isinstance(found, Mapping | pd.Series):
             numbers = np.atleast_1d(found).astype(float, casting="same_kind")
-            values = pd.Series(numbers, None if np.ndim(found) else ["value"])
+            found = dict(enumerate(numbers)) if np.ndim(found) else {"value": numbers[0]}
+        values: pd.Series[float] = pd.Series(found, dtype=float)
     except (TypeError, ValueError):
         values = pd.Series([], dtype=float)
     if values.empty:
@@ -283,8 +282,8 @@ def pool_tables(tables: Sequence[Estimates]) -> Pooled:
     look = {field.name: getattr(first, field.name) for field in fields(Estimates)}
     shared = [note for note in first.notes if all(note in table.notes for table in tables)]
     look["notes"] = (*shared, f"Pooled over {len(tables)} imputations by Rubin's rules.")
-    wald = joint.wald()._replace(null=first.wald.null)
-    return Pooled(**look | {"wald": wald, "joint": joint}, rules=rules)
+    look |= {"wald": joint.wald()._replace(null=first.wald.null), "joint": joint}
+    return Pooled(**look, rules=rules)
 
 
 def _pooled_joint(

@@ -33,7 +33,7 @@ from negbin.prediction.covariates import (
 from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.grid import Grid, Setting
-from negbin.prediction.margins import Sums, average, average_notes, row_notes, set_rows
+from negbin.prediction.margins import Sums, average, average_notes, constant_columns, row_notes
 from negbin.prediction.means import exposure_notes, grid_notes
 from negbin.prediction.scenarios import (
     FittedRows,
@@ -261,7 +261,8 @@ def get_margeff(
         if place == "overall":
 
             def of_sample(sample: FittedRows) -> Sums:
-                return effects.summed(set_rows(fit, sample, fixed, total), sample.weights)
+                rows = sample.at(constant_columns(fit, fixed, sample), total)
+                return effects.summed(rows, rows.weights)
 
             keys, fields = average(fit, of_sample, groupings, weights, len(effects.labels))
             notes = average_notes(fit, groupings, weights, fixed, total)
@@ -334,20 +335,10 @@ def _at_typical_rows(
         groups = reduce_groups(fit, partial(summarise, known=known), merged, by)
     check_estimates(len(groups) * len(effects.labels), "use fewer groups in by=")
     medians = _medians(fit, by) if place == "median" else {}
-    exposures, grids = set().union(*map(offset_columns, fit.model.specs.values())), []
-    for key, summaries in groups.items():
-        settings = {name: Setting.observed(each) for name, each in summaries.items()}
-        for name, each in summaries.items():
-            if place == "median":
-                value = each.levels[each.counts.argmax()] if each.levels else medians[key][name]
-                settings[name] = Setting.equal([value])
-            elif (
-                place == "zero"
-                and name in variable_names(fit.model.specs)
-                and name not in exposures
-            ):
-                settings[name] = Setting.equal([each.levels[0] if each.levels else 0.0])
-        grids.append(Grid(fit.model, known, settings, offset=offset))
+    grids = [
+        Grid(fit.model, known, _typical(fit, place, summaries, medians.get(key, {})), offset=offset)
+        for key, summaries in groups.items()
+    ]
     sums = [effects.summed(grid, np.ones(1)) for grid in grids]
     notes = [
         f"At the {place} of the variables within each {' and '.join(groupings)}, exposure included."
@@ -357,6 +348,20 @@ def _at_typical_rows(
     if not by or offset is not None:
         notes += exposure_notes(fit, grids[0].block, "")
     return list(groups), [np.concatenate(field) for field in zip(*sums, strict=True)], tuple(notes)
+
+
+def _typical(
+    fit: Fitted, place: str, summaries: Mapping[str, Covariate], medians: Mapping[str, float]
+) -> dict[str, Setting]:
+    """Say where each variable stands. An exposure of zero gives nothing, so it keeps its mean."""
+    specs, values = fit.model.specs, dict[str, Any](medians)
+    if place == "median":
+        values |= {n: c.levels[c.counts.argmax()] for n, c in summaries.items() if c.levels}
+    elif place == "zero":
+        names = set(variable_names(specs)).difference(*map(offset_columns, specs.values()))
+        values = {name: (summaries[name].levels or [0.0])[0] for name in names}
+    settings = {name: Setting.observed(each) for name, each in summaries.items()}
+    return settings | {name: Setting.equal([value]) for name, value in values.items()}
 
 
 def _medians(fit: Fitted, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
@@ -419,5 +424,5 @@ def _blank_undefined(effects: Differences, wald: Wald, coarse: Floats, doubts: F
     ):
         if chosen := dict.fromkeys(n for n, row in zip(names, flagged, strict=True) if row.any()):
             warn(fault.format(", ".join(map(repr, chosen))), DataWarning)
-    values, errors = (np.where(is_blank, np.nan, each).ravel() for each in (values, errors))
-    return wald._replace(values=values, errors=errors)
+    blanks = np.where(is_blank.ravel(), np.nan, 0.0)
+    return wald._replace(values=wald.values + blanks, errors=wald.errors + blanks)

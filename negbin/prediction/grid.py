@@ -139,7 +139,7 @@ class Grid:
             raise NegbinError("at= leaves no combination of the nested factors that has rows")
         columns = {
             name: self.covariates[name].column(self.settings[name].values, fine[name].to_numpy())
-            for name in fine
+            for name in (*crossed, *nested)
         }
         if not nests:
             return fine, self.encode(columns)
@@ -206,28 +206,25 @@ def nests(fit: Fitted) -> dict[str, Nest]:
         codes = {name: factor.codes_in(known[name].distinct) for name, factor in factors.items()}
         return pd.DataFrame(codes).drop_duplicates()
 
-    (seen,) = reduce_groups(
-        fit, combinations_in, lambda *two: pd.concat(two).drop_duplicates()
-    ).values()
+    seen = reduce_groups(fit, combinations_in, lambda a, b: pd.concat([a, b]).drop_duplicates())[()]
     terms = {frozenset(t) for spec in fit.model.specs.values() for t in [*_columns_read(spec)][:-1]}
     parents: dict[str, list[str]] = {name: [] for name in names}
     for parent, child in permutations(names, 2):
-        n_children, n_parents = len(known[child].distinct), len(known[parent].distinct)
-        n_pairs = len(np.unique(seen[child] * n_parents + seen[parent]))
-        is_written = all(parent in term for term in terms if child in term) and any(
-            child not in term for term in terms if parent in term
-        )
-        is_nested = n_pairs == n_children or (is_written and n_pairs < n_children * n_parents)
-        if is_nested and child not in parents[parent]:
+        if child not in parents[parent] and _is_nested(child, parent, seen, terms):
             parents[child].append(parent)
     for child in filter(parents.get, names):
-        nest = (child, *parents[child])
-        rows = seen[list(nest)].drop_duplicates().to_numpy().tolist()
-        present = [
-            tuple(known[n].distinct[i] for n, i in zip(nest, row, strict=True)) for row in rows
-        ]
-        found[child] = Nest(nest, present)
+        rows = seen[[child, *parents[child]]].drop_duplicates()
+        levels = ([known[str(name)].distinct[code] for code in rows[name]] for name in rows)
+        found[child] = Nest(tuple(rows.columns), list(zip(*levels, strict=True)))
     return found
+
+
+def _is_nested(child: str, parent: str, codes: pd.DataFrame, terms: set[frozenset[str]]) -> bool:
+    children, parents = codes[child].to_numpy(), codes[parent].to_numpy()
+    n_children, n_parents = children.max() + 1, parents.max() + 1
+    n_pairs = len(np.unique(children * n_parents + parents))
+    with_child, with_parent = ({term for term in terms if name in term} for name in (child, parent))
+    return n_pairs == n_children or (with_child < with_parent and n_pairs < n_children * n_parents)
 
 
 def combinations(lengths: Sequence[int]) -> Indices:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,8 +26,8 @@ from negbin.prediction.covariates import (
 )
 from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
-from negbin.prediction.grid import combinations
 from negbin.prediction.scenarios import (
+    Columns,
     FittedRows,
     Key,
     Scenarios,
@@ -35,7 +36,7 @@ from negbin.prediction.scenarios import (
     read_by,
     reduce_groups,
 )
-from negbin.prediction.targets import read_targets
+from negbin.prediction.targets import Target, read_targets
 
 Sums: TypeAlias = tuple[Any, ...]
 
@@ -60,50 +61,49 @@ def margins(
     focal = {name: given.get(name) or _all_values(fit, name) for name in names}
     focal |= {name: values for name, values in given.items() if len(values) > 1}
     fixed = {name: values[0] for name, values in given.items() if name not in focal}
-    total, targets = (
-        read_offset(fit, offset, exposure, {*focal, *fixed}),
-        read_targets(fit, which, y_values, 1),
-    )
+    total = read_offset(fit, offset, exposure, {*focal, *fixed})
+    targets = read_targets(fit, which, y_values, 1)
     count = len(targets) * math.prod(map(len, focal.values()))
     check_estimates(count, "choose fewer values with at= or y_values=")
-    cells = combinations([len(values) for values in focal.values()]).T
-    delta, known = DeltaMethod.from_fit(fit), covariates(fit)
+    cells = [dict(zip(focal, c[::-1], strict=True)) for c in product(*reversed(focal.values()))]
+    delta = DeltaMethod.from_fit(fit)
 
     def of_sample(sample: FittedRows) -> Sums:
-        scenarios = Scenarios(delta.estimate, sample.specs, set_rows(fit, sample, fixed, total))
-        doubts: list[float] = []
-
-        def functions() -> Any:
-            for cell in cells:
-                codes = (np.full(sample.block.n_rows, code) for code in cell)
-                move = scenarios.move(
-                    {n: known[n].column(v, next(codes)) for n, v in focal.items()}
-                )
-                doubts.extend([scenarios.inestimable(move).sum()] * len(targets))
-                yield from (RowFunction.from_target(target, move) for target in targets.values())
-
-        sums = delta.sums(scenarios.rows.block, functions(), count, sample.weights)
-        return *sums, np.array(doubts)
+        rows = sample.at(constant_columns(fit, fixed, sample), total)
+        return _summed(delta, rows, cells, list(targets.values()))
 
     keys, (*fields, doubts) = average(fit, of_sample, groupings, weights, count)
-    rows = [
-        (*map(lambda v, i: v[i], focal.values(), c), k, *key)
-        for key in keys
-        for c in cells
-        for k in targets
+    counts = [] if None in targets else ["count"]
+    labels = [
+        (*c.values(), *[k][: len(counts)], *key) for key, c, k in product(keys, cells, targets)
     ]
-    labels = [*zip([*focal, "count", *groupings], zip(*rows, strict=True), strict=True)]
-    if None in targets:
-        del labels[len(focal)]
-    compared = range(len(names or focal) or len(labels))
+    # Contrasts compare the variables, or else the values of at=, or else the groups.
+    first = 0 if focal else len(counts)
     return Estimates.from_joint(
-        Joint(delta, blank_inestimable(Linearised(*fields), doubts > 0)),
-        label_index(labels),
+        Joint(delta, _blank_inestimable(Linearised(*fields), doubts > 0)),
+        label_index([*zip([*focal, *counts, *groupings], zip(*labels, strict=True), strict=True)]),
         title="Average predictions" + ("" if which == "mean" else f" of {which}"),
         notes=average_notes(fit, groupings, weights, fixed, total, focal),
-        compared=tuple(compared[0 if focal or None in targets else 1 :]),
+        compared=tuple(range(first, first + len(names or focal or groupings)))
+        or (0,) * len(counts),
         default_contrast="difference" if which in ("link", "linear") else "ratio",
     )
+
+
+def _summed(
+    delta: DeltaMethod, rows: FittedRows, cells: list[dict[str, Any]], targets: list[Target]
+) -> Sums:
+    """Sum each target with the rows set to each cell, and count the rows that are inestimable."""
+    scenarios, doubts = Scenarios(delta.estimate, rows.specs, rows), []
+
+    def functions() -> Iterator[RowFunction]:
+        for cell in cells:
+            moved = scenarios.move(constant_columns(delta.fit, cell, rows))
+            doubts.append(scenarios.inestimable(moved).sum())
+            yield from (RowFunction.from_target(target, moved) for target in targets)
+
+    sums = delta.sums(rows.block, functions(), len(cells) * len(targets), rows.weights)
+    return *sums, np.repeat(doubts, len(targets))
 
 
 def average(
@@ -135,15 +135,13 @@ def average(
     return keys, [np.concatenate(mean) for mean in means]
 
 
-def set_rows(
-    fit: Fitted, sample: FittedRows, values: Mapping[str, Any], offset: float | None
-) -> FittedRows:
-    """Return some rows with one value for each of some variables, and perhaps for the offset."""
-    first, known = np.zeros(sample.block.n_rows, dtype=np.intp), covariates(fit)
-    return sample.at({n: known[n].column([value], first) for n, value in values.items()}, offset)
+def constant_columns(fit: Fitted, values: Mapping[str, Any], rows: FittedRows) -> Columns:
+    """Return columns for some rows, each of which holds one value throughout."""
+    first, known = np.zeros(rows.block.n_rows, dtype=np.intp), covariates(fit)
+    return {name: known[name].column([value], first) for name, value in values.items()}
 
 
-def blank_inestimable(means: Linearised, is_inestimable: Any) -> Linearised:
+def _blank_inestimable(means: Linearised, is_inestimable: Any) -> Linearised:
     """Give NaN, and say why, for averages that the fit does not determine."""
     if is_inestimable.any():
         warn(

@@ -45,15 +45,7 @@ def emmeans(
 ) -> Estimates:
     """Return a quantity at the linear predictors, averaged over the other factors' levels."""
     given, nested = read_at(fit, at), nests(fit)
-    known = [*dict.fromkeys([*variable_names(fit.model.specs), *given])]
-    compared = distinct_names("variables", variables, known)
-    within = distinct_names("by", by, known)
-    if not compared or set(compared) & set(within):
-        raise NegbinError("name one or more variables to compare, and none of those in by=")
-    for names in (within, compared):  # A nested level is known by its parents too.
-        for name in names:
-            parents = nested[name].names[1:] if name in nested else ()
-            names += [parent for parent in parents if parent not in (*compared, *within)]
+    compared, within = _read_variables(fit, variables, by, given)
     focal, target = [*compared, *within], read_target(fit.estimate.family, which)
     balanced = one_of("weights", weights, ("equal", "outer")) == "equal"
     total, reason = read_offset(fit, offset, exposure, given), ""
@@ -65,11 +57,8 @@ def emmeans(
     with np.errstate(all="ignore"):
         positions, cells = grid.cells(focal, nested)
         functions = delta.each_row(target.on_scale(target.scale), cells)
-    is_rate = (
-        total is not None
-        and which.startswith("mean")
-        and _scales_with_exposure(fit.estimate.family, target)
-    )
+    is_count = which.startswith("mean")
+    is_rate = is_count and total is not None and _scales_with_exposure(fit.estimate.family, target)
     notes = [*grid_notes(fit, grid, focal, "equally" if balanced else "in their observed shares")]
     notes += [f"{n} is nested in {' and '.join(nest.names[1:])}." for n, nest in nested.items()]
     table = Estimates.from_joint(
@@ -77,18 +66,31 @@ def emmeans(
         label_index([(n, [settings[n].values[i] for i in positions[n]]) for n in focal]),
         title="Estimated marginal means" + ("" if which == "mean" else f" of {which}"),
         notes=(*notes, *exposure_notes(fit, cells, reason)),
-        column="rate" if which.startswith("mean") else "predicted",
+        column="rate" if is_count else "predicted",
         heading="rate" if is_rate and not fit.family.link.is_bounded else which,
         offset=_common_offset(cells),
         compared=tuple(range(len(compared))),
         default_contrast="difference" if which in ("link", "linear") else "ratio",
     )
-    if np.isnan(table.wald.values).any():
-        note = (
-            "A mean that is NA needs a cell that the data do not determine; choose levels with at=."
-        )
-        return replace(table, notes=(*table.notes, note))
-    return table
+    note = "A mean that is NA needs a cell that the data lack; choose levels with at=."
+    return (
+        replace(table, notes=(*table.notes, note)) if np.isnan(table.wald.values).any() else table
+    )
+
+
+def _read_variables(
+    fit: Fitted, variables: Any, by: Any, given: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Return the variables to compare and to compare within, each with any that it is nested in."""
+    known, nested = dict.fromkeys([*variable_names(fit.model.specs), *given]), nests(fit)
+    compared = distinct_names("variables", variables, known)
+    within = distinct_names("by", by, known)
+    if not compared or set(compared) & set(within):
+        raise NegbinError("name one or more variables to compare, and none of those in by=")
+    for names in (within, compared):
+        parents = dict.fromkeys(p for name in names if name in nested for p in nested[name].names)
+        names += [parent for parent in parents if parent not in (*compared, *within)]
+    return compared, within
 
 
 def grid_notes(fit: Fitted, grid: Grid, focal: Collection[str], shares: str) -> list[str]:
@@ -169,7 +171,7 @@ def _scales_with_exposure(family: Family, target: Target) -> bool:
 def _value_of(grid: Grid, name: str) -> str:
     (value,), covariate = grid.settings[name].values, grid.covariates[name]
     is_number = covariate.levels is None and isinstance(value, float)
-    return spell(covariate.from_numbers(np.array([value]))[0] if is_number else value)
+    return spell(np.asarray(covariate.from_numbers(np.array([value])))[0] if is_number else value)
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -257,7 +257,7 @@ def reduce_groups(
         return fold(of_run, runs, join) if runs else ByGroup({}, levels)
 
     groupings = {"by" if len(by) == 1 else f"by[{n}]": source for n, source in enumerate(by)}
-    groups = fit.model.reduce_frames(of_frame, join, weights=weights, **groupings)
+    groups: ByGroup[_Result] = fit.model.reduce_frames(of_frame, join, weights=weights, **groupings)
     if not groups.results:
         raise NegbinError("every one of the weights is zero, so there is nothing to average")
     for caution in sorted(groups.cautions):
@@ -307,7 +307,7 @@ def argument_columns(spec: Spec, role: str) -> set[str]:
         return {source}
 
 
-def encode_designs(specs: Mapping[str, Spec], table: Table, arguments: Columns) -> Block:
+def encode_designs(specs: Mapping[str, Spec], table: Table, arguments: Mapping[str, Any]) -> Block:
     """Return the designs of a table's rows. Where a term has no value, the offset is NaN."""
     matrices, offsets = {}, {}
     for name, spec in specs.items():
@@ -372,4 +372,6 @@ def _members(codes: Sequence[Any], counted: Indices) -> Iterator[tuple[Key, Indi
         yield (), counted
         return
     groups = pd.Series(counted).groupby([each[counted] for each in codes]).indices
-    yield from ((tuple(np.atleast_1d(key)), counted[at]) for key, at in groups.items())
+    yield from (
+        (key if isinstance(key, tuple) else (key,), counted[at]) for key, at in groups.items()
+    )
