@@ -38,6 +38,8 @@ class Deletion:
     deviance
         Given only to follow R's ``lm.influence``, which takes a step from the deviance residual
         and scales it by a dispersion estimated without the row.
+    scale
+        The dispersion of a quasi-likelihood, and otherwise 1.
     """
 
     estimate: Estimate
@@ -45,6 +47,7 @@ class Deletion:
     standard_errors: Floats
     leverage: Callable[[Block], Floats]
     deviance: float | None
+    scale: float
 
     @property
     def as_in_r(self) -> bool:
@@ -73,11 +76,11 @@ class RowInfluence:
 
     @property
     def standard_resid(self) -> Floats:
-        return self._pearson / np.sqrt(self._rest)
+        return self._pearson / np.sqrt(self._rest * self._all.scale)
 
     @property
     def standard_deviance(self) -> Floats:
-        return self._deviance / np.sqrt(self._rest)
+        return self._deviance / np.sqrt(self._rest * self._all.scale)
 
     @property
     def student_resid(self) -> Floats:
@@ -87,9 +90,8 @@ class RowInfluence:
 
     @property
     def cooks_d(self) -> Floats:
-        return np.asarray(
-            (self._pearson / self._rest) ** 2 * self.hat_diag / mean_rank(self._estimate)
-        )
+        squares = self.standard_resid**2 * self.hat_diag / self._rest
+        return np.asarray(squares / mean_rank(self._estimate))
 
     @property
     def dffits(self) -> Floats:
@@ -114,7 +116,8 @@ class RowInfluence:
 
     @property
     def dfbetas(self) -> Floats:
-        return np.asarray(self.dfbeta / self._all.standard_errors[:, None] / self._scale)
+        unscaled = self._all.standard_errors[:, None] / self._all.scale**0.5
+        return np.asarray(self.dfbeta / unscaled / self._scale)
 
     @property
     def _pearson(self) -> Floats:
@@ -127,7 +130,7 @@ class RowInfluence:
     @property
     def _scale(self) -> Floats | float:
         if self._all.deviance is None:
-            return 1.0
+            return float(np.sqrt(self._all.scale))
         df = self._estimate.df_resid - 1
         return np.asarray(np.sqrt((self._all.deviance - self._deviance**2 / self._rest) / df))
 

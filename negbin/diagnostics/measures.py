@@ -131,6 +131,7 @@ def get_influence(fit: Fitted) -> Influence:
         fit.standard_errors,
         leverage(fit.estimate),
         deviance(fit) if as_in_r else None,
+        fit.scale,
     )
     return Influence(deletion, fit.model.new_rows(), fit.model.exog_names)
 

@@ -15,7 +15,8 @@ from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import bias_reduced
 from negbin.inference.leverage import effective_rows, working_problem
 from negbin.inference.resampling import bootstrap_covariance
-from negbin.inference.sandwich import Periods, Survey, inflation, meat, row_way
+from negbin.inference.sandwich import Survey, inflation, meat, row_way
+from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance
 from negbin.matrix import Floats
 

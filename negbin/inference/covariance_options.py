@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from negbin.errors import NegbinError, one_of, warn, whole_number
-from negbin.fitting import MemoryBlocks
+from negbin.errors import NegbinError, one_of, warn
 from negbin.inference.clusters import Clusters
 from negbin.inference.covariance import KINDS, CovarianceChoice
 from negbin.inference.replicates import read_replicates, refuse_bootstrap_options
-from negbin.inference.sandwich import Periods, Survey, in_periods
+from negbin.inference.sandwich import Survey
 from negbin.inference.seeds import read_seed
+from negbin.inference.series import Periods, read_periods
 from negbin.model import Regression
 from negbin.model.options import (
     CLUSTER_KEYS,
     STRATA_KEY,
     TIME_KEY,
     CovarianceOptions,
+    grouping_name,
     only,
     unit_groupings,
 )
@@ -116,30 +114,13 @@ def _check_keywords(kind: str, asked: Mapping[str, Any], groupings: Mapping[str,
 def _units(
     model: Regression, kind: str, groupings: Mapping[str, Any], maxlags: Any
 ) -> Clusters | Survey | Periods | None:
-    names = {key: _name(source) for key, source in groupings.items()}
+    names = {key: grouping_name(source) for key, source in groupings.items()}
     if kind == "HAC":
-        return _periods(model, groupings.get(TIME_KEY), maxlags)
+        return read_periods(model, groupings.get(TIME_KEY), maxlags, "cov_type='HAC'")
     if kind == "survey":
         sample = model.source.whole_sample(groupings)
         return Survey.from_rows(names, model.grouped_blocks(groupings), sample)
     return Clusters.from_rows(names, model.grouped_blocks(groupings)) if groupings else None
-
-
-def _periods(model: Regression, time: Any, maxlags: Any) -> Periods:
-    source = model.source.in_memory("cov_type='HAC'")
-    rows = source.rows
-    if time is not None:
-        name, factor = _name(time), source.factor(time, TIME_KEY)
-        order, codes = f"by {name or 'time'}", factor.codes
-        steps = in_periods(factor.levels, repr(name) if name else "time=")
-    elif source.frame.freq_weights is None:
-        order, codes = "in the order of the rows", np.arange(rows.n_rows)
-        steps = codes.astype(float)
-    else:
-        raise NegbinError("repeated rows have no order, so with freq_weights= HAC needs time=")
-    maxlags = None if maxlags is None else whole_number("maxlags", maxlags, 0)
-    timed = MemoryBlocks.from_rows(replace(rows, extras={**rows.extras, TIME_KEY: codes}))
-    return Periods(order, steps, maxlags, timed)
 
 
 def _why_not_cr2(model: Regression, clusters: Clusters) -> str | None:
@@ -166,8 +147,3 @@ def _warn_of_level(model: Regression, kind: str, units: object) -> None:
             f"With only {units.fewest} clusters, R's cluster sandwich rejects too often. "
             "Use nb.fit, or cov_type='CR2'."
         )
-
-
-def _name(source: object) -> str | None:
-    name = source if isinstance(source, str) else getattr(source, "name", None)
-    return name if isinstance(name, str) else None

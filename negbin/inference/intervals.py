@@ -44,15 +44,12 @@ def conf_int(
             )
         table = pd.DataFrame(fit.wald.limits(alpha), index=fit.names.view(), columns=[0, 1])
         return table if names is None else table.loc[chosen]
-    aliased, df = set(fit.aliased), fit.by_name(fit.df)
-    if not _is_rescaled(fit):
-        fit.warn_if_robust("A profile interval", "conf_int()")
-        df[:] = math.inf  # As in R's confint, under quasi-likelihood too.
-    df[fit.is_separated] = df.min()
+    _warn_unless_rescaled(fit, "conf_int()")
+    aliased = set(fit.aliased)
     intervals = [
         (math.nan,) * 2
         if name in aliased
-        else named_profile(fit, name, refit_theta).interval(critical_t(alpha, df[name]))
+        else _limits(named_profile(fit, name, refit_theta), alpha)
         for name in tracked(chosen, "profiles")
     ]
     return pd.DataFrame(intervals, index=chosen, columns=[0, 1], dtype=float)
@@ -61,19 +58,16 @@ def conf_int(
 def theta_conf_int(fit: Fitted, alpha: float, method: str | None) -> tuple[float, float]:
     """Return a confidence interval for theta. The upper limit may be infinite."""
     profile = _checked_theta_profile(fit)
-    df = fit.covariance.df(_log_theta(fit)).item() if _is_rescaled(fit) else math.inf
-    z = critical_t(alpha, df)
     if method is None:
         method = "wald" if fit.cov_choice.is_robust and not fit.estimate.at_boundary else "profile"
     if one_of("method", method, ("profile", "wald")) == "profile":
-        if not _is_rescaled(fit):
-            fit.warn_if_robust("A profile interval", "theta_conf_int(method='wald')")
+        _warn_unless_rescaled(fit, "theta_conf_int(method='wald')")
         with counting_passes("profile"):
-            limits = profile.interval(z)
+            limits = _limits(profile, alpha)
     elif fit.estimate.at_boundary:
         raise NegbinError("theta is infinite, so it has no Wald interval; use method='profile'")
     else:
-        margin = z * fit.constant_se(DISPERSION)
+        margin = critical_t(alpha, profile.df) * fit.constant_se(DISPERSION)
         limits = (profile.centre - margin, profile.centre + margin)
     with np.errstate(over="ignore"):
         low, high = np.exp(limits).tolist()
@@ -93,7 +87,7 @@ def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Pr
     predictor, part = next(pair for pair in fit.model.slices.items() if position < pair[1].stop)
     profile = coefficient_profile(fit.to_refit(refit_theta), predictor, position - part.start)
     if _is_rescaled(fit):
-        return profile.widened(_design_effect(fit, fit.jacobian[[position]], profile.centre))
+        return _rescaled(fit, profile, fit.jacobian[[position]])
     return profile.widened(fit.cov_choice.correction(fit.estimate))
 
 
@@ -102,15 +96,22 @@ def _is_rescaled(fit: Fitted) -> bool:
     return fit.cov_choice.is_robust and fit.covariance.fixed_df != math.inf
 
 
-def _design_effect(fit: Fitted, gradient: Floats, centre: float) -> float:
-    """An infinite estimate has no variance, so it takes the mean effect of the coefficients."""
-    gradients = gradient if math.isfinite(centre) else fit.jacobian[np.isfinite(fit.coefficients)]
+def _warn_unless_rescaled(fit: Fitted, instead: str) -> None:
+    if not _is_rescaled(fit):
+        fit.warn_if_robust("A profile interval", instead)
+
+
+def _rescaled(fit: Fitted, profile: Profile, gradients: Floats) -> Profile:
+    """An infinite estimate has no variance, so it goes by the finite coefficients."""
+    if not math.isfinite(profile.centre) and np.isfinite(fit.coefficients).any():
+        gradients = fit.jacobian[np.isfinite(fit.coefficients)]
     estimate = fit.estimate.under(fit.cov_choice.information)
-    return float(design_effects(estimate, fit.covariance, gradients).mean())
+    effect = design_effects(estimate, fit.covariance, gradients).mean()
+    return profile.widened(float(effect), float(fit.covariance.df(gradients).min()))
 
 
-def _log_theta(fit: Fitted) -> Floats:
-    return np.eye(fit.estimate.layout.size)[fit.estimate.layout.slices[DISPERSION]]
+def _limits(profile: Profile, alpha: float) -> tuple[float, float]:
+    return profile.interval(critical_t(alpha, profile.df))
 
 
 def _checked_theta_profile(fit: Fitted) -> Profile:
@@ -127,5 +128,6 @@ def _checked_theta_profile(fit: Fitted) -> Profile:
         )
     profile = theta_profile(fit.estimate)
     if _is_rescaled(fit):
-        return profile.widened(_design_effect(fit, _log_theta(fit), profile.centre))
+        layout = fit.estimate.layout
+        return _rescaled(fit, profile, np.eye(layout.size)[layout.slices[DISPERSION]])
     return profile

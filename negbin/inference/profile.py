@@ -50,8 +50,9 @@ class Profile:
         Its standard error; or, if the centre is infinite, a step that makes a difference.
     anchor
         Where to begin looking if the centre is infinite.
-    design_effect
-        The factor by which the likelihood overstates what is known of the parameter.
+    design_effect, df
+        The factor by which the likelihood overstates what is known of the parameter, and the
+        degrees of freedom of the t that the root then follows.
     """
 
     estimate: Estimate
@@ -60,6 +61,7 @@ class Profile:
     scale: float
     anchor: float = 0.0
     design_effect: float = 1.0
+    df: float = math.inf
     _roots: dict[float, float] = field(default_factory=dict, repr=False)
     _failures: set[float] = field(default_factory=set, repr=False)
 
@@ -79,11 +81,11 @@ class Profile:
             self._roots[value] = math.copysign(distance, value - self.centre)
         return self._roots[value]
 
-    def widened(self, design_effect: float) -> Profile:
+    def widened(self, design_effect: float, df: float = math.inf) -> Profile:
         """Return the profile whose likelihood ratios are divided by a design effect."""
         is_known = 0 < design_effect < math.inf
         scale = self.scale * math.sqrt(design_effect) if is_known else self.scale
-        return replace(self, scale=scale, design_effect=design_effect, _roots={})
+        return replace(self, scale=scale, design_effect=design_effect, df=df, _roots={})
 
     def interval(self, z: float) -> tuple[float, float]:
         """Return where `root` is -z and z; an infinity on a side where it never gets there."""

@@ -1,4 +1,4 @@
-"""The meat of a sandwich covariance: the spread of the scores of rows, units or times."""
+"""The meat of a sandwich covariance: the spread of the scores of rows, or of larger units."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, listed
-from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, Estimate
 from negbin.fitting.problem import informative_rows
 from negbin.inference.clusters import (
@@ -24,14 +23,12 @@ from negbin.inference.clusters import (
 )
 from negbin.inference.leverage import leverage
 from negbin.matrix import Floats, Indices, Matrix
-from negbin.model.options import CLUSTER_KEYS, STRATA_KEY, TIME_KEY
+from negbin.model.options import CLUSTER_KEYS, STRATA_KEY
 
 # The power of 1 - leverage that divides each row's score.
 _LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
 # Nearer to 1 than this, 1 - leverage is rounding.
 _FULL_LEVERAGE = 1 - 1e-9
-# In days: the shortest month, the average one, and a day that daylight saving has shortened.
-_SHORTEST_MONTH, _MONTH, _SHORTEST_DAY = 28, 365.2425 / 12, 23 / 24
 
 
 def meat(rows: Blocks, ways: Sequence[Way], scores: Callable[[Block], Matrix]) -> Floats:
@@ -172,95 +169,3 @@ def _refuse_lone_units(names: dict[str, str | None], lone: list[Any]) -> None:
             f"{listed([*map(repr, lone)])}, and a stratum's variance needs two; merge each with a "
             "similar stratum. To study part of a sample, pass all of it, with subset="
         )
-
-
-@dataclass(frozen=True)
-class Periods:
-    """The times of the rows, for Newey and West's (1987) sandwich.
-
-    Where times repeat, each period's scores are summed first (Driscoll and Kraay, 1998).
-
-    Attributes
-    ----------
-    order
-        How a summary says what orders the rows.
-    steps
-        The time of each code, in periods.
-    maxlags
-        The longest lag that counts, or None to choose it from the scores.
-    """
-
-    order: str
-    steps: Floats = field(compare=False, repr=False)
-    maxlags: int | None
-    rows: Blocks = field(compare=False, repr=False)
-
-    def __str__(self) -> str:
-        return f"a series {self.order}"
-
-    def meat(self, estimate: Estimate) -> tuple[Floats, int]:
-        """Return the meat under Bartlett's weights, 1 - lag / (maxlags + 1), and `maxlags`.
-
-        Two periods share that fraction of the windows of length maxlags + 1. So the meat is the
-        mean square of a moving sum, which changes only where a period enters or leaves.
-        """
-        way = Way(1.0, partial(extra_codes, TIME_KEY))
-        ((codes, sums),) = totals_within(self.rows.apply(informative_rows), [way], estimate.scores)
-        steps, scores = self.steps[codes], sums.to_numpy()
-        maxlags = _chosen_lags(estimate, steps, scores) if self.maxlags is None else self.maxlags
-        changes = np.concatenate([steps, steps + maxlags + 1])
-        order = np.argsort(changes, kind="stable")
-        moving = np.cumsum(np.concatenate([scores, -scores])[order[:-1]], axis=0)
-        return moving.T * (np.diff(changes[order]) / (maxlags + 1)) @ moving, maxlags
-
-
-def in_periods(times: Any, name: str) -> Floats:
-    """Express numbers or dates in periods. A period is the longest step that fits their spacing."""
-    values = pd.Index(times, tupleize_cols=False).infer_objects()
-    if values.dtype.kind in "iuf":
-        elapsed = (values - values.min()).to_numpy(float)
-    else:
-        elapsed = _elapsed_days(values, name)
-    gaps = np.diff(np.unique(elapsed))
-    if not len(gaps) or not np.isfinite(gaps).all():
-        raise DataError(f"{name} must hold at least two times, all finite, for cov_type='HAC'")
-    period = gaps.min() if (gaps % 1).any() else np.gcd.reduce(gaps.astype(np.int64))
-    return np.asarray(elapsed / period)
-
-
-def _elapsed_days(values: pd.Index[Any], name: str) -> Floats:
-    """Count days, or calendar months where the dates are about whole months apart."""
-    try:
-        if isinstance(values, pd.PeriodIndex):
-            return np.asarray(values.astype("int64"), float)
-        dates = pd.to_datetime(values, format="ISO8601", utc=True)
-    except (TypeError, ValueError):
-        raise DataError(
-            f"{name} must hold numbers or dates, to put the rows in order, but it has "
-            f"{values[0]!r}; convert it, as with pd.to_datetime"
-        ) from None
-    days = ((dates - dates.min()) / pd.Timedelta(days=1)).to_numpy(float)
-    if np.diff(np.unique(days)).min(initial=np.inf) < _SHORTEST_DAY * (1 - 1e-9):
-        return np.round(days * 86_400, 3)  # In seconds, whose common divisor is the period.
-    gaps = np.diff(np.unique(days.round()))
-    is_monthly = len(gaps) and gaps.min() >= _SHORTEST_MONTH and (gaps % gaps.min()).any()
-    return np.round(days / _MONTH if is_monthly else days)
-
-
-def _chosen_lags(estimate: Estimate, steps: Floats, scores: Floats) -> int:
-    """Apply Newey and West's (1994) rule to the sum of the slopes' scores, as R's does."""
-    jacobian = estimate.jacobian(MEAN)[estimate.problem.bases[MEAN].kept]
-    is_constant = (
-        estimate.data.reduce(lambda block: abs(block.matrices[MEAN].to_numpy() - 1).sum(axis=0))[
-            estimate.problem.bases[MEAN].kept
-        ]
-        == 0
-    )
-    weights = 1.0 * (~is_constant | is_constant.all())
-    series = pd.Series(scores @ np.linalg.pinv(jacobian) @ weights).groupby(steps.round()).sum()
-    count = np.count_nonzero(scores.any(axis=1))
-    lags = np.arange(1, int(4 * (count / 100) ** (2 / 9)) + 1)
-    products = [series.to_numpy() @ series.reindex(series.index + k, fill_value=0) for k in lags]
-    total = series @ series + 2 * np.sum(products)
-    ratio = 2 * (lags @ products) / total if total else 0.0
-    return int(min(1.1447 * (ratio**2 * count) ** (1 / 3), np.ptp(steps)))

@@ -206,6 +206,12 @@ def cluster_groupings(cluster: Any) -> dict[str, object]:
     return dict(zip(CLUSTER_KEYS, sources, strict=False))
 
 
+def grouping_name(source: object) -> str | None:
+    """Return what a summary calls a grouping: its text, or the name of its Series."""
+    name = source if isinstance(source, str) else getattr(source, "name", None)
+    return name if isinstance(name, str) else None
+
+
 def _sources(cluster: Any) -> list[Any]:
     if isinstance(cluster, str):
         return (

@@ -243,7 +243,7 @@ def get_margeff(
         raise NegbinError("weights= is for an average over the rows; use at='overall'")
     changes, fixed = _read_changes(fit, variables, dummy), {n: v[0] for n, v in given.items()}
     total = read_offset(fit, offset, exposure, {*given, *(change.name for change in changes)})
-    target = read_target(fit.estimate.family, which)
+    target = read_target(fit, which)
     if one_of("method", method, METHODS).startswith("ey"):
         target = target.on_scale(Scale.log)
     effects = Differences(DeltaMethod.from_fit(fit), target, changes, method)

@@ -46,7 +46,7 @@ def emmeans(
     """Return a quantity at the linear predictors, averaged over the other factors' levels."""
     given, nested = read_at(fit, at), nests(fit)
     compared, within = _read_variables(fit, variables, by, given)
-    focal, target = [*compared, *within], read_target(fit.estimate.family, which)
+    focal, target = [*compared, *within], read_target(fit, which)
     balanced = one_of("weights", weights, ("equal", "outer")) == "equal"
     total, reason = read_offset(fit, offset, exposure, given), ""
     if total is None and not offset_columns(fit.model.specs[MEAN]) & given.keys():

@@ -90,10 +90,10 @@ class Target:
 def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[int | None, Target]:
     """Return the probability of each count for ``"prob"``, or else one target under None."""
     family = fit.estimate.family
-    if one_of("which", which, [*_named_targets(family), "prob"]) != "prob":
+    if one_of("which", which, [*_named_targets(fit), "prob"]) != "prob":
         if y_values is not None:
             raise NegbinError(f"y_values= goes with which='prob', not with {which!r}")
-        return {None: read_target(family, which)}
+        return {None: read_target(fit, which)}
     if y_values is None:
         y_values = range(largest_count(fit) + 1)
     counts = y_values if isinstance(y_values, range) else np.atleast_1d(y_values)
@@ -101,9 +101,9 @@ def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[in
     return {count: _probability(family, count) for count in _whole_numbers(np.asarray(counts))}
 
 
-def read_target(family: Family, which: str) -> Target:
+def read_target(fit: Fitted, which: str) -> Target:
     """Return a quantity that has one value a row."""
-    named = _named_targets(family)
+    named = _named_targets(fit)
     return named[one_of("which", which, named)]
 
 
@@ -122,10 +122,13 @@ def check_size(n_rows: int, n_columns: int, remedy: str) -> None:
         )
 
 
-def _named_targets(family: Family) -> dict[str, Target]:
+def _named_targets(fit: Fitted) -> dict[str, Target]:
+    family, scale = fit.estimate.family, fit.scale
     mean = Target(family.mean, family.mean_gradient, Scale(family.link.value))
     linear = Target(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
-    variance = Target(family.response_variance, partial(_variance_slopes, family), Scale.log)
+    variance = Target(
+        partial(_variance, family, scale), partial(_variance_slopes, family, scale), Scale.log
+    )
     own = {name: _from_family(name, function) for name, function in family.quantities.items()}
     aliases = {"linear": linear, "var": variance}  # as statsmodels spells them
     return own | {"mean": mean, "link": linear, "variance": variance} | aliases
@@ -147,13 +150,17 @@ def _probability(family: Family, count: int) -> Target:
     return Target(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
 
 
-def _variance_slopes(family: Family, eta: Predictors) -> Predictors:
+def _variance(family: Family, scale: float, eta: Predictors) -> Floats:
+    return np.asarray(scale * family.response_variance(eta))
+
+
+def _variance_slopes(family: Family, scale: float, eta: Predictors) -> Predictors:
     """Take central differences, which spares every family a formula that little else needs."""
     slopes = {}
     for name, centre in eta.items():
         has_units = name == MEAN and family.link.is_bounded
         step = DIFFERENCE_STEP * (centre if has_units else 1.0)
-        low, high = (family.response_variance({**eta, name: centre + s}) for s in (-step, step))
+        low, high = (_variance(family, scale, {**eta, name: centre + s}) for s in (-step, step))
         slopes[name] = np.where(np.isinf(centre) | (step == 0), 0.0, (high - low) / (2 * step))
     return slopes
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -23,7 +24,8 @@ from negbin.formula.spec import EventStudy
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import conf_int, named_profile
 from negbin.inference.seeds import Seed
-from negbin.inference.wald import critical_z
+from negbin.inference.series import autocorrelations, read_periods
+from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats, Indices
 from negbin.model.source import MemorySource
 from negbin.prediction.covariates import covariates, distinct_names, variable_names
@@ -73,17 +75,18 @@ class Plots:
         rows = fit.estimate.data.collect("plot.diagnostics()")
         # One fixed seed would give the same row an extreme draw in every set of data.
         seed = crc32(rows.y.tobytes()) if seed is None else seed
-        columns = {
-            "fitted": fit.by_row(residuals.fitted),
-            "quantile": fit.model.by_row(quantile_residuals(fit.estimate, seed)),
-        }
+        columns, kind = {"fitted": fit.by_row(residuals.fitted)}, "quantile"
+        if fit.family.is_quasi:
+            columns["quantile"], kind = fit.by_row(residuals.deviance) / fit.scale**0.5, "deviance"
+        else:
+            columns["quantile"] = fit.model.by_row(quantile_residuals(fit.estimate, seed))
         if "leverage" in panels:
             influence = get_influence(fit)
             columns |= {"leverage": influence.hat_diag, "pearson": influence.standard_resid}
         is_used = rows.weighted(np.asarray(columns["fitted"])[None])[0] > 0
         values = {name: np.asarray(column)[is_used] for name, column in columns.items()}
         labels = np.asarray(columns["fitted"].index)[is_used]
-        found = checks.Residuals(labels=labels, rank=mean_rank(fit.estimate), **values)
+        found = checks.Residuals(labels=labels, rank=mean_rank(fit.estimate), kind=kind, **values)
         return checks.diagnostics(found, panels, ax)
 
     def rootogram(
@@ -225,14 +228,19 @@ class Plots:
         >>> nb.fit("Days ~ Eth", nb.datasets.quine()).plot.profile("Eth[T.N]").get_xlabel()
         'Eth[T.N]'
         """
-        z, profile = critical_z(alpha), named_profile(self._fit, name, refit_theta)
+        profile = named_profile(self._fit, name, refit_theta)
+        if np.isnan(z := critical_t(alpha, profile.df)):
+            raise NegbinError(" ".join(self._fit.untestable_notes))
         is_theta = name not in self._fit.model.exog_names
         with np.errstate(all="ignore"):
             limits = profile.interval(z)
             low, high = _window(profile.interval(_PROFILE_REACH * z), profile.centre, profile.scale)
             values = np.linspace(low, high, _PROFILE_POINTS)
             roots = np.array([profile.root(value) for value in values.tolist()])
-        trace = estimates.Trace(values, roots, profile.centre, profile.scale, limits)
+        known = ~np.isnan(roots)
+        trace = estimates.Trace(
+            values[known], roots[known], profile.centre, profile.scale, limits, z
+        )
         return estimates.profile(trace, name, alpha, ax, is_log=is_theta)
 
     def cure(self, variable: Any = None, *, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
@@ -257,9 +265,45 @@ class Plots:
         label = "Fitted mean" if variable is None else str(name or "x")
         return checks.cure(walk.values, walk.total, z * walk.sd, label, alpha, ax)
 
+    def acf(
+        self,
+        time: Any = None,
+        *,
+        maxlags: int | None = None,
+        alpha: float = 0.05,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw the autocorrelation of the Pearson residuals. If it is plain, use HAC errors.
+
+        Parameters
+        ----------
+        time
+            Numbers or dates, as for ``with_cov("HAC")``. They may have gaps, and the residuals of
+            one time are pooled. By default the fit's own `time`, or else the order of the rows.
+        maxlags
+            The longest lag to draw; by default 10 log10 of the number of periods.
+        alpha
+            One less the coverage of the band.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ hmo", nb.datasets.medpar()).plot.acf().get_xlabel()
+        'Lag, in the order of the rows'
+        """
+        z, fit = critical_z(alpha), self._fit
+        time = fit.cov_choice.asked.get("time") if time is None else time
+        periods = read_periods(fit.model, time, maxlags, "plot.acf()")
+        with np.errstate(all="ignore"):
+            correlations, errors = autocorrelations(
+                periods, partial(residuals.pearson, fit.estimate)
+            )
+        return checks.acf(correlations, z * errors, periods.order, alpha, ax)
+
     def __repr__(self) -> str:
         return (
-            "<Plots: .diagnostics(), .rootogram(), .coefficients(), .effect(), .profile(), .cure()>"
+            "<Plots: .diagnostics(), .rootogram(), .coefficients(), .effect(), .profile(), "
+            ".cure(), .acf()>"
         )
 
     @property

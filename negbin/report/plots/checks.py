@@ -44,7 +44,10 @@ _MEAN_ROOT = 0.8222
 
 @dataclass(frozen=True)
 class Residuals:
-    """Per-row values for the diagnostic panels. `pearson` is standardised by the leverage."""
+    """Per-row values for the diagnostic panels. `pearson` is standardised by the leverage.
+
+    A model without a distribution has residuals of another `kind` in place of `quantile`.
+    """
 
     labels: NDArray[Any]
     rank: int
@@ -52,6 +55,7 @@ class Residuals:
     quantile: Floats
     leverage: Floats | None = None
     pearson: Floats | None = None
+    kind: str = "quantile"
 
 
 def diagnostics(rows: Residuals, panels: Sequence[str], ax: Any) -> Any:
@@ -105,14 +109,30 @@ def cure(x: Floats, total: Floats, margin: Floats, name: str, alpha: float, ax: 
     return axes
 
 
+def acf(correlations: Floats, margins: Floats, name: str, alpha: float, ax: Any) -> Axes:
+    """Draw autocorrelations from lag 1 on, with the band in which independent residuals stay."""
+    axes, lags = one_axes(ax), np.arange(1, len(correlations) + 1)
+    edges, band = np.append(lags - 0.5, lags[-1] + 0.5), np.append(margins, margins[-1])
+    label = f"{interval_name(alpha)} under independence"
+    axes.fill_between(edges, -band, band, step="post", color=PALE, linewidth=0, label=label)
+    axes.vlines(lags, 0, correlations, color=BLUE, linewidth=1.3)
+    axes.plot(lags, correlations, "o", color=BLUE, markersize=4)
+    axes.axhline(0, **GUIDE)
+    axes.locator_params(axis="x", integer=True)
+    axes.margins(x=0)
+    axes.set(xlabel=plain(f"Lag, {name}"), ylabel="Autocorrelation of Pearson residuals")
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return axes
+
+
 def _residuals(rows: Residuals, ax: Axes) -> None:
     _against_fitted(ax, rows.fitted, rows.quantile, 0.0)
-    ax.set(title="Residuals", ylabel="Quantile residual")
+    ax.set(title="Residuals", ylabel=f"{rows.kind.title()} residual")
 
 
 def _scale(rows: Residuals, ax: Axes) -> None:
     _against_fitted(ax, rows.fitted, np.sqrt(abs(rows.quantile)), _MEAN_ROOT)
-    ax.set(title="Spread", ylabel="Root of |quantile residual|")
+    ax.set(title="Spread", ylabel=f"Root of |{rows.kind} residual|")
 
 
 def _qq(rows: Residuals, ax: Axes) -> None:
@@ -126,7 +146,7 @@ def _qq(rows: Residuals, ax: Axes) -> None:
     ax.fill_between(middle, low, high, color=PALE, linewidth=0)
     ax.plot(middle[[0, -1]], middle[[0, -1]], **GUIDE)
     _points(ax, middle, ordered[ranks])
-    ax.set(title="Normal Q-Q", xlabel="Normal quantile", ylabel="Quantile residual")
+    ax.set(title="Normal Q-Q", xlabel="Normal quantile", ylabel=f"{rows.kind.title()} residual")
 
 
 def _leverage(rows: Residuals, ax: Axes) -> None:

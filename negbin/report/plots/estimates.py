@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from negbin.errors import NegbinError, require
 from negbin.formula.spec import EventStudy
@@ -74,6 +73,7 @@ class Trace(NamedTuple):
     centre: float
     standard_error: float
     limits: tuple[float, float]
+    critical: float
 
 
 def coefficients(
@@ -241,7 +241,7 @@ def profile(trace: Trace, name: str, alpha: float, ax: Any, *, is_log: bool) -> 
     """Draw a profile beside the parabola that Wald's interval assumes. `is_log` of log(theta)."""
     from scipy.interpolate import PchipInterpolator
 
-    axes, cut = one_axes(ax), ndtri(alpha / 2) ** 2
+    axes, cut = one_axes(ax), trace.critical**2
     x = np.linspace(trace.values[0], trace.values[-1], 300)
     place = np.exp if is_log else np.asarray
     squares = PchipInterpolator(trace.values, trace.roots)(x) ** 2  # The root is nearly straight.

@@ -1,0 +1,367 @@
+"""CR2, weights, surveys, time series and quasi-Poisson, against tests/reference/designs.R."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from support import load, reference
+
+import negbin as nb
+
+R = reference("designs")
+SURVEYS = {
+    "strata": {"cluster": "provnum", "strata": "stratum", "theta": 2, "family": "nb2"},
+    "nested": {"cluster": "provnum", "strata": "type"},
+    "clusters": {"cluster": "provnum"},
+    "rows": {"strata": "stratum"},
+    "domain": {"cluster": "provnum", "strata": "stratum", "subset": "(type2 == 1) & (stratum > 0)"},
+    "row_domain": {"strata": "stratum", "subset": "type2 == 1"},
+    "cluster_domain": {"cluster": "provnum", "subset": "type2 == 1"},
+}
+SERIES = "VanKilled ~ law + PetrolPrice + log(kms)"
+
+
+def cases(prefix):
+    return [name for name in R if name.startswith(prefix)]
+
+
+@pytest.fixture(scope="module")
+def medpar():
+    data = load("medpar")
+    stratum = (pd.factorize(data["provnum"], sort=True)[0] + 1) % 5
+    return data.assign(w=1 + ((data.index + 1) * 7) % 11 + 3 * data["died"], stratum=stratum)
+
+
+def clustered(n_clusters, size, treated, seed=0):
+    rng = np.random.default_rng(seed)
+    g = np.repeat(np.arange(n_clusters), size)
+    x, z = rng.normal(size=(2, len(g)))
+    mu = np.exp(1 + 0.3 * x + rng.normal(0, 0.4, n_clusters)[g])
+    y = rng.negative_binomial(2, 2 / (2 + mu))
+    return pd.DataFrame({"y": y, "x": x, "z": z, "g": g, "treat": 1.0 * (g < treated)})
+
+
+# CR2
+
+
+@pytest.mark.parametrize("name", cases("cr2"))
+def test_cr2_and_its_tests_are_clubsandwichs(name):
+    r = R[name]
+    family = {"theta": r["theta"]} if r["theta"] else {"family": "poisson"}
+    fit = nb.fit(r["formula"], load(r["data"]), cluster=r["cluster"], **family)
+    has_test = fit.df.notna().to_numpy()
+    assert has_test.sum() == (2 if name == "cr2_dummies" else len(has_test))
+    assert_allclose(fit.bse[has_test], np.array(r["se"])[has_test], rtol=1e-6)
+    assert_allclose(fit.df[has_test], np.array(r["df"])[has_test], rtol=1e-6)
+    test = fit.wald_test(np.eye(len(has_test))[r["joint"]])
+    found = test.statistic, test.df_denom, test.pvalue
+    assert_allclose(found, [r["f"], r["df_denom"], r["pvalue"]], rtol=1e-5)
+
+
+def test_equal_clusters_of_two_arms_give_the_t_test_of_their_means():
+    data = clustered(8, 10, 4)
+    fit = nb.fit("y ~ treat", data, cluster="g", family="poisson", link="identity")
+    means = data.groupby("g")["y"].mean()
+    assert fit.tvalues["treat"] == pytest.approx(stats.ttest_ind(means[:4], means[4:]).statistic)
+
+
+@pytest.mark.parametrize(("n_clusters", "size"), [(20, 15), (2, 100)])
+def test_a_coefficient_that_rests_on_one_cluster_has_no_test_anywhere(n_clusters, size):
+    fit = nb.fit("y ~ treat + x", clustered(n_clusters, size, 1), cluster="g")
+    pairs = fit.emmeans("treat", at={"treat": [0, 1]}).pairs()
+    missing = [
+        fit.pvalues["treat"],
+        *fit.conf_int().loc["treat"],
+        *fit.conf_int(method="profile").loc["treat"],
+        fit.t_test("treat").pvalue,
+        fit.wald_test("treat").pvalue,
+        fit.drop1().loc["treat", "pvalue"],
+        fit.anova().loc["treat", "pvalue"],
+        fit.get_margeff().pvalues["treat"],
+        pairs["pvalue"].item(),
+    ]
+    assert np.isnan(missing).all()
+    assert fit.pvalues["x"] < 1
+    assert "treat: " in (text := " ".join(str(fit.summary()).split()))
+    assert "rests on a single cluster" in text
+
+
+@pytest.mark.parametrize("fitter", [nb.fit, nb.hurdle, nb.zeroinfl])
+def test_everything_downstream_uses_the_degrees_of_freedom(fitter):
+    data = clustered(7, 60, 3).assign(y=lambda d: d["y"] * (d["z"] < 0.5))
+    fit = fitter("y ~ treat + x", data, cluster="g")
+    df, error, pvalue = fit.df["treat"], fit.bse["treat"], fit.pvalues["treat"]
+    assert 2 < df < 6
+    assert pvalue == pytest.approx(2 * stats.t.sf(abs(fit.params["treat"] / error), df))
+    assert np.ptp(fit.conf_int().loc["treat"]) == pytest.approx(2 * stats.t.isf(0.025, df) * error)
+    without = ". ~ . - treat" if fitter is nb.fit else ". ~ . - treat | ."
+    tables = fit.drop1(), fit.wald_test_terms(), fit.update(without).add1("treat")
+    tests = fit.t_test("treat"), fit.wald_test("treat"), fit.f_test("treat")
+    assert_allclose(
+        [t.pvalue for t in tests] + [t["pvalue"]["treat"] for t in tables], pvalue, 1e-5
+    )
+    assert pickle.loads(pickle.dumps(fit)).pvalues["treat"] == pvalue
+
+
+@pytest.mark.parametrize("options", [{"cluster": "g"}, {"weights": "exp(z)"}], ids=str)
+def test_a_prediction_has_the_degrees_of_its_contrast_however_many_rows_are_asked(options):
+    data = clustered(9, 30, 3)
+    fit = nb.fit("y ~ treat + x", data, **options)
+    limits = fit.t_test(fit.model.exog[:2]).conf_int().to_numpy()
+    assert_allclose(np.log(fit.get_prediction().conf_int()[:2]), limits, rtol=1e-9)
+    assert_allclose(np.log(fit.get_prediction(data[:2]).conf_int()), limits, rtol=1e-9)
+
+
+def test_many_clusters_come_near_the_exact_cr2_in_any_order_of_rows(monkeypatch):
+    data = clustered(1500, np.arange(1500) % 7 + 1, 40)
+    fit = nb.fit("y ~ treat + x + z", data, cluster="g")
+    shuffled = nb.fit("y ~ treat + x + z", data.sample(frac=1, random_state=0), cluster="g")
+    assert_allclose([shuffled.bse, shuffled.df], [fit.bse, fit.df], rtol=1e-7)
+    monkeypatch.setattr("negbin.inference.cr2._FEWEST_EXACT", 2000)
+    exact = fit.with_cov(cluster="g")
+    assert_allclose(fit.bse, exact.bse, rtol=3e-4)
+    assert_allclose(fit.df, exact.df, rtol=0.15)
+    assert fit.df["treat"] == pytest.approx(exact.df["treat"], rel=0.01)
+
+
+def test_a_sparse_factor_gives_the_cr2_of_its_dense_columns():
+    data = clustered(12, 100, 0).assign(f=lambda d: (d["g"] * 5 + d.index % 11) % 70)
+    sparse = nb.fit("y ~ x + C(f)", data, cluster="g")
+    dense = nb.Model(data["y"], sparse.model.exog).fit(cluster=data["g"])
+    assert sparse.model.rows.matrices["mean"].sparse is not None
+    assert_allclose([sparse.bse, sparse.df], [dense.bse, dense.df], rtol=1e-6)
+
+
+def test_two_way_clusters_get_t_on_the_fewer_less_one():
+    data = clustered(30, 12, 9).assign(year=lambda d: d.index % 12)
+    fit = nb.fit("y ~ treat + x", data, cluster=["g", "year"])
+    assert_allclose(fit.bse, fit.with_cov("cluster", cluster=["g", "year"]).bse)
+    assert (fit.df == 11).all()
+    assert "CR2 does not cover two-way clusters" in str(fit.summary())
+    with pytest.raises(nb.NegbinError, match="CR2 does not cover"):
+        fit.with_cov("CR2", cluster=["g", "year"])
+
+
+# Weights
+
+
+def test_the_scale_of_the_weights_changes_no_test(medpar):
+    def answers(scale):
+        fit = nb.fit("los ~ hmo + C(type)", medpar, weights=scale * medpar["w"])
+        assert_allclose(fit.bse, fit.with_cov("HC1").bse)
+        tables = fit.drop1(), fit.anova(), fit.add1("white"), nb.anova(fit, fit.update("~ hmo"))
+        pvalues = np.concatenate([table["pvalue"].dropna() for table in tables])
+        profile = fit.conf_int(method="profile", names="hmo").iloc[0]
+        return [*fit.pvalues, *pvalues, *profile, fit.test_poisson().statistic]
+
+    assert_allclose(answers(1e-3), answers(1e3), rtol=1e-4, atol=1e-12)
+
+
+def test_weighted_degrees_of_freedom_are_satterthwaites():
+    data = clustered(1, 60, 0)
+    fit = nb.fit("y ~ x", data, weights="exp(z)", family="poisson")
+    x, w, mu = fit.model.exog, np.exp(data["z"].to_numpy()), fit.fittedvalues.to_numpy()
+    influence = x @ np.linalg.inv(x.T * (w * mu) @ x)
+    parts, hat = (w**2 * mu)[:, None] * influence**2, w * mu * np.vecdot(influence, x)
+    assert_allclose(fit.df, parts.sum(0) ** 2 / (parts**2 / (1 - hat)[:, None]).sum(0), rtol=0.01)
+
+
+def test_glm_nb_keeps_rs_errors_and_warns_where_they_mislead(medpar):
+    with pytest.warns(nb.NegbinWarning, match="wrong for sampling weights"):
+        assert (nb.glm_nb("los ~ hmo", medpar, weights="w").df == np.inf).all()
+    with pytest.warns(nb.NegbinWarning, match="only 5 clusters"):
+        assert (nb.glm_nb("los ~ hmo", medpar, cluster="stratum").df == np.inf).all()
+
+
+# Tests of terms under a sandwich
+
+
+def test_a_sequential_test_is_walds_in_the_model_that_ends_with_the_term(medpar):
+    table = nb.fit("los ~ C(type) + hmo", medpar, cluster="provnum").anova()
+    first = nb.fit("los ~ C(type)", medpar, cluster="provnum").wald_test_terms()
+    assert_allclose(table[first.columns][:1], first, rtol=1e-6)
+    assert set(table["test"]) == {"Wald F"}
+
+
+@pytest.mark.parametrize(
+    ("smaller", "larger", "hypothesis"),
+    [
+        ("los ~ I(type2 + type3)", "los ~ type2 + type3", "type2 = type3"),
+        ("los ~ offset(log(w))", "los ~ log(w)", "log(w) = 1"),
+        ("los ~ type", "los ~ type2 + type3", "type3 = 2 * type2"),
+    ],
+)
+def test_nested_fits_are_tested_by_the_constraint_between_them(medpar, smaller, larger, hypothesis):
+    fits = [nb.fit(formula, medpar, cluster="provnum") for formula in (smaller, larger)]
+    assert nb.anova(*fits)["pvalue"][1] == pytest.approx(fits[1].t_test(hypothesis).pvalue)
+
+
+def test_dropping_a_term_that_recodes_another_tests_the_same_hypothesis(medpar):
+    with_, without = (
+        nb.fit(f"los ~ {one} + C(type) + C(hmo)", medpar, cluster="provnum").drop1() for one in "10"
+    )
+    assert_allclose(without["pvalue"], with_["pvalue"], rtol=1e-6)
+
+
+def test_the_test_of_the_poisson_model_is_divided_by_its_design_effect(medpar):
+    plain = nb.fit("los ~ hmo", medpar)
+    robust = plain.with_cov("HC0")
+    test = robust.test_poisson()
+    effect = (robust.theta_se / plain.theta_se) ** 2
+    assert test.statistic == pytest.approx(plain.test_poisson().statistic / effect)
+    assert "Rao-Scott" in test.title
+    poisson = nb.fit("los ~ hmo", medpar, family="poisson", cov_type="HC0")
+    assert nb.anova(poisson, robust)["statistic"][1] == pytest.approx(test.statistic)
+
+
+# Surveys
+
+
+@pytest.mark.parametrize("name", SURVEYS)
+@pytest.mark.parametrize("is_partitioned", [False, True])
+def test_a_survey_design_is_svyglms(medpar, name, is_partitioned):
+    if is_partitioned:
+        medpar = pytest.importorskip("dask.dataframe").from_pandas(medpar, npartitions=2)
+    options = {"family": "quasipoisson", **SURVEYS[name]}
+    fit, r = (
+        nb.fit("los ~ hmo + white + age80", medpar, weights="w", **options),
+        R[f"survey_{name}"],
+    )
+    assert_allclose([fit.params, fit.bse], [r["params"], r["se"]], rtol=1e-6)
+    assert (fit.df == r["df"]).all()
+
+
+def test_a_domain_keeps_its_design_in_every_refit(medpar):
+    options = {"weights": "w", **SURVEYS["domain"]}
+    small, large = (nb.fit(f, medpar, **options) for f in ("los ~ hmo", "los ~ hmo + white"))
+    assert small.add1("white")["pvalue"].item() == pytest.approx(large.pvalues["white"])
+    for start in (large, pickle.loads(pickle.dumps(large))):
+        assert_allclose(start.update("~ hmo").bse, small.bse)
+
+
+def test_a_stratum_with_one_cluster_is_named(medpar):
+    data = medpar.assign(region=np.where(medpar["provnum"] == medpar["provnum"][0], "isle", "main"))
+    with pytest.raises(nb.DataError, match="one cluster was sampled in stratum 'isle'"):
+        nb.fit("los ~ hmo", data, cluster="provnum", strata="region")
+
+
+# Time series
+
+
+@pytest.fixture(scope="module")
+def series():
+    return nb.fit(SERIES, load("Seatbelts"), family="poisson")
+
+
+def test_hac_is_neweywest_without_prewhitening(series):
+    assert_allclose(series.with_cov("HAC", maxlags=5).bse, R["hac"]["five"], rtol=1e-6)
+    assert_allclose(series.with_cov("HAC").bse, R["hac"]["chosen"], rtol=1e-6)
+    fit = nb.glm_nb("DriversKilled ~ law + PetrolPrice", load("Seatbelts"), maxlags=12)
+    assert_allclose(fit.bse, R["hac"]["nb"], rtol=1e-6)
+
+
+def test_repeated_times_give_driscoll_and_kraays_sandwich():
+    fit = nb.fit("y ~ trt + lbase + V4", load("epil"), family="poisson", time="period", maxlags=1)
+    assert_allclose(fit.bse, R["hac"]["panel"], rtol=1e-6)
+    assert "Driscoll-Kraay" in str(fit.summary())
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        np.arange(192),
+        1969 + np.arange(192) / 12,
+        5 * np.arange(192),
+        pd.date_range("1969", periods=192, freq="MS"),
+        pd.date_range("1969", periods=192, freq="QE").strftime("%Y-%m-%d"),
+        pd.date_range("2020", periods=192, freq="W", tz="Europe/Berlin"),
+        pd.date_range("2020", periods=192, freq="D", tz="Europe/Berlin"),
+        pd.date_range("2020", periods=192, freq="h"),
+        pd.period_range("1969", periods=192, freq="Q"),
+        pd.period_range("1969", periods=192, freq="W"),
+    ],
+    ids=lambda times: str(times[1]),
+)
+def test_lags_are_counted_across_gaps_in_any_kind_of_time(times):
+    data = load("Seatbelts").assign(t=times).sample(150, random_state=1)
+    plain = nb.fit(SERIES, data, family="poisson")
+    scores = plain.model.exog * plain.resid_response.to_numpy()[:, None]
+    lags = abs(np.subtract.outer(data.index.to_numpy(), data.index.to_numpy()))
+    bread = plain.cov_params().to_numpy()
+    expected = bread @ scores.T @ np.maximum(1 - lags / 5, 0) @ scores @ bread
+    assert_allclose(plain.with_cov("HAC", time="t", maxlags=4).cov_params(), expected, rtol=1e-6)
+
+
+def test_the_plot_of_autocorrelations_draws_rs(series):
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    assert_allclose(
+        series.plot.acf(ax=figure.subplots()).lines[0].get_ydata(), R["hac"]["acf"], 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"time": ["spring", "autumn"] * 96}, "numbers or dates"),
+        ({"time": np.ones(192)}, "at least two times"),
+        ({"cov_type": "HAC", "maxlags": -1}, "maxlags must be"),
+        ({"cov_type": "HC1", "maxlags": 2}, "would ignore maxlags="),
+        ({"cov_type": "HAC", "cluster": "law"}, "would ignore cluster="),
+        ({"cov_type": "CR2", "cluster": "rear", "strata": "law"}, "would ignore strata="),
+        ({"cluster": ["rear", "front"], "strata": "law"}, "takes one grouping"),
+    ],
+)
+def test_a_bad_design_is_refused_with_its_cause(series, options, message):
+    with pytest.raises(nb.NegbinError, match=message):
+        series.with_cov(**options)
+
+
+# Quasi-Poisson
+
+
+@pytest.mark.parametrize("name", cases("quasi"))
+def test_a_quasi_poisson_fit_is_rs(name):
+    r = R[name]
+    fit = nb.glm_nb(r["formula"], load(r["data"]), family="quasipoisson")
+    influence = fit.get_influence()
+    found = {
+        "scale": fit.scale,
+        "se": fit.bse,
+        "pvalues": fit.pvalues,
+        "anova": fit.anova()["pvalue"],
+        "drop1": fit.drop1()["pvalue"],
+        "nested": nb.anova(fit, fit.update(r["add"]))["pvalue"][1],
+        "prediction_se": fit.get_prediction().se[:3],
+        "rstandard": influence.standard_deviance[:3],
+        "rstudent": influence.student_resid[:3],
+        "cooks": influence.cooks_d[:3],
+        "dfbetas": influence.dfbetas.iloc[:3, 1],
+    }
+    for key, values in found.items():
+        assert_allclose(values, r[key], rtol=1e-5, atol=1e-200, err_msg=key)
+    limits = fit.conf_int(method="profile").iloc[1]
+    assert_allclose(limits, r["profile"], atol=0.005 * fit.bse.iloc[1])
+    assert f"quasipoisson family taken to be {r['scale']:.7g})" in str(fit.summary())
+
+
+def test_a_quasi_poisson_fit_has_a_variance_but_no_distribution():
+    quine = load("quine")
+    fit = nb.fit("Days ~ Eth", quine, family="quasipoisson")
+    assert np.isnan([fit.llf, fit.aic, fit.bic]).all()
+    assert_allclose(fit.predict(which="variance"), fit.scale * fit.fittedvalues)
+    refused = (
+        fit.simulate,
+        fit.step,
+        fit.test_zeros,
+        fit.resid_quantile,
+        lambda: fit.predict(which="prob"),
+        lambda: fit.get_prediction().conf_int(obs=True),
+        lambda: fit.drop1("bootstrap", 9),
+        lambda: nb.hurdle("Days ~ Eth", quine, family="quasipoisson"),
+    )
+    for call in refused:
+        with pytest.raises(nb.NegbinError, match=r"(?i)quasi"):
+            call()
