@@ -19,6 +19,10 @@ from negbin.parallel import cached_property, fold
 FREQUENCY = "frequency"
 """The extra that says how many rows each stands for. It is a factor of the weights."""
 
+# 2^64 over the golden ratio. Its multiples lie so far apart modulo 2^64 that no two pairs of
+# codes under 2^31 are mixed to the same number.
+_MIXER = np.int64(0x9E3779B97F4A7C15 - 2**64)
+_MOST_PLAIN_CODES = 2**31
 # A cache line holds this many numbers.
 _RUN = 8
 
@@ -269,3 +273,9 @@ class MemoryBlocks:
         for change in self.changes:
             block = change(block)
         return block
+
+
+def crossed_codes(first: Indices, second: Indices, span: int | None = None) -> Indices:
+    """Return a code for each pair. They lie close together if the second's `span` is given."""
+    spacing = _MIXER if span is None or span >= _MOST_PLAIN_CODES else span | 1  # Odd loses no bit.
+    return first * spacing + second

@@ -13,13 +13,9 @@ from scipy.sparse import csc_array, csr_array
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import crossed_codes, informative_rows
 from negbin.matrix import Floats, Indices, Matrix
 
-# 2^64 over the golden ratio. Its multiples lie so far apart modulo 2^64 that no two pairs of
-# codes under 2^31 are mixed to the same number.
-_MIXER = np.int64(0x9E3779B97F4A7C15 - 2**64)
-_MOST_PLAIN_CODES = 2**31
 # Codes that span at most so many times their number index a table, which is quicker than hashing.
 _TABLE_SPAN = 2
 # The totals of several blocks wait to be merged until they hold about this many numbers.
@@ -107,9 +103,17 @@ def totals_within(
 
 def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
     """Return the sorted codes that occur in each grouping."""
-    ways = [Way(1, codes) for codes in groupings]
-    totals = totals_within(rows, ways, lambda block: Matrix(np.ones((1, block.n_rows))))
-    return [np.sort(codes[sums.dense[0] > 0]) for codes, sums in totals]
+
+    def gathered(left: list[Indices], right: list[Indices]) -> list[Indices]:
+        parts = left + right
+        is_due = sum(map(len, parts[1:])) > max(2 * len(parts[0]), _WAITING_CELLS)
+        return [_distinct(np.concatenate(parts))] if is_due else parts
+
+    by_grouping = rows.reduce(
+        lambda block: [[_distinct(codes(block))] for codes in groupings],
+        lambda left, right: list(map(gathered, left, right)),
+    )
+    return [np.sort(_distinct(np.concatenate(parts))) for parts in by_grouping]
 
 
 def extra_codes(key: str, block: Block) -> Indices:
@@ -118,10 +122,9 @@ def extra_codes(key: str, block: Block) -> Indices:
     return codes
 
 
-def crossed_codes(keys: Sequence[str], block: Block, spacing: Any = _MIXER) -> Indices:
-    """Return a code for each pair of codes of two groupings."""
-    codes: Indices = block.extras[keys[0]] * spacing + block.extras[keys[1]]
-    return codes
+def paired_codes(keys: Sequence[str], block: Block, span: int | None = None) -> Indices:
+    """Return a code for each pair of the codes that travel under two `keys`."""
+    return crossed_codes(block.extras[keys[0]], block.extras[keys[1]], span)
 
 
 @dataclass(frozen=True)
@@ -174,8 +177,7 @@ class Clusters:
         if len(own) == 1:
             return own
         span = int(self.codes[1][-1]) - int(self.codes[1][0]) + 1
-        spacing = span | 1 if span < _MOST_PLAIN_CODES else _MIXER  # An odd factor loses no bit.
-        return [*own, (-1, partial(crossed_codes, self.keys, spacing=spacing))]
+        return [*own, (-1, partial(paired_codes, self.keys, span=span))]
 
     @property
     def ways(self) -> list[Way]:
@@ -186,11 +188,24 @@ class Clusters:
         return list(map(Way, factors, groupings))
 
 
+def _table_span(codes: Indices) -> range | None:
+    """Return the range of some codes, if it is short enough for them to index a table."""
+    low, high = (int(codes.min()), int(codes.max())) if len(codes) else (0, -1)
+    return range(low, high + 1) if high - low < _TABLE_SPAN * len(codes) else None
+
+
+def _distinct(codes: Indices) -> Indices:
+    if (span := _table_span(codes)) is None:
+        return np.asarray(pd.unique(codes))
+    is_seen = np.zeros(len(span), dtype=bool)
+    is_seen[codes - span.start] = True
+    return np.flatnonzero(is_seen) + span.start
+
+
 def _members(codes: Indices, weights: Floats | None) -> tuple[Indices, Any]:
     """Return codes, and the sparse matrix that sums the weighted rows of each."""
-    low, high = (int(codes.min()), int(codes.max())) if len(codes) else (0, -1)
-    if high - low < _TABLE_SPAN * len(codes):
-        positions, distinct = codes - low, np.arange(low, high + 1)
+    if (span := _table_span(codes)) is not None:
+        positions, distinct = codes - span.start, np.arange(span.start, span.stop)
     else:
         positions, distinct = pd.factorize(codes)
     weights = np.ones(len(codes)) if weights is None else weights

@@ -10,7 +10,7 @@ import numpy as np
 
 from negbin.errors import DataWarning, warn
 from negbin.fitting import Block, Blocks, Estimate
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import informative_rows
 from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import bias_reduced
 from negbin.inference.leverage import effective_rows, working_problem

@@ -9,21 +9,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from negbin.errors import DataError, listed
 from negbin.fitting import Block, Blocks, Estimate
-from negbin.fitting.problem import informative_rows
+from negbin.fitting.rows import informative_rows
 from negbin.inference.clusters import (
     Way,
-    crossed_codes,
     distinct_codes,
     extra_codes,
+    paired_codes,
     totals_within,
 )
 from negbin.inference.leverage import leverage
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model.options import CLUSTER_KEYS, STRATA_KEY
+from negbin.model.source import SampledUnits
 
 # The power of 1 - leverage that divides each row's score.
 _LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
@@ -89,30 +89,29 @@ class Survey:
     names
         What to call the strata and the clusters, if there are any, by the key of their codes.
     strata, sizes
-        The sorted codes of the strata, and the number of units that were sampled in each.
-    n_units, n_strata
-        How many of each have fitted rows.
+        The sorted codes of the fitted strata, and the number of units sampled in each.
+    n_units
+        How many units have fitted rows.
     """
 
     names: dict[str, str | None]
     strata: Indices = field(compare=False, repr=False)
     sizes: Floats = field(compare=False, repr=False)
     n_units: float
-    n_strata: int
     rows: Blocks = field(compare=False, repr=False)
 
     @classmethod
-    def from_rows(cls, names: dict[str, str | None], rows: Blocks, sample: pd.DataFrame) -> Survey:
-        """Take the `sample` of `Source.whole_sample`, and refuse a stratum that has one unit."""
-        rows, sample = rows.apply(informative_rows), sample.sort_index()
-        (strata,) = distinct_codes(rows, [partial(_stratum_codes, tuple(names))])
-        sample = sample.loc[strata]
-        _refuse_lone_units(names, sample["label"][sample["size"] < 2].tolist())
-        if CLUSTER_KEYS[0] in names:
-            n_units: float = len(distinct_codes(rows, [partial(_unit_codes, tuple(names))])[0])
-        else:
-            n_units = rows.reduce(lambda block: float(block.frequencies.sum()))
-        return cls(names, strata, sample["size"].to_numpy(float), n_units, len(strata), rows)
+    def from_rows(cls, names: dict[str, str | None], rows: Blocks, sample: SampledUnits) -> Survey:
+        """Count the units of each stratum, and refuse a stratum that has only one."""
+        rows, has_clusters = rows.apply(informative_rows), CLUSTER_KEYS[0] in names
+        groupings = [partial(codes, tuple(names)) for codes in (_stratum_codes, _unit_codes)]
+        strata, units = distinct_codes(rows, groupings)
+        is_fitted = np.isin(sample.strata, strata)
+        positions = np.searchsorted(strata, sample.strata[is_fitted])
+        sizes = np.bincount(positions, None if has_clusters else sample.sizes[is_fitted]) * 1.0
+        _refuse_lone_units(names, [sample.labels.get(code) for code in strata[sizes < 2].tolist()])
+        n_units = len(units) if has_clusters else rows.reduce(lambda b: float(b.frequencies.sum()))
+        return cls(names, strata, sizes, n_units, rows)
 
     def __str__(self) -> str:
         def counted(count: float, noun: str, key: str) -> str:
@@ -122,14 +121,16 @@ class Survey:
         noun = "clusters" if CLUSTER_KEYS[0] in self.names else "rows"
         text = counted(self.n_units, noun, CLUSTER_KEYS[0])
         if STRATA_KEY in self.names:
-            text += f" in {counted(self.n_strata, 'strata', STRATA_KEY)}"
+            text += f" in {counted(len(self.strata), 'strata', STRATA_KEY)}"
         sampled = self.sizes.sum()
         return text + (f", a domain of {sampled:,.12g} sampled" if sampled > self.n_units else "")
 
     @property
     def df(self) -> float:
         """The design's degrees of freedom; NaN if it has none."""
-        return float(self.n_units - self.n_strata) if self.n_units > self.n_strata else math.nan
+        return (
+            float(self.n_units - len(self.strata)) if self.n_units > len(self.strata) else math.nan
+        )
 
     @property
     def ways(self) -> list[Way]:
@@ -153,7 +154,7 @@ def _stratum_codes(keys: tuple[str, ...], block: Block) -> Indices:
 
 def _unit_codes(keys: tuple[str, ...], block: Block) -> Indices:
     """A cluster's label need only tell it from the others of its stratum."""
-    return crossed_codes(keys, block) if len(keys) > 1 else extra_codes(keys[0], block)
+    return paired_codes(keys, block) if len(keys) > 1 else extra_codes(keys[0], block)
 
 
 def _refuse_lone_units(names: dict[str, str | None], lone: list[Any]) -> None:

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+from numpy.polynomial import Chebyshev
 from scipy.linalg import solve_triangular
 from scipy.special import chdtrc, fdtrc, ndtr, ndtri, stdtr, stdtrit
 
@@ -16,6 +17,9 @@ from negbin.matrix import Floats
 
 # A combination of standardised parameters with less variance than this has none.
 _NO_VARIANCE = 1e-12
+# A quantile of t takes microseconds. For more than this many, its logarithm is interpolated in
+# 1 / df, by a polynomial whose degree gives ten digits.
+_MOST_QUANTILES, _DEGREE = 1_000, 32
 # Unit vectors whose product is this near to 1 point the same way.
 _PARALLEL = 1 - 1e-13
 
@@ -32,6 +36,9 @@ def critical_t(alpha: float, df: Floats | float) -> Any:
     z = critical_z(alpha)
     if np.all(df == math.inf):
         return z
+    if np.size(df) > _MOST_QUANTILES and not np.any(df < 1):
+        curve = Chebyshev.interpolate(lambda x: np.log(-stdtrit(1 / x, alpha / 2)), _DEGREE, (0, 1))
+        return np.exp(curve(1 / df))
     return np.where(df == math.inf, z, -stdtrit(df, alpha / 2))[()]
 
 

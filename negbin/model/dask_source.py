@@ -26,9 +26,10 @@ from negbin.fitting.rows import add
 from negbin.formula import Frame, Spec, Style, as_table, parse
 from negbin.formula.frame import Request
 from negbin.matrix import Floats, Mask
+from negbin.model.options import STRATA_KEY
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows
-from negbin.model.source import Encode, MemorySource, Source, sampled_units, stratum_sizes
+from negbin.model.source import Encode, MemorySource, SampledUnits, Source
 from negbin.progress import counting_passes
 
 _Result = TypeVar("_Result")
@@ -107,20 +108,22 @@ class DaskSource:
         data, sources = self.frame.data.carrying(groupings)
         return self._blocks(self._reading(data, sources), sources)
 
-    def whole_sample(self, groupings: Mapping[str, object]) -> pd.DataFrame:
+    def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
         data, sources = self.frame.data.carrying(groupings)
         fitted = self.frame.reader
         weights = {key: fitted.request.given.get(key) for key in ("weights", "freq_weights")}
         request = Request(None, parse("~ 1").parts, weights, None, sources, "drop")
         reader = replace(fitted, request=request)
 
-        def of_partition(partition: pd.DataFrame) -> pd.DataFrame:
+        def of_partition(partition: pd.DataFrame) -> SampledUnits:
             found = reader.screened(partition)[2]
             codes = {key: shared_codes(factor) for key, factor in found.groupings.items()}
-            return sampled_units(found.groupings, codes, found.weights.get("freq_weights"))
+            strata, repeats = found.groupings.get(STRATA_KEY), found.weights.get("freq_weights")
+            return SampledUnits.from_rows(strata, codes, repeats)
 
-        partitions = self._reading(data, sources)
-        return stratum_sizes(partitions.reduce(of_partition, lambda *both: pd.concat(both)))
+        units = self._reading(data, sources).reduce(of_partition, SampledUnits.joined)
+        assert units is not None
+        return units
 
     def reduce_frames(
         self,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar, cast
+from functools import reduce
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -14,11 +15,11 @@ from negbin.dask.shipping import NotSerialised
 from negbin.errors import DataError
 from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, MemoryBlocks
-from negbin.fitting.rows import FREQUENCY
+from negbin.fitting.rows import FREQUENCY, crossed_codes
 from negbin.formula import Factor, Frame, Spec, build_frame, parse
 from negbin.formula.checks import holding_cautions
 from negbin.matrix import Floats, Indices, Mask
-from negbin.model.options import CLUSTER_KEYS, STRATA_KEY, RowOptions
+from negbin.model.options import STRATA_KEY, RowOptions
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows, to_block
 
@@ -61,8 +62,8 @@ class Source(Protocol):
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         """Return the rows with the integer codes of each grouping among their extras."""
 
-    def whole_sample(self, groupings: Mapping[str, object]) -> pd.DataFrame:
-        """Return the `stratum_sizes` of all the data, with the rows that the fit leaves out."""
+    def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
+        """Return a survey's units in all the data, with the rows that the fit leaves out."""
 
     def reduce_frames(
         self,
@@ -134,7 +135,7 @@ class MemorySource(NotSerialised):
         codes = {key: self.factor(source, key).codes for key, source in groupings.items()}
         return MemoryBlocks.from_rows(replace(self.rows, extras={**self.rows.extras, **codes}))
 
-    def whole_sample(self, groupings: Mapping[str, object]) -> pd.DataFrame:
+    def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
         frame = self.frame
         fitted = factors = {key: self.factor(source, key) for key, source in groupings.items()}
         lengths = [len(cast(Sized, s)) for s in groupings.values() if not isinstance(s, str)]
@@ -153,7 +154,7 @@ class MemorySource(NotSerialised):
         codes = {key: factor.codes for key, factor in factors.items()}
         if STRATA_KEY in codes:
             codes[STRATA_KEY] = factors[STRATA_KEY].codes_in(fitted[STRATA_KEY].levels.tolist())
-        return stratum_sizes(sampled_units(factors, codes, frame.freq_weights))
+        return SampledUnits.from_rows(factors.get(STRATA_KEY), codes, frame.freq_weights)
 
     def factor(self, source: object, name: str) -> Factor:
         """Return a grouping of the fitted rows, which the frame may have read already."""
@@ -205,22 +206,45 @@ class MemorySource(NotSerialised):
         )
 
 
-def sampled_units(
-    factors: Mapping[str, Factor], codes: Mapping[str, Indices], repeats: Floats | None
-) -> pd.DataFrame:
-    """List the clusters in some rows of a survey, or count the rows if it has no clusters."""
-    units = pd.DataFrame({STRATA_KEY: 0, CLUSTER_KEYS[0]: 0, **codes})
-    units["size"] = 1.0 if repeats is None else repeats
-    units["row"] = np.arange(len(units))
-    by_unit = units.groupby([STRATA_KEY, CLUSTER_KEYS[0]], sort=False, as_index=False)
-    units = by_unit.agg(size=("size", "sum"), row=("row", "first"))
-    strata = factors.get(STRATA_KEY)
-    units["label"] = None if strata is None else strata[units.pop("row").to_numpy()].values()
-    return units if CLUSTER_KEYS[0] in codes else units.drop(columns=CLUSTER_KEYS[0])
+class SampledUnits(NamedTuple):
+    """A survey's clusters, or else its rows, with the code of each one's stratum.
 
+    Attributes
+    ----------
+    keys, sizes
+        A code for each cluster within its stratum, or else for each stratum; and its rows.
+    labels
+        The label of each stratum, by its code.
+    """
 
-def stratum_sizes(units: pd.DataFrame) -> pd.DataFrame:
-    """Return each stratum's ``label`` and ``size`` in sampled units, indexed by its code."""
-    if CLUSTER_KEYS[0] in units:
-        units = units.drop_duplicates([STRATA_KEY, CLUSTER_KEYS[0]]).assign(size=1.0)
-    return units.groupby(STRATA_KEY).agg(label=("label", "first"), size=("size", "sum"))
+    keys: Indices
+    strata: Indices
+    sizes: Floats
+    labels: dict[int, Any]
+
+    @classmethod
+    def from_rows(
+        cls, strata: Factor | None, codes: Mapping[str, Indices], repeats: Floats | None
+    ) -> SampledUnits:
+        """Take the `codes` of some rows' strata and clusters, by their keys."""
+        keys = reduce(crossed_codes, codes.values())
+        in_strata = codes.get(STRATA_KEY, np.zeros_like(keys))
+        labels = {}
+        if strata is not None:
+            by_level = np.empty(len(strata.levels), dtype=np.int64)
+            by_level[strata.codes] = in_strata
+            labels = dict(zip(by_level.tolist(), strata.levels.tolist(), strict=True))
+        sizes = np.ones(len(keys)) if repeats is None else repeats
+        return cls(keys, in_strata, sizes, labels).distinct()
+
+    def distinct(self) -> SampledUnits:
+        """Return the units with each key once."""
+        positions, keys = pd.factorize(self.keys)
+        strata = np.empty_like(keys)
+        strata[positions] = self.strata
+        return SampledUnits(keys, strata, np.bincount(positions, self.sizes), self.labels)
+
+    def joined(self, other: SampledUnits) -> SampledUnits:
+        """Return the units of two runs of rows."""
+        keys, strata, sizes = map(np.concatenate, zip(self[:3], other[:3], strict=True))
+        return SampledUnits(keys, strata, sizes, self.labels | other.labels).distinct()
