@@ -14,8 +14,8 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
-# From this many numbers on, the symmetric product saves more than its square roots cost.
-_SYMMETRIC_SIZE = 50_000
+# From so many columns and numbers on, the symmetric product saves more than its square roots cost.
+_SYMMETRIC_WIDTH, _SYMMETRIC_SIZE = 12, 50_000
 
 
 def slices_of(size: int, length: int) -> list[slice]:
@@ -60,9 +60,23 @@ class Matrix:
         sparse = None if self.sparse is None else abs(self.sparse)
         return Matrix(abs(self.dense), sparse, self.sparse_at)
 
+    def largest_sizes(self) -> Floats:
+        """Return the largest absolute value in each column."""
+        dense: Floats = np.maximum.reduce(abs(self.dense), axis=1, initial=0)
+        if self.sparse is None:
+            return dense
+        sparse = np.zeros((1, self.sparse.shape[1]))
+        np.maximum.at(sparse[0], self.sparse.indices, abs(self.sparse.data))
+        return np.asarray(self._merged(dense[None], sparse)[0])
+
     def take(self, rows: slice | Indices) -> Matrix:
         """Return some of the rows."""
-        dense = self.dense[:, rows] if isinstance(rows, slice) else self.dense.take(rows, axis=1)
+        if isinstance(rows, slice):
+            dense = self.dense[:, rows]
+        elif self.dense.flags.c_contiguous:
+            dense = self.dense.take(rows, axis=1)
+        else:  # `take` would first copy all the rows of a block that is a slice.
+            dense = np.ascontiguousarray(self.dense[:, rows])
         return Matrix(dense, None if self.sparse is None else self.sparse[rows], self.sparse_at)
 
     @staticmethod
@@ -96,8 +110,9 @@ class Matrix:
 
     def cross(self, other: Matrix, weights: Any) -> Any:
         """Return X'WZ, with shape (responses, columns, other's columns), for each diagonal W."""
-        is_large = len(weights) == 1 and len(self.dense) * self.n_rows >= _SYMMETRIC_SIZE
-        if other is self and is_large and weights.min() >= 0:
+        width, n_rows = self.dense.shape
+        is_large = width >= _SYMMETRIC_WIDTH and width * n_rows >= _SYMMETRIC_SIZE
+        if is_large and other is self and len(weights) == 1 and weights.min() >= 0:
             scaled = self.dense * np.sqrt(weights)
             dense = np.dot(scaled, scaled.T)[None]  # Unlike @, dot always lets other threads run.
         elif len(weights) > len(other.dense):

@@ -145,7 +145,7 @@ def from_log_mean(
 ) -> Derivatives:
     """Return ``of_mean(y, mu, *others)``, also where mu itself would overflow or underflow."""
     xp = namespace(log_mu)
-    if not is_traced(log_mu) and not (abs(log_mu) > LOG_MEAN_LIMIT).any():
+    if not is_traced(log_mu) and not xp.count_nonzero(abs(log_mu) > LOG_MEAN_LIMIT):
         return of_mean(y, xp.exp(log_mu), *others)
     inside = log_mu.clip(-LOG_MEAN_LIMIT, LOG_MEAN_LIMIT)
     terms = of_mean(y, xp.exp(inside), *others)

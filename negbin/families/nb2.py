@@ -27,7 +27,7 @@ from negbin.families.family import (
     from_log_mean,
     read_link,
 )
-from negbin.families.special import gamma_excess, log_ratio, poisson_draws
+from negbin.families.special import gamma_excess, log1p, log_ratio, poisson_draws
 
 # An argument this near 1 has lost three digits, so the complement, ten times as slow, takes over.
 _NEAR_ONE = 1e-3
@@ -58,15 +58,14 @@ def mean_terms(y: Array, mu: Array, theta: Array, *, in_theta: bool = True) -> D
     residual = y - mu
     y_theta = y + theta
     mu_theta = mu + theta
-    scale = 1 / mu_theta
     # A true division gives exactly 1 once theta swamps both; theta would magnify any rounding.
-    ratio, excess = y_theta / mu_theta, residual * scale
-    q = mu * scale  # 1 - p, in the textbook's P(Y = 0) = p^theta
+    ratio, excess = y_theta / mu_theta, residual / mu_theta
+    q = mu / mu_theta  # 1 - p, in the textbook's P(Y = 0) = p^theta
     score = theta * excess
     log_term = theta * log_ratio(ratio, excess)
     # The last bits of theta keep the logarithm finite at y = 0, where it is multiplied by zero.
     below_theta = theta * (1 - 2 * xp.finfo(mu.dtype).eps)
-    value = log_term - y * xp.log1p(residual / mu * (below_theta / y_theta))
+    value = log_term - y * log1p(residual / mu * (below_theta / y_theta))
     information = theta * ratio * q
     if not in_theta:
         return Derivatives(value, {MEAN: score}, {(MEAN, MEAN): information})

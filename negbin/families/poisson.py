@@ -18,7 +18,7 @@ from negbin.families.family import (
     from_log_mean,
     read_link,
 )
-from negbin.families.special import poisson_draws
+from negbin.families.special import log1p, poisson_draws
 
 _POISSON_THETA = nb2.finite(np.array(math.inf))
 
@@ -114,4 +114,4 @@ def _mean_terms(y: Array, mu: Array) -> Derivatives:
     residual = y - mu
     # The factor keeps the logarithm finite at y = 0, where it is multiplied by zero.
     excess = residual / mu * (1 - xp.finfo(mu.dtype).eps)
-    return Derivatives(residual - y * xp.log1p(excess), {MEAN: residual}, {(MEAN, MEAN): mu})
+    return Derivatives(residual - y * log1p(excess), {MEAN: residual}, {(MEAN, MEAN): mu})

@@ -25,6 +25,8 @@ _SERIES = np.array(
 )
 # Each argument takes about 30 temporary numbers; this many at a time stay in cache.
 _AT_ONCE = 8192
+# From this length on, an array's arithmetic costs more than the calls that do it.
+_LONG = 2_000
 # Past this logit a probability is 1 to 35 digits; its exponential is finite in single precision.
 _CERTAIN_LOGIT = 80.0
 # NumPy's Poisson generator loses digits at huge means, and refuses those over 9e18. From this mean
@@ -48,10 +50,9 @@ def gamma_excess(x: Array) -> tuple[Array, Array, Array]:
     log_z, inverse_z, gap = xp.log(z), 1 / z, _SHIFT / x
     log_gap = xp.log1p(gap)
     series = like(_SERIES, x) @ xp.exp(like(_POWERS, x) * log_z)
-    inverses = 1 / (like(_SHIFTS, x) + x)
-    ones = like(_ONES, x)
+    inverses, ones = 1 / (like(_SHIFTS, x) + x), like(_ONES, x)
     return (
-        series[0] - 0.5 * log_z + z * log_gap + ones @ xp.log(x * inverses),
+        series[0] - 0.5 * log_z + x * log_gap + xp.log((z * inverses).prod(0)),
         series[1] * inverse_z + log_gap - ones @ inverses,
         (series[2] * inverse_z - gap) * inverse_z + ones @ (inverses * inverses),
     )
@@ -64,6 +65,14 @@ def log_ratio(ratio: Array, excess: Array) -> Array:
     rounding took from the ratio; it is zero in exact arithmetic, so autodiff is undisturbed.
     """
     return namespace(ratio).log(ratio) + (excess - (ratio - 1)) / (1 + 0.5 * excess)
+
+
+def log1p(x: Array) -> Array:
+    """Return log(1 + x). On long arrays, NumPy's own takes longer than `log` and a correction."""
+    if (xp := namespace(x)) is not np or x.size < _LONG:
+        return xp.log1p(x)
+    ratio = 1 + x
+    return np.log(ratio) + (x - (ratio - 1)) / ratio
 
 
 def poisson_saturated(y: Array) -> Array:
@@ -79,7 +88,7 @@ def logistic(x: Array) -> tuple[Array, Array, Array]:
     inside = x.clip(None, _CERTAIN_LOGIT)
     odds = xp.exp(inside)
     rest = 1 / (1 + odds)
-    return odds * rest, rest, xp.log1p(odds) + (x - inside)
+    return odds * rest, rest, log1p(odds) + (x - inside)
 
 
 def poisson_draws(mu: Array, rng: np.random.Generator) -> Array:

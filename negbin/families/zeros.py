@@ -26,7 +26,7 @@ from negbin.families.family import (
     Quantity,
 )
 from negbin.families.nb2 import NegativeBinomial
-from negbin.families.special import as_counts, logistic
+from negbin.families.special import as_counts, log1p, logistic
 
 # Below this log(mu), 1 - P(0) may underflow, and the likelihood is a straight line in it.
 _LEAST_LOG_MEAN = -150.0
@@ -156,7 +156,7 @@ class Truncated(Wrapper):
             (a, b): odds * zero.information.get((a, b), 0) - score[a] * (score[b] + zero.score[b])
             for a, b in self.count.pairs
         }
-        return Derivatives(xp.log1p(odds), score, information)
+        return Derivatives(log1p(odds), score, information)
 
     def expectation(self, eta: Predictors) -> Quantity:
         inside = _inside(eta)

@@ -27,7 +27,7 @@ class Maximum(NamedTuple):
     problem
         The problem, less any rows that lie on the `edge`.
     history
-        The steps of the first response's first climb.
+        The steps of a lone response's first climb.
     edge
         Where an identity or sqrt fit has means of exactly zero.
     plateau
@@ -67,6 +67,7 @@ def fit(
         else:
             best = maximize(objective, start, problem.stop, history=history)
             best = highest_in_theta(problem, objective, best, scan=scan)
+            best = _with_last_step(problem, best, history)
         if problem.is_concave or edge:
             return Maximum(problem, best, history, edge)
         best = highest_from_other_starts(problem, objective, best)
@@ -76,6 +77,22 @@ def fit(
             # the pilot's rows, and so on how the data were partitioned.
             best = best._replace(information=objective.likelihood.expand(best.params).information)
         return Maximum(problem, best, history, plateau=plateau)
+
+
+def _with_last_step(problem: Problem, best: Solution, history: list[Iterate]) -> Solution:
+    """Add what the last step, which no pass followed, does to the information of a large fit.
+
+    The change is under a millionth, so the pilot's rows measure it well enough.
+    """
+    if problem.pilot is problem.rows or problem.criterion or not history:
+        return best
+    last = history[-1]
+    if last.loglik != best.loglik[0] or last.decrement <= problem.stop.small_decrement:
+        return best
+    ends = np.array([last.params, best.params[0]])
+    before, after = problem.likelihood(problem.pilot).expand(ends).information
+    change = (after - before) * (problem.stop.n_rows / problem.pilot.n_rows)
+    return best._replace(information=best.information + change)
 
 
 def _with_plateau(

@@ -13,6 +13,7 @@ Every array has a leading axis of responses, so the same lines fit one response 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -104,6 +105,8 @@ def accumulate_counts(
     sums: Expansion, family: Family, eta: Predictors, block: Block, layout: Layout
 ) -> None:
     """Add the family's gamma functions, on the distinct counts alone if theta is a constant."""
+    if type(family.count_family).count_terms is Family.count_terms:  # It has none.
+        return
     counts = block if DISPERSION in block.matrices else block.tally
     accumulate(sums, family.count_terms(counts.y, eta), counts, layout)
 
@@ -177,6 +180,8 @@ class Irls:
     metric
         M, for which d'Md is the mean square by which a step d moves the predictors that can
         overflow.
+    column_maxima
+        Finds the largest size in each parameter's column, which few climbs need.
     typical_count, theta_ceiling
         For each response: the m in phi, and the theta past which the model is the Poisson one.
     hold_theta
@@ -187,6 +192,7 @@ class Irls:
 
     likelihood: Likelihood
     metric: Floats
+    column_maxima: Callable[[], Floats]
     typical_count: Floats
     theta_ceiling: Floats
     hold_theta: bool = False
@@ -226,6 +232,10 @@ class Irls:
             params[:, at] = np.log(self.typical_count / np.expm1(point[:, at]))
         return params
 
+    def largest_move(self, point: Floats, step: Floats) -> Floats:
+        change = self.to_params(point + step) - self.to_params(point)
+        return np.asarray(np.fmax.reduce(abs(change) * self.column_maxima(), axis=1, initial=0))
+
     def responses(self, members: Indices) -> Irls:
         if len(self.typical_count) == 1:
             return self
@@ -236,7 +246,7 @@ class Irls:
             theta_ceiling=self.theta_ceiling[members],
         )
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return self.likelihood.layout
 
@@ -250,15 +260,16 @@ class Irls:
 
     def _capped(self, step: Floats, point: Floats) -> Floats:
         """Shorten a step that would move the predictors so far that they might overflow."""
-        length = self._length(step)
-        if length.max() <= _LONGEST_PREDICTOR_STEP:
+        square = self._mean_square_move(step)
+        if not np.count_nonzero(square > _LONGEST_PREDICTOR_STEP**2):
             return step
         # Predictors that are already far out may double, as one wild covariate can need.
-        allowed = np.fmax(_LONGEST_PREDICTOR_STEP, self._length(np.nan_to_num(point)))
-        return np.asarray(step / np.fmax(1, length / allowed)[:, None])
+        allowed = np.fmax(_LONGEST_PREDICTOR_STEP**2, self._mean_square_move(np.nan_to_num(point)))
+        return np.asarray(step / np.sqrt(np.fmax(1, square / allowed))[:, None])
 
-    def _length(self, step: Floats) -> Floats:
-        return np.asarray(np.sqrt(np.vecdot(step @ self.metric, step)))
+    def _mean_square_move(self, step: Floats) -> Floats:
+        square: Floats = np.vecdot(step.dot(self.metric), step)
+        return square
 
 
 def solve_uphill(information: Floats, sides: Floats) -> Floats:

@@ -12,6 +12,7 @@ from negbin.families import DISPERSION, Family
 from negbin.families.arrays import Array
 from negbin.fitting.rows import Block, Blocks
 from negbin.matrix import Floats, Indices
+from negbin.parallel import cached_property
 
 SCALES = "scales"
 """The name of the parameters of the effects' priors, such as a standard deviation."""
@@ -58,12 +59,12 @@ class Layout:
     def ends_in_theta(self) -> bool:
         return self.has_theta
 
-    @property
+    @cached_property
     def beta(self) -> slice:
         """The positions of all the parameters but a constant log(theta)."""
         return slice(0, self.size - self.has_theta)
 
-    @property
+    @cached_property
     def log_theta(self) -> int:
         """The position of log(theta), in a layout that `has_theta`."""
         return int(self.slices[DISPERSION].start)

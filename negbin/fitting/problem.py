@@ -5,100 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from negbin.errors import DataError
-from negbin.families import DISPERSION, MEAN, Family, Link
-from negbin.families.arrays import Array
-from negbin.fitting.irls import Irls, RowLikelihood, solve_uphill
+from negbin.families import DISPERSION, MEAN, Family
+from negbin.fitting.irls import Irls, RowLikelihood
 from negbin.fitting.likelihood import Criterion, Damping, Layout, Likelihood, Penalised, Penalty
-from negbin.fitting.rows import Block, Blocks, add, informative_rows
+from negbin.fitting.rows import Block, Blocks, informative_rows
 from negbin.fitting.safeguards.basis import Basis, find_basis, in_bases, is_well_conditioned
 from negbin.fitting.safeguards.separation import Separation, find_separation
-from negbin.fitting.solver import Stop, maximize
+from negbin.fitting.solver import Stop
+from negbin.fitting.start import (
+    Moments,
+    fit_pilot,
+    improved_guess,
+    pilot_sample,
+    regressed_guess,
+    rough_steps,
+)
 from negbin.matrix import Floats
 from negbin.parallel import cached_property
-
-# Keeps the square of an exposure finite, whatever the offset.
-_LARGEST_OFFSET = 300.0
-# Once mu / theta is under 1e-6 in every row, no data can tell theta from infinity.
-_POISSON_RATIO = 1e6
-# Outside these bounds, moments about a common rate say little about the fitted theta.
-_FIRST_ALPHA = (0.01, 4.0)
-# The share of the overdispersion that covariates typically leave.
-_UNEXPLAINED = 2 / 3
-
-
-def exposure(block: Block, link: Link) -> Array:
-    """Return what the means are proportional to before any covariate is known."""
-    if link.is_bounded or MEAN not in block.offsets:
-        return None
-    return np.exp(np.clip(block.offsets[MEAN], -_LARGEST_OFFSET, _LARGEST_OFFSET))
-
-
-class Moments(NamedTuple):
-    """Weighted sums of the counts y and the exposures e, with one entry for each response."""
-
-    largest: Floats
-    n_rows: int
-    weight: Floats
-    y: Floats
-    yy: Floats
-    e: Floats
-    ye: Floats
-    ee: Floats
-
-    @classmethod
-    def from_blocks(cls, blocks: Blocks, link: Link) -> Moments:
-        """Count the rows, in one pass."""
-        return blocks.reduce(lambda block: cls._from_block(block, link), cls._merged)
-
-    @classmethod
-    def _from_block(cls, block: Block, link: Link) -> Moments:
-        counts, e = block.tally, exposure(block, link)
-        weight = counts.total(np.ones_like(counts.y))
-        total, squares = counts.total(counts.y), counts.total(counts.y * counts.y)
-        exposures = (
-            (weight, total, weight) if e is None else map(block.total, (e, block.y * e, e * e))
-        )
-        return cls(block.y.max(-1, initial=0), block.n_rows, weight, total, squares, *exposures)
-
-    def _merged(self, other: Moments) -> Moments:
-        return Moments(np.maximum(self.largest, other.largest), *add(self[1:], other[1:]))
-
-    @property
-    def rate(self) -> Floats:
-        """The count for each unit of exposure."""
-        return self.y / self.e
-
-    @property
-    def typical_count(self) -> Floats:
-        """The mean count, as the counted events see it."""
-        return self.yy / self.y
-
-    @property
-    def theta_ceiling(self) -> Floats:
-        """The theta from which on NB2 is the Poisson model."""
-        return _POISSON_RATIO * (1 + self.largest)
-
-    @property
-    def first_theta(self) -> Floats:
-        """A rough moment estimate, made without the covariates."""
-        rate = self.rate
-        alpha = (self.yy - 2 * rate * self.ye - self.y) / (rate * rate * self.ee) + 1
-        alpha = np.fmin(np.fmax(_UNEXPLAINED * alpha, _FIRST_ALPHA[0]), _FIRST_ALPHA[1])
-        return np.asarray(1 / alpha)
-
-
-# A pilot fit to a sample saves two or three full passes, for the price of a third of one.
-_PILOT_SHARE = 1 / 20
-_PILOT_ROWS = 2_000
-_PILOT_ROWS_A_COLUMN = 50
-_LARGEST_PILOT_SHARE = 1 / 6
-_PILOT_STEPS = 20
-_PILOT_TOL = 1e-2
 
 
 @dataclass(frozen=True)
@@ -210,6 +137,22 @@ class Problem:
             metric[part, part] = gram[0] / (self.stop.row_weight * self.pilot.n_rows)
         return metric
 
+    def column_maxima(self) -> Floats:
+        """Return the most by which a unit of each parameter moves a predictor in the pilot's rows.
+
+        Under a bounded link, any move of the mean's predictor may be large beside its value.
+        """
+
+        def of_block(block: Block) -> Floats:
+            maxima = np.ones(self.layout.size)
+            for name, matrix in block.matrices.items():
+                maxima[self.layout.slices[name]] = matrix.largest_sizes()
+            return maxima
+
+        if self.family.link.is_bounded:
+            return np.full(self.layout.size, np.inf)
+        return self.pilot.reduce(of_block, np.maximum)
+
     @property
     def theta_ceiling(self) -> Floats:
         """The theta from which on the family is the Poisson one."""
@@ -255,6 +198,7 @@ class Problem:
         return Irls(
             self.likelihood(rows),
             metric,
+            self.column_maxima,
             self.family.overdispersion(self.moments.typical_count),
             self.theta_ceiling,
             hold_theta or DISPERSION in self.family.fixed,
@@ -270,39 +214,25 @@ class Problem:
         }
         known: dict[str, Floats | float] = {**given, **self.family.fixed}
         params = np.zeros((len(self.moments.y), self.layout.size))
-        guess = {} if known.keys() >= self.layout.slices.keys() else self._regressed_guess()
-        for name, values in (guess | known).items():
+        if not known.keys() >= self.layout.slices.keys():
+            known = {**regressed_guess(self.family, self.pilot, self.grams, self.moments), **known}
+        for name, values in known.items():
             params[:, self.layout.slices[name]] = values
-        if MEAN in given or self.pilot is self.rows:
+        return params if MEAN in given or len(params) > 1 else self._improved(params)
+
+    def _improved(self, params: Floats) -> Floats:
+        """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
+        is_glm = self.is_concave and not self.family.link.is_bounded and not self.criterion
+        if is_glm:
+            params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
+        if self.pilot is self.rows:
             return params
-        stop = Stop(_PILOT_STEPS, _PILOT_TOL, self.pilot.n_rows, self.stop.row_weight)
-        pilot = maximize(self.objective(self.pilot), params, stop)
-        return np.where(pilot.converged[:, None], pilot.params, params)
-
-    def _regressed_guess(self) -> dict[str, Floats]:
-        """Regress the family's first guess of each predictor on its design."""
-        rate, theta = self.moments.rate[:, None], self.moments.first_theta[:, None]
-
-        def projections(block: Block) -> dict[str, Floats]:
-            e = exposure(block, self.family.link)
-            guess = self.family.first_guess(block.y, rate if e is None else rate * e, theta)
-            sums = {}
-            for name, values in guess.items():
-                if name in block.matrices:
-                    target = values - block.offsets.get(name, 0 * block.y)
-                    values = block.matrices[name].project(block.weighted(target))
-                sums[name] = values
-            return sums
-
-        def combine(left: dict[str, Floats], right: dict[str, Floats]) -> dict[str, Floats]:
-            return left | {name: left[name] + right[name] for name in self.grams if name in left}
-
-        return {
-            name: solve_uphill(self.grams[name], sums[..., None])[..., 0]
-            if name in self.grams
-            else sums
-            for name, sums in self.pilot.reduce(projections, combine).items()
-        }
+        pilot = fit_pilot(self.objective(self.pilot), params, self.pilot.n_rows, self.stop)
+        if not pilot.converged[0]:
+            return params
+        if not is_glm:
+            return pilot.params
+        return rough_steps(self.objective(), pilot, self.pilot.n_rows, self.stop)
 
 
 def _bases(family: Family, rows: Blocks) -> dict[str, Basis]:
@@ -331,13 +261,12 @@ def _survey(
     def of_block(block: Block) -> tuple[Floats, ...]:
 
         every = block.row_weights
-        positive = every if family.link.is_bounded else block.weighted(block.y > 0)
+        positive = every if family.link.is_bounded else block.weighted(np.sign(block.y))
         of_all = (block.matrices[name].gram(every) for name in widths)
         return *of_all, *(block.matrices[name].gram(positive) for name in hang_on_counts)
 
-    size = max(_PILOT_SHARE * rows.n_rows, _PILOT_ROWS, _PILOT_ROWS_A_COLUMN * sum(widths.values()))
-    samples = [rows.sample(int(size))] if size <= _LARGEST_PILOT_SHARE * rows.n_rows else []
-    for pilot in (*samples, rows):
+    sample = pilot_sample(rows, sum(widths.values()))
+    for pilot in (sample, rows) if sample else (rows,):
         sums = pilot.reduce(of_block)
         grams = dict(zip(widths, sums, strict=False))
         tested = grams | dict(zip(hang_on_counts, sums[len(widths) :], strict=True))

@@ -104,6 +104,7 @@ class MatrixFree(Irls):
         return cls(
             RowLikelihood(family, problem.rows, problem.layout),
             np.empty(0),
+            lambda: np.full(problem.layout.size, np.inf),
             problem.moments.typical_count,
             problem.theta_ceiling,
             hold_theta=DISPERSION in family.fixed,
@@ -159,9 +160,9 @@ class MatrixFree(Irls):
         ]
         return np.asarray((scale * steps).T)
 
-    def _length(self, step: Floats) -> Floats:
+    def _mean_square_move(self, step: Floats) -> Floats:
         moves = self.rows.matrices[MEAN].predict(step[:, self._own])
-        return np.asarray(np.sqrt(np.mean(moves * moves, axis=1)))
+        return np.asarray(np.mean(moves * moves, axis=1))
 
 
 # Past this many columns, forming X'WX costs more than conjugate gradients do.

@@ -23,8 +23,8 @@ FREQUENCY = "frequency"
 # codes under 2^31 are mixed to the same number.
 _MIXER = np.int64(0x9E3779B97F4A7C15 - 2**64)
 _MOST_PLAIN_CODES = 2**31
-# A cache line holds this many numbers.
-_RUN = 8
+# Two cache lines, which the processor fetches together, hold this many numbers.
+_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Block:
     def total(self, values: Array) -> Array:
         """Return the weighted sum of per-row values, for each response."""
         if self.weights is None:
-            return values.sum(-1)
+            return np.add.reduce(values, -1)
         return np.vecdot(self.weights, values)
 
     def take(self, rows: slice | Indices) -> Block:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,13 +11,18 @@ import numpy as np
 
 from negbin.matrix import Floats, Indices, Mask
 
-# Each is per unit of weight. A smaller loss of log-likelihood is rounding, not overshooting.
-_NOISE = 1e-7
+# The log-likelihood's own rounding, as a share of it.
 _RELATIVE_NOISE = 1e-12
 # A decrement this small that has stopped falling fast has met rounding, or a flat edge.
 _STALLED = 1e-9
+# Newton's steps shrink quadratically. Once a step is this share of the one before, and is within
+# `tol` over this share, the step after it would be under `tol`.
+_FAST = 1e-2
+# The information is not taken again after the last step, so it is off by as much as that moves.
+_LARGEST_LAST_MOVE = 1e-6
 _SHRINK = 0.25
 _SHORTEST_STEP = 1e-12
+_MOST_SHRINKS = math.floor(math.log(_SHORTEST_STEP, _SHRINK))
 # No climb gains more than a few times the Newton decrement, which is twice the predicted gain.
 _MOST_GAIN = 4
 
@@ -43,6 +50,10 @@ class Objective(Protocol):
     def to_params(self, point: Floats) -> Floats:
         return point
 
+    def largest_move(self, point: Floats, step: Floats) -> Floats:
+        """Return the most by which any one parameter's step moves any row's predictor."""
+        return np.full(len(point), np.inf)
+
     def responses(self, members: Indices) -> Objective:
         return self
 
@@ -56,34 +67,45 @@ class Stop:
     maxiter
         The most steps to take.
     tol
-        Stop once the Newton decrement is under tol^2 for each row: about the size of the next
-        change in the linear predictors. That last step is still taken.
+        Stop once the linear predictors have about this far left to move, which is a Newton
+        decrement of tol^2 for each row. The step that was last proposed is still taken.
     n_rows, row_weight
         The number of rows and their mean weight, which set the scale of the log-likelihood.
+    noise
+        A smaller loss of log-likelihood, per unit of weight, is rounding and not overshooting.
     """
 
     maxiter: int = 200
     tol: float = 1e-8
     n_rows: float = 1
     row_weight: float = 1
+    noise: float = 1e-7
 
     @property
     def same_peak(self) -> float:
         """A gain in log-likelihood under this is the same peak reached again."""
-        return _NOISE * self.row_weight
+        return self.noise * self.row_weight
+
+    @property
+    def small_decrement(self) -> float:
+        """The decrement of a step that moves the predictors by about `tol`."""
+        return self.row_weight * self.n_rows * self.tol**2
+
+    @property
+    def last_move(self) -> float:
+        """The most that a last step may move a predictor, and leave the errors right to `tol`.
+
+        A standard error is about 2 / sqrt(n_rows), and its relative change is under the move.
+        """
+        return min(self.tol * math.sqrt(self.n_rows) / 2, _LARGEST_LAST_MOVE)
 
 
 class Iterate(NamedTuple):
-    """A point that the solver accepted, for the first response."""
+    """A point that the solver accepted."""
 
     loglik: float
     decrement: float
-    point: Floats
-    objective: Objective
-
-    @property
-    def params(self) -> Floats:
-        return np.asarray(self.objective.to_params(self.point)[0])
+    params: Floats
 
 
 class Solution(NamedTuple):
@@ -117,45 +139,118 @@ def maximize(
     """Climb from each row of `start` to a local maximum.
 
     A response leaves the batch when it is done, or plainly cannot beat the log-likelihood of
-    its `rival`. The steps of the first response are appended to `history`.
+    its `rival`. The steps of a lone response are appended to `history`.
     """
-    count = len(start)
-    members, point = np.arange(count), objective.to_point(start)
-    here = objective.propose(point)
-    length, previous, steps = np.ones(count), np.full(count, np.inf), np.zeros(count, np.intp)
-    solution: Solution | None = None
-    small, stalled = stop.row_weight * stop.n_rows * stop.tol**2, stop.row_weight * _STALLED
-    while True:
-        if history is not None and members[0] == 0 and length[0] == 1:
-            history.append(Iterate(here.loglik[0], here.decrement[0], point, objective))
-        converged = (here.decrement <= small) | (
-            (here.decrement <= stalled) & (here.decrement > 0.1 * previous)
-        )
-        done = converged | (steps >= stop.maxiter) | (length < _SHORTEST_STEP)
-        if rival is not None:
-            done |= here.loglik + _MOST_GAIN * here.decrement < rival[members]
-        if done.any():
-            last = objective.to_params(np.where(converged[:, None], point + here.step, point))
-            reached = Solution(last, here.loglik, *here[2:], converged, steps + converged)
-            if solution is None:
-                solution = reached
-            else:
-                solution.put(members, reached)
-            if done.all():
-                return solution
-            going = np.flatnonzero(~done)
-            objective, here = objective.responses(going), Proposal(*(x[going] for x in here))
-            members, point, steps = members[going], point[going], steps[going]
-            length, previous = length[going], previous[going]
-        trial = point + length[:, None] * here.step
-        there = objective.propose(trial)
-        floor = here.loglik - _RELATIVE_NOISE * abs(here.loglik) - _NOISE * stop.row_weight
-        better = (there.loglik >= floor) & np.isfinite(there.decrement)
-        if better.all():
-            previous, length = here.decrement, np.ones(len(members))
+    climbs, solution = _Climbs(objective, start, stop), None
+    near = max(stop.small_decrement / _FAST**2, stop.row_weight * _STALLED)
+    safe_passes = min(stop.maxiter, _MOST_SHRINKS) if rival is None else 0
+    for passes in itertools.count():
+        # Most passes can end no climb, and one comparison shows that.
+        if passes >= safe_passes or not _all(climbs.here.decrement > near):
+            converged = climbs.have_converged()
+            going = (~(converged | climbs.are_hopeless(rival))).nonzero()[0]
+            if len(going) < len(converged):
+                if solution is None:
+                    solution = climbs.solution(converged)
+                else:
+                    solution.put(climbs.members, climbs.solution(converged))
+                if not len(going):
+                    break
+                climbs.keep(going)
+        climbs.advance()
+    if history is not None:
+        history += climbs.history()
+    assert solution is not None
+    return solution
+
+
+class _Climbs:
+    """The state of the responses that are still climbing.
+
+    Attributes
+    ----------
+    members
+        Their places among all the responses.
+    point, here
+        Where each stands, and what the objective proposes there.
+    length
+        The share of the proposed step that each will try next.
+    previous
+        The decrement at the point before; NaN at the start.
+    """
+
+    def __init__(self, objective: Objective, start: Floats, stop: Stop) -> None:
+        self.objective, self.stop, count = objective, stop, len(start)
+        self.members, self.point = np.arange(count), objective.to_point(start)
+        self.here = objective.propose(self.point)
+        self.length, self.previous = np.ones(count), np.full(count, np.nan)
+        self.steps = np.zeros(count, np.intp)
+        self._trail = [(self.here.loglik, self.here.decrement, self.point)] if count == 1 else []
+
+    def advance(self) -> None:
+        """Try each step. One that lowers the likelihood is undone, and is shorter next time."""
+        here, trial = self.here, self.point + self.length[:, None] * self.here.step
+        there = self.objective.propose(trial)
+        noise = _RELATIVE_NOISE * abs(here.loglik) + self.stop.same_peak
+        better = (there.loglik >= here.loglik - noise) & np.isfinite(there.decrement)
+        if _all(better):
+            self.previous = here.decrement
+            self.length.fill(1)
+            if self._trail:
+                self._trail.append((there.loglik, there.decrement, trial))
         else:
-            for new, old in zip((trial, *there), (point, *here), strict=True):
+            for new, old in zip((trial, *there), (self.point, *here), strict=True):
                 new[~better] = old[~better]
-            previous = np.where(better, here.decrement, previous)
-            length = np.where(better, 1.0, _SHRINK * length)
-        point, here, steps = trial, there, steps + better
+            self.previous = np.where(better, here.decrement, self.previous)
+            self.length = np.where(better, 1.0, _SHRINK * self.length)
+        self.point, self.here, self.steps = trial, there, self.steps + better
+
+    def have_converged(self) -> Mask:
+        """Tell whose step is small enough, or has stalled, or will be followed by a small one."""
+        decrement, stop = self.here.decrement, self.stop
+        converged = decrement <= stop.small_decrement
+        if _all(converged):
+            return converged
+        rate = decrement / self.previous
+        converged |= (decrement <= stop.row_weight * _STALLED) & (rate > 0.1)
+        is_fast = ~(rate > _FAST**2) & (decrement <= stop.small_decrement / _FAST**2)
+        if np.count_nonzero(is_fast):
+            move = self.objective.largest_move(self.point, self.here.step)
+            converged |= is_fast & (move <= stop.last_move)
+        return converged
+
+    def are_hopeless(self, rival: Floats | None) -> Mask:
+        """Tell which have run out of steps, can find no way up, or cannot reach their rival."""
+        hopeless = (self.steps >= self.stop.maxiter) | (self.length < _SHORTEST_STEP)
+        hopeless |= np.isnan(self.here.decrement)  # The start has overflowed.
+        if rival is not None:
+            hopeless |= self.here.loglik + _MOST_GAIN * self.here.decrement < rival[self.members]
+        return hopeless
+
+    def solution(self, converged: Mask) -> Solution:
+        """Return where each stands, after a last step if it has converged."""
+        loglik, step, decrement, information = self.here
+        point = np.where(converged[:, None], self.point + step, self.point)
+        params = self.objective.to_params(point)
+        return Solution(params, loglik, decrement, information, converged, self.steps + converged)
+
+    def keep(self, going: Indices) -> None:
+        """Go on with only some of the responses."""
+        self.objective = self.objective.responses(going)
+        self.here = Proposal._make(values[going] for values in self.here)
+        self.members, self.point = self.members[going], self.point[going]
+        self.length, self.previous = self.length[going], self.previous[going]
+        self.steps = self.steps[going]
+
+    def history(self) -> list[Iterate]:
+        """Return the points that a lone response has passed through."""
+        if not self._trail:
+            return []
+        logliks, decrements, points = map(np.concatenate, zip(*self._trail, strict=True))
+        params = self.objective.to_params(points)
+        return list(map(Iterate, logliks.tolist(), decrements.tolist(), params))
+
+
+def _all(mask: Mask) -> bool:
+    """Do as `mask.all()` does, in a quarter of its time on a short vector."""
+    return bool(np.count_nonzero(mask) == len(mask))

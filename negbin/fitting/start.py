@@ -1,0 +1,222 @@
+"""Cheap ways to a good start: moments, a first step of IRLS, a fit to a sample, and rough passes.
+
+Nothing here bears on the estimates. The solver goes on from this start in double precision, with
+the exact information, until it has converged.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from negbin.families import MEAN, Family, Link
+from negbin.families.arrays import Array
+from negbin.fitting.irls import Irls, RowLikelihood, accumulate, accumulate_counts, solve_uphill
+from negbin.fitting.likelihood import Expansion, Layout
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks, add
+from negbin.fitting.solver import Solution, Stop, maximize
+from negbin.matrix import Floats
+
+# Keeps the square of an exposure finite, whatever the offset.
+_LARGEST_OFFSET = 300.0
+# Once mu / theta is under 1e-6 in every row, no data can tell theta from infinity.
+_POISSON_RATIO = 1e6
+# Outside these bounds, moments about a common rate say little about the fitted theta.
+_FIRST_ALPHA = (0.01, 4.0)
+# The share of the overdispersion that covariates typically leave.
+_UNEXPLAINED = 2 / 3
+# No line search guards the first step. It may move the predictor so far, and alpha by this factor.
+_LONGEST_FIRST_STEP = 1.0
+_LARGEST_ALPHA_FACTOR = 3.0
+# Moments and likelihood differ on alpha by about this share, so a smaller change is no gain.
+_ALPHA_ACCURACY = 0.1
+# A pilot fit to a sample saves two or three full passes, for the price of a third of one.
+_PILOT_SHARE = 1 / 20
+_PILOT_ROWS = 2_000
+_PILOT_ROWS_A_COLUMN = 50
+_LARGEST_PILOT_SHARE = 1 / 6
+_PILOT_STEPS = 20
+_PILOT_TOL = 1e-2
+# From this distance in the predictors, one step of Newton's method ends within 1e-6.
+_ONE_STEP_AWAY = 7e-4
+_ROUGH_STEPS = 5
+# In single precision, a loss of so much log-likelihood a row may be rounding.
+_SINGLE_NOISE = 1e-5
+
+
+def exposure(block: Block, link: Link) -> Array:
+    """Return what the means are proportional to before any covariate is known."""
+    if link.is_bounded or MEAN not in block.offsets:
+        return None
+    return np.exp(np.clip(block.offsets[MEAN], -_LARGEST_OFFSET, _LARGEST_OFFSET))
+
+
+class Moments(NamedTuple):
+    """Weighted sums of the counts y and the exposures e, with one entry for each response."""
+
+    largest: Floats
+    n_rows: int
+    weight: Floats
+    y: Floats
+    yy: Floats
+    e: Floats
+    ye: Floats
+    ee: Floats
+
+    @classmethod
+    def from_blocks(cls, blocks: Blocks, link: Link) -> Moments:
+        """Count the rows, in one pass."""
+        return blocks.reduce(lambda block: cls._from_block(block, link), cls._merged)
+
+    @classmethod
+    def _from_block(cls, block: Block, link: Link) -> Moments:
+        counts, e = block.tally, exposure(block, link)
+        weight = counts.total(np.ones_like(counts.y))
+        total, squares = counts.total(counts.y), counts.total(counts.y * counts.y)
+        exposures = (
+            (weight, total, weight) if e is None else map(block.total, (e, block.y * e, e * e))
+        )
+        return cls(block.y.max(-1, initial=0), block.n_rows, weight, total, squares, *exposures)
+
+    def _merged(self, other: Moments) -> Moments:
+        return Moments(np.maximum(self.largest, other.largest), *add(self[1:], other[1:]))
+
+    @property
+    def rate(self) -> Floats:
+        """The count for each unit of exposure."""
+        return self.y / self.e
+
+    @property
+    def typical_count(self) -> Floats:
+        """The mean count, as the counted events see it."""
+        return self.yy / self.y
+
+    @property
+    def theta_ceiling(self) -> Floats:
+        """The theta from which on NB2 is the Poisson model."""
+        return _POISSON_RATIO * (1 + self.largest)
+
+    @property
+    def first_theta(self) -> Floats:
+        """A rough moment estimate, made without the covariates."""
+        rate = self.rate
+        alpha = (self.yy - 2 * rate * self.ye - self.y) / (rate * rate * self.ee) + 1
+        alpha = np.fmin(np.fmax(_UNEXPLAINED * alpha, _FIRST_ALPHA[0]), _FIRST_ALPHA[1])
+        return np.asarray(1 / alpha)
+
+
+def regressed_guess(
+    family: Family, rows: Blocks, grams: Mapping[str, Floats], moments: Moments
+) -> dict[str, Floats]:
+    """Regress the family's first guess of each predictor on its design, whose X'X is given."""
+    rate, theta = moments.rate[:, None], moments.first_theta[:, None]
+
+    def projections(block: Block) -> dict[str, Floats]:
+        e = exposure(block, family.link)
+        guess = dict(family.first_guess(block.y, rate if e is None else rate * e, theta))
+        for name in guess.keys() & block.matrices.keys():
+            target = guess[name] - block.offsets[name] if name in block.offsets else guess[name]
+            target = np.broadcast_to(target, block.y.shape) if target.shape[-1] == 1 else target
+            guess[name] = block.matrices[name].project(block.weighted(target))
+        return guess
+
+    def combine(left: dict[str, Floats], right: dict[str, Floats]) -> dict[str, Floats]:
+        return left | {name: left[name] + right[name] for name in grams if name in left}
+
+    return {
+        name: solve_uphill(grams[name], sums[..., None])[..., 0] if name in grams else sums
+        for name, sums in rows.reduce(projections, combine).items()
+    }
+
+
+def improved_guess(
+    family: Family, rows: Blocks, layout: Layout, metric: Floats, guess: Floats
+) -> Floats:
+    """Take one step of IRLS for NB2 or Poisson under the log link, and one of moments for theta.
+
+    That costs about a third of a pass, and usually saves a whole one.
+    """
+
+    def sums(block: Block) -> tuple[Floats, ...]:
+        X, y, mu = block.matrices[MEAN], block.y, np.exp(layout.predictors(block, guess)[MEAN])
+        if not alpha:
+            return X.gram(block.weighted(mu)), X.project(block.weighted(y - mu))
+        p = 1 / (1 + alpha * mu)
+        score, fisher, ratio = (y - mu) * p, mu * p, (1 + alpha * y) * p
+        # The square root makes this more like a squared deviance residual, which resists outliers.
+        excess = block.total(score * score / np.sqrt(ratio) - fisher)
+        XtWX, XtWr = X.gram(block.weighted(fisher * ratio)), X.project(block.weighted(score))
+        return XtWX, XtWr, excess, np.vecdot(block.weighted(fisher), fisher)
+
+    alpha = math.exp(-guess[0, layout.log_theta]) if layout.has_theta else 0.0
+    XtWX, XtWr, *of_alpha = rows.reduce(sums)
+    step, beta = solve_uphill(XtWX, XtWr[:, :, None])[0, :, 0], layout.slices[MEAN]
+    if not step.dot(metric[beta, beta]).dot(step) < _LONGEST_FIRST_STEP**2:
+        return guess
+    params = guess.copy()
+    params[0, beta] += step
+    if family.estimates_theta:
+        excess, squares = of_alpha
+        factor = 1 + float(excess[0] / squares[0]) / alpha
+        if abs(factor - 1) > _ALPHA_ACCURACY:
+            factor = min(max(factor, 1 / _LARGEST_ALPHA_FACTOR), _LARGEST_ALPHA_FACTOR)
+            params[0, layout.log_theta] -= math.log(factor)
+    return params
+
+
+def pilot_sample(rows: Blocks, width: int) -> Blocks | None:
+    """Return a sample to start from, unless the rows are too few for that to pay."""
+    size = max(_PILOT_SHARE * rows.n_rows, _PILOT_ROWS, _PILOT_ROWS_A_COLUMN * width)
+    return rows.sample(int(size)) if size <= _LARGEST_PILOT_SHARE * rows.n_rows else None
+
+
+def fit_pilot(objective: Irls, start: Floats, n_rows: int, stop: Stop) -> Solution:
+    """Climb the objective on a sample of so many rows, about as far as a sample can tell."""
+    return maximize(objective, start, Stop(_PILOT_STEPS, _PILOT_TOL, n_rows, stop.row_weight))
+
+
+def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) -> Floats:
+    """Climb on from the pilot's fit: first with its X'WX, and then with that of all the rows.
+
+    Only a plain sum over rows in memory gains by it, since any other pass has larger costs.
+    """
+    exact = objective.likelihood
+    if not (isinstance(exact, RowLikelihood) and isinstance(exact.blocks, MemoryBlocks)):
+        return pilot.params
+    params, beta = pilot.params, exact.layout.slices[MEAN]
+    XtWX = pilot.information[:, beta, beta] * (stop.n_rows / n_sampled)
+    # Each step with it leaves this share of the distance: its relative error (Bai and Yin, 1993).
+    rate = 2 * math.sqrt(exact.layout.size / n_sampled)
+    stop = replace(stop, maxiter=_ROUGH_STEPS, noise=_SINGLE_NOISE * stop.n_rows)
+    for borrowed, tol in ((XtWX, _ONE_STEP_AWAY / rate), (None, _ONE_STEP_AWAY)):
+        rough = _RoughLikelihood(exact.family, exact.blocks, exact.layout, borrowed)
+        objective = replace(objective, likelihood=rough)
+        params = maximize(objective, params, replace(stop, tol=tol)).params
+    return params
+
+
+@dataclass(frozen=True)
+class _RoughLikelihood(RowLikelihood):
+    """The same sum, with each row's terms in single precision, and perhaps a `borrowed` X'WX."""
+
+    borrowed: Floats | None = None
+
+    def expand(self, params: Floats) -> Expansion:
+        sums, beta = super().expand(params), self.layout.slices[MEAN]
+        if self.borrowed is not None:
+            sums.information[:, beta, beta] = self.borrowed
+        return sums
+
+    def _expand_block(self, params: Floats, block: Block) -> Expansion:
+        eta, sums = self.layout.predictors(block, params), Expansion.zeros(*params.shape)
+        single = {name: values.astype(np.float32) for name, values in eta.items()}
+        terms = self.family.row_terms(block.y.astype(np.float32), single)
+        if self.borrowed is not None:
+            del terms.information[MEAN, MEAN]
+        accumulate(sums, terms, block, self.layout)
+        accumulate_counts(sums, self.family, eta, block, self.layout)
+        return sums
