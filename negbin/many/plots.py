@@ -126,11 +126,12 @@ def _name(axes: Axes, table: pd.DataFrame) -> None:
     """Name points from the top down, on the side toward 0, each below the last on its side."""
     spacing, lowest = _NAME_HEIGHT * np.ptp(axes.get_ylim()), {True: np.inf, False: np.inf}
     shift = _NAME_HEIGHT * np.ptp(axes.get_xlim())
-    line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5, "shrinkA": 1, "shrinkB": 2}
+    line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5, "shrinkA": 0, "shrinkB": 2}
+    backing = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 0.5}
+    look: dict[str, Any] = {"va": "center", "fontsize": "x-small", "bbox": backing}
     for name, x, y in table[["x", "y"]].itertuples():
         is_right = bool(x > 0)
         lowest[is_right] = min(y, lowest[is_right] - spacing)
         place = (x - shift if is_right else x + shift, lowest[is_right])
-        side = "right" if is_right else "left"
-        look: dict[str, Any] = {"ha": side, "va": "center", "fontsize": "x-small"}
-        axes.annotate(plain(name), (x, y), place, arrowprops=line, **look)
+        side, arrow = "right" if is_right else "left", {**line, "relpos": (is_right, 0.5)}
+        axes.annotate(plain(name), (x, y), place, ha=side, arrowprops=arrow, **look)

@@ -13,6 +13,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import negbin as nb
+from negbin.fitting import Stop
 
 NAMES = [f"r{j}" for j in range(12)]
 CONTAINERS = {
@@ -110,6 +111,9 @@ def with_value(Y, value):
         (lambda Y: {"exposure": np.arange(9)}, "a count but no exposure"),
         (lambda Y: {"formula": "y ~ g"}, "only terms"),
         (lambda Y: {"formula": "~ C(x)"}, "dispersions cannot be estimated"),
+        (lambda Y: {"formula": "~ C(x)", "shrink": False}, "dispersions cannot be estimated"),
+        (lambda Y: {"layer": "counts"}, "layer= is for an AnnData"),
+        (lambda Y: {"data": None}, "pass the table of covariates"),
         (lambda Y: {"link": "sqrt"}, "shrink=False"),
         (lambda Y: {"shrink": "no"}, "shrink='no'"),
         (lambda Y: {"ofset": 1}, "did you mean offset"),
@@ -178,3 +182,56 @@ def test_size_factors_are_medians_of_ratios_to_geometric_means(small):
     positive = Y[:, Y.all(axis=0)]
     ratios = np.log(positive / gmean(positive))
     np.testing.assert_allclose(nb.size_factors(Y), np.exp(np.median(ratios, axis=1)))
+
+
+def test_a_bare_matrix_of_exposures_is_in_the_order_of_y(small):
+    Y, data, expected = small
+    counts, exposure = pd.DataFrame(Y)[::-1], np.outer(data.depth[::-1], np.ones(12))
+    assert_frame_equal(nb.fit_many(counts, "~ g + x", data, exposure=exposure).bse, expected.bse)
+    with pytest.raises(nb.DataError, match="no labels"):
+        nb.fit_many(counts, "~ g + x", data, exposure=exposure[:, 0])
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
+def test_an_anndata_brings_its_counts_covariates_and_names(small, container):
+    anndata = pytest.importorskip("anndata")
+    Y, data, expected = small
+    obs, var = data.rename(index="cell{}".format), pd.DataFrame(index=NAMES)
+    adata = anndata.AnnData(container(Y * 1.0), obs, var, layers={"twice": container(2 * Y)})
+    fits = nb.fit_many(adata, "~ g + x", exposure="depth")
+    assert_frame_equal(fits.test("x"), expected.test("x").set_axis(NAMES), check_index_type=False)
+    twice = nb.fit_many(adata, "~ g", layer="twice")
+    np.testing.assert_allclose(twice.mean_count, 2 * expected.mean_count)
+    assert list(nb.size_factors(adata).index) == list(obs.index)
+    with pytest.raises(nb.DataError, match="it has 'twice'"):
+        nb.fit_many(adata, "~ g", layer="counts")
+
+
+def test_a_row_of_weight_zero_is_an_absent_row(small):
+    Y, data, expected = small
+    more = pd.concat([data, data[:1].assign(g="z", x=50)], ignore_index=True)
+    weights = [1] * 9 + [0]
+    fits = nb.fit_many(np.r_[Y, Y[:1] * 99], "~ g + x", more, exposure="depth", weights=weights)
+    assert_frame_equal(fits.test("x"), expected.test("x"))
+    assert_frame_equal(fits.tidy(), expected.tidy())
+
+
+def test_a_pickle_holds_only_the_columns_and_rows_that_were_used(small):
+    Y, data, _ = small
+    data = data.assign(name="SECRET").set_axis([*"abcdefgh", "LEFT OUT"])
+    counts = pd.DataFrame(np.r_[Y[:8], np.full((1, 12), 12345.0)], data.index)
+    saved = pickle.dumps(nb.fit_many(counts, "~ g", data, subset=data.index != "LEFT OUT"))
+    for secret in (
+        b"SECRET",
+        b"LEFT OUT",
+        np.float64(12345).tobytes(),
+        data.x[:1].values.tobytes(),
+    ):
+        assert secret not in saved
+    assert pickle.loads(saved).fit(0).nobs == 8
+
+
+def test_a_trend_that_has_not_converged_is_reported(small, monkeypatch):
+    monkeypatch.setattr("negbin.many.prior._STOP", Stop(maxiter=1))
+    with pytest.warns(nb.ConvergenceWarning, match="trend of the dispersions"):
+        nb.fit_many(small[0], "~ g + x", small[1])
