@@ -27,8 +27,9 @@ NO_RESIDUAL_DF = (
     "so dispersions cannot be estimated; simplify the formula, or fix theta="
 )
 
-# The prior has few parameters, so a sample with about this many residual df settles it.
-_SAMPLE_DF = 22_000
+# The prior has few parameters, so a sample settles it: this many responses over df^1.5. With more
+# residual df each response says more about the prior, and depends on it less.
+_SAMPLE_SCALE = 44_000
 _SAMPLE_RESPONSES = (100, 10_000)
 # Profiles are traced at whole log(theta), from here to this far above the largest mean count.
 _GRID_START = -6.0
@@ -77,7 +78,7 @@ def learn_prior(plan: BatchPlan) -> ThetaPrior:
     counted = np.flatnonzero(plan.mean_count)
     counted = counted[np.lexsort([plan.largest[counted], plan.mean_count[counted]])]
     residual_df = max(1, plan.columns.n_rows - plan.columns.n_columns)
-    size = int(np.clip(_SAMPLE_DF // residual_df, *_SAMPLE_RESPONSES))
+    size = int(np.clip(_SAMPLE_SCALE / residual_df**1.5, *_SAMPLE_RESPONSES))
     sample = np.sort(counted[_spread_out(plan.mean_count[counted], size)])
     grid = np.arange(_GRID_START, np.log1p(plan.mean_count.max()) + _GRID_MARGIN + 1)
     profiles, df = np.zeros((len(sample), len(grid))), np.zeros(len(sample))

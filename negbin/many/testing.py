@@ -43,7 +43,7 @@ _TAIL_SCALE = 4.0
 # Firth's adjustment is exact after one round where each group has its own mean, and near after few.
 _FIRTH_ROUNDS = 6
 # The share of clean responses that may be flagged, and the share that is refitted to find out.
-_OUTLIER_LEVEL, _SUSPECT_LEVEL = 0.02, 0.05
+_OUTLIER_LEVEL, _SUSPECT_LEVEL = 0.02, 0.03
 # A deleted row keeps this weight and a count of 1, so that no other row becomes separated.
 _DELETED_WEIGHT = 1e-4
 # A row of more leverage is fitted by a coefficient of its own, and so cannot be an outlier.
