@@ -127,18 +127,25 @@ def power(found: np.ndarray, differs: np.ndarray) -> list[float]:
     return [np.mean(p[differs] < LEVELS[0]) for p in (found, false_discovery_control(found))]
 
 
-def main(responses: int = 250_000, seed: int = 0) -> None:
+def _multiples(found: dict[str, list[float]]) -> list[str]:
+    triples = zip(found["low"], found["high"], LEVELS, strict=True)
+    return [f"{low / level:.2f} / {high / level:.2f}" for low, high, level in triples]
+
+
+def main(responses: int = 200_000, seed: int = 1) -> None:
     """Print a Markdown table. Sizes are multiples of the level, for low and then high counts."""
     levels = " | ".join(f"Size at {level:g}" for level in LEVELS)
-    print(f"| Design | Samples | {levels} | Power | Found at 5% FDR | Top {TOP} shared |")
-    print("|---" * (5 + len(LEVELS)) + "|")
+    compared = f"edgeR's size at {LEVELS[0]} | Power | Found at 5% FDR | Top {TOP} shared"
+    print(f"| Design | Samples | {levels} | {compared} |")
+    print("|---" * (6 + len(LEVELS)) + "|")
     for number, (name, regime) in enumerate(REGIMES.items()):
         rng = np.random.default_rng([seed, number])
         counts, samples, differs = simulate(regime, responses, rng)
-        low, high = sizes(counts, pvalues(counts, regime.formula, samples), differs).values()
-        cells = [f"{a / p:.2f} / {b / p:.2f}" for a, b, p in zip(low, high, LEVELS, strict=True)]
-        both = [test(counts[:, :COMPARED], regime.formula, samples) for test in (pvalues, edger)]
-        ours, theirs = (power(found, differs[:COMPARED]) for found in both)
+        cells = _multiples(sizes(counts, pvalues(counts, regime.formula, samples), differs))
+        counts, differs = counts[:, :COMPARED], differs[:COMPARED]
+        both = [test(counts, regime.formula, samples) for test in (pvalues, edger)]
+        cells.append(_multiples(sizes(counts, both[1], differs))[0])
+        ours, theirs = (power(found, differs) for found in both)
         cells += [f"{100 * a:.1f} / {100 * b:.1f}" for a, b in zip(ours, theirs, strict=True)]
         shared = np.intersect1d(*(np.argsort(found)[:TOP] for found in both))
         print(f"| {name} | {regime.samples} | {' | '.join(cells)} | {len(shared)} |", flush=True)

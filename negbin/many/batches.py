@@ -114,7 +114,7 @@ class _Pins:
         sums.information[:, :size, :size] += self.curvature
 
     def responses(self, members: Indices) -> _Pins:
-        return _Pins(self.curvature[members])
+        return self if len(self.curvature) == 1 else _Pins(self.curvature[members])
 
 
 @dataclass(frozen=True)

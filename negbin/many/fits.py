@@ -161,9 +161,9 @@ def maxima_at(batch: Batch, log_theta: Floats) -> Maxima:
     return Maxima.from_solution(batch, solution)
 
 
-def loglik_error(rows: Floats | float, tol: float) -> Floats | float:
+def loglik_error(rows: Floats, tol: float) -> Floats:
     """Return a bound on the error of a log-likelihood of so many rows from `maxima_at`."""
-    return rows * tol ** (2 * _LOOSE_POWER)
+    return np.asarray(rows * tol ** (2 * _LOOSE_POWER))
 
 
 def adjusted_rank(batch: Batch) -> Floats:

@@ -117,8 +117,8 @@ def _medians_of_ratios(counts: Array, complete: Indices, centres: Floats) -> Flo
     return np.asarray(np.exp(np.concatenate(medians)))
 
 
-def _trimmed_totals(counts: csr_array[np.float64]) -> Floats:
-    """Return weighted totals, in which the responses that differ between samples count little.
+def _trimmed_totals(counts: Array) -> Floats:
+    """Return weighted totals of a CSR array, in which the responses that differ count little.
 
     Single counts are too small to show which responses differ. So the samples are split in two
     where their composition differs most, and each half is pooled, after Lun and others (2016).
@@ -135,16 +135,14 @@ def _trimmed_totals(counts: csr_array[np.float64]) -> Floats:
         if step and len(totals) >= _ENOUGH_RESPONSES:
             half = _leading_split(counts, unchanged * precision / totals, depths)
             if 0 < half.sum() < len(half):
-                pools = counts @ half, counts @ (1 - half)
-                unchanged *= _chances_unchanged(*pools, precision, unchanged, depths @ half)
+                first, second = precision * (counts @ half), precision * (counts @ (1 - half))
+                unchanged *= _chances_unchanged(first, second, unchanged, depths @ half)
         sums = (unchanged * precision) @ counts
         depths = sums / sums.sum()
     return np.asarray(depths / np.exp(np.log(depths).mean()))
 
 
-def _precisions(
-    counts: csr_array[np.float64], totals: Floats, depths: Floats, weights: Floats
-) -> Floats:
+def _precisions(counts: Array, totals: Floats, depths: Floats, weights: Floats) -> Floats:
     """Return the Poisson's variance as a share of each response's, under one theta for all."""
     means = totals * (depths @ depths)
     # Given its total t, a Poisson response expects y (y - 1) to be t (t - 1) depth^2.
@@ -155,7 +153,7 @@ def _precisions(
     return np.asarray(1 / (1 + means * np.fmax(alpha, _LEAST_ALPHA)))
 
 
-def _leading_split(counts: csr_array[np.float64], weights: Floats, depths: Floats) -> Floats:
+def _leading_split(counts: Array, weights: Floats, depths: Floats) -> Floats:
     """Return 1 for the samples on one side of the first axis of a correspondence analysis."""
     axis = np.log(depths)
     for _ in range(_POWER_STEPS):
@@ -165,15 +163,12 @@ def _leading_split(counts: csr_array[np.float64], weights: Floats, depths: Float
     return np.asarray(1.0 * (axis > depths @ axis))
 
 
-def _chances_unchanged(
-    first: Floats, second: Floats, precision: Floats, weights: Floats, share: float
-) -> Floats:
+def _chances_unchanged(first: Floats, second: Floats, weights: Floats, share: float) -> Floats:
     """Return each response's chance of having the usual ratio between two pools of samples.
 
     Given its total, a response's count in the first pool is binomial. Its log odds are the usual
     ones, or shifted by one of `_CHANGES`. The EM algorithm fits that mixture.
     """
-    first, second = precision * first, precision * second
     log_odds, mixture = logit(share), np.where(_CHANGES == 0, 1, _FIRST_CHANGED)
     for _ in range(_EM_STEPS):
         shares = expit(log_odds + _CHANGES)[:, None]

@@ -173,7 +173,7 @@ def _knots(position: Floats) -> Floats:
     """Place knots halfway between even and quantile spacing, so that long tails get their own."""
     count = min(_MOST_KNOTS, 1 + len(position) // _RESPONSES_A_KNOT)
     quantiles = np.quantile(position, np.linspace(0.01, 0.99, count))
-    return np.unique(quantiles + np.linspace(quantiles[0], quantiles[-1], count)) / 2
+    return np.asarray(np.unique(quantiles + np.linspace(quantiles[0], quantiles[-1], count)) / 2)
 
 
 def _bin(position: Floats, knots: Floats, curves: Floats) -> tuple[Floats, Floats]:

@@ -238,7 +238,7 @@ class ManyResults:
         while name in table:
             name += "_"
         table = table.assign({name: np.where(usable(block), block.y, np.nan)[0]})
-        options = {"link": responses.family.link.name, "weights": frame.weights}
+        options: dict[str, Any] = {"link": responses.family.link.name, "weights": frame.weights}
         options |= self._offset_options(block)
         if self._prior or not responses.family.estimates_theta:
             options["theta"] = float(np.exp(self._fits.log_theta[at[0]]))

@@ -18,7 +18,6 @@ from negbin.inference.hypotheses import read_constraints
 from negbin.inference.multiplicity import benjamini_hochberg
 from negbin.many.batches import Batch, BatchPlan, collect
 from negbin.many.fits import (
-    ROUGH_TOL,
     Fits,
     Maxima,
     loglik_error,
@@ -40,8 +39,8 @@ _ENDLESS_DF = 1e9
 # The variances that make up the tail of a statistic W exceed the estimate by W / (this * df).
 # That follows the exact posterior average down to p = 1e-4, and is more cautious beyond.
 _TAIL_SCALE = 4.0
-# Firth's adjustment is exact after one round where each group has its own mean, and near after few.
-_FIRTH_ROUNDS = 6
+# Firth's adjustment is exact at once where each group has its own mean, and near after a few more.
+_FIRTH_ROUNDS, _FIRTH_TOL = 6, 1e-3
 # The share of clean responses that may be flagged, and the share that is refitted to find out.
 _OUTLIER_LEVEL, _SUSPECT_LEVEL = 0.02, 0.03
 # A deleted row keeps this weight and a count of 1, so that no other row becomes separated.
@@ -57,10 +56,11 @@ def read_contrasts(hypothesis: Any, spec: Spec, matrix: Matrix) -> Floats:
     if isinstance(hypothesis, str):
         for term in spec.terms:
             if _factors(term.label) == _factors(hypothesis):
-                return (
-                    _term_contrasts(matrix.dense[term.columns])
-                    @ np.eye(len(spec.names))[term.columns]
-                )
+                units = np.eye(len(spec.names))[term.columns]
+                # In 0 + g + b, the columns of g add up to 1, and so stand in for the intercept.
+                # It has no effect if its coefficients are equal.
+                sums = matrix.dense[term.columns].sum(axis=0)
+                return units[1:] - units[0] if len(units) > 1 and np.allclose(sums, 1) else units
         if hypothesis.isidentifier() and hypothesis not in spec.names:
             terms = [term.label for term in spec.terms]
             raise unknown_name("term", hypothesis, terms or spec.names)
@@ -74,17 +74,6 @@ def read_contrasts(hypothesis: Any, spec: Spec, matrix: Matrix) -> Floats:
 
 def _factors(label: str) -> list[str]:
     return sorted(label.replace(" ", "").split(":"))
-
-
-def _term_contrasts(columns: Floats) -> Floats:
-    """Return the contrasts of a term's coefficients that are zero if it has no effect.
-
-    A term whose columns add up to 1 stands in for the intercept, as g does in ``0 + g + b``. It
-    has no effect if its coefficients are equal.
-    """
-    units = np.eye(len(columns))
-    is_intercept = len(columns) > 1 and np.allclose(columns.sum(axis=0), 1)
-    return units[1:] - units[0] if is_intercept else units
 
 
 def _null_design(matrix: Matrix, contrasts: Floats) -> Matrix:
@@ -188,15 +177,17 @@ def log_ratios(
 ) -> tuple[Floats, Floats]:
     """Return c'b and its standard error. Where the maximum is infinite, they are Firth's."""
     estimates, errors = fits.coefficients @ contrast, np.full(len(fits.loglik), np.nan)
-    if np.count_nonzero(contrast) == 1:
+    if np.count_nonzero(contrast) == 1:  # The fits keep variances, but no covariances.
         errors = fits.errors[:, contrast != 0][:, 0] * abs(contrast).sum()
 
     def standard_errors(members: Indices) -> tuple[Floats]:
         batch = plan.batch(members)
-        information = batch.problem.likelihood().expand(fits.working_params(batch, members))[2]
+        params = fits.working_params(batch, members)
+        information = batch.problem.likelihood().expand(params).information
         is_known = is_shrunk or not plan.responses.family.estimates_theta
         with_theta_known(information, np.isinf(fits.log_theta[members]) | is_known)
         spread = variances(information, contrast[None] @ batch.basis.transform)[:, 0]
+        # Thousands of responses may share one separation, which is asked only once.
         separations = {id(one): one for one in batch.separations.values()}
         moves = {key: one.touches(Matrix(contrast[:, None]))[0] for key, one in separations.items()}
         spread[[at for at, one in batch.separations.items() if moves[id(one)]]] = np.nan
@@ -219,16 +210,13 @@ def _firth(batch: Batch, log_theta: Floats, contrast: Floats) -> tuple[Floats, F
     gains half a count in all.
     """
     rows, theta = batch.rows, np.exp(log_theta)[:, None]
-    mu = np.exp(rows.offsets.get(MEAN, 0.0)) * batch.problem.moments.rate[:, None]
-    params = None
+    params = batch.problem.start({DISPERSION: log_theta[:, None]})
     for _ in range(_FIRTH_ROUNDS):
-        adjusted = batch.with_rows(replace(rows, y=rows.y + _leverages(batch, mu, theta) / 2))
-        if params is None:
-            params = adjusted.problem.start({DISPERSION: log_theta[:, None]})
-        solution = adjusted.fit_at_known_theta(params, ROUGH_TOL**3)
-        params, mu = solution.params, batch.means(solution.params)
+        y = rows.y + _leverages(batch, batch.means(params), theta) / 2
+        solution = batch.with_rows(replace(rows, y=y)).fit_at_known_theta(params, _FIRTH_TOL)
+        params = solution.params
     function = contrast[None] @ batch.basis.transform
-    estimates = solution.params[:, batch.problem.layout.beta] @ function[0]
+    estimates = params[:, batch.problem.layout.beta] @ function[0]
     errors = np.sqrt(variances(solution.information, function)[:, 0])
     return np.where(solution.converged, estimates, np.nan), errors
 

@@ -104,6 +104,11 @@ def test_a_lone_response_without_overdispersion_is_at_the_poisson_limit():
     np.testing.assert_allclose(fits.bse.loc[0], np.sqrt([1 / 30, 1 / 30 + 1 / 60]), rtol=1e-4)
 
 
+def test_a_lone_separated_response_is_fitted():
+    fits = nb.fit_many([[0], [0], [0], [2], [90], [19]], "~ g", {"g": list("aaabbb")})
+    assert fits.test("g").log2_ratio[0] == pytest.approx(np.log2(111.5 / 0.5), rel=1e-4)
+
+
 def test_whole_weights_are_repeated_rows(experiment):
     Y, data, _ = experiment(40, 9)
     twice = np.repeat(np.arange(9), 2)
