@@ -18,6 +18,7 @@ nav:
       - Dask and tensors: scale.md
       - scikit-learn: sklearn.md
   - The mathematics: method.md
+  - The method for many responses: method-many.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
