@@ -70,7 +70,8 @@ def fit_many(Y: Any, formula: str, data: Any = None, **options: Unpack[ManyOptio
     theta : float, optional
         Fixes theta for every response, which leaves nothing to shrink.
     weights, subset, missing, link, maxiter, tol : optional
-        As for `negbin.fit`. Shrinkage needs the log link, and counts a row of weight 2 as two.
+        As for `negbin.fit`. A row of weight 2 counts as two rows, and there is no sandwich.
+        Shrinkage needs the log link.
 
     Returns
     -------

@@ -25,7 +25,9 @@ def assert_rows_are_single_fits(many, Y, formula, data, **options):
     for j, y in enumerate(np.asarray(Y, dtype=float).T):
         own = {k: v[:, j] if np.ndim(v) == 2 else v for k, v in options.items()}
         try:
-            one = nb.fit("response " + formula, data.assign(response=y), **own)
+            one = nb.fit(
+                "response " + formula, data.assign(response=y), cov_type="nonrobust", **own
+            )
         except nb.DataError:
             assert many.all_zero[j]
             assert many.params.loc[j].isna().all()
