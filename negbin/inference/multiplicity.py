@@ -114,11 +114,6 @@ class Comparisons:
         from scipy.stats import qmc
 
         assert self.covariance is not None
-        if len(self.df) > _MOST_CORRELATED:
-            raise NegbinError(
-                f"adjust='mvt' takes at most {_MOST_CORRELATED} comparisons, and there are "
-                f"{len(self.df):,}; use adjust='sidak' or 'holm'"
-            )
         errors = np.sqrt(self.covariance.diagonal())
         variances, axes = np.linalg.eigh(self.covariance / np.outer(errors, errors))
         is_kept = variances > _NUDGE**2 * variances[-1]
@@ -127,6 +122,15 @@ class Comparisons:
         directions = ndtri(np.maximum(points, np.finfo(float).eps))
         reaches = abs(directions @ loadings.T).max(axis=1) / np.linalg.norm(directions, axis=1)
         return loadings.shape[1], np.sort(reaches).reshape(_BINS, -1).mean(axis=1)
+
+
+def check_family(adjust: str, count: int) -> None:
+    """Refuse more comparisons than a method can take."""
+    if adjust == "mvt" and count > _MOST_CORRELATED:
+        raise NegbinError(
+            f"adjust='mvt' takes at most {_MOST_CORRELATED} comparisons, and there are {count:,}; "
+            "use adjust='sidak' or 'holm'"
+        )
 
 
 def benjamini_hochberg(pvalues: Floats) -> Floats:

@@ -129,7 +129,7 @@ def _evaluate(fit: Fitted, function: Callable[..., Any], coefficients: Floats) -
             found = dict(enumerate(numbers)) if np.ndim(found) else {"value": numbers[0]}
         values: pd.Series[float] = pd.Series(found, dtype=float)
     except (TypeError, ValueError):
-        values = pd.Series([], dtype=float)
+        values = pd.Series(np.empty(0))
     if values.empty:
         raise NegbinError("the function must return a number, or a list, dict or Series of numbers")
     return values

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from negbin.errors import NegbinError, read_names
+from negbin.errors import NegbinError, quoted, read_names
 from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Factor, Frame, Spec
@@ -25,6 +25,7 @@ from negbin.prediction.scenarios import FittedRows, column_names, offset_columns
 EXPOSURE = "exp(offset)="
 """The covariate that stands for the whole exposure, however its offset was spelt."""
 
+_LABELS = ("categories", "text")
 _TIME_UNITS = {"dates": "D", "times": "us"}
 _TICKS = {"dates": 1, "times": 10**6}
 
@@ -81,7 +82,7 @@ class Covariate:
 
     def column(self, values: Sequence[Any], codes: Indices) -> Column:
         """Return a column of this kind, whose rows are the `values` at `codes`."""
-        if self.kind in ("categories", "text"):
+        if self.kind in _LABELS:
             return Factor(codes, object_array(values), self.ordered, declared=self.kind != "text")
         if all(isinstance(value, datetime) and value.tzinfo is None for value in values):
             values = [value.isoformat() for value in values]  # Text is read in the column's zone.
@@ -141,6 +142,11 @@ def read_at(fit: Fitted, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
         values = list(given) if pd.api.types.is_list_like(given) else [given]
         if not values or pd.isna(pd.Series(values, dtype=object)).any():
             raise NegbinError(f"at= has no value, or a missing one, for {name!r}")
+        levels = next((s.levels[name] for s in fit.model.specs.values() if name in s.levels), ())
+        if covariates(fit)[name].kind in _LABELS and levels and not set(values) <= set(levels):
+            raise NegbinError(
+                f"at= gives {name!r} a level that the fit has not seen; use {quoted(levels)}"
+            )
         settings[name] = list(dict.fromkeys(values))
     return settings
 

@@ -61,12 +61,12 @@ class Scenario(NamedTuple):
     Attributes
     ----------
     changes
-        For a predictor, which columns of its design in `block` are replaced, and by what.
+        For a predictor, which columns of its design in `block` are replaced: as they were, and are.
     """
 
     block: Block
     eta: Predictors
-    changes: Mapping[str, tuple[Mask, Matrix]] = {}
+    changes: Mapping[str, tuple[Mask, Matrix, Matrix]] = {}
 
 
 class RowFunction(NamedTuple):
@@ -153,8 +153,7 @@ class DeltaMethod:
                 else:
                     gradient[index] += self._projected(move.block, slopes)[0]
                 for name in move.changes.keys() & slopes.keys():
-                    chosen, new = move.changes[name]
-                    old = move.block.matrices[name].select(chosen)
+                    chosen, old, new = move.changes[name]
                     change = new.project(slopes[name]) - old.project(slopes[name])
                     gradient[index] += change[0] @ self._jacobians[name][chosen]
                 of_groups.append(self._group_totals(move.block, unweighted, weights))
@@ -189,8 +188,8 @@ class DeltaMethod:
                 part = self.estimate.layout.slices[name]
                 gradient[:, part] += values.T * working.design(name).to_numpy()
                 if name in move.changes:
-                    chosen, new = move.changes[name]
-                    change = new.to_numpy() - move.block.matrices[name].select(chosen).to_numpy()
+                    chosen, old, new = move.changes[name]
+                    change = new.to_numpy() - old.to_numpy()
                     gradient += values.T * (change @ self._jacobians[name][chosen])
             if MEAN in slopes and self.estimate.has_groups:
                 gradient += (slopes[MEAN] * self.estimate.group_gradient(move.block)).T

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import NegbinError, one_of
-from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons
+from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons, check_family
 from negbin.inference.wald import Wald, errors_from
 from negbin.matrix import Floats, Indices, slices_of
 from negbin.parallel import cached_property
@@ -246,6 +246,7 @@ class Estimates:
         adjust = found.adjust if adjust is None else one_of("adjust", adjust, ADJUSTMENTS)
         if adjust in ("tukey", "dunnett") and adjust != found.adjust:
             raise NegbinError(f"adjust={adjust!r} does not hold for these contrasts; use 'mvt'")
+        check_family(adjust, max(map(len, found.families)))
         return Estimates.from_joint(
             replace(joint, weights=found.weights),
             found.index,
@@ -365,12 +366,15 @@ class Estimates:
         return kind(numbers[:, shown], self.index.view(), [names[at] for at in shown])
 
     def _footer(self, alpha: float) -> tuple[str, ...]:
-        level = f"Intervals are {spell(100 * (1 - alpha))}%"
-        if self.adjust == "none" or all(len(rows) < 2 for rows in self.families):
-            return *self.notes, f"{level}."
-        method = ADJUSTMENTS[self.adjust]
-        within = ", within each group" if len(self.families) > 1 else ""
-        return *self.notes, f"{level}. They and the p-values are adjusted by {method}{within}."
+        notes = [*self.notes, f"Intervals are {spell(100 * (1 - alpha))}%."]
+        if self.adjust != "none" and any(len(rows) > 1 for rows in self.families):
+            within = ", within each group" if len(self.families) > 1 else ""
+            notes[-1] += (
+                f" They and the p-values are adjusted by {ADJUSTMENTS[self.adjust]}{within}."
+            )
+        if (np.isnan(self._df) & (self.wald.errors > 0)).any():
+            notes.append("Where df is NA, too few clusters bear on the estimate to test it.")
+        return tuple(notes)
 
     def _document(self, alpha: float, most: int | None = None) -> Summary:
         frame, footer = self.as_frame(alpha), self._footer(alpha)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -22,7 +22,7 @@ from negbin.formula.checks import Caution, holding_cautions
 from negbin.formula.columns import Column
 from negbin.formula.variables import parse_variable
 from negbin.inference.fitted import Fitted
-from negbin.matrix import Floats, Indices, Mask, slices_of
+from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
 from negbin.parallel import cached_property, fold
 from negbin.prediction.delta import Scenario, is_inestimable, is_regular
 
@@ -33,7 +33,7 @@ Key: TypeAlias = tuple[Any, ...]
 
 # As many estimates as a design may have columns; their covariance matrix takes 200 MB.
 MAX_ESTIMATES = 5_000
-# Rows are taken in runs of about this many values, one for each row and estimate.
+# Rows are taken in runs of about this many values, one for each row and estimate or parameter.
 _RUN_VALUES = 2**23
 _SHORTEST_RUN, _LONGEST_RUN = 2**11, 2**16
 
@@ -72,16 +72,13 @@ class Scenarios:
         if not self._is_additive or self._offset_columns & columns.keys():
             block = self.rows.encode(columns)
             return Scenario(block, estimate.predictors(block))
-        reading = {
-            n: t.reading(columns) for n, t in self._terms.items() if t.terms.keys() & {*columns}
-        }
-        parts = {name: part for name, (part, _) in reading.items()}
-        block, eta, changes = self.rows.encode(columns, parts), dict(self._eta), {}
-        for name, new in block.matrices.items():
-            chosen = reading[name][1]
-            beta, old = self._coefficients[name][None, chosen], base.matrices[name].select(chosen)
+        terms = self._reading(tuple(columns))
+        block = self.rows.encode(columns, {name: part for name, (part, _, _) in terms.items()})
+        eta, changes = dict(self._eta), {}
+        for name, (_, chosen, old) in terms.items():
+            beta, new = self._coefficients[name][None, chosen], block.matrices[name]
             shift = new.predict(beta) - old.predict(beta) + block.offsets.get(name, 0.0)
-            eta[name], changes[name] = eta[name] + shift, (chosen, new)
+            eta[name], changes[name] = eta[name] + shift, (chosen, old, new)
         return Scenario(base, eta, changes)
 
     def inestimable(self, move: Scenario) -> Mask:
@@ -99,8 +96,16 @@ class Scenarios:
         return self.estimate.start
 
     @cached_property
-    def _terms(self) -> dict[str, _TermIndex]:
-        return {name: _TermIndex(spec) for name, spec in self.specs.items()}
+    def _reading(self) -> Callable[[tuple[str, ...]], dict[str, tuple[Spec, Mask, Matrix]]]:
+        """The function from some variables to the terms that read them, and their columns."""
+        indexes, base = {n: _TermIndex(spec) for n, spec in self.specs.items()}, self.rows.block
+
+        @lru_cache(maxsize=1)  # A variable is moved several times running.
+        def reading(names: tuple[str, ...]) -> dict[str, tuple[Spec, Mask, Matrix]]:
+            found = {n: i.reading(names) for n, i in indexes.items() if i.terms.keys() & {*names}}
+            return {n: (part, at, base.matrices[n].select(at)) for n, (part, at) in found.items()}
+
+        return reading
 
     @cached_property
     def _offset_columns(self) -> set[str]:
@@ -234,7 +239,8 @@ def reduce_groups(
     A row that counts for nothing by `weights` is left out.
     """
     specs, join = fit.model.specs, partial(ByGroup.plus, combine=combine)
-    length = int(np.clip(_RUN_VALUES // n_estimates, _SHORTEST_RUN, _LONGEST_RUN))
+    width = max(n_estimates, fit.estimate.layout.size)
+    length = int(np.clip(_RUN_VALUES // width, _SHORTEST_RUN, _LONGEST_RUN))
 
     def of_frame(frame: Frame, block: Block) -> ByGroup[_Result]:
         sample = FittedRows.from_frame(specs, frame, block)
