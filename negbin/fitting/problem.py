@@ -218,7 +218,8 @@ class Problem:
             known = {**regressed_guess(self.family, self.pilot, self.grams, self.moments), **known}
         for name, values in known.items():
             params[:, self.layout.slices[name]] = values
-        return params if MEAN in given or len(params) > 1 else self._improved(params)
+        is_settled = MEAN in given or DISPERSION in given or len(params) > 1
+        return params if is_settled else self._improved(params)
 
     def _improved(self, params: Floats) -> Floats:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
