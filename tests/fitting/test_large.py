@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from hard import kinds
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 import negbin as nb
@@ -26,7 +26,9 @@ def test_many_copies_of_hard_rows_give_the_fit_of_one(kind):
     assert large.converged
     assert (large.aliased, large.separated) == (small.aliased, small.separated)
     assert_allclose(large.llf / times, small.llf, rtol=1e-9, atol=1e-6)
-    assert not (abs(large.params - small.params) > 1e-4 * small.bse + 1e-12).any()
+    finite = np.isfinite(small.params)
+    assert_array_equal(large.params[~finite], small.params[~finite])
+    assert (abs(large.params - small.params) <= 1e-4 * small.bse + 1e-12)[finite].all()
     assert_allclose(large.bse * times**0.5, small.bse, rtol=1e-4, atol=1e-12)
     assert_allclose(large.theta, small.theta, rtol=1e-5)
 
@@ -55,6 +57,20 @@ def test_a_rare_level_that_the_pilot_misses_is_estimated():
     data.loc[[13, 14], ["rare", "y", "x", "g"]] = [[1.0, 90, 0, 0], [1.0, 110, 0, 0]]
     # Rows that share a mean of their own are fitted by their average.
     assert_allclose(nb.fit("y ~ x + g + rare", data).fittedvalues[13], 100, rtol=1e-8)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(40_000, 3), (30_000, 40)])
+@pytest.mark.parametrize("family", ["nb2", "poisson"])
+def test_the_rough_start_of_a_large_fit_leaves_no_trace(rows, columns, family):
+    """The score, by statsmodels, is zero at the estimates, and its Hessian gives the errors."""
+    sm = pytest.importorskip("statsmodels.api")
+    draw = kinds.plain(np.random.default_rng(1), n=rows, p=columns, slope=0.1)
+    fit = nb.Model(draw.y, draw.X, family=family).fit()
+    theirs = (sm.NegativeBinomial if family == "nb2" else sm.Poisson)(draw.y, draw.X)
+    params = np.append(fit.params, [fit.alpha] if family == "nb2" else [])
+    covariance = np.linalg.inv(-theirs.hessian(params))
+    assert_allclose(covariance @ theirs.score(params), 0, atol=1e-10)
+    assert_allclose(fit.bse, np.sqrt(covariance.diagonal())[: len(fit.bse)], rtol=5e-8)
 
 
 def test_memory_stays_under_one_and_a_half_designs():
