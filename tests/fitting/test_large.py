@@ -21,8 +21,8 @@ def test_many_copies_of_hard_rows_give_the_fit_of_one(kind):
     # Sorted copies make each block, and any sample, unlike the rest.
     rows = np.repeat(np.argsort(draw.y), times)
     options = {k: v if np.ndim(v) == 0 else v[rows] for k, v in draw.options.items()}
-    large = nb.Model(draw.y[rows], draw.X[rows], **options).fit()
-    small = nb.Model(draw.y, draw.X, **draw.options).fit()
+    large = nb.Model(draw.y[rows], draw.X[rows], **options).fit(cov_type="nonrobust")
+    small = nb.Model(draw.y, draw.X, **draw.options).fit(cov_type="nonrobust")
     assert large.converged
     assert (large.aliased, large.separated) == (small.aliased, small.separated)
     assert_allclose(large.llf / times, small.llf, rtol=1e-9, atol=1e-6)
@@ -66,7 +66,7 @@ def test_the_rough_start_of_a_large_fit_leaves_no_trace(rows, columns, family):
     sm = pytest.importorskip("statsmodels.api")
     draw = kinds.plain(np.random.default_rng(1), n=rows, p=columns, slope=0.1)
     fit = nb.Model(draw.y, draw.X, family=family).fit()
-    theirs = (sm.NegativeBinomial if family == "nb2" else sm.Poisson)(draw.y, draw.X)
+    theirs = (sm.NegativeBinomialP if family == "nb2" else sm.Poisson)(draw.y, draw.X)
     params = np.append(fit.params, [fit.alpha] if family == "nb2" else [])
     covariance = np.linalg.inv(-theirs.hessian(params))
     assert_allclose(covariance @ theirs.score(params), 0, atol=1e-10)
