@@ -69,6 +69,13 @@ class Matrix:
         np.maximum.at(sparse[0], self.sparse.indices, abs(self.sparse.data))
         return np.asarray(self._merged(dense[None], sparse)[0])
 
+    def sums_of_squares(self, weights: Floats) -> Floats:
+        """Return the diagonal of X'WX."""
+        dense: Floats = np.einsum("ji,ji,i->j", self.dense, self.dense, weights)
+        if self.sparse is None:
+            return dense
+        return np.asarray(self._merged(dense[None], (weights @ self.sparse.power(2))[None])[0])
+
     def take(self, rows: slice | Indices) -> Matrix:
         """Return some of the rows."""
         if isinstance(rows, slice):

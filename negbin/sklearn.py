@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
-from typing import Any, ClassVar, Self
+import traceback
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -17,22 +19,26 @@ from negbin.errors import (
     SeparationWarning,
     one_of,
     require,
+    unknown_name,
     warn,
+    whole_number,
 )
-from negbin.families import MEAN, Family, NegativeBinomial, Poisson
+from negbin.families import DISPERSION, MEAN, Family, NegativeBinomial, Poisson
 from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
-from negbin.fitting.ridge import RidgeFit, ridge_maximum
+from negbin.fitting.elastic_net import ElasticNet, PenalisedFit
 from negbin.matrix import Floats, Matrix, slices_of
 from negbin.model.options import read_stop
 from negbin.parallel import for_each
 
 require("sklearn", "sklearn")
 
-from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
+from sklearn.base import BaseEstimator, RegressorMixin, clone  # noqa: E402
+from sklearn.feature_selection import RFE, SequentialFeatureSelector  # noqa: E402
+from sklearn.pipeline import Pipeline  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
-__all__ = ["NegativeBinomialRegressor"]
+__all__ = ["NegativeBinomialRegressor", "RegularizationPath", "log_likelihood_scorer"]
 
 # Where no maximum exists without a penalty, this one takes the separated means to nearly zero.
 _FAINT_ALPHA = 1e-10
@@ -42,30 +48,61 @@ _FEWEST_TRANSPOSED = 64
 # The intercept takes up any centre, so a rough one will do.
 _CENTRED_ROWS = 100
 _FLOATS = [np.float64, np.float32]
+# As in glmnet, a path of wide data ends sooner, before the model has as many columns as rows.
+_PATH_END, _WIDE_PATH_END = 1e-3, 1e-2
+
+
+class RegularizationPath(NamedTuple):
+    """The fits at a sequence of penalties, from the strongest to the weakest.
+
+    Attributes
+    ----------
+    alphas, intercepts, thetas : ndarray of shape (n_alphas,)
+    coefs : ndarray of shape (n_alphas, n_features)
+    """
+
+    alphas: Floats
+    coefs: Floats
+    intercepts: Floats
+    thetas: Floats
 
 
 class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Negative binomial regression with a log link and a ridge penalty.
+    """Negative binomial regression with a log link and a ridge, lasso or elastic net penalty.
 
-    It minimises ``-loglik / sum(sample_weight) + alpha / 2 * sum(coef_ ** 2)`` over the
-    coefficients and theta. At ``theta=inf`` that is the objective of ``PoissonRegressor``.
+    It minimises, over the coefficients and theta::
+
+        -loglik / sum(sample_weight)
+        + alpha * l1_ratio * sum(abs(coef_))
+        + alpha * (1 - l1_ratio) / 2 * sum(coef_ ** 2)
+
+    At ``theta=inf`` and ``l1_ratio=0`` that is the objective of ``PoissonRegressor``.
 
     Parameters
     ----------
     alpha : float, default 1.0
         The strength of the penalty, as in scikit-learn. It is not the dispersion.
+    l1_ratio : float, default 0.0
+        The lasso's share of the penalty: 0 is the ridge, and 1 is the lasso. Above 0, some
+        coefficients may be exactly zero.
     theta : float, optional
         Fixes theta in Var(Y) = mu + mu^2 / theta. By default it is estimated.
+    exposure_column : str or int, optional
+        The name or position of the column of `X` that holds the exposure. It multiplies the mean,
+        and is not a predictor. Under ``RFE`` and ``RFECV`` it must be 0 or -1.
     fit_intercept : bool, default True
         Whether to add a constant, which has no penalty.
     max_iter : int, default 200
         The most Newton steps to take.
     tol : float, default 1e-6
         Stop once a step would move the linear predictor by less than about this.
+    warm_start : bool, default False
+        Whether to start from the last fit's estimates.
 
     Attributes
     ----------
     coef_ : ndarray of shape (n_features,)
+        An exposure column has no coefficient, and its entry is NaN.
     intercept_ : float
     theta_ : float
         Infinite if the counts are no more spread about their means than a Poisson's.
@@ -82,6 +119,8 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
     >>> X = medpar[["type2", "type3", "hmo", "white"]]
     >>> round(NegativeBinomialRegressor(alpha=0).fit(X, medpar["los"]).theta_, 4)
     2.2434
+    >>> NegativeBinomialRegressor(alpha=0.03, l1_ratio=1).fit(X, medpar["los"]).coef_.round(2)
+    array([0.1 , 0.46, 0.  , 0.  ])
     """
 
     # Under metadata routing, an exposure is wanted wherever one is passed.
@@ -93,65 +132,65 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         self,
         *,
         alpha: float = 1.0,
+        l1_ratio: float = 0.0,
         theta: float | None = None,
+        exposure_column: str | int | None = None,
         fit_intercept: bool = True,
         max_iter: int = Stop.maxiter,
         tol: float = 1e-6,
+        warm_start: bool = False,
     ) -> None:
         self.alpha = alpha
+        self.l1_ratio = l1_ratio
         self.theta = theta
+        self.exposure_column = exposure_column
         self.fit_intercept = fit_intercept
         self.max_iter = max_iter
         self.tol = tol
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None) -> Self:
         """Fit the model. `X` may be sparse, and may have more columns than rows if alpha > 0.
 
         `sample_weight` multiplies each row's log-likelihood, and `exposure` its mean.
         """
-        if not isinstance(self.alpha, Real) or not 0 <= float(self.alpha) < math.inf:
-            raise NegbinError(f"alpha must be a finite number, 0 or more, not {self.alpha!r}")
-        intercept = bool(
-            one_of("fit_intercept", self.fit_intercept, (True, False, np.True_, np.False_))
-        )
-        family = _family(self.theta)
-        stop = read_stop(self.max_iter, self.tol)
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=_FLOATS, y_numeric=True)
-        y, weights, exposure = _read_rows(y, sample_weight, exposure)
-        matrix, centre = _design(X, weights, intercept=intercept)
-        with np.errstate(divide="ignore"):
-            offsets = {} if exposure is None else {MEAN: np.log(exposure)[None]}
-        rows = Block(y[None], {MEAN: matrix}, offsets, None if weights is None else weights[None])
-
-        params, constants, self.n_iter_, converged = _maximum(
-            family, rows, stop, self.alpha, intercept
-        )
-        if not converged:
-            warn(
-                f"The fit has not converged after {self.n_iter_} iterations. Raise max_iter or "
-                "alpha, or scale the columns.",
-                ConvergenceWarning,
-            )
-        self.coef_: Floats = params[intercept:]
-        self.intercept_: float = float(params[0] - centre @ self.coef_) if intercept else 0.0
-        self.theta_ = math.exp(constants[0]) if self.theta is None else float(self.theta)
-        self._has_exposure: bool = exposure is not None
+        alpha = _number("alpha", self.alpha)
+        is_warm = _flag("warm_start", self.warm_start) and hasattr(self, "coef_")
+        data = self._training_data(X, y, sample_weight, exposure)
+        given = data.start_from(self.coef_, self.intercept_) if is_warm else None
+        found = next(data.problem().path([alpha], given)) if alpha else data.unpenalised_fit()
+        self.coef_: Floats
+        self.intercept_: float
+        self.theta_: float
+        self.coef_, self.intercept_, self.theta_ = data.estimates(found, alpha)
+        self.n_iter_ = found.iterations
+        self._exposure_at: int | None = data.exposure_at
+        self._has_exposure: bool = MEAN in data.rows.offsets
         return self
 
+    def path(
+        self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None, *, alphas: Any = 100
+    ) -> RegularizationPath:
+        """Fit at many penalties, each from the fit before. The estimator itself is not changed.
+
+        `alphas` lists the penalties, or gives their number. A number of them fall in equal ratios
+        from the least alpha that makes every coefficient zero to a thousandth of it, or to a
+        hundredth if `X` has more columns than rows.
+        """
+        data = clone(self)._training_data(X, y, sample_weight, exposure)
+        problem = data.problem()
+        alphas = _read_alphas(alphas, problem)
+        fits = map(data.estimates, problem.path(alphas), alphas)
+        return RegularizationPath(alphas, *map(np.array, zip(*fits, strict=True)))
+
     def predict(self, X: Any, exposure: Any = None) -> Floats:
-        """Return the mean counts. A fit that had `exposure` needs it here; 1 gives rates."""
-        check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse=["csr", "csc"], dtype=_FLOATS, reset=False)
-        if exposure is None and self._has_exposure:
-            raise DataError(
-                "the fit had exposure=, so new rows need their own; pass exposure=1 for rates. In "
-                "a search or a cross-validation, call "
-                "sklearn.set_config(enable_metadata_routing=True) and keep the default scoring. "
-                "Before scikit-learn 1.8, also put the search inside any Pipeline, not around it"
-            )
-        with np.errstate(over="ignore"):
-            rates: Floats = np.exp(X @ self.coef_ + self.intercept_)
-        return rates if exposure is None else rates * _per_row(exposure, "exposure", len(rates))
+        """Return the mean counts.
+
+        `exposure` takes the place of any exposure column, so ``exposure=1`` gives rates. A fit
+        that was given `exposure` needs it here.
+        """
+        rates, exposure = self._rates(X, exposure)
+        return rates * exposure
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None) -> float:
         """Return D^2, the share of the Poisson deviance of a constant rate that is explained.
@@ -159,12 +198,12 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         This is the score of ``PoissonRegressor``. It does not involve theta, so fits with
         different thetas can be compared by it.
         """
-        mu = self.predict(X, exposure)
+        rates, exposure = self._rates(X, exposure)
+        mu = rates * exposure
         y, weights, exposure = _read_rows(
             _per_row(y, "y", len(mu)), sample_weight, exposure, fitting=False
         )
         weights = np.ones(len(y)) if weights is None else weights
-        exposure = np.ones(len(y)) if exposure is None else exposure
         counted = (weights > 0) & (exposure > 0)
         constant = exposure * (weights @ y) / (weights @ exposure)
         with np.errstate(all="ignore"):
@@ -179,6 +218,155 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         tags.target_tags.positive_only = True
         return tags
 
+    def _training_data(self, X: Any, y: Any, sample_weight: Any, exposure: Any) -> _TrainingData:
+        l1_ratio, family = _number("l1_ratio", self.l1_ratio, most=1), _family(self.theta)
+        intercept = _flag("fit_intercept", self.fit_intercept)
+        stop = read_stop(self.max_iter, self.tol)
+        X, y = validate_data(
+            self, X, y, accept_sparse=["csr", "csc"], dtype=_FLOATS, y_numeric=True
+        )
+        at = _position(self.exposure_column, getattr(self, "feature_names_in_", None), X.shape[1])
+        if at is not None:
+            if exposure is not None:
+                raise NegbinError("the exposure is given twice; drop exposure= or exposure_column=")
+            exposure, X = _exposure_in(X, at), X[:, np.delete(np.arange(X.shape[1]), at)]
+        y, weights, exposure = _read_rows(y, sample_weight, exposure)
+        matrix, centre = _design(X, weights, intercept=intercept)
+        with np.errstate(divide="ignore"):
+            offsets = {} if exposure is None else {MEAN: np.log(exposure)[None]}
+        rows = Block(y[None], {MEAN: matrix}, offsets, None if weights is None else weights[None])
+        return _TrainingData(family, rows, stop, l1_ratio, intercept, centre, at)
+
+    def _rates(self, X: Any, exposure: Any) -> tuple[Floats, Floats]:
+        """Return each row's mean for a unit of exposure, and its exposure."""
+        check_is_fitted(self)
+        X = validate_data(self, X, accept_sparse=["csr", "csc"], dtype=_FLOATS, reset=False)
+        coef = self.coef_.copy()
+        if (at := self._exposure_at) is not None:
+            coef[at], exposure = 0, _exposure_in(X, at) if exposure is None else exposure
+        if exposure is None and self._has_exposure:
+            raise DataError(
+                "the fit had exposure=, so new rows need their own; pass exposure=1 for rates. For "
+                "a search or a cross-validation, put the exposure in X and set exposure_column="
+            )
+        with np.errstate(over="ignore"):
+            rates = np.exp(X @ coef + self.intercept_)
+        return rates, _per_row(1 if exposure is None else exposure, "exposure", len(rates))
+
+
+def log_likelihood_scorer(estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+    """Return the mean log-likelihood of held-out rows, at the fitted means and the fitted theta.
+
+    Pass it as ``scoring=``. Unlike the default score it judges the whole distribution, so it
+    counts against a model that is too sure of its means. `estimator` is a fitted
+    `NegativeBinomialRegressor`, or a pipeline, search or ``RFE`` that ends in one.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> from negbin.sklearn import NegativeBinomialRegressor, log_likelihood_scorer
+    >>> medpar = nb.datasets.medpar()
+    >>> X, y = medpar[["type2", "type3", "hmo", "white"]], medpar["los"]
+    >>> model = NegativeBinomialRegressor(alpha=0).fit(X, y)
+    >>> round(log_likelihood_scorer(model, X, y) * len(y), 2)
+    -4797.48
+    """
+    mu, theta = estimator.predict(X), _final_regressor(estimator).theta_
+    y, weights, _ = _read_rows(_per_row(y, "y", len(mu)), sample_weight, None, fitting=False)
+    weights = np.ones(len(y)) if weights is None else weights
+    counted = weights > 0
+    with np.errstate(all="ignore"):
+        eta = {MEAN: np.log(mu[counted]), DISPERSION: np.log([theta])}
+        loglik = NegativeBinomial().terms(y[counted], eta).value
+    return float(np.average(loglik, weights=weights[counted]))
+
+
+def _final_regressor(estimator: Any) -> NegativeBinomialRegressor:
+    if isinstance(estimator, NegativeBinomialRegressor):
+        return estimator
+    if isinstance(estimator, Pipeline):
+        return _final_regressor(estimator[-1])
+    for name in ("best_estimator_", "estimator_"):
+        if hasattr(estimator, name):
+            return _final_regressor(getattr(estimator, name))
+    raise NegbinError(
+        f"the log-likelihood needs the theta of a NegativeBinomialRegressor, which "
+        f"{type(estimator).__name__} lacks; compare such models by 'neg_mean_poisson_deviance'"
+    )
+
+
+class _TrainingData(NamedTuple):
+    """Checked rows and settings. The columns lack any exposure, and have lost their `centre`."""
+
+    family: Family
+    rows: Block
+    stop: Stop
+    l1_ratio: float
+    intercept: bool
+    centre: Floats
+    exposure_at: int | None
+
+    def problem(self) -> ElasticNet:
+        return ElasticNet.from_rows(
+            self.family, self.rows, self.stop, self.l1_ratio, intercept=self.intercept
+        )
+
+    def unpenalised_fit(self) -> PenalisedFit:
+        if self.rows.matrices[MEAN].n_columns > self.rows.n_rows:
+            raise DataError(
+                f"there are more coefficients than the {self.rows.n_rows} samples, so the fit "
+                "needs a penalty; set alpha above 0"
+            )
+        found = estimate(self.family, MemoryBlocks.from_rows(self.rows), self.stop)
+        if not found.problem.separations:
+            constants = np.array(list(found.constants.values()))
+            return PenalisedFit(found.start[MEAN], constants, found.iterations, found.converged)
+        warn(
+            "Separation: the model can fit some zero counts exactly, so some coefficients have no "
+            f"finite estimate. These are those at alpha={_FAINT_ALPHA:g}; set alpha above 0.",
+            SeparationWarning,
+        )
+        return next(self._replace(l1_ratio=0.0).problem().path([_FAINT_ALPHA]))
+
+    def estimates(self, found: PenalisedFit, alpha: float) -> tuple[Floats, float, float]:
+        """Return the coefficients of the user's columns, the intercept and theta."""
+        if not found.converged:
+            warn(
+                f"The fit at alpha={alpha:g} has not converged after {found.iterations} "
+                "iterations. Raise max_iter or alpha, or scale the columns.",
+                ConvergenceWarning,
+            )
+        coef = found.coefficients[self.intercept :]
+        intercept = float(found.coefficients[0] - self.centre @ coef) if self.intercept else 0.0
+        if self.exposure_at is not None:
+            # NaN sorts last, so RFE never takes the exposure for the weakest column.
+            coef = np.insert(coef, self.exposure_at, np.nan)
+        family = self.family
+        return (
+            coef,
+            intercept,
+            math.exp(found.constants[0]) if family.estimates_theta else family.theta,
+        )
+
+    def start_from(self, coef: Floats, intercept: float) -> Mapping[str, Floats] | None:
+        """Undo `estimates`. A fit to another number of columns gives no start."""
+        coef = coef[~np.isnan(coef)]
+        if len(coef) != len(self.centre):
+            return None
+        # Theta starts afresh, since the Poisson limit may be a peak that a cold start would miss.
+        return {MEAN: np.r_[[intercept + self.centre @ coef][: self.intercept], coef]}
+
+
+def _number(name: str, value: Any, most: float = math.inf) -> float:
+    if not (isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most):
+        allowed = "a finite number, 0 or more" if most == math.inf else f"from 0 to {most}"
+        raise NegbinError(f"{name} must be {allowed}, not {value!r}")
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    return bool(one_of(name, value, (True, False, np.True_, np.False_)))
+
 
 def _family(theta: Any) -> Family:
     """Return no more of the likelihood than bears on the estimates."""
@@ -189,23 +377,70 @@ def _family(theta: Any) -> Family:
     return Poisson() if theta == math.inf else KnownTheta(float(theta))
 
 
-def _maximum(family: Family, rows: Block, stop: Stop, alpha: float, intercept: bool) -> RidgeFit:
-    if alpha == 0:
-        if rows.matrices[MEAN].n_columns > rows.n_rows:
+def _read_alphas(alphas: Any, problem: ElasticNet) -> Floats:
+    if np.ndim(alphas):
+        listed = sorted((_number("each of alphas", alpha) for alpha in alphas), reverse=True)
+        if not listed or not listed[-1]:
+            raise NegbinError("alphas must list penalties above 0; for none, fit with alpha=0")
+        return np.array(listed)
+    count = whole_number("alphas", alphas, 1)
+    if not problem.l1_ratio:
+        raise NegbinError("no ridge makes the coefficients zero; list alphas=, or set l1_ratio > 0")
+    if not (largest := problem.largest_score() / problem.l1_ratio):
+        raise DataError("every coefficient is zero at any alpha; check that the columns vary")
+    is_wide = problem.layout.beta.stop > problem.stop.n_rows
+    return largest * np.geomspace(1, _WIDE_PATH_END if is_wide else _PATH_END, count)
+
+
+def _position(column: Any, names: Any, width: int) -> int | None:
+    """Find the exposure among the columns of X."""
+    if column is None:
+        return None
+    _check_selectors(column)
+    if isinstance(column, str):
+        if names is None:
             raise DataError(
-                f"there are more coefficients than the {rows.n_rows} samples, so the fit needs a "
-                "penalty; set alpha above 0"
+                f"exposure_column={column!r} is a name, but X has no column names. Give a "
+                "position, or in a Pipeline keep the names with set_output(transform='pandas')"
             )
-        found = estimate(family, MemoryBlocks.from_rows(rows), stop)
-        if not found.problem.separations:
-            constants = np.array(list(found.constants.values()))
-            return RidgeFit(found.start[MEAN], constants, found.iterations, found.converged)
-        warn(
-            "Separation: the model can fit some zero counts exactly, so some coefficients have no "
-            f"finite estimate. These are those at alpha={_FAINT_ALPHA:g}; set alpha above 0.",
-            SeparationWarning,
+        if column not in names:
+            raise unknown_name("column", column, list(names))
+        return list(names).index(column)
+    if not isinstance(column, Integral) or isinstance(column, bool):
+        raise NegbinError(f"exposure_column must be a column's name or position, not {column!r}")
+    if not -width <= int(column) < width:
+        raise DataError(f"exposure_column={column} is out of range, since X has {width} columns")
+    return int(column) % width
+
+
+def _check_selectors(column: Any) -> None:
+    """Refuse a selector of features under which another column would become the exposure.
+
+    Selectors pass some of the columns as a bare array, so only the call stack can show this.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith("sklearn.feature_selection"):
+            continue
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, SequentialFeatureSelector):
+            raise NegbinError(
+                "SequentialFeatureSelector tries models without the exposure column; use RFECV"
+            )
+        if isinstance(caller, RFE) and column not in (0, -1):
+            raise NegbinError(
+                f"RFE drops columns and their names, so it would lose exposure_column={column!r}. "
+                "Put the exposure first or last in X, and set exposure_column to 0 or -1"
+            )
+
+
+def _exposure_in(X: Any, at: int) -> Floats:
+    column = X[:, at] if isinstance(X, np.ndarray) else X[:, [at]].toarray()[:, 0]
+    if (column < 0).any():
+        raise DataError(
+            f"the exposure column is {column.min():g} in row {column.argmin()}, but it cannot be "
+            "negative. In a Pipeline, let it pass through any scaler unchanged"
         )
-    return ridge_maximum(family, rows, stop, alpha or _FAINT_ALPHA, intercept=intercept)
+    return np.asarray(column, dtype=np.float64)
 
 
 def _design(X: Any, weights: Floats | None, *, intercept: bool) -> tuple[Matrix, Floats]:
@@ -222,7 +457,7 @@ def _design(X: Any, weights: Floats | None, *, intercept: bool) -> tuple[Matrix,
         centre = X[counted[:: -(-len(counted) // _CENTRED_ROWS)]].mean(axis=0, dtype=np.float64)
     columns = np.empty((intercept + width, n_rows))
     columns[:intercept] = 1
-    length = max(_FEWEST_TRANSPOSED, _TRANSPOSED_CELLS // width)
+    length = max(_FEWEST_TRANSPOSED, _TRANSPOSED_CELLS // (width + 1))
 
     def transpose(part: slice) -> None:
         columns[intercept:, part] = (X[part] - centre).T

@@ -89,6 +89,8 @@ def _with_last_step(problem: Problem, best: Solution, history: list[Iterate]) ->
     last = history[-1]
     if last.loglik != best.loglik[0] or last.decrement <= problem.stop.small_decrement:
         return best
+    if not best.information.size:  # The step reports none.
+        return best
     ends = np.array([last.params, best.params[0]])
     before, after = problem.likelihood(problem.pilot).expand(ends).information
     change = (after - before) * (problem.stop.n_rows / problem.pilot.n_rows)
