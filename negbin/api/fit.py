@@ -47,9 +47,13 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     absorb : str or list of str, optional
         Factors whose fixed effects are estimated but not listed, such as ``"firm + year"`` or
         ``"firm:year"``. They replace the intercept, and are in the result's `fixef`.
+    method : {"ml", "reml"}, optional
+        ``"ml"``, the default, is maximum likelihood. ``"reml"`` also integrates out the mean's
+        coefficients, which makes the variances of random terms less biased.
     quadrature : int, optional
-        The nodes of adaptive Gauss-Hermite quadrature for a random intercept; 1 is Laplace's
-        approximation. By default there are so many that more would not change the summary.
+        The nodes of adaptive Gauss-Hermite quadrature for a lone random intercept; 1 is Laplace's
+        approximation, which all other random terms get. By default there are so many that more
+        would not change the summary.
     weights : str or array, optional
         Sampling weights, of any scale. They multiply each row's log-likelihood, and the errors
         are a sandwich. `nobs` still counts rows.

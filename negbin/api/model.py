@@ -103,7 +103,7 @@ class Model(Regression):
         return -self._expand(params).information
 
     def _expand(self, params: ArrayLike) -> Expansion:
-        if self.grouping.sources:
+        if not self.grouping.is_plain:
             raise NegbinError(
                 f"under {self.grouping.label} the likelihood depends on more than the coefficients "
                 "and alpha; fit the model, and read llf or conf_int(method='profile')"

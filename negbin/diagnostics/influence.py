@@ -55,8 +55,8 @@ class Deletion:
 
     @property
     def has_row_scores(self) -> bool:
-        """Whether the likelihood is a sum over rows: it has no parameter beyond the family's."""
-        return self.estimate.layout.slices.keys() <= set(self.estimate.family.predictors)
+        """Whether the likelihood is a sum over rows: it has no random term."""
+        return not (self.estimate.effects and self.estimate.effects.random)
 
     @cached_property
     def response_to_score(self) -> Floats:
@@ -103,7 +103,7 @@ class RowInfluence:
         """The coefficients less those without the row, with shape (coefficients, rows)."""
         if not self._all.has_row_scores:
             raise NegbinError(
-                "rows that share a random intercept have no influence of their own on the "
+                "rows that share a random effect have no influence of their own on the "
                 "coefficients; use cooks_d, or fit again without a group"
             )
         factor = self._block.prior_weights[0] / self._rest

@@ -48,7 +48,7 @@ def llr_pvalue(fit: Fitted) -> float:
     if not (fit.cov_choice.is_robust or family.is_quasi):
         df = fit.estimate.n_params - len(family.predictors) + len(family.fixed)
         return upper_pvalue(2 * (fit.llf - llnull(fit)), df)
-    if fit.estimate.has_groups:
+    if fit.estimate.effects:
         raise UndefinedError("under a sandwich the groups' effects have no test; use wald_test")
     # Under the hypothesis, each predictor's coefficients are a multiple of its constant.
     matrix = null_space(block_diag(*constants.values())[:, ~fit.is_aliased]).T

@@ -8,7 +8,7 @@ from scipy.special import ndtri, ndtri_exp
 from negbin.errors import DataError
 from negbin.families import Family, Predictors
 from negbin.fitting import Block, Estimate
-from negbin.fitting.scores import count_terms
+from negbin.fitting.scores import row_logliks
 from negbin.inference.seeds import Seed, streams
 from negbin.matrix import Floats
 
@@ -23,7 +23,7 @@ def quantile_residuals(estimate: Estimate, seed: Seed) -> Callable[[Block], Floa
 
     def of_block(block: Block) -> Floats:
         eta, share = estimate.predictors(block), stream(block.number).random(block.y.shape)
-        log_mass = family.row_terms(block.y, eta).value + count_terms(family, block, eta).value
+        log_mass = row_logliks(family, block, eta)
         level = family.cdf(block.y - 1, eta) + share * np.exp(log_mass)
         found = ndtri(level)
         if (is_far := (level < _TAIL) | (level > 1 - _TAIL)).any():

@@ -4,10 +4,12 @@ The other layers use what is listed here:
 
 - Rows are a `Block`, or `Blocks` of them.
 - `estimate` fits one response, and returns an `Estimate`, which can `refit` itself.
+- Absorbed factors, random terms and smooths are `Terms`, and their estimates are its `effects`.
 - For a batch of responses, make a `Problem`, give it the batch by `Problem.with_responses`, with
   any `Penalty`, and call `fit`.
 """
 
+from negbin.fitting.effects import Effects, Term, Terms
 from negbin.fitting.estimate import Estimate, estimate
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.likelihood import Expansion, Penalty
@@ -17,6 +19,7 @@ from negbin.fitting.rows import (
     Block,
     Blocks,
     MemoryBlocks,
+    TermRows,
     add,
     informative_rows,
     is_informative,
@@ -27,6 +30,7 @@ __all__ = [
     "FREQUENCY",
     "Block",
     "Blocks",
+    "Effects",
     "Estimate",
     "Expansion",
     "Maximum",
@@ -35,6 +39,9 @@ __all__ = [
     "Problem",
     "Solution",
     "Stop",
+    "Term",
+    "TermRows",
+    "Terms",
     "add",
     "estimate",
     "fit",

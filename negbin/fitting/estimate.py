@@ -2,38 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, null_space
 
-from negbin.families import DISPERSION, MEAN, Family
+from negbin.families import DISPERSION, MEAN, Family, Predictors
+from negbin.fitting.effects import Effects, Terms
 from negbin.fitting.fit import fit
-from negbin.fitting.likelihood import Layout, constant_loglik
+from negbin.fitting.irls import RowLikelihood
+from negbin.fitting.likelihood import SCALES, Layout, constant_loglik
 from negbin.fitting.problem import Problem
-from negbin.fitting.rows import Block, Blocks, is_informative
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks, is_informative
 from negbin.fitting.safeguards.basis import in_bases
 from negbin.fitting.safeguards.bounded import Edge
 from negbin.fitting.safeguards.plateau import Plateau
-from negbin.fitting.scores import RowWeights, row_scores, weighted_information
-from negbin.fitting.solver import Iterate, Solution, Stop
+from negbin.fitting.scores import predictor_scores, row_scores
+from negbin.fitting.solver import Iterate, Stop
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property, single_threaded_blas
 
+ABSORBED = "absorbed"
+"""The name of the absorbed effects among an estimate's `ranks`."""
+
+RowWeights: TypeAlias = Callable[[Predictors], Floats]
+"""From the predictors to what each row tells of the mean's, such as Fisher's information."""
+
 
 def estimate(
-    family: Family, data: Blocks, stop: Stop, start: Mapping[str, Floats] | None = None
+    family: Family,
+    data: Blocks,
+    stop: Stop,
+    start: Mapping[str, Floats] | None = None,
+    terms: Terms | None = None,
 ) -> Estimate:
-    """Find the maximum likelihood estimate for one response.
+    """Find the maximum likelihood estimate for one response, with the effects of any `terms`.
 
     `start` may hold, for any predictor, coefficients of its design or its constant value.
     """
     with np.errstate(all="ignore"), single_threaded_blas():
-        problem = Problem.from_blocks(family, data, stop)
+        problem, effects = Problem.from_blocks(family, data, stop, terms), None
         problem, best, history, edge, plateau = fit(problem, problem.start(start))
-    return Estimate.at(data, problem, best, history, edge=edge, plateau=plateau)
+        if criterion := problem.criterion:
+            problem = replace(problem, criterion=None)
+            if criterion.terms.members:
+                effects = Effects.from_criterion(criterion, problem.screening, problem.bases[MEAN])
+                problem = _given(problem, effects)
+    point = best.params[0], best.information[0], float(best.loglik[0])
+    outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
+    return Estimate(data, problem, *point, *outcome, edge, plateau, effects)
+
+
+def _given(problem: Problem, effects: Effects) -> Problem:
+    """Return the problem of the rows given their effects, which then are among the offsets."""
+    rows, bases, separations = problem.rows, dict(problem.bases), dict(problem.separations)
+    if screening := problem.screening:
+        rows = MemoryBlocks.from_rows(screening.rows).apply(partial(in_bases, problem.bases))
+        bases[MEAN] = replace(bases[MEAN], null=screening.within.null)
+        separations = {MEAN: separation} if (separation := screening.separation) else {}
+    given = rows.apply(effects.working)
+    pilot = given if problem.pilot is problem.rows else problem.pilot
+    return replace(problem, rows=given, pilot=pilot, bases=bases, separations=separations)
 
 
 @dataclass(frozen=True)
@@ -46,7 +78,8 @@ class Estimate:
     Attributes
     ----------
     data
-        Every row, with the user's columns. `problem.rows` has those that bear on the fit.
+        Every row, with the user's columns. `problem.rows` has those that bear on the fit, as
+        `working` gives them.
     information
         Minus the Hessian of the log-likelihood.
     varying_loglik
@@ -55,6 +88,8 @@ class Estimate:
         Where an identity or sqrt fit has means of exactly zero.
     plateau
         The directions in which the likelihood levels off. `params` are far out along them.
+    effects
+        Those of absorbed factors, random terms and smooths, which are not among `params`.
     """
 
     data: Blocks
@@ -67,18 +102,7 @@ class Estimate:
     history: tuple[Iterate, ...]
     edge: Edge | None = None
     plateau: Plateau | None = None
-
-    has_groups: ClassVar[bool] = False
-    """Whether groups have effects of their own, which are not among `params`."""
-
-    @classmethod
-    def at(
-        cls, data: Blocks, problem: Problem, best: Solution, history: list[Iterate], **more: Any
-    ) -> Self:
-        """Return the estimate where the solver stopped for its one response."""
-        point = best.params[0], best.information[0], float(best.loglik[0])
-        outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
-        return cls(data, problem, *point, *outcome, **more)
+    effects: Effects | None = None
 
     @property
     def family(self) -> Family:
@@ -106,8 +130,8 @@ class Estimate:
     @property
     def constants(self) -> dict[str, float]:
         """The values of the predictors that have no design, such as log(theta)."""
-        slices = self.layout.slices.items()
-        return {n: float(self.params[s.start]) for n, s in slices if n not in self.problem.bases}
+        names = (name for name in self.layout.slices if name not in (*self.problem.bases, SCALES))
+        return {name: float(self.params[self.layout.slices[name].start]) for name in names}
 
     @property
     def fitted_family(self) -> Family:
@@ -121,11 +145,12 @@ class Estimate:
 
     @property
     def ranks(self) -> dict[str, int]:
-        """The number of columns in each design that are not aliased."""
+        """The number of columns in each design, and of absorbed effects, that are not aliased."""
         ranks = {name: basis.rank for name, basis in self.problem.bases.items()}
         for name, separation in self.problem.separations.items():
             ranks[name] += len(separation.directions)
-        return ranks
+        screening = self.problem.screening
+        return ranks | {ABSORBED: screening.rank} if screening else ranks
 
     @property
     def df_resid(self) -> float:
@@ -134,24 +159,33 @@ class Estimate:
 
     @property
     def fitted_rank(self) -> int:
-        """The number of coefficients that the rows of `problem` determine."""
-        return sum(basis.rank for basis in self.problem.bases.values())
+        """The number of coefficients and absorbed effects that the rows of `problem` determine."""
+        absorbed = self.problem.screening.span.rank if self.problem.screening else 0
+        return sum(basis.rank for basis in self.problem.bases.values()) + absorbed
 
     @property
     def n_params(self) -> int:
         """The number of estimated parameters, as AIC counts them."""
-        return sum(self.ranks.values()) + len(self.constants.keys() - self.family.fixed.keys())
+        terms, constants = self.problem.terms, self.constants.keys() - self.family.fixed.keys()
+        scales = terms.n_scales - len(terms.held) if terms else 0
+        return sum(self.ranks.values()) + len(constants) + scales
 
     @cached_property
     def free(self) -> Floats:
         """Columns that span the directions in which `params` is uncertain."""
+        is_held = np.zeros(self.layout.size, dtype=bool)
+        if self.effects and self.problem.terms and (scales := self.layout.slices.get(SCALES)):
+            is_held[scales] = self.effects.scaling.at_boundary()
+            is_held[scales][list(self.problem.terms.held)] = True
         if self.plateau:
-            return self.plateau.firm
-        theta_is_held = self.at_boundary or DISPERSION in self.family.fixed
-        free = np.eye(self.layout.size)
+            firm = self.plateau.firm
+            return firm @ null_space(firm[is_held]) * ~is_held[:, None] if is_held.any() else firm
+        if self.at_boundary or DISPERSION in self.family.fixed:
+            is_held[self.layout.log_theta] = True
         if self.edge:
-            free = block_diag(self.edge.subspace, np.eye(int(self.layout.ends_in_theta)))
-        return free[:, :-1] if theta_is_held else free
+            theta = np.eye(int(self.layout.has_theta))[:, ~is_held[self.layout.beta.stop :]]
+            return np.asarray(block_diag(self.edge.subspace, theta))
+        return np.eye(self.layout.size)[:, ~is_held]
 
     def jacobian(self, name: str) -> Floats:
         """Return the derivative of a predictor's design coefficients in `params`."""
@@ -201,21 +235,54 @@ class Estimate:
         return self.weighted_by(self.family.expected_information)
 
     def weighted_by(self, row_weights: RowWeights) -> Estimate:
-        """Return the estimate with the information of a least squares fit with such weights."""
-        information = weighted_information(self.problem, self.params, self.information, row_weights)
-        return replace(self, information=information)
+        """Return the estimate with the information of a least squares fit with such weights.
+
+        The mean's coefficients are taken as orthogonal to the other parameters. Their information
+        has no closed form, so as in R it stays the observed one.
+        """
+
+        def weights(block: Block) -> Floats:
+            eta = self.layout.predictors(block, self.params[None])
+            return np.asarray(block.weighted(row_weights(eta)))
+
+        problem, effects, information = self.problem, self.effects, self.information.copy()
+        with np.errstate(all="ignore"):
+            if effects:
+                if problem.terms and not problem.terms.are_integrated:  # As it is with dummies.
+                    given = RowLikelihood(self.family, problem.rows, self.layout)
+                    information = given.expand(self.params[None]).information[0]
+                rows = problem.rows.collect("effects")
+                effects, gram = effects.weighted(rows, weights(rows)[0], problem.screening)
+                problem = _given(problem, effects) if problem.screening else problem
+            else:
+                gram = problem.rows.reduce(lambda b: b.matrices[MEAN].gram(weights(b))[0])
+        beta = self.layout.slices[MEAN]
+        information[beta], information[:, beta] = 0, 0
+        information[beta, beta] = gram
+        return replace(self, problem=problem, information=information, effects=effects)
 
     def scores(self, block: Block, inflation: Floats | None = None) -> Matrix:
         """Return the unweighted score in `params` of each of some rows with the user's columns.
 
         An `inflation` multiplies each row's score in the mean's predictor.
         """
-        working, eta = self.working(block), self.predictors(block)
-        return row_scores(self.family, self.layout, working, eta, inflation)
+        by_predictor = self.predictor_scores(block, inflation)
+        direct = row_scores(self.layout, self.working(block), by_predictor)
+        if not self.effects:
+            return direct
+        return self.effects.scores(block, direct, by_predictor)
+
+    def predictor_scores(self, block: Block, inflation: Floats | None = None) -> dict[str, Floats]:
+        """Return the same rows' scores in each predictor."""
+        eta = self.predictors(block)
+        if MEAN in self.family.blind_to_zeros:  # A zero has a score, whatever its mean.
+            eta[MEAN] = np.where(block.y > 0, eta[MEAN], 0.0)
+        return predictor_scores(self.family, block, eta, inflation)
 
     def working(self, block: Block) -> Block:
-        """Return rows that have the user's columns with the working ones instead."""
-        return in_bases(self.problem.bases, block)
+        """Return rows that have the user's columns with the working ones, and any effects added."""
+        block = in_bases(self.problem.bases, block)
+        return self.effects.working(block) if self.effects else block
 
     def predictors(self, block: Block) -> dict[str, Floats]:
         """Return the linear predictors of any rows that have the user's columns.
@@ -223,40 +290,22 @@ class Estimate:
         As in R, an aliased column counts for nothing. Under separation a predictor is infinite,
         or NaN where the data do not settle its limit.
         """
-        eta = self.layout.predictors(self.working(block), self.params[None])
+        eta = self.layout.predictors(in_bases(self.problem.bases, block), self.params[None])
+        if self.effects:
+            eta |= {name: eta[name] + added for name, added in self.effects.offsets(block).items()}
+        if self.effects and self.effects.absorbed:
+            is_absent = eta[MEAN] == -np.inf
+            eta[MEAN] = np.where(is_absent, -np.inf, eta[MEAN] + self.effects.limits(block))
+            return eta
         for name, separation in self.problem.separations.items():
             eta[name] = eta[name] + separation.limits(block.matrices[name])
         if self.edge:
             eta[MEAN] = np.where(abs(eta[MEAN]) < self.edge.rounding, 0.0, eta[MEAN])
         return eta
 
-    def group_gradient(self, block: Block) -> Floats | float:
-        """Return what group effects add to d eta[MEAN] / d params, with shape (params, rows)."""
-        return 0.0
-
-    def group_variance(self, block: Block) -> Floats | float:
-        """Return the variance of each row's group effects, were `params` known."""
-        return 0.0
-
-    def group_share(self, block: Block, name: str) -> Floats | float:
-        """Return what group effects explain of the rows' products with a basis's `null`."""
-        return 0.0
-
-    def group_totals(self, block: Block, slopes: Floats) -> Floats:
-        """Sum `slopes`, of shape (quantities, rows), over the rows of each group."""
-        return np.zeros((len(slopes), 0))
-
-    def group_shift(self, totals: Floats) -> Floats | float:
-        """Return what group effects add to the gradient of quantities with such totals."""
-        return 0.0
-
-    def group_covariance(self, totals: Floats) -> Floats | float:
-        """Return what group effects add to their covariance, were `params` known."""
-        return 0.0
-
     def redrawn(self, rng: np.random.Generator) -> Estimate:
         """Return the estimate with any random effects drawn afresh, to simulate from."""
-        return self
+        return replace(self, effects=self.effects.drawn(rng)) if self.effects else self
 
     def refit(
         self,
@@ -264,6 +313,18 @@ class Estimate:
         *,
         family: Family | None = None,
         start: Mapping[str, Floats] | None = None,
+        terms: Terms | None = None,
     ) -> Estimate:
         """Fit the same kind of model to other rows or columns."""
-        return estimate(family or self.family, data, self.problem.stop, start)
+        family, terms = family or self.family, terms or self.problem.terms
+        return estimate(family, data, self.problem.stop, start, terms)
+
+    def without_term(self, index: int) -> Estimate:
+        """Fit the same rows without one of the terms of effects."""
+        assert self.problem.terms is not None
+
+        def without(block: Block) -> Block:
+            return replace(block, terms=(*block.terms[:index], *block.terms[index + 1 :]))
+
+        terms, data = self.problem.terms.without(index), self.data.apply(without)
+        return estimate(self.family, data, self.problem.stop, None, terms)

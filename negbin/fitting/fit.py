@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,9 @@ from negbin.fitting.irls import Irls
 from negbin.fitting.problem import Problem
 from negbin.fitting.safeguards.bounded import Edge, bounded_maximum
 from negbin.fitting.safeguards.peaks import (
+    global_maximum,
     highest_from_other_starts,
+    highest_in_scales,
     highest_in_theta,
     poisson_limit,
 )
@@ -68,11 +71,12 @@ def fit(
             best = maximize(objective, start, problem.stop, history=history)
             best = highest_in_theta(problem, objective, best, scan=scan)
             best = _with_last_step(problem, best, history)
+            best = highest_in_scales(problem, objective, best)
         if problem.is_concave or edge:
-            return Maximum(problem, best, history, edge)
+            return Maximum(problem, _refined(problem, objective, best), history, edge)
         best = highest_from_other_starts(problem, objective, best)
         best, plateau = _with_plateau(problem, objective, best)
-        if problem.pilot is not problem.rows:
+        if problem.pilot is not problem.rows and not problem.criterion:
             # This information can move by more than the last step does, and that step depends on
             # the pilot's rows, and so on how the data were partitioned.
             best = best._replace(information=objective.likelihood.expand(best.params).information)
@@ -97,10 +101,21 @@ def _with_last_step(problem: Problem, best: Solution, history: list[Iterate]) ->
     return best._replace(information=best.information + change)
 
 
+def _refined(problem: Problem, objective: Irls, best: Solution) -> Solution:
+    """Let a criterion make exact what it took roughly on the way, such as its information."""
+
+    def climb(start: Floats, *, hold_theta: bool = False) -> Solution:
+        held = replace(objective, hold_theta=hold_theta or objective.hold_theta)
+        return global_maximum(problem, held, start, scan=False)
+
+    return problem.criterion.refine(best, climb) if problem.criterion else best
+
+
 def _with_plateau(
     problem: Problem, objective: Irls, best: Solution
 ) -> tuple[Solution, Plateau | None]:
     """Find the flat directions at a maximum. Where they lead to the Poisson limit, go there."""
+    best = _refined(problem, objective, best)
     if not best.converged[0]:
         return best, None
     plateau = find_plateau(problem, best.params[0], best.information[0])

@@ -117,13 +117,6 @@ def constant_loglik(family: Family, blocks: Blocks) -> Floats:
     return sums
 
 
-class Criterion(Likelihood, Protocol):
-    """The likelihood of one response, from which effects have been profiled or integrated out."""
-
-    def conditional_rows(self, params: Floats) -> Blocks:
-        """Return the rows, with the effects that go with `params[0]` among their offsets."""
-
-
 class Penalty(Protocol):
     """Something that is added to a log-likelihood, such as the logarithm of a prior."""
 

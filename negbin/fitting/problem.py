@@ -10,9 +10,10 @@ import numpy as np
 
 from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, Family
+from negbin.fitting.effects import Criterion, Screening, Terms, criterion_for
 from negbin.fitting.irls import Irls, RowLikelihood
-from negbin.fitting.likelihood import Criterion, Damping, Layout, Likelihood, Penalised, Penalty
-from negbin.fitting.rows import Block, Blocks, informative_rows
+from negbin.fitting.likelihood import SCALES, Damping, Layout, Likelihood, Penalised, Penalty
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
 from negbin.fitting.safeguards.basis import Basis, find_basis, in_bases, is_well_conditioned
 from negbin.fitting.safeguards.separation import Separation, find_separation
 from negbin.fitting.solver import Stop
@@ -44,8 +45,10 @@ class Problem:
         A sample of `rows` to start from, or all of them.
     grams
         X'WX of each predictor's working columns, on the pilot's rows.
+    terms, screening
+        Any effects that are not among the parameters, and what the absorbed ones set aside.
     criterion
-        The likelihood, in a model with effects. Any other model's is the sum over `rows`.
+        The likelihood, while a model with `terms` is fitted. Any other's is the sum over `rows`.
     penalty
         What is added to the likelihood.
     """
@@ -59,15 +62,23 @@ class Problem:
     stop: Stop
     pilot: Blocks
     grams: Mapping[str, Floats]
+    terms: Terms | None = None
+    screening: Screening | None = None
     criterion: Criterion | None = None
     penalty: Penalty | None = None
 
     @classmethod
-    def from_blocks(cls, family: Family, data: Blocks, stop: Stop) -> Problem:
+    def from_blocks(
+        cls, family: Family, data: Blocks, stop: Stop, terms: Terms | None = None
+    ) -> Problem:
         """Set aside the rows and columns of `data` that cannot bear on the estimates."""
         rows, widths = data.apply(informative_rows), data.widths
         if not family.is_plain_count:
             rows.reduce(lambda block: family.check_counts(block.y), lambda *_: None)
+        screening = None
+        if terms and terms.absorbed:
+            screening, within = Screening.from_rows(family, rows.collect("absorb="), terms.absorbed)
+            rows = MemoryBlocks.from_rows(within)
         pilot, grams, is_regular = _survey(family, rows, widths)
         bases = {name: Basis.plain(width) for name, width in widths.items()}
         separations: dict[str, Separation] = {}
@@ -83,9 +94,24 @@ class Problem:
         moments = Moments.from_blocks(rows, family.link)
         if not moments.y.all():
             raise DataError("no row of positive weight has a count above zero; check the weights")
-        layout = Layout.from_widths(family, {name: basis.rank for name, basis in bases.items()})
+        ranks = {name: basis.rank for name, basis in bases.items()}
+        layout = Layout.from_widths(family, ranks, terms.n_scales if terms else 0)
         stop = Stop(stop.maxiter, stop.tol, moments.n_rows, moments.weight.max() / moments.n_rows)
-        return cls(family, rows, bases, separations, layout, moments, stop, pilot, grams)
+        problem = cls(family, rows, bases, separations, layout, moments, stop, pilot, grams)
+        return problem._with_terms(terms, screening) if terms else problem
+
+    def _with_terms(self, terms: Terms, screening: Screening | None) -> Problem:
+        criterion = criterion_for(
+            terms,
+            self.family,
+            self.rows.collect("a random term"),
+            self.layout,
+            screening=screening,
+            basis=self.bases[MEAN],
+            metric=self.metric,
+        )
+        stop = replace(self.stop, tol=max(self.stop.tol, criterion.least_tol))
+        return replace(self, stop=stop, terms=terms, screening=screening, criterion=criterion)
 
     def with_responses(
         self,
@@ -195,6 +221,11 @@ class Problem:
             metric[self.layout.log_theta] = 0
         if self.family.link.is_bounded:
             metric[self.layout.slices[MEAN]] = 0
+        if self.terms and SCALES in self.layout.slices:
+            # On other rows the likelihood is that without the effects, and so without the scales.
+            held = list(self.terms.held if rows is None else range(self.terms.n_scales))
+            at = self.layout.slices[SCALES].start + np.array(held, dtype=np.intp)
+            subspace = np.delete(np.eye(self.layout.beta.stop), at, axis=1) if held else subspace
         return Irls(
             self.likelihood(rows),
             metric,
@@ -219,14 +250,15 @@ class Problem:
         for name, values in known.items():
             params[:, self.layout.slices[name]] = values
         is_settled = MEAN in given or DISPERSION in given or len(params) > 1
-        return params if is_settled else self._improved(params)
+        params = params if is_settled else self._improved(params)
+        return self.criterion.first_scales(params) if self.criterion else params
 
     def _improved(self, params: Floats) -> Floats:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
         is_glm = self.is_concave and not self.family.link.is_bounded and not self.criterion
         if is_glm:
             params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
-        if self.pilot is self.rows:
+        if self.pilot is self.rows and SCALES not in self.layout.slices:
             return params
         pilot = fit_pilot(self.objective(self.pilot), params, self.pilot.n_rows, self.stop)
         if not pilot.converged[0]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,31 @@ _MIXER = np.int64(0x9E3779B97F4A7C15 - 2**64)
 _MOST_PLAIN_CODES = 2**31
 # Two cache lines, which the processor fetches together, hold this many numbers.
 _RUN = 16
+
+
+class TermRows(NamedTuple):
+    """What some rows have of one term of effects, such as a random slope.
+
+    Attributes
+    ----------
+    codes
+        Each row's level; None if the term has only one.
+    columns
+        Shape (width, rows); None stands for one column of ones.
+    """
+
+    codes: Any
+    columns: Any = None
+
+    def take(self, rows: slice | Indices) -> TermRows:
+        """Return some of the rows."""
+        return TermRows(*(None if part is None else part[..., rows] for part in self))
+
+    @staticmethod
+    def joined(parts: Sequence[TermRows]) -> TermRows:
+        """Return the rows of several as one."""
+        fields = zip(*parts, strict=True)
+        return TermRows(*(None if own[0] is None else np.hstack(own) for own in fields))
 
 
 @dataclass(frozen=True)
@@ -45,6 +70,8 @@ class Block:
         Other vectors that travel with the rows, such as frequencies or cluster codes.
     number
         Its place among the blocks, which seeds random draws.
+    terms
+        The codes and columns of each of the model's terms of effects.
     """
 
     y: Array
@@ -53,6 +80,7 @@ class Block:
     weights: Array | None = None
     extras: Mapping[str, Array] = field(default_factory=dict)
     number: int = 0
+    terms: tuple[TermRows, ...] = ()
 
     @property
     def n_rows(self) -> int:
@@ -100,6 +128,7 @@ class Block:
             None if self.weights is None else self.weights[:, rows],
             {name: values[rows] for name, values in self.extras.items()},
             self.number,
+            tuple(term.take(rows) for term in self.terms),
         )
 
     def where(self, keep: Mask) -> Block:
@@ -123,6 +152,7 @@ class Block:
             {key: join([block.offsets[key] for block in blocks]) for key in first.offsets},
             None if first.weights is None else join([block.weights for block in blocks]),
             {key: join([block.extras[key] for block in blocks]) for key in first.extras},
+            terms=tuple(map(TermRows.joined, zip(*(b.terms for b in blocks), strict=True))),
         )
 
     def responses(self, members: slice | Indices) -> Block:

@@ -57,8 +57,8 @@ def test_zeros(fit: Fitted, alternative: str) -> ZerosTest:
     """Compare the number of zeros with its expectation, allowing for the fitted parameters."""
     estimate = fit.estimate
     one_of("alternative", alternative, ("two-sided", "greater", "less"))
-    if estimate.has_groups or not estimate.family.is_plain_count:
-        cause = "group effects adapt to" if estimate.has_groups else "this family itself fixes"
+    if estimate.effects or not estimate.family.is_plain_count:
+        cause = "group effects adapt to" if estimate.effects else "this family itself fixes"
         raise NegbinError(
             f"test_zeros() has no meaning here, since {cause} the number of zeros; run it on an "
             "ordinary nb.fit"

@@ -78,9 +78,10 @@ def _default_kind(model: Regression, asked: Mapping[str, Any], groupings: Mappin
         return "survey"
     if groupings:
         return "CR2" if holds_level else "cluster"
-    if holds_level and has_weights and (model.grouping.absorbs_intercept or not model.groups):
+    if holds_level and has_weights and not model.grouping.random:
         return "HC1"
-    is_corrected = model.grouping.absorbs_intercept and not model.family.is_quasi
+    is_profiled = not model.grouping.random and model.grouping.method != "reml"
+    is_corrected = model.grouping.absorbed and is_profiled and not model.family.is_quasi
     return "corrected" if is_corrected else "nonrobust"
 
 
@@ -126,7 +127,7 @@ def _units(
 def _why_not_cr2(model: Regression, clusters: Clusters) -> str | None:
     if len(clusters.keys) > 1:
         return "two-way clusters"
-    if model.groups:
+    if not model.grouping.is_plain:
         return "group effects"
     width = sum(len(spec.names) for spec in model.specs.values())
     leverages = min(width * clusters.fewest, 2 * width**2, clusters.rows.n_rows)

@@ -21,7 +21,6 @@ from negbin.errors import (
 )
 from negbin.families import DISPERSION, MEAN, POWER, Family
 from negbin.fitting import Block, Estimate
-from negbin.fitting.random import RandomEstimate
 from negbin.inference.covariance import CovarianceChoice, covariance, pearson_dispersion
 from negbin.inference.covariance_options import (
     choose_covariance,
@@ -110,7 +109,7 @@ class Fitted:
 
     @property
     def has_deviances(self) -> bool:
-        if isinstance(self.estimate, RandomEstimate):
+        if self.model.grouping.random:
             return False  # At the modes a deviance is no measure of the marginal likelihood.
         return self.family.has_deviance and DISPERSION not in self.estimate.problem.bases
 

@@ -208,7 +208,7 @@ def leverage(estimate: Estimate) -> Callable[[Block], Floats]:
     A row with a frequency has the leverage of one of its repeats. One that does not bear on the
     fit, for its weight or its fitted mean is zero, has none.
     """
-    spread = _grouped_spread(estimate) if estimate.has_groups else _spread(estimate)
+    spread = _grouped_spread(estimate) if estimate.effects else _spread(estimate)
 
     def of_block(block: Block) -> Floats:
         weights = _row_weights(estimate, block)
@@ -253,11 +253,10 @@ def _grouped_spread(estimate: Estimate) -> Callable[[Block], Floats]:
     inverse = _inverse(estimate, estimate.information[part, part])
 
     def of_block(block: Block) -> Floats:
-        shift = np.broadcast_to(
-            estimate.group_gradient(block), (estimate.layout.size, block.n_rows)
-        )
+        assert estimate.effects is not None
+        shift = estimate.effects.gradient(block, MEAN)
         net = Matrix(estimate.working(block).matrices[MEAN].to_numpy().T + shift[part])
-        return row_products(net, inverse, net) + estimate.group_variance(block)
+        return row_products(net, inverse, net) + estimate.effects.covariances(block)
 
     return of_block
 

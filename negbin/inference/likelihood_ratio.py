@@ -9,7 +9,6 @@ import numpy as np
 from negbin.errors import ConvergenceWarning, warn
 from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate
-from negbin.fitting.random import RANDOM_SD
 from negbin.fitting.rows import informative_rows
 from negbin.inference.covariance import design_effects
 from negbin.inference.wald import Covariance, TestResult, boundary_pvalue, upper_pvalue
@@ -51,7 +50,7 @@ def likelihood_ratio(
             "reliable. Refit it with start= at the smaller model's estimates, or simplify it.",
             ConvergenceWarning,
         )
-    gains_sd = RANDOM_SD in larger.constants and RANDOM_SD not in smaller.constants
+    gains_sd = _n_scales(larger) > _n_scales(smaller)
     gains_theta = _is_poisson(smaller) and larger.family.estimates_theta
     is_on_edge = df > 0 and (gains_sd or gains_theta)
     pvalue = (boundary_pvalue if is_on_edge else upper_pvalue)(statistic, df)
@@ -80,7 +79,7 @@ def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:
         return "are not both quasi-Poisson"
     if smaller.family.link != larger.family.link:
         return "have different links"
-    if RANDOM_SD in smaller.constants and RANDOM_SD not in larger.constants:
+    if _n_scales(smaller) > _n_scales(larger):
         return "are not nested"
     if _is_poisson(smaller):
         is_open = POWER in larger.constants or larger.ranks.get(DISPERSION, 0) > 1
@@ -92,6 +91,11 @@ def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:
     if _is_poisson(larger) or is_other_theta or is_other_power:
         return "have variances that are not nested"
     return None
+
+
+def _n_scales(estimate: Estimate) -> int:
+    """Count the variances and correlations of the random terms."""
+    return estimate.problem.terms.n_scales if estimate.problem.terms else 0
 
 
 def _is_poisson(estimate: Estimate) -> bool:

@@ -155,7 +155,7 @@ def _probe(
     sizes = abs(own).project(np.ones((1, rows.n_rows)))[0] / rows.n_rows
     beta = rng.uniform(1, 2, own.n_columns) / np.where(sizes > 0, sizes, 1)
     probe = own.predict(beta[None])[0]
-    if smaller.grouping != larger.grouping:
+    if smaller.grouping.absorbed != larger.grouping.absorbed:
         effects = _effects(smaller, name)[_paired(smaller, larger), :]
         probe = probe + effects @ rng.normal(size=effects.shape[1])
     names = [

@@ -59,7 +59,7 @@ def batches(estimate: Estimate, replicates: int, n_rows: int, progress: Progress
 def fits_together(estimate: Estimate) -> bool:
     """Tell whether replicates of this model can share one climb, with no edge to look for."""
     family = estimate.family
-    is_special = estimate.has_groups or estimate.problem.separations or family.link.is_bounded
+    is_special = estimate.effects or estimate.problem.separations or family.link.is_bounded
     return not is_special and estimate.problem.is_concave
 
 

@@ -272,7 +272,7 @@ def _name(test: TestResult) -> str:
 def _described(fit: Fitted) -> str:
     model = fit.formula or " + ".join(fit.model.exog_names)
     grouping = fit.model.grouping
-    return f"{model}, {grouping.label}" if grouping.absorbs_intercept else model
+    return f"{model}, absorb {' + '.join(grouping.absorbed)}" if grouping.absorbed else model
 
 
 def _theta(fit: Fitted) -> float:

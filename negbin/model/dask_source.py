@@ -74,7 +74,7 @@ class DaskSource:
     @classmethod
     def from_recipe(cls, data: Any, recipe: Recipe, scope: Mapping[str, Any]) -> DaskSource:
         """Learn the designs over all the partitions."""
-        if recipe.grouping.sources:
+        if not recipe.grouping.is_plain:
             raise needs_memory(recipe.grouping.label)
         rows: Any
         partitions, rows = Partitions.from_frame(data).carrying(recipe.rows)

@@ -1,255 +1,249 @@
-"""What a model's groups change: nothing, absorbed effects, or a random intercept."""
+"""From a model's absorbed factors and random terms to the engine's terms of effects."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from negbin.errors import DataError, FormulaError, NegbinError, whole_number
-from negbin.families import Family
-from negbin.fitting import Blocks, Estimate, Stop, estimate
-from negbin.fitting.absorbed import estimate_absorbed
-from negbin.fitting.groups import NEW, TYPICAL, group_key
-from negbin.fitting.random import MOST_NODES, estimate_random
-from negbin.formula import (
-    MISSING,
-    UNSEEN,
-    Design,
-    Factor,
-    Formula,
-    Frame,
-    Spec,
-    Table,
-)
-from negbin.matrix import Floats, Indices, Mask
+from negbin.errors import DataError, NegbinError, one_of, whole_number
+from negbin.families import MEAN, Family
+from negbin.fitting import Term, TermRows, Terms
+from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
+from negbin.formula import MISSING, UNSEEN, Design, Factor, Frame, Spec, Table
+from negbin.formula.parsing import RandomTerm
+from negbin.formula.spec import RandomDesign, RandomSpec
+from negbin.matrix import Indices, Mask
 from negbin.model.options import cluster_groupings
 
 Levels = Mapping[str, Any]
-"""The levels of each grouping in the fit, by its key."""
+"""The levels of each absorbed factor in the fit, by its key."""
+
+# A column of a random term is redundant if less than this share of its length is its own.
+_ALIASED = 1e-11
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """A model without group effects. Its subclasses have them.
+    """A model's effects, in the order of the engine's terms. Most models have none.
 
     Attributes
     ----------
-    sources
-        The text of each factor, such as ``"firm:year"``.
+    absorbed
+        The text of each absorbed factor, such as ``"firm:year"``.
+    random
+        Each random term with its predictor, in the order of the predictors.
+    method, quadrature
+        The keywords of the fit.
     """
 
-    sources: tuple[str, ...] = ()
+    absorbed: tuple[str, ...] = ()
+    random: tuple[tuple[str, RandomTerm], ...] = ()
+    method: str | None = None
+    quadrature: int | None = None
 
-    absorbs_intercept: ClassVar[bool] = False
+    @property
+    def absorbs_intercept(self) -> bool:
+        return bool(self.absorbed)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the likelihood is that of independent rows, in the coefficients and theta."""
+        return not (self.absorbed or self.random or self.method == "reml")
+
+    @property
+    def random_labels(self) -> list[str]:
+        """Each random term as a formula prints it, and its predictor unless that is the mean's."""
+        return [
+            term.label if name == MEAN else f"{term.label} in the {name} part"
+            for name, term in self.random
+        ]
 
     @property
     def label(self) -> str:
-        """What the groups add to a formula's text."""
-        return ""
+        """What the effects add to a formula's text."""
+        absorbed = [f"absorb {' + '.join(self.absorbed)}"] if self.absorbed else []
+        return " + ".join([*self.random_labels, *absorbed]) or f"method={self.method!r}"
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The text of each term's groups."""
+        return (*self.absorbed, *(term.grouping.text for _, term in self.random))
 
     @property
     def keyed(self) -> dict[str, str]:
-        """The sources, under the names that their codes have among a block's extras."""
-        return {group_key(position): source for position, source in enumerate(self.sources)}
+        """The absorbed factors, under the names that they have among a frame's groupings."""
+        return {f"group {position}": source for position, source in enumerate(self.absorbed)}
 
     def factors(self, frame: Frame) -> list[Factor]:
-        """Return the factors on the fitted rows."""
+        """Return the absorbed factors on the fitted rows."""
         return [frame.groupings[key] for key in self.keyed]
 
-    def codes(self, frame: Frame) -> dict[str, Indices]:
-        """Return the extras of the fitted rows."""
-        return {key: frame.groupings[key].codes.astype(np.intp, copy=False) for key in self.keyed}
-
-    def typical_codes(self, n_rows: int) -> dict[str, Indices]:
-        """Return the extras of rows that stand for no group in particular."""
-        return {key: np.full(n_rows, TYPICAL) for key in self.keyed}
-
-    def new_codes(
-        self, spec: Spec, levels: Levels, table: Table, unseen: str
-    ) -> tuple[dict[str, Indices], Mask | None]:
-        """Return the extras of new rows, and which of those rows lack a value that they need."""
-        return {}, None
-
     def check(self, family: Family) -> None:
-        """Refuse a family that these groups cannot go with."""
-
-    def prepare(self, frame: Frame) -> Frame:
-        """Return the frame that is to be fitted."""
-        return frame
-
-    def estimate(
-        self,
-        family: Family,
-        blocks: Blocks,
-        levels: Levels,
-        stop: Stop,
-        start: Mapping[str, Floats] | None,
-    ) -> Estimate:
-        """Find the maximum."""
-        return estimate(family, blocks, stop, start)
-
-    def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
-        """Fill in the default covariance, and refuse one that the groups rule out."""
-        return options
-
-
-@dataclass(frozen=True)
-class Absorbed(Grouping):
-    """Fixed effects that are estimated but not listed. They take the intercept's place."""
-
-    absorbs_intercept: ClassVar[bool] = True
-
-    @property
-    def label(self) -> str:
-        return f"absorb {' + '.join(self.sources)}"
-
-    def new_codes(
-        self, spec: Spec, levels: Levels, table: Table, unseen: str
-    ) -> tuple[dict[str, Indices], Mask | None]:
-        codes = {}
-        for key, source in self.keyed.items():
-            given = spec.read_grouping(table, source)
-            codes[key] = given.codes_in(levels[key].tolist())
-            if unseen != "raise":
-                codes[key][codes[key] == UNSEEN] = MISSING if unseen == "nan" else 0
-            if len(new := np.flatnonzero(codes[key] == UNSEEN)):
-                raise DataError(
-                    f"{source!r} has the level {given[new[:1]].values()[0]!r} in row "
-                    f"{table.label(new[0])}, whose effect the fit has not estimated; drop such "
-                    f"rows, or fit (1 | {source}), which can predict for new groups"
-                )
-        missing = np.logical_or.reduce([each == MISSING for each in codes.values()])
-        return codes, missing if missing.any() else None
-
-    def check(self, family: Family) -> None:
-        _require_log_link("absorb=", family)
-        if not family.is_plain_count:
+        """Refuse keywords, or a family, that these effects cannot go with."""
+        one_of("method", "ml" if self.method is None else self.method, ("ml", "reml"))
+        if family.link.is_bounded and not self.is_plain:
             raise NegbinError(
-                f"absorb= cannot go with the family {family.title!r}, where a group's effect can "
-                "be infinite in ways that are not detected; put the factor in the formula instead"
+                f"{'absorb=' if self.absorbed else self.label} needs the log link, since under the "
+                f"{family.link} link an effect could make a mean negative; put any factor in the "
+                "formula instead"
             )
+        if self.quadrature is not None:
+            whole_number("quadrature", self.quadrature, 1, MOST_NODES)
+            if not self.random:
+                raise NegbinError(
+                    "quadrature= is for a formula with a random term, such as (1 | site)"
+                )
 
     def prepare(self, frame: Frame) -> Frame:
-        for source, factor in zip(self.sources, self.factors(frame), strict=True):
+        """Return the frame that is to be fitted. Absorbed effects take the intercept's place."""
+        for source, factor in zip(self.absorbed, self.factors(frame), strict=True):
             if len(factor.levels) == frame.n_rows and frame.freq_weights is None:
                 raise DataError(
                     f"the absorbed factor {source!r} has a level for each row, which leaves "
                     "nothing to estimate; if it is a number, make it a term of the formula"
                 )
+        if not self.absorbed:
+            return frame
         return replace(frame, designs=(_without_intercept(frame.designs[0]), *frame.designs[1:]))
 
-    def estimate(
-        self,
-        family: Family,
-        blocks: Blocks,
-        levels: Levels,
-        stop: Stop,
-        start: Mapping[str, Floats] | None,
-    ) -> Estimate:
-        sizes = tuple(map(len, levels.values()))
-        return estimate_absorbed(family, blocks, sizes, stop, start)
+    def terms(self, frame: Frame) -> Terms | None:
+        """Return what the engine is to fit beside the coefficients."""
+        if self.is_plain:
+            return None
+        members = [Term(MEAN, len(factor.levels)) for factor in self.factors(frame)]
+        for (name, _), design in zip(self.random, _random_designs(frame), strict=True):
+            members.append(_random_term(name, design))
+        terms = Terms(tuple(members), self.method or "ml", self.quadrature)
+        if self.quadrature not in (None, 1) and not terms.is_lone_intercept:
+            raise NegbinError(
+                "quadrature= needs one random intercept in the mean, alone and with method='ml'; "
+                "leave it out, and this model is fitted by Laplace's approximation"
+            )
+        return terms
+
+    def rows(self, frame: Frame) -> tuple[TermRows, ...]:
+        """Return the codes and columns of each term on the fitted rows."""
+        rows = [TermRows(_indices(factor)) for factor in self.factors(frame)]
+        for design in _random_designs(frame):
+            columns = None if _is_intercept(design.spec) else np.ascontiguousarray(design.columns)
+            rows.append(TermRows(_indices(design.groups), columns))
+        return tuple(rows)
+
+    def new_rows(
+        self, specs: Mapping[str, Spec], levels: Levels, table: Table, unseen: str, *, typical: bool
+    ) -> Iterator[tuple[TermRows, Mask | None]]:
+        """Give each term's part of new rows, and which of those lack a value that it needs.
+
+        Rows that are `typical` stand for no group in particular, and need name none.
+        """
+        no_group = np.full(table.n_rows, TYPICAL)
+        for key, source in self.keyed.items():
+            if typical:
+                yield TermRows(no_group), None
+            else:
+                yield _absorbed_rows(specs[MEAN], source, levels[key].tolist(), table, unseen)
+        for spec in (random for part in specs.values() for random in part.random):
+            columns, missing = None, None
+            if not _is_intercept(spec):
+                zeros = np.zeros((len(spec.effects.names), table.n_rows))
+                columns, missing = (zeros, None) if typical else spec.encode(table, unseen)
+            yield TermRows(no_group if typical else _random_codes(spec, table), columns), missing
 
     def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
-        is_chosen = options.get("cov_type") is not None or options.get("cluster") is not None
-        return options if is_chosen else {**options, "cov_type": "corrected"}
-
-
-@dataclass(frozen=True)
-class RandomIntercept(Grouping):
-    """A normal intercept for each group, which is integrated out with `quadrature` nodes."""
-
-    quadrature: int | None = None
-
-    @property
-    def label(self) -> str:
-        return f"(1 | {self.sources[0]})"
-
-    def new_codes(
-        self, spec: Spec, levels: Levels, table: Table, unseen: str
-    ) -> tuple[dict[str, Indices], Mask | None]:
-        ((key, source),) = self.keyed.items()
-        try:
-            given = spec.read_grouping(table, source)
-        except DataError as error:
-            raise DataError(
-                f"{error}. New rows need their group: a label that the fit has not seen for a new "
-                "group, or None for the typical one"
-            ) from error
-        known = levels[key].tolist()
-        codes = given.codes_in(known)
-        _refuse_respelled(source, given[codes == UNSEEN].drop_unused().levels.tolist(), known)
-        return {key: np.select([codes == UNSEEN, codes == MISSING], [NEW, TYPICAL], codes)}, None
-
-    def check(self, family: Family) -> None:
-        _require_log_link(self.label, family)
-
-    def prepare(self, frame: Frame) -> Frame:
-        if len(self.factors(frame)[0].levels) < 2:
-            raise DataError(f"{self.label} needs two groups or more, but the rows have only one")
-        return frame
-
-    def estimate(
-        self,
-        family: Family,
-        blocks: Blocks,
-        levels: Levels,
-        stop: Stop,
-        start: Mapping[str, Floats] | None,
-    ) -> Estimate:
-        (n_groups,) = map(len, levels.values())
-        return estimate_random(family, blocks, n_groups, self.quadrature, stop, start)
-
-    def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
+        """Refuse a covariance that the random terms rule out."""
         cov_type, cluster = options.get("cov_type"), options.get("cluster")
+        if not self.random:
+            return options
+        label, source = self.random_labels[0], self.random[-1][1].grouping.text
         if cov_type == "bootstrap":
             raise NegbinError(
-                f"cov_type='bootstrap' reweights rows, which under {self.label} would make a group "
-                f"larger, not draw it twice; use the sandwich, with cluster={self.sources[0]!r} "
+                f"cov_type='bootstrap' reweights rows, which under {label} would make a group "
+                f"larger, not draw it twice; use the sandwich, with cluster={source!r} "
                 "and no cov_type"
             )
         if cov_type in ("HC0", "HC1", "HC2", "HC3"):
             raise NegbinError(
-                f"cov_type={cov_type!r} works row by row, but under {self.label} the rows of a "
-                f"group are not independent; use cluster={self.sources[0]!r}"
+                f"cov_type={cov_type!r} works row by row, but under {label} the rows of a "
+                f"group are not independent; use cluster={source!r}"
             )
-        groups = factor(self.sources[0], "groups")
-        for key, source in cluster_groupings(cluster).items():
-            clusters = factor(source, key).codes
-            of_group = np.empty(len(groups.levels), dtype=clusters.dtype)
-            of_group[groups.codes] = clusters
-            if (of_group[groups.codes] != clusters).any():
-                raise DataError(
-                    f"under {self.label} each group must lie within one cluster, since its rows "
-                    f"share one score; cluster by {self.sources[0]!r}, or by sets of its groups"
-                )
+        for key, clusters in cluster_groupings(cluster).items():
+            for _, term in self.random:
+                _require_nesting(term, factor(term.grouping.text, "groups"), factor(clusters, key))
         return {**options, "information": options.get("information") or "observed"}
 
 
-def grouping_of(formula: Formula, absorbed: tuple[str, ...], quadrature: Any) -> Grouping:
-    """Return what a formula's random term and `absorb=` ask for, or refuse it."""
-    if not formula.random:
-        if quadrature is not None:
-            raise NegbinError("quadrature= is for a formula with a random term, such as (1 | site)")
-        return Absorbed(absorbed) if absorbed else Grouping()
-    terms, first = [term.label for term in formula.random], formula.random[0]
-    if first.effects.terms:
-        raise FormulaError(f"random slopes, as in {first.label}, are not supported")
-    if first not in formula.parts[0].random:
-        raise FormulaError(f"a random term must come before the first '|' in {formula.text!r}")
-    if len(terms) > 1:
-        raise FormulaError(
-            f"a second grouping factor, as in {' + '.join(terms)}, is not supported; keep one "
-            "random intercept, and make the other factor a term of the formula"
+def _random_designs(frame: Frame) -> list[RandomDesign]:
+    return [random for design in frame.designs for random in design.random]
+
+
+def _indices(factor: Factor) -> Indices:
+    return factor.codes.astype(np.intp, copy=False)
+
+
+def _is_intercept(spec: RandomSpec) -> bool:
+    return not spec.term.effects.terms
+
+
+def _random_term(predictor: str, design: RandomDesign) -> Term:
+    term, n_groups = design.spec.term, len(design.groups.levels)
+    if n_groups < 2:
+        raise DataError(f"{term.label} needs two groups or more, but the rows have only one")
+    if _is_intercept(design.spec):
+        return Term.random(predictor, n_groups, None)
+    lengths = np.linalg.norm(design.columns, axis=1)
+    own = np.zeros(len(lengths)) if term.correlated else lengths
+    if term.correlated:
+        own[: design.columns.shape[1]] = abs(np.linalg.qr(design.columns.T, mode="r").diagonal())
+    for column in np.flatnonzero(own <= _ALIASED * lengths):
+        raise DataError(
+            f"in {term.label}, the column {design.spec.effects.names[column]!r} is zero or a "
+            "combination of those before it, so it has no variance of its own; leave it out"
         )
-    if absorbed:
-        raise FormulaError(
-            f"absorb= cannot go with {terms[0]}; make the absorbed factors terms of the formula"
+    return Term.random(predictor, n_groups, design.columns, correlated=term.correlated)
+
+
+def _absorbed_rows(
+    spec: Spec, source: str, levels: list[Any], table: Table, unseen: str
+) -> tuple[TermRows, Mask | None]:
+    given = spec.read_grouping(table, source)
+    codes = given.codes_in(levels)
+    if unseen != "raise":
+        codes[codes == UNSEEN] = MISSING if unseen == "nan" else 0
+    if len(new := np.flatnonzero(codes == UNSEEN)):
+        raise DataError(
+            f"{source!r} has the level {given[new[:1]].values()[0]!r} in row "
+            f"{table.label(new[0])}, whose effect the fit has not estimated; drop such "
+            f"rows, or fit (1 | {source}), which can predict for new groups"
         )
-    nodes = None if quadrature is None else whole_number("quadrature", quadrature, 1, MOST_NODES)
-    return RandomIntercept((first.grouping.text,), nodes)
+    missing = codes == MISSING
+    return TermRows(np.where(missing, 0, codes)), missing if missing.any() else None
+
+
+def _random_codes(spec: RandomSpec, table: Table) -> Indices:
+    try:
+        given = spec.read_groups(table)
+    except DataError as error:
+        raise DataError(
+            f"{error}. New rows need their group: a label that the fit has not seen for a new "
+            "group, or None for the typical one"
+        ) from error
+    known = spec.levels.tolist()
+    codes = given.codes_in(known)
+    _refuse_respelled(spec.term.name, given[codes == UNSEEN].drop_unused().levels.tolist(), known)
+    return np.select([codes == UNSEEN, codes == MISSING], [NEW, TYPICAL], codes)
+
+
+def _require_nesting(term: RandomTerm, groups: Factor, clusters: Factor) -> None:
+    of_group = np.empty(len(groups.levels), dtype=clusters.codes.dtype)
+    of_group[groups.codes] = clusters.codes
+    if (of_group[groups.codes] != clusters.codes).any():
+        raise DataError(
+            f"under {term.label} each group must lie within one cluster, since its rows share one "
+            f"score; cluster by {term.grouping.text!r}, or by sets of its groups"
+        )
 
 
 def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
@@ -269,14 +263,6 @@ def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
             )
 
 
-def _require_log_link(what: str, family: Family) -> None:
-    if family.link.is_bounded:
-        raise NegbinError(
-            f"{what} needs the log link, since under the {family.link} link a group's effect "
-            "could make a mean negative; put the factor in the formula instead"
-        )
-
-
 def _without_intercept(design: Design) -> Design:
     """Drop the first column, and leave factors coded as they were beside it."""
     spec = design.spec
@@ -284,8 +270,8 @@ def _without_intercept(design: Design) -> Design:
         replace(term, columns=slice(term.columns.start - 1, term.columns.stop - 1))
         for term in spec.terms
     )
-    return Design(
-        design.matrix.select(np.arange(len(spec.names)) > 0),
-        design.offset,
-        replace(spec, names=spec.names[1:], constant=None, terms=terms, adds_ones=False),
+    return replace(
+        design,
+        matrix=design.matrix.select(np.arange(len(spec.names)) > 0),
+        spec=replace(spec, names=spec.names[1:], constant=None, terms=terms, adds_ones=False),
     )

@@ -84,6 +84,7 @@ class FormulaOptions(ArrayOptions, total=False):
 
     dispersion: Annotated[str | None, None]
     absorb: Annotated[str | Sequence[str] | None, None]
+    method: Annotated[str | None, None]
     quadrature: Annotated[int | None, None]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.formula import Formula, Style, Table, build_frame, parse, read_absorb
-from negbin.model.grouping import Grouping, grouping_of
+from negbin.model.grouping import Grouping
 from negbin.model.options import RowOptions, copied, only, unit_groupings
 from negbin.parallel import cached_property
 
@@ -26,6 +26,7 @@ class Recipe:
     groupings: Mapping[str, object]
     absorbed: tuple[str, ...] = ()
     quadrature: int | None = None
+    method: str | None = None
 
     @classmethod
     def from_call(
@@ -42,12 +43,17 @@ class Recipe:
             unit_groupings(options),
             absorbed,
             options.get("quadrature"),
+            options.get("method"),
         )
 
     @cached_property
     def grouping(self) -> Grouping:
-        """The absorbed effects or the random intercept, if there is either."""
-        return grouping_of(self.formula, self.absorbed, self.quadrature)
+        """The absorbed factors and the random terms."""
+        parts = dict(zip(self.family.formula_parts, self.formula.parts, strict=False))
+        if self.dispersion is not None:
+            parts[DISPERSION] = parse(self.dispersion).parts[0]
+        random = tuple((name, term) for name, part in parts.items() for term in part.random)
+        return Grouping(self.absorbed, random, self.method, self.quadrature)
 
     @property
     def predictors(self) -> tuple[str, ...]:
@@ -80,8 +86,6 @@ class Recipe:
                     "leave out dispersion=, or theta="
                 )
             extra_parts = [parse(self.dispersion)]
-            if extra_parts[0].random:
-                raise FormulaError(f"{self.dispersion!r} must have only terms, as in '~ x + g'")
         frame = builder(
             formula,
             table,
@@ -89,7 +93,7 @@ class Recipe:
             style=self.style,
             extra_parts=extra_parts,
             groupings={**self.groupings, **self.grouping.keyed},
-            absorbed=tuple(self.grouping.keyed) if self.absorbed else (),
+            absorbed=tuple(self.grouping.keyed),
             log_link=not self.family.link.is_bounded,
             **self.rows,
         )

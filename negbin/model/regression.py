@@ -13,7 +13,7 @@ import pandas as pd
 from negbin.conventions import Convention
 from negbin.errors import NegbinError
 from negbin.families import DISPERSION, MEAN, Family, resolve_family
-from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop
+from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, estimate
 from negbin.fitting.rows import add
 from negbin.formula import (
     Factor,
@@ -141,8 +141,9 @@ class Regression:
 
     def estimate(self, stop: Stop, start: Mapping[str, Floats] | None = None) -> Estimate:
         """Find the maximum, without labels or warnings."""
+        terms = None if self.grouping.is_plain else self.grouping.terms(self.frame)
         with counting_passes("fitting"):
-            return self.grouping.estimate(self.family, self.blocks, self.groups, stop, start)
+            return estimate(self.family, self.blocks, stop, start, terms)
 
     def updated(self, change: str, scope: Mapping[str, Any], *, same_rows: bool = False) -> Self:
         """Return the model whose formula is changed as by ``". ~ . - x"``."""
@@ -175,6 +176,7 @@ class Regression:
             return self.source.fitted_rows(self.encode, changes)
         if is_dask(data):
             specs, groups = list(self.specs.values()), self.grouping.sources
+            specs += [term.effects for spec in specs for term in spec.random]
             return LazyRows.from_frame(
                 data, self.encode, specs, groups, changes, self.source.specimen
             )
@@ -198,12 +200,12 @@ class Regression:
             n: spec.encode(table, unseen=unseen, **arguments.get(n, {}))
             for n, spec in self.specs.items()
         }
-        codes, ungrouped = self.grouping.typical_codes(table.n_rows), None
-        if not typical_group:
-            codes, ungrouped = self.grouping.new_codes(self.specs[MEAN], self.groups, table, unseen)
-        gaps = [gap for _, gap in (*encoded.values(), (codes, ungrouped)) if gap is not None]
+        terms = [
+            *self.grouping.new_rows(self.specs, self.groups, table, unseen, typical=typical_group)
+        ]
+        gaps = [gap for _, gap in (*encoded.values(), *terms) if gap is not None]
         designs = {name: design for name, (design, _) in encoded.items()}
-        block = to_block(np.zeros(table.n_rows), designs, codes)
+        block = to_block(np.zeros(table.n_rows), designs, tuple(rows for rows, _ in terms))
         missing = reduce(np.logical_or, gaps) if gaps else None
         return MemoryRows(MemoryBlocks.from_rows(block), missing, table.index)
 

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from negbin.fitting import Block, Blocks, MemoryBlocks
+from negbin.fitting import Block, Blocks, MemoryBlocks, TermRows
 from negbin.fitting.rows import FREQUENCY
 from negbin.formula import Design
-from negbin.matrix import Floats, Indices, Mask
+from negbin.matrix import Floats, Mask
 
 _Result = TypeVar("_Result")
 
@@ -89,12 +89,12 @@ class MemoryRows(NewRows):
 def to_block(
     y: Floats,
     designs: Mapping[str, Design],
-    codes: Mapping[str, Indices],
+    terms: tuple[TermRows, ...],
     weights: Floats | None = None,
     freq_weights: Floats | None = None,
 ) -> Block:
-    """Gather one response, the design of each predictor, and the codes of any groups."""
-    extras: dict[str, Any] = dict(codes)
+    """Gather one response, the design of each predictor, and the rows of any terms of effects."""
+    extras: dict[str, Any] = {}
     if freq_weights is not None:
         extras[FREQUENCY] = freq_weights
         weights = freq_weights if weights is None else weights * freq_weights
@@ -104,4 +104,5 @@ def to_block(
         {name: d.offset[None] for name, d in designs.items() if d.offset is not None},
         None if weights is None else weights[None],
         extras,
+        terms=terms,
     )

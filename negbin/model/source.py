@@ -43,7 +43,7 @@ class Source(Protocol):
 
     @property
     def groups(self) -> Mapping[str, Any]:
-        """The levels of each grouping that has effects, by its key."""
+        """The levels of each absorbed factor, by its key."""
 
     @property
     def specimen(self) -> Block:
@@ -97,9 +97,9 @@ class MemorySource(NotSerialised):
         self.has_weights = frame.weights is not None
         designs = dict(zip(predictors, frame.designs, strict=True))
         self.specs = {name: design.spec for name, design in designs.items()}
-        codes = {} if recipe is None else recipe.grouping.codes(frame)
+        terms = () if recipe is None else recipe.grouping.rows(frame)
         assert frame.y is not None
-        self.rows = to_block(frame.y, designs, codes, frame.weights, frame.freq_weights)
+        self.rows = to_block(frame.y, designs, terms, frame.weights, frame.freq_weights)
         self.blocks: Blocks = MemoryBlocks.from_rows(self.rows)
 
     @property

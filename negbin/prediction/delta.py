@@ -104,7 +104,7 @@ class DeltaMethod:
         """Let the effects of any groups follow the parameters as the chosen information says."""
         estimate, _ = fit.estimate, fit.covariance  # It is found here, not by each of the blocks.
         return cls(
-            fit, estimate.under(fit.cov_choice.information) if estimate.has_groups else estimate
+            fit, estimate.under(fit.cov_choice.information) if estimate.effects else estimate
         )
 
     def covariance(self, functions: Linearised) -> Floats:
@@ -160,7 +160,9 @@ class DeltaMethod:
             totals.append(sum(of_groups[1:], of_groups[0]))
         gradient += self._projected(base, shared)
         stacked = np.concatenate(totals)
-        return Linearised(value, gradient + estimate.group_shift(stacked), stacked, gradient[:, :0])
+        if estimate.effects:
+            gradient += estimate.effects.shift(stacked)
+        return Linearised(value, gradient, stacked, gradient[:, :0])
 
     def each_row(self, target: Target, block: Block) -> Linearised:
         """Return a quantity for each of a few rows, such as the cells of a grid."""
@@ -172,7 +174,7 @@ class DeltaMethod:
         ((_, slopes),) = function.parts
         gradient = self.row_gradients(function)
         totals = columns = gradient[:, :0]
-        if estimate.has_groups:
+        if estimate.effects:
             totals = self._group_totals(block, slopes, np.eye(block.n_rows))
         if not is_regular(estimate):
             designs = ((name, block.matrices[name].to_numpy()) for name in self.fit.model.slices)
@@ -182,6 +184,7 @@ class DeltaMethod:
     def row_gradients(self, function: RowFunction) -> Floats:
         """Return the derivatives in the parameters, with shape (rows, parameters)."""
         gradient = np.zeros((len(function.value), self.estimate.layout.size))
+        effects = self.estimate.effects
         for move, slopes in function.parts:
             working = self.estimate.working(move.block)
             for name, values in slopes.items():
@@ -191,19 +194,22 @@ class DeltaMethod:
                     chosen, old, new = move.changes[name]
                     change = new.to_numpy() - old.to_numpy()
                     gradient += values.T * (change @ self._jacobians[name][chosen])
-            if MEAN in slopes and self.estimate.has_groups:
-                gradient += (slopes[MEAN] * self.estimate.group_gradient(move.block)).T
+                if effects and name in effects.predictors:
+                    gradient += (values * effects.gradient(move.block, name)).T
         return gradient
 
     def row_errors(self, function: RowFunction) -> tuple[Floats, Floats]:
         """Return the standard error of a function in each row, and its degrees of freedom."""
         gradient, block = self.row_gradients(function), function.parts[0][0].block
         variances = np.vecdot(gradient @ self.fit.covariance.matrix, gradient)
-        if self.estimate.has_groups:
-            slope = np.ravel(sum(slopes.get(MEAN, 0.0) for _, slopes in function.parts))
-            variances += slope**2 * np.ravel(self._groups.variances(block))
+        if effects := self.estimate.effects:
+            parts = [slopes for _, slopes in function.parts]
+            slopes = {
+                n: np.ravel(sum(part.get(n, 0.0) for part in parts)) for n in effects.predictors
+            }
+            variances += _variances(slopes, self._groups.covariances(block, slopes), block)[0]
             if (cross := self._groups.with_params(block)) is not None:
-                variances += 2 * slope * np.vecdot(gradient, cross)
+                variances += 2 * slopes[MEAN] * np.vecdot(gradient, cross)
         return errors_from(variances), self.df(gradient)
 
     def prediction_errors(self, function: RowFunction, covariances: Pairs) -> Floats:
@@ -230,10 +236,11 @@ class DeltaMethod:
     def predictor_covariances(self, block: Block, names: Collection[str]) -> Pairs:
         """Return each row's covariance of each pair of predictors, in the order of `names`."""
         pairs = self._products(block, names, self.fit.covariance.matrix)
-        if MEAN not in names or not self.estimate.has_groups:
+        if not self.estimate.effects:
             return pairs
-        pairs[MEAN, MEAN] = pairs[MEAN, MEAN] + self._groups.variances(block)
-        if (cross := self._groups.with_params(block)) is not None:
+        for pair, values in self._groups.covariances(block, names).items():
+            pairs[pair] = pairs[pair] + values
+        if MEAN in names and (cross := self._groups.with_params(block)) is not None:
             working = self.estimate.working(block)
             for name in names:
                 parts = self._gradient_parts(block, working, name)
@@ -262,9 +269,10 @@ class DeltaMethod:
 
     def _group_totals(self, block: Block, slopes: Predictors, weights: Floats) -> Floats:
         """Return the derivatives of weighted sums in the groups' effects."""
-        if not self.estimate.has_groups:
+        if not self.estimate.effects:
             return np.zeros((1, 0))
-        return self.estimate.group_totals(block, np.atleast_2d(weights * slopes.get(MEAN, 0.0)))
+        weighted = {name: np.atleast_2d(weights * values) for name, values in slopes.items()}
+        return self.estimate.effects.totals(block, weighted)
 
     def _products(self, block: Block, names: Collection[str], form: Floats) -> Pairs:
         """Return a quadratic form in each row's gradients of each pair of predictors."""
@@ -284,10 +292,8 @@ class DeltaMethod:
     ) -> list[tuple[Matrix, slice]]:
         """Return matrices that add up to a predictor's gradient, and the parameters of each."""
         parts = [(working.design(name), self.estimate.layout.slices[name])]
-        if name == MEAN and self.estimate.has_groups:
-            shape = (self.estimate.layout.size, block.n_rows)
-            through_groups = np.broadcast_to(self.estimate.group_gradient(block), shape)
-            parts.append((Matrix(through_groups), slice(None)))
+        if (effects := self.estimate.effects) and name in effects.predictors:
+            parts.append((Matrix(effects.gradient(block, name)), slice(None)))
         return parts
 
 
@@ -303,7 +309,8 @@ def is_inestimable(estimate: Estimate, block: Block) -> Mask:
     found = np.zeros(block.n_rows, dtype=bool)
     for name, matrix in block.matrices.items():
         is_finite = _separated_limits(estimate, name, matrix) == 0
-        found |= is_finite & _leaves_span(estimate, name, matrix, estimate.group_share(block, name))
+        share = estimate.effects.aliased_shares(block, name) if estimate.effects else 0.0
+        found |= is_finite & _leaves_span(estimate, name, matrix, share)
     return found
 
 

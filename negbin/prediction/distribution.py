@@ -151,7 +151,7 @@ def simulator(estimate: Estimate, n: int, seed: Seed) -> Callable[[Block], NDArr
     """Return the function from a block to `n` sets of counts for its rows."""
     stream = streams(seed)
     shared = stream(0)  # A group may span blocks, so its effects are drawn once for them all.
-    worlds = [estimate.redrawn(shared) for _ in range(n)] if estimate.has_groups else [estimate]
+    worlds = [estimate.redrawn(shared) for _ in range(n)] if estimate.effects else [estimate]
 
     def of_block(block: Block) -> NDArray[Any]:
         rng, shape = stream(1 + block.number), (n // len(worlds), block.n_rows)

@@ -196,7 +196,7 @@ def row_notes(
             if is_exposure
             else "Each row keeps its own offset."
         )
-    if fit.estimate.has_groups:
+    if fit.estimate.effects:
         notes.append("Each row keeps its own group's fitted effect.")
     return notes
 

@@ -111,7 +111,7 @@ def grid_notes(fit: Fitted, grid: Grid, focal: Collection[str], shares: str) -> 
     notes = [f"Averaged {shares} over the levels of {_listed(averaged)}."] if averaged else []
     if fixed:
         notes.append(f"With {_listed(fixed)}.")
-    if fit.estimate.has_groups:
+    if fit.estimate.effects:
         notes.append("For a typical group: a random effect of 0, or the mean absorbed effect.")
     return notes
 

@@ -13,6 +13,7 @@ from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
 from negbin.fitting.rows import is_informative
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.group_effects import has_one_intercept, random_sd, random_sd_se
 from negbin.report.group_remarks import all_notices, group_notes
 from negbin.report.summary import Coefficients, FitReport, Parameter, r_summary, standard_summary
 from negbin.tables import BROOM_COLUMNS, Element, EstimateFrame, Summary
@@ -101,16 +102,15 @@ def arguments(fit: Fitted) -> dict[str, str]:
     if recipe and recipe.dispersion:
         found["dispersion"] = recipe.dispersion
     if model.grouping.absorbs_intercept:
-        found["absorb"] = " + ".join(model.grouping.sources)
+        found["absorb"] = " + ".join(model.grouping.absorbed)
     return found | row_arguments(fit)
 
 
 def group_labels(fit: Fitted) -> list[str]:
     """Name each absorbed factor and random term."""
     grouping = fit.model.grouping
-    if grouping.absorbs_intercept:
-        return [f"Absorbed: {source}" for source in grouping.sources]
-    return [f"Random: {grouping.label}"] if grouping.sources else []
+    absorbed = [f"Absorbed: {source}" for source in grouping.absorbed]
+    return [*absorbed, *(f"Random: {label}" for label in grouping.random_labels)]
 
 
 @remembered
@@ -199,3 +199,5 @@ def parameters(fit: Fitted) -> Iterator[Parameter]:
     for name in fit.estimate.constants:
         if name != DISPERSION:
             yield Parameter(name, fit.constant(name), fit.constant_se(name))
+    if has_one_intercept(fit):
+        yield Parameter("random_sd", random_sd(fit), random_sd_se(fit))

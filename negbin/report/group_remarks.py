@@ -1,4 +1,4 @@
-"""What a user must be told about absorbed effects and random intercepts."""
+"""What a user must be told about absorbed effects and random terms."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from negbin.errors import (
     DataWarning,
     SeparationWarning,
 )
-from negbin.fitting.absorbed import AbsorbedEstimate
-from negbin.fitting.random import RandomEstimate
+from negbin.families import MEAN
+from negbin.fitting import Block, Effects
+from negbin.fitting.effects import Screening
 from negbin.inference.fitted import Fitted
-from negbin.inference.group_effects import theta_bias
+from negbin.inference.group_effects import has_one_intercept, theta_bias
+from negbin.matrix import Mask
 from negbin.report.notices import Notice, listed, notices
 
 
@@ -26,69 +28,126 @@ def all_notices(fit: Fitted) -> tuple[Notice, ...]:
 
 def _group_notices(fit: Fitted) -> Iterator[Notice]:
     """Give each reason, to do with its groups, for which a fit cannot be read as usual."""
-    estimate = fit.estimate
-    if isinstance(estimate, AbsorbedEstimate):
-        effects = estimate.effects
-        if effects.screened.separated.n_rows and not fit.separated:
-            rows = fit.model.labels_where(effects.is_separated)
-            yield Notice(
-                f"Separation: the absorbed effects can fit {len(rows)} of the zero counts exactly "
-                f"(rows {listed(rows)}), so some differences in fixef have no finite estimate. The "
-                "coefficients come from the remaining rows.",
-                SeparationWarning,
+    effects, screening = fit.estimate.effects, fit.estimate.problem.screening
+    if effects and screening and screening.separated.n_rows and not fit.separated:
+
+        def is_separated(block: Block) -> Mask:
+            return np.asarray(
+                np.isneginf(effects.limits(block)) & ~effects.is_in_empty_group(block)
             )
-    if isinstance(estimate, RandomEstimate):
-        if estimate.family.estimates_theta and estimate.has_lone_rows:
-            yield Notice(
-                f"Each group of {fit.model.grouping.label} has one row, so theta and random_sd "
-                "describe the same spread, and the data can barely tell them apart. Drop the "
-                "term, or use family='poisson'.",
-                DataWarning,
-            )
-        if not estimate.sd:
-            yield Notice(
-                f"The variance of {fit.model.grouping.label} is at its boundary of 0, so this is "
-                "the fit without that term. See random_sd_conf_int() for how large it could be.",
-                BoundaryWarning,
-            )
-        elif not estimate.is_settled:
-            yield Notice(
-                f"The fit still changed at {estimate.likelihood.nodes} quadrature nodes, so its "
-                "last digits are unsure. The groups differ too much for a normal intercept; "
-                "consider absorb=.",
-                ConvergenceWarning,
-            )
+
+        rows = fit.model.labels_where(is_separated)
+        yield Notice(
+            f"Separation: the absorbed effects can fit {len(rows)} of the zero counts exactly "
+            f"(rows {listed(rows)}), so some differences in fixef have no finite estimate. The "
+            "coefficients come from the remaining rows.",
+            SeparationWarning,
+        )
+    if effects:
+        for index, label in zip(effects.random, fit.model.grouping.random_labels, strict=True):
+            yield from _random_notices(fit, effects, index, label)
+
+
+def _random_notices(fit: Fitted, effects: Effects, index: int, label: str) -> Iterator[Notice]:
+    term, is_alone = effects.terms[index], has_one_intercept(fit)
+    is_intercept = term.predictor == MEAN and term.basis is None
+    if is_intercept and fit.estimate.family.estimates_theta and term.n_levels >= fit.nobs:
+        yield Notice(
+            f"Each group of {label} has one row, so theta and its variance describe the same "
+            "spread, and the data can barely tell them apart. Drop the term, or use "
+            "family='poisson'.",
+            DataWarning,
+        )
+    factor = effects.factor(index)
+    if not factor.any():
+        advice = " See random_sd_conf_int() for how large it could be." if is_alone else ""
+        yield Notice(
+            f"The variance of {label} is at its boundary of 0, so this is the fit without that "
+            f"term.{advice}",
+            BoundaryWarning,
+        )
+    elif not factor.any(axis=1).all():
+        names = [n for n, row in zip(_names(fit, index), factor, strict=True) if not row.any()]
+        yield Notice(
+            f"In {label} the variance of {listed(names)} is at its boundary of 0, so this is the "
+            "fit without that effect.",
+            BoundaryWarning,
+        )
+    elif not factor.any(axis=0).all():
+        edge = "a correlation of 1 or -1" if term.width == 2 else "a singular covariance"
+        yield Notice(
+            f"The effects of {label} are at a boundary, with {edge}. The other estimates are "
+            "valid, but the data do not support so many variances; consider || or fewer slopes.",
+            BoundaryWarning,
+        )
+    elif not effects.is_settled:
+        yield Notice(
+            f"The fit still changed at {effects.nodes} quadrature nodes, so its last digits are "
+            "unsure. The groups differ too much for a normal intercept; consider absorb=.",
+            ConvergenceWarning,
+        )
 
 
 def group_notes(fit: Fitted) -> Iterator[str]:
     """Describe the groups, for the foot of a summary."""
-    if isinstance(fit.estimate, AbsorbedEstimate):
-        yield from _absorbed_notes(fit, fit.estimate)
-    if isinstance(fit.estimate, RandomEstimate):
-        yield _random_note(fit, fit.estimate)
+    effects, screening = fit.estimate.effects, fit.estimate.problem.screening
+    if effects and screening:
+        yield from _absorbed_notes(fit, effects, screening)
+    if effects and effects.random:
+        yield from _random_notes(fit, effects)
+    if fit.model.grouping.method == "reml":
+        yield "Fitted by REML, whose likelihood cannot compare models with other coefficients."
 
 
-def _absorbed_notes(fit: Fitted, estimate: AbsorbedEstimate) -> Iterator[str]:
-    screened, sources = estimate.effects.screened, fit.model.grouping.sources
-    sizes = (f"{name} ({size:,})" for name, size in zip(sources, screened.sizes, strict=True))
-    yield f"Absorbed effects (levels): {', '.join(sizes)}; {screened.rank:,} are estimated."
-    empty = [np.count_nonzero(np.isneginf(values)) for values in estimate.levels]
-    if any(empty):
-        groups = (f"{n:,} of {name}" for name, n in zip(sources, empty, strict=True) if n)
-        rows = screened.every.n_rows - screened.rows.n_rows - screened.separated.n_rows
+def _absorbed_notes(fit: Fitted, effects: Effects, screening: Screening) -> Iterator[str]:
+    assert effects.absorbed is not None
+    places = dict(zip(fit.model.grouping.absorbed, effects.slices, strict=False))
+
+    def counted(chosen: Mask) -> str:
+        counts = {name: np.count_nonzero(chosen[at]) for name, at in places.items()}
+        return " and ".join(f"{n:,} of {name}" for name, n in counts.items() if n)
+
+    sizes = (f"{name} ({at.stop - at.start:,})" for name, at in places.items())
+    yield f"Absorbed effects (levels): {', '.join(sizes)}; {screening.rank:,} are estimated."
+    if groups := counted(screening.is_empty):
+        rows = screening.every.n_rows - screening.rows.n_rows - screening.separated.n_rows
         yield (
-            f"Groups with only zeros are set aside: {' and '.join(groups)}, with {rows:,} "
-            "rows. They bear on no other estimate."
+            f"Groups with only zeros are set aside: {groups}, with {rows:,} rows. They bear on no "
+            "other estimate."
         )
+    if groups := counted(effects.absorbed.runs_off):
+        yield f"The counts of some groups are too low for a finite effect: {groups}."
+    if MEAN in fit.family.blind_to_zeros and (groups := counted(effects.absorbed.shares == 0)):
+        yield f"Groups with only zeros have no effect in the count part, and no mean: {groups}."
     if bias := theta_bias(fit):
         is_naive = fit.cov_choice.kind == "nonrobust"
         yield f"{bias}, and these standard errors are too small." if is_naive else f"{bias}."
 
 
-def _random_note(fit: Fitted, estimate: RandomEstimate) -> str:
-    nodes = estimate.likelihood.nodes
+def _random_notes(fit: Fitted, effects: Effects) -> Iterator[str]:
+    nodes, grouping = effects.nodes, fit.model.grouping
     rule = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
-    return (
-        f"Random intercept for {fit.model.grouping.sources[0]}: {estimate.n_groups:,} groups, "
-        f"standard deviation {estimate.sd:.4g}, by {rule}."
-    )
+    for index, label in zip(effects.random, grouping.random_labels, strict=True):
+        groups, covariance = (
+            f"{effects.terms[index].n_levels:,} groups",
+            effects.term_covariance(index),
+        )
+        sds = np.sqrt(covariance.diagonal())
+        if has_one_intercept(fit):
+            yield (
+                f"Random intercept for {grouping.sources[index]}: {groups}, standard deviation "
+                f"{sds[0]:.4g}, by {rule}."
+            )
+            return
+        named = (f"{name} {sd:.4g}" for name, sd in zip(_names(fit, index), sds, strict=True))
+        pairs = np.nonzero(np.tril(covariance, -1))
+        correlations = (f"{r:.3f}" for r in covariance[pairs] / (sds[pairs[0]] * sds[pairs[1]]))
+        related = f"; correlation {', '.join(correlations)}" if len(pairs[0]) else ""
+        yield f"Random term {label}: {groups}; standard deviation of {', '.join(named)}{related}."
+    yield f"The random effects are integrated out by {rule}."
+
+
+def _names(fit: Fitted, index: int) -> tuple[str, ...]:
+    """Return the names of a random term's columns."""
+    specs = [random for spec in fit.model.specs.values() for random in spec.random]
+    return specs[index - len(fit.model.grouping.absorbed)].effects.names

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from support import load, reference
 
 import negbin as nb
-from negbin.fitting.absorbed import factors, normal
+from negbin.fitting.effects import schur, system
 
 FIXEST = reference("groups")["absorbed"]
 
@@ -131,10 +131,9 @@ def test_age_period_and_cohort_lose_one_more_degree_of_freedom():
 
 @pytest.mark.parametrize("products", [(1e9, 1e9), (1e9, 0), (0, 0)], ids=["lu", "cg", "unformed"])
 def test_each_way_of_solving_for_the_effects_gives_the_dummy_fit(monkeypatch, products):
-    for module in (factors, normal):
-        monkeypatch.setattr(module, "DENSE_LEVELS", 1)
-    monkeypatch.setattr(normal, "_PRODUCTS_TO_FORM", products[0])
-    monkeypatch.setattr(normal, "_PRODUCTS_TO_FACTOR", products[1])
+    monkeypatch.setattr(system, "DENSE_LEVELS", 1)
+    monkeypatch.setattr(schur, "_PRODUCTS_TO_FORM", products[0])
+    monkeypatch.setattr(schur, "_PRODUCTS_TO_FACTOR", products[1])
     data = panel(firms=60, years=6)
     data["plant"] = (data["firm"] + data["year"] // 2) // 2
     absorbed, dummies = both("x + z", data, "firm + plant + year")

@@ -9,8 +9,8 @@ from scipy.stats import chi2, nbinom, norm
 from support import load, reference
 
 import negbin as nb
-from negbin.fitting.random import estimate as random_estimate
-from negbin.fitting.random import runs
+from negbin.fitting import Problem
+from negbin.fitting.effects import quadrature
 
 R = reference("groups")
 SALAMANDERS = "count ~ spp + mined + (1 | site)"
@@ -113,7 +113,9 @@ def test_the_default_nodes_give_the_maximum_of_the_true_likelihood(design):
 
 @pytest.mark.parametrize("nodes", [1, 2, 3, 8])
 def test_score_and_information_are_the_derivatives_of_the_rule_itself(nodes):
-    likelihood = nb.fit("y ~ x + (1 | site)", sites(size=2), quadrature=nodes).estimate.likelihood
+    found = nb.fit("y ~ x + (1 | site)", sites(size=2), quadrature=nodes).estimate
+    problem = Problem.from_blocks(found.family, found.data, found.problem.stop, found.problem.terms)
+    likelihood = problem.likelihood()
     at = np.array([0.2, 0.6, 1.3, 0.4])
     exact = likelihood.expand(at[None])
     score = differences(lambda p: likelihood.expand(p[None]).loglik[0], at, 1e-4)
@@ -158,7 +160,10 @@ def test_groups_that_are_alike_give_a_variance_on_its_boundary():
     assert fit.aic == pytest.approx(plain.aic + 2)
     assert (fit.test_random().statistic, fit.test_random().pvalue) == (0, 1)
     low, high = fit.random_sd_conf_int()
-    drop = fit.estimate.varying_loglik - fit.estimate.holding_sd(high).varying_loglik
+    held = fit.estimate.refit(
+        fit.estimate.data, terms=fit.estimate.problem.terms.holding_sd(0, 0, high)
+    )
+    drop = fit.llf - held.loglik
     assert (low, 2 * drop) == pytest.approx((0, chi2.ppf(0.95, 1)), rel=1e-5)
     assert "boundary" in fit.summary().as_text()
 
@@ -188,7 +193,7 @@ def test_frequencies_are_repeated_rows_of_the_same_group():
 
 def test_the_length_of_the_runs_changes_nothing(monkeypatch):
     whole = nb.fit("y ~ x + (1 | site)", sites())
-    monkeypatch.setattr(runs, "_RUN_ROWS", 4)
+    monkeypatch.setattr(quadrature, "_RUN_ROWS", 4)
     cut = nb.fit("y ~ x + (1 | site)", sites())
     assert_allclose([*point(cut), *cut.bse], [*point(whole), *whole.bse], rtol=1e-7)
     assert_allclose(cut.ranef, whole.ranef, atol=1e-7)
@@ -228,6 +233,6 @@ def test_groups_of_one_row_are_reported_unless_the_counts_are_poisson():
 
 
 def test_a_rule_that_has_not_settled_is_reported(monkeypatch):
-    monkeypatch.setattr(random_estimate, "_RULES", (1, 3))
+    monkeypatch.setattr(quadrature, "_RULES", (1, 3))
     with pytest.warns(nb.ConvergenceWarning, match="still changed at 3 quadrature nodes"):
         nb.fit("y ~ x + (1 | site)", sites())

@@ -108,8 +108,8 @@ def test_the_chosen_covariance_reaches_the_effects(data, factors, options):
 def test_robust_errors_with_three_factors_and_a_group_of_zeros(
     data, monkeypatch, is_invertible, cluster
 ):
-    monkeypatch.setattr("negbin.fitting.absorbed.normal.Normal.is_invertible", is_invertible)
-    monkeypatch.setattr("negbin.fitting.absorbed.sandwich._PRODUCTS_TO_FORM", 4)
+    monkeypatch.setattr("negbin.fitting.effects.system.System.is_invertible", is_invertible)
+    monkeypatch.setattr("negbin.inference.group_errors._PRODUCTS_TO_FORM", 4)
     data = data.assign(y=data["y"].where(data["firm"] != 19, 0))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", nb.SeparationWarning)
@@ -257,10 +257,9 @@ def test_what_has_no_meaning_is_refused_with_the_reason(request, kind, method, r
 @pytest.mark.parametrize(
     ("formula", "options", "reason"),
     [
-        ("y ~ x + (x | firm)", {}, r"random slopes, as in \(1 \+ x \| firm\)"),
-        ("y ~ (1 | firm) + (1 | year)", {}, "a second grouping factor"),
-        ("y ~ (1 | firm / year)", {}, "a second grouping factor"),
-        (RANDOM, {"absorb": "year"}, "absorb= cannot go with"),
+        ("y ~ x + (x | firm)", {"quadrature": 5}, "needs one random intercept"),
+        ("y ~ (x + I(2 * x) | firm)", {}, "combination of those before it"),
+        (RANDOM, {"method": "REML"}, "method"),
         (RANDOM, {"quadrature": 0}, "from 1 to 201"),
         (RANDOM, {"quadrature": 10**9}, "from 1 to 201"),
         (RANDOM, {"link": "sqrt"}, "needs the log link"),

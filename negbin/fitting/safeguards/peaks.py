@@ -19,6 +19,7 @@ from negbin.matrix import Floats, Indices, Mask
 # The signs of a second peak. docs/method.md gives their record against a scan of every fit.
 _FEW_ROWS_A_PARAMETER = 5
 _TIGHT_LARGE_COUNTS = 0.6
+_FEW_ROWS_BESIDE_EFFECTS = 100
 # The grid in log(theta) reaches this far below both 0 and the fit, and above the largest count.
 _GRID_MARGIN = 3.0
 _GRID_SPACING = 0.6
@@ -77,7 +78,9 @@ def may_have_second_peak(problem: Problem, params: Floats) -> Mask:
     may be tighter than this theta says, and favour a larger one. Or the small counts may be so
     loose that they could outvote the rows that chose it.
     """
-    family = problem.family
+    family, screening = problem.family, problem.screening
+    if screening and screening.rows.n_rows - screening.span.rank < _FEW_ROWS_BESIDE_EFFECTS:
+        return np.ones(len(params), dtype=bool)
 
     def sums(block: Block) -> tuple[Floats, ...]:
         eta = problem.layout.predictors(block, params)
@@ -153,14 +156,34 @@ def highest_from_other_starts(problem: Problem, objective: Irls, best: Solution)
     if is_well_determined(problem, best, nobs):
         return best
     count = np.clip(_BUDGET // nobs, _FEWEST_STARTS, _MOST_STARTS)
+    return _highest_from(other_starts(problem, int(count)), problem, objective, best)
+
+
+def highest_in_scales(problem: Problem, objective: Irls, best: Solution) -> Solution:
+    """Climb from other sizes of any random term whose variance is in doubt."""
+    if not (problem.criterion and len(starts := problem.criterion.other_scales(best))):
+        return best
+    return _highest_from(starts, problem, objective, best, rival=best.loglik.repeat(len(starts)))
+
+
+def _highest_from(
+    starts: Floats, problem: Problem, objective: Irls, best: Solution, rival: Floats | None = None
+) -> Solution:
+    """Climb roughly from each start, let the best few go on, and keep any that beats `best`.
+
+    Given the log-likelihood of a `rival`, only a start that has passed it goes on.
+    """
+    stop = problem.stop
     rough = replace(
         stop,
         maxiter=min(stop.maxiter // 2, _ROUGH_STEPS),
         tol=max(stop.tol, np.sqrt(_ROUGH_DECREMENT / stop.n_rows)),
     )
-    climbs = maximize(objective, other_starts(problem, int(count)), rough)
+    climbs = maximize(objective, starts, rough, rival=rival)
     heights = np.nan_to_num(climbs.loglik, nan=-np.inf)
     order = np.argsort(-heights)[:_FINALISTS]
+    if rival is not None and best.converged[0] and not heights[order[0]] > rival[0]:
+        return best
     remaining = replace(stop, maxiter=stop.maxiter - rough.maxiter)
     finals = maximize(objective, climbs.params[order], remaining)
     winner = np.argsort(-np.nan_to_num(finals.loglik, nan=-np.inf))[:1]

@@ -1,7 +1,8 @@
-"""The rank of the dummies, and the changes in the effects that no row can feel."""
+"""The rank of the absorbed terms' dummies D, and the null space of their effects."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,9 @@ from scipy.linalg import qr
 from scipy.sparse import csc_array, csr_array, hstack
 
 from negbin.errors import DataError
-from negbin.fitting.absorbed.factors import Factors
-from negbin.fitting.absorbed.normal import Equations, Normal
+from negbin.families import MEAN
+from negbin.fitting.effects.system import Elimination, System
+from negbin.fitting.effects.terms import TermMatrix
 from negbin.matrix import Floats, Indices, Mask
 from negbin.parallel import cached_property
 
@@ -38,39 +40,38 @@ class Span:
         Shape (levels, held levels): a basis of the effects with D a = 0, each 1 at its own level.
     """
 
-    equations: Equations
+    elimination: Elimination
     weights: Floats
     free: Mask
     held: Indices
     null: csc_array[np.float64]
 
     @classmethod
-    def of(cls, equations: Equations, chosen: Mask) -> Span:
+    def from_rows(cls, elimination: Elimination, chosen: Mask) -> Span:
         """Find the span on some rows. In each connected set, a later factor's first level is held.
 
         Connected sets settle the rank of one or two factors. More can have other dependences.
         """
-        factors, weights = equations.factors, chosen.astype(float)
-        counts = factors.sums(weights)
-        codes = factors.codes if chosen.all() else [codes[chosen] for codes in factors.codes]
-        unused = np.flatnonzero(counts[factors.slices[0]] == 0)
+        dummies, weights = elimination.pattern.matrix, chosen.astype(float)
+        counts = dummies.sums(weights)
+        codes = [rows.codes if chosen.all() else rows.codes[chosen] for rows in dummies.rows]
+        unused = np.flatnonzero(counts[dummies.slices[0]] == 0)
         held = [unused]
-        null = [_columns(unused, np.arange(len(unused)), 1.0, (factors.n_levels, len(unused)))]
+        null = [_columns(unused, np.arange(len(unused)), 1.0, (dummies.size, len(unused)))]
         for later in range(1, len(codes)):
-            on_rows = Factors(codes, factors.sizes)
-            options = (_connected_sets(on_rows, earlier, later) for earlier in range(later))
+            options = (_connected_sets(dummies, codes, earlier, later) for earlier in range(later))
             levels, shifts = max(options, key=lambda option: len(option[0]))
             held, null = [*held, levels], [*null, shifts]
-        free = np.ones(factors.n_levels, dtype=bool)
+        free = np.ones(dummies.size, dtype=bool)
         free[np.concatenate(held)] = False
         if len(codes) > 2:
-            levels, shifts = _other_dependences(equations, weights, counts, free)
+            levels, shifts = _other_dependences(elimination, weights, counts, free)
             free[levels], held, null = False, [*held, levels], [*null, shifts]
-        return cls(equations, weights, free, np.concatenate(held), csc_array(hstack(null)))
+        return cls(elimination, weights, free, np.concatenate(held), csc_array(hstack(null)))
 
     @property
-    def factors(self) -> Factors:
-        return self.equations.factors
+    def dummies(self) -> TermMatrix:
+        return self.elimination.pattern.matrix
 
     @property
     def rank(self) -> int:
@@ -87,15 +88,23 @@ class Span:
 
     def regress(self, columns: Floats, tolerance: float) -> Floats:
         """Return the effects that best fit columns of shape (rows, columns) on the chosen rows."""
-        return self._normal.solve(self.factors.sums(columns * self.weights[:, None]), tolerance)
+        return self._system.solve(self.dummies.sums(columns * self.weights[:, None]), tolerance)
 
     @cached_property
-    def _normal(self) -> Normal:
-        return self.equations.weighted(self.weights, self.free)
+    def _system(self) -> System:
+        return _factor(self.elimination, self.weights, self.free)
+
+
+def _factor(
+    elimination: Elimination, weights: Floats, free: Mask, least_diagonal: Floats | None = None
+) -> System:
+    return elimination.factor(
+        elimination.pattern.gram({(MEAN, MEAN): weights}), free, least_diagonal
+    )
 
 
 def _connected_sets(
-    factors: Factors, earlier: int, later: int
+    dummies: TermMatrix, codes: Sequence[Indices], earlier: int, later: int
 ) -> tuple[Indices, csc_array[np.float64]]:
     """Return the later factor's first level in each set that the rows of two factors connect.
 
@@ -103,32 +112,32 @@ def _connected_sets(
     """
     from scipy.sparse.csgraph import connected_components
 
-    ups, downs = (np.arange(factors.n_levels)[factors.slices[k]] for k in (later, earlier))
+    ups, downs = (np.arange(dummies.size)[dummies.slices[k]] for k in (later, earlier))
     size = len(ups) + len(downs)
-    edges = (factors.codes[earlier] + len(ups), factors.codes[later])
-    graph = csr_array((np.ones(factors.n_rows), edges), shape=(size, size))
+    edges = (codes[earlier] + len(ups), codes[later])
+    graph = csr_array((np.ones(len(edges[0])), edges), shape=(size, size))
     count, labels = connected_components(graph, connection="weak")
     sets, firsts = np.unique(labels[: len(ups)], return_index=True)
     signs = np.repeat([1.0, -1.0], [len(ups), len(downs)])
-    levels, shape = np.concatenate([ups, downs]), (factors.n_levels, count)
+    levels, shape = np.concatenate([ups, downs]), (dummies.size, count)
     shifts = _columns(levels, labels.astype(np.intp), signs, shape)
     return ups[firsts], shifts[:, sets]
 
 
 def _other_dependences(
-    equations: Equations, weights: Floats, counts: Floats, free: Mask
+    elimination: Elimination, weights: Floats, counts: Floats, free: Mask
 ) -> tuple[Indices, csc_array[np.float64]]:
     """Return a level to hold for each dependence left among the free ones, and the dependences.
 
     Regressing D z on D, under a slight ridge, recovers all of z but its part in the null space.
     """
-    factors, rng = equations.factors, np.random.default_rng(0)
-    normal = equations.weighted(weights, free, counts * (1 + _RIDGE))
+    dummies, rng = elimination.pattern.matrix, np.random.default_rng(0)
+    system = _factor(elimination, weights, free, counts * (1 + _RIDGE))
 
     def survivor(probes: Floats) -> Floats:
         for tolerance in _PROBE_TOLERANCES:
-            sides = factors.sums(weights[:, None] * factors.spread(probes))
-            probes = probes - normal.solve(sides, tolerance)
+            sides = dummies.sums(weights[:, None] * dummies.spread(probes))
+            probes = probes - system.solve(sides, tolerance)
         return probes
 
     found, batches = np.empty((len(free), 0)), 1

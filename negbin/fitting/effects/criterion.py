@@ -1,0 +1,257 @@
+"""What the solver climbs in a model with effects: the likelihood with the effects taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from negbin.errors import DataError
+from negbin.fitting.effects.modes import JointLikelihood, Mode, Profile
+from negbin.fitting.effects.system import System
+from negbin.fitting.effects.terms import Terms
+from negbin.fitting.irls import solve_uphill
+from negbin.fitting.likelihood import Expansion, Layout
+from negbin.fitting.rows import Blocks, MemoryBlocks
+from negbin.fitting.solver import Solution, Stop
+from negbin.matrix import Floats, Indices, Mask
+from negbin.parallel import cached_property
+
+# So many visits are remembered at most, with so many numbers between them.
+_MOST_VISITS, _MOST_REMEMBERED = 128, 2_000_000
+# The distance to an infinite log(theta), and that between two points which are the same.
+_FAR, _SAME = 50.0, 1e-13
+# The modes follow a change in alpha in a straight line while it at most triples.
+_MOST_ALPHA_GAIN = 2.0
+# Under about this variance the data say little of an effect, and u follows the scales more
+# nearly in a straight line than b does.
+_SMALL_VARIANCE = 0.01
+# A standard deviation within so many standard errors of 0 may have another peak. It is sought
+# from this large a value, and from this share of the estimate.
+_WEAK, _LARGE_SD, _SMALL_SHARE = 4.0, 2.0, 0.02
+# A scale within so many standard errors of 0 is taken to be 0, if that loses no more than this.
+_AT_ZERO, _NO_LOSS = 1e-3, 1e-7
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A point at which the criterion has been found. A search for the modes starts from one.
+
+    Attributes
+    ----------
+    modes, drifts
+        The spherical effects, and their derivative in each parameter.
+    tilt
+        The slope of the log-determinant in any effects that are not integrated.
+    secant
+        The score, an approximate information, and the correction that the steps so far suggest.
+    """
+
+    params: Floats
+    expansion: Expansion
+    modes: Floats
+    drifts: Floats
+    tilt: Floats | float = 0.0
+    secant: tuple[Floats, Floats, Floats] | None = None
+
+
+class Final(NamedTuple):
+    """What a criterion knows of the effects at its maximum, given all the parameters.
+
+    Attributes
+    ----------
+    row_scores, level_scores
+        Where there are random terms, two parts that add up to the score, less any `counts` of the
+        mode. One is by row, in each predictor. The other is by level of each term, in `params`.
+    nodes, is_settled
+        The number of quadrature nodes, and whether one rule fewer gave the same fit.
+    """
+
+    mode: Mode
+    system: System
+    profile: Profile
+    row_scores: Mapping[str, Floats] = {}
+    level_scores: Mapping[int, Floats] = {}
+    nodes: int = 1
+    is_settled: bool = True
+
+
+class Climb(Protocol):
+    """Goes from some parameters to the nearest maximum, or to the Poisson limit."""
+
+    def __call__(self, start: Floats, *, hold_theta: bool = False) -> Solution: ...
+
+
+@dataclass(eq=False)
+class Criterion:
+    """The profile likelihood: for given parameters, the greatest over the effects.
+
+    It is the `Likelihood` of one response. A subclass adjusts it for the effects that are
+    integrated, and for that defines `evaluate` and `refine`.
+    """
+
+    joint: JointLikelihood
+    terms: Terms
+    visits: list[Visit] = field(default_factory=list, repr=False)
+    final: Final = field(init=False, repr=False)
+
+    least_tol: ClassVar[float] = 0.0
+    """The solver's tolerance past which it is quicker to leave the last digits to `refine`."""
+
+    @property
+    def layout(self) -> Layout:
+        return self.joint.layout
+
+    def expand(self, params: Floats) -> Expansion:
+        return Expansion.joined(self.visit(point.copy()).expansion for point in params)
+
+    def responses(self, members: Indices) -> Self:
+        return self
+
+    def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
+        """Find the criterion, starting from a visit nearby. None means that it overflows."""
+        mode = self.joint.mode(params, self.predicted(params, near))
+        if not mode.is_reached:
+            return None
+        expansion, step, drifts = mode.profile
+        return Visit(params, expansion, mode.u + step, drifts)
+
+    def refine(self, best: Solution, climb: Climb) -> Solution:
+        """Make exact whatever the climb took roughly, and set `final`."""
+        params, decrement = best.params[0], Stop.tol**2 * self.joint.rows.n_rows
+        start = self.predicted(params, self.nearest(params))
+        if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
+            raise overflow_error()
+        self.final = Final(mode, mode.system, mode.profile)
+        loglik, _, information = mode.profile.expansion
+        return best._replace(loglik=loglik, information=information)
+
+    def visit(self, params: Floats) -> Visit:
+        near = self.nearest(params)
+        if near and np.allclose(near.params, params, _SAME, _SAME):
+            return near
+        found = self.evaluate(params, near) or (near and self.evaluate(params, None))
+        if not found:
+            failure = Expansion(*(np.nan * zeros for zeros in Expansion.zeros(1, len(params))))
+            return Visit(params, failure, np.empty(0), np.empty(0))
+        kept = np.clip(_MOST_REMEMBERED // max(1, found.drifts.size), 2, _MOST_VISITS)
+        if len(self.visits) >= kept:  # The highest stays, since every search returns to it.
+            highest = np.argmax([visit.expansion.loglik[0] for visit in self.visits])
+            del self.visits[0 if highest else 1]
+        self.visits.append(found)
+        return found
+
+    def nearest(self, params: Floats) -> Visit | None:
+        if len(self.visits) < 2:
+            return self.visits[0] if self.visits else None
+        known = np.array([visit.params for visit in reversed(self.visits)])
+        distances = np.where(known == params, 0, np.fmin(abs(known - params), _FAR)).sum(axis=1)
+        return self.visits[-1 - int(distances.argmin())]
+
+    def predicted(self, params: Floats, near: Visit | None) -> Floats:
+        """Carry the modes of a visit along to other parameters."""
+        if near is None:
+            return np.zeros(self.joint.matrix.size)
+        change = params - near.params
+        if self.layout.has_theta:
+            theta = self.layout.log_theta
+            gain = np.expm1(-change[theta]) if np.isfinite(near.params[theta]) else 0.0
+            change[theta] = -min(gain, _MOST_ALPHA_GAIN)
+        u = near.modes + near.drifts @ change
+        if not change[self.joint.scales].any():
+            return u
+        old, new = self.joint.scaling(near.params), self.joint.scaling(params)
+        b = old.times(u) + old.derivatives(near.modes) @ change[self.joint.scales]
+        sides = new.times(b, transposed=True) + _SMALL_VARIANCE * u
+        for index, _, at, _ in new.priors:
+            factor = new.factors[index]
+            inverse = np.linalg.inv(factor.T @ factor + _SMALL_VARIANCE * np.eye(len(factor)))
+            u[at] = np.dot(inverse, sides[at].reshape(len(factor), -1)).ravel()
+        return u
+
+    def conditional_rows(self, params: Floats) -> Blocks:
+        """Return the rows, with the effects that go with `params[0]` among their offsets."""
+        rows, matrix = self.joint.rows, self.joint.matrix
+        u = self.predicted(params[0], self.nearest(params[0]))
+        effects, offsets = self.joint.scaling(params[0]).times(u), dict(rows.offsets)
+        for name in matrix.predictors:
+            offsets[name] = offsets.get(name, 0) + matrix.spread(effects, name)[None]
+        return MemoryBlocks.from_rows(replace(rows, offsets=offsets, terms=()))
+
+    def first_scales(self, params: Floats) -> Floats:
+        """Return a start with a guess for each scale that is 0, where no climb can begin."""
+        if not self.terms.n_scales:
+            return params
+        joint, params = self.joint, params[0].copy()
+        scales = params[joint.scales]
+        if not scales.any() or joint.scaling(params).at_boundary().any():
+            mode = joint.at(params, joint.scaling(params), np.zeros(joint.matrix.size))
+            information = joint.elimination.pattern.level_blocks(mode.gram)
+            for index, prior, at, own in mode.scaling.priors:
+                score = mode.raw_score[at].reshape(len(information[index]), -1)
+                guess = prior.start(score, information[index])
+                scales[own] = np.where(scales[own] == 0, guess, scales[own])
+        scales[list(self.terms.held)] = list(self.terms.held.values())
+        return params[None]
+
+    def other_scales(self, best: Solution) -> Floats:
+        """Return starts at which a random term that the data barely show is large, or small.
+
+        Theta and each of the terms can explain the same spread, and each explanation may be a peak.
+        """
+        joint, params, starts = self.joint, best.params[0], []
+        moving = self.moving(params)
+        units = np.eye(len(params))[np.ix_(moving, self._is_scale)]
+        information = best.information[:, moving][:, :, moving] / joint.row_weight
+        variances = np.vecdot(units, solve_uphill(information, units[None])[0], axis=0)
+        is_weak = self._is_sd & ~(params[joint.scales] ** 2 > _WEAK**2 * variances)
+        for _, _, _, own in joint.scaling(params).priors:
+            at = joint.scales.start + own.start + np.flatnonzero(is_weak[own])
+            at = at[moving[at]]
+            if len(at):
+                large, small = params.copy(), params.copy()
+                large[at], small[at] = _LARGE_SD, _SMALL_SHARE * params[at]
+                starts += [large, small] if abs(params[at]).max() > _AT_ZERO else [large]
+        return np.reshape(starts, (-1, len(params)))
+
+    def moving(self, params: Floats) -> Mask:
+        """Tell which parameters are estimated, and finite."""
+        moving = np.isfinite(params)
+        moving[self.joint.scales][list(self.terms.held)] = False
+        for name in self.joint.family.fixed:
+            moving[self.layout.slices[name]] = False
+        return moving
+
+    def on_boundary(self, best: Solution) -> Floats:
+        """Return the parameters with 0 for the scales that the climb has taken to a boundary."""
+        joint, params = self.joint, best.params[0].copy()
+        errors = abs(params) * np.sqrt(abs(best.information[0].diagonal()) / joint.row_weight)
+        params[self._is_scale & self.moving(params) & (errors < _AT_ZERO)] = 0
+        scales = params[joint.scales]
+        scales[:] = np.where(joint.scaling(params).at_boundary(), 0, best.params[0, joint.scales])
+        if (params == best.params[0]).all():
+            return params
+        loss = best.loglik[0] - self.visit(params).expansion.loglik[0]
+        return params if loss < _NO_LOSS * joint.row_weight else best.params[0]
+
+    @cached_property
+    def _is_scale(self) -> Mask:
+        is_scale = np.zeros(self.layout.size, dtype=bool)
+        is_scale[self.joint.scales] = True
+        return is_scale
+
+    @cached_property
+    def _is_sd(self) -> Mask:
+        """Which scales are the standard deviations of a random term whose columns are unrelated."""
+        is_sd = np.zeros(self.terms.n_scales, dtype=bool)
+        for index, prior, _, own in self.joint.scaling(np.zeros(self.layout.size)).priors:
+            if self.terms.members[index].is_random:
+                is_sd[own] = prior.jacobian(np.ones(prior.size)).diagonal(axis1=1, axis2=2).any(1)
+        return is_sd
+
+
+def overflow_error() -> DataError:
+    """Return the error for a fit that ends where the effects have no modes."""
+    return DataError("the effects of the groups overflow; check start= and the size of the offsets")

@@ -1,0 +1,369 @@
+"""Laplace's approximation to the marginal likelihood: h - log det(H) / 2 at the modes.
+
+The score is exact. The log-determinant feels a parameter through each row's weight, by z'H^-1 z
+times a third derivative, and through the modes' motion, which takes one more solve. The steps use
+the profile's information, with the average information for the scales (Gilmour, Thompson and
+Cullis, 1995) and a secant correction (Dennis, Gay and Welsch, 1981). The information that is
+reported comes from differences of the score.
+
+Under REML the mean's coefficients are one more term, which has no prior and is integrated. Its
+effects are what the coefficients among the parameters still lack.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from negbin.families import MEAN, Derivatives
+from negbin.fitting.effects.criterion import Climb, Criterion, Final, Visit, overflow_error
+from negbin.fitting.effects.modes import Mode, pair_values
+from negbin.fitting.effects.pattern import PairValues, Pattern
+from negbin.fitting.effects.system import Elimination, System
+from negbin.fitting.effects.terms import Scaling
+from negbin.fitting.likelihood import Expansion
+from negbin.fitting.solver import Solution
+from negbin.matrix import Floats, Mask
+from negbin.parallel import cached_property
+
+# The modes are sought to this Newton decrement. What is left is allowed for to first order.
+_NEAR, _EXACT = 1e-8, 1e-14
+# Third derivatives are central differences of second ones, over this step in a predictor.
+_PREDICTOR_STEP = 1e-4
+# The score is differenced over this share of a standard error, or of a unit of the predictors.
+_SCORE_STEP = 1e-4
+_MOST_TILTS = 50
+# After a longer step in a scale or log(theta), what the last point taught is forgotten.
+_LOCAL = 0.5
+# In squared standard errors: a step under the first is rounding, and the information holds over
+# a step under the second.
+_TOO_SHORT, _SAME_INFORMATION = 1e-12, 1e-5
+_MOST_REFINEMENTS = 4
+
+
+class LogDeterminant(NamedTuple):
+    """Minus half the log-determinant of H, with its derivatives at fixed effects b.
+
+    Attributes
+    ----------
+    by_row, by_factor
+        Its derivative in each row's predictors, and in each level's block of Lambda, by term.
+    covariances
+        Each level's block of H^-1, by term.
+    edf
+        The effective number of effects: the trace of the hat matrix.
+    """
+
+    value: float
+    by_row: dict[str, Floats]
+    by_factor: dict[int, Floats]
+    covariances: dict[int, Floats]
+    edf: float
+
+
+class Marginal(NamedTuple):
+    """The criterion and its score at one point.
+
+    Attributes
+    ----------
+    step
+        What `mode.u` lacks of the modes.
+    by_row, by_factor
+        As for the `determinant`, but of the whole criterion, with the modes free to move.
+    """
+
+    mode: Mode
+    determinant: LogDeterminant
+    loglik: float
+    score: Floats
+    step: Floats
+    tilt: Floats | float
+    by_row: dict[str, Floats]
+    by_factor: dict[int, Floats]
+
+
+@dataclass(eq=False)
+class Laplace(Criterion):
+    """The marginal likelihood, or the restricted one.
+
+    Attributes
+    ----------
+    metric
+        The problem's: how far a change in the parameters moves the predictors.
+    constant
+        What integrating effects without a prior adds, whatever the parameters.
+    """
+
+    metric: Floats = field(kw_only=True)
+    constant: float = field(kw_only=True, default=0.0)
+    _last: tuple[Floats, System] | None = field(default=None, init=False, repr=False)
+
+    least_tol = 1e-6
+
+    def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
+        if not (found := self._marginal(params, near, _NEAR)):
+            return None
+        mode, score, drifts = found.mode, found.score, found.mode.profile.drifts
+        modes, approximate = mode.u + found.step, self._approximate_information(found)
+        secant = score, approximate, self._correction(params, score, approximate, near)
+        information = approximate + secant[2]
+        if coefficients := self._coefficients:
+            # Any coefficients give the same criterion, so this only leads them to their modes.
+            covariance = found.determinant.covariances[len(self.terms.members)][:, :, 0]
+            pulls = np.linalg.solve(covariance, drifts[coefficients]).T
+            score = score - pulls @ modes[coefficients]
+            information = information + pulls @ drifts[coefficients]
+        expansion = Expansion(np.array([found.loglik]), score[None], information[None])
+        return Visit(params, expansion, modes, drifts, found.tilt, secant)
+
+    def refine(self, best: Solution, climb: Climb) -> Solution:
+        for _ in range(_MOST_REFINEMENTS):
+            visit = self.nearest(best.params[0])
+            if not (visit and self._is_close(visit, best.params[0])):
+                visit = self.visit(best.params[0])
+            if visit.secant is None:
+                break
+            self.visits = [visit := self._with_exact_information(visit)]
+            if best.converged[0]:
+                steps = best.iterations - 1
+                best = climb(visit.params[None], hold_theta=not np.isfinite(visit.params).all())
+                best = best._replace(iterations=steps + best.iterations)
+            best = best._replace(information=visit.expansion.information)
+            if not best.converged[0] or self._is_close(visit, best.params[0]):
+                break
+        params = self.on_boundary(best)
+        if not (found := self._marginal(params, self.nearest(params), _EXACT)):
+            raise overflow_error()
+        self.final = self._final(found)
+        return best._replace(params=params[None], loglik=np.array([found.loglik]))
+
+    def _marginal(self, params: Floats, near: Visit | None, decrement: float) -> Marginal | None:
+        """Find the modes, and the criterion there.
+
+        Effects that are not integrated maximise the criterion, as coefficients do, and not h. So h
+        is tilted by the log-determinant's slope in them, until that slope settles.
+        """
+        u, tilt = self.predicted(params, near), near.tilt if near else 0.0
+        rate, last_gap = 1.0, None
+        for _ in range(_MOST_TILTS):
+            earlier = (
+                self._last[1] if self._last and self._is_local(params, self._last[0]) else None
+            )
+            mode = self.joint.mode(params, u, decrement=decrement, earlier=earlier, tilt=tilt)
+            if not mode.is_reached:
+                return None
+            self._last = params, mode.system
+            found = self._at_mode(mode, tilt)
+            if self._integrated is self.joint.elimination:
+                return found
+            gap = found.tilt - tilt
+            shift = mode.system.solve(gap)
+            if gap @ shift <= decrement * self.joint.row_weight:
+                return found
+            if last_gap is not None:  # Aitken's acceleration, which also damps any swinging.
+                change = gap - last_gap
+                solved = mode.system.solve(change)
+                rate = float(np.clip(-rate * (last_gap @ solved) / (change @ solved), 0.05, 20))
+            u, tilt, last_gap = mode.u + found.step + rate * shift, tilt + rate * gap, gap
+        return None
+
+    def _at_mode(self, mode: Mode, tilt: Floats | float) -> Marginal:
+        joint, scaling = self.joint, mode.scaling
+        system, determinant = self._log_determinant(mode)
+        slope = scaling.times(mode.totals(determinant.by_row), transposed=True)
+        sides = np.column_stack([mode.gradient + tilt, mode.gradient + slope])
+        step, adjoint = mode.system.solve(sides).T
+        loglik = mode.value + mode.counts.loglik[0] + determinant.value + self.constant
+        loglik += sides[:, 0] @ step / 2 + (adjoint - step) @ (mode.gradient * self._is_integrated)
+        by_row = _net_of(mode, determinant.by_row, adjoint)
+        by_row = {name: r[0] + by_row.get(name, 0) for name, r in mode.derivatives.score.items()}
+        terms = Derivatives(0.0, {name: values[None] for name, values in by_row.items()}, {})
+        score = (joint.summed(terms).score + mode.counts.score)[0]
+        by_factor, totals = {}, mode.totals(by_row)
+        for index, _, at, own in scaling.priors:
+            width = len(scaling.factors[index])
+            left, right = (
+                np.reshape(pair, (2, width, -1))
+                for pair in ([totals[at], mode.raw_score[at]], [mode.u[at], adjoint[at]])
+            )
+            by_factor[index] = np.einsum("kil,kjl->ijl", left, right) + determinant.by_factor[index]
+            score[joint.scales][own] = np.tensordot(
+                scaling.jacobians[index], by_factor[index].sum(2)
+            )
+        if self._coefficients:
+            score[self.layout.slices[MEAN]] = 0
+        if system is not mode.system:
+            net = _net_of(mode, determinant.by_row, system.solve(slope))
+            tilt = scaling.times(mode.totals(net), transposed=True) * ~self._is_integrated
+        return Marginal(mode, determinant, float(loglik), score, step, tilt, by_row, by_factor)
+
+    def _log_determinant(self, mode: Mode) -> tuple[System, LogDeterminant]:
+        elimination, scaling = self._integrated, mode.scaling
+        pattern, gram, system = elimination.pattern, mode.gram, mode.system
+        if elimination is not self.joint.elimination:
+            gram = pattern.gram(mode.weights)
+            system = elimination.factor(pattern.penalised(gram, scaling), self.joint.free)
+        inverse = elimination.selected_inverse(system)
+        forms = pattern.row_forms(pattern.scaled(inverse, scaling))
+        by_factor = {
+            k: -slope for k, slope in pattern.level_products(gram, scaling, inverse).items()
+        }
+        edf = sum(
+            float(s @ mode.weights[pair]) for pair, s in forms.items() if pair in mode.weights
+        )
+        by_row, covariances = self._through_weights(mode, forms), pattern.level_blocks(inverse)
+        return system, LogDeterminant(-system.logdet / 2, by_row, by_factor, covariances, edf)
+
+    def _through_weights(self, mode: Mode, forms: PairValues) -> dict[str, Floats]:
+        """Return the derivative of minus half of each row's sum of s W, in each predictor.
+
+        Third derivatives are symmetric, so only the predictors that have terms need be moved.
+        """
+        slopes = {name: np.zeros(self.joint.rows.n_rows) for name in mode.derivatives.score}
+        for moved in dict.fromkeys(second for _, second in forms):
+            up, down = (
+                pair_values(self.joint.derivatives({**mode.eta, moved: mode.eta[moved] + step}))
+                for step in (_PREDICTOR_STEP, -_PREDICTOR_STEP)
+            )
+            for (own, name), above in up.items():
+                if (own, moved) in forms:
+                    difference = down[own, name] - above
+                    slopes[name] += forms[own, moved] * difference / (4 * _PREDICTOR_STEP)
+        return slopes
+
+    def _approximate_information(self, found: Marginal) -> Floats:
+        mode, scales = found.mode, self.joint.scales
+        _, score, information = mode.profile.expansion
+        information = information[0].copy()
+        information[scales] /= 2
+        information[:, scales] = information[scales].T
+        information[scales, scales] += _bending(mode.scaling, found.by_factor)
+        if self.layout.has_theta:
+            # Near the Poisson limit the log-determinant is a line in 1 / theta. Far from it, where
+            # each effect costs half of log(theta), it is a line in that.
+            theta = self.layout.log_theta
+            slope = found.score[theta] - score[0, theta]
+            share = np.clip(1 + 2 * slope / found.determinant.edf, 0, 1)
+            information[theta, theta] += slope * np.nan_to_num(share)
+        if self._coefficients:
+            information[self.layout.slices[MEAN]] = information[:, self.layout.slices[MEAN]] = 0
+        return information
+
+    def _correction(
+        self, params: Floats, score: Floats, approximate: Floats, near: Visit | None
+    ) -> Floats:
+        """Change the last correction as little as will explain the change in the score."""
+        if not (near and near.secant and self._is_local(params, near.params)):
+            return np.zeros(approximate.shape)
+        last_score, last_approximate, correction = near.secant
+        moving = self._differenced(params)
+        step = np.where(moving, params - near.params, 0)
+        expected = (approximate + last_approximate) @ step / 2 * moving
+        length = expected @ step
+        if not length > _TOO_SHORT * self.joint.row_weight:
+            return correction
+        residual = (last_score - score - correction @ step) * moving - expected
+        half = np.outer(residual - expected * (residual @ step) / (2 * length), expected) / length
+        return np.asarray(correction + half + half.T)
+
+    def _with_exact_information(self, visit: Visit) -> Visit:
+        """Difference the score, along directions that whiten the approximate information."""
+        assert visit.secant is not None
+        (score, approximate, correction), weight = visit.secant, self.joint.row_weight
+        moving = self._differenced(visit.params)
+        block, sizes = np.ix_(moving, moving), np.sqrt(self.metric.diagonal()[moving])
+        scaled = np.nan_to_num(approximate[block] / weight) / np.outer(sizes, sizes)
+        cholesky = (
+            np.linalg.cholesky(_absolute(scaled) + self.metric[block] / np.outer(sizes, sizes))
+            * sizes[:, None]
+        )
+        directions, slopes = np.linalg.inv(cholesky), []
+        for direction in directions:
+            params = visit.params.copy()
+            params[moving] += _SCORE_STEP * direction
+            there = self._marginal(params, visit, _EXACT)
+            slopes.append((score - there.score)[moving] if there else np.full(len(sizes), np.nan))
+        whitened = directions @ np.reshape(slopes, directions.shape).T / _SCORE_STEP
+        exact = np.zeros(approximate.shape)
+        exact[block] = cholesky @ (whitened + whitened.T) @ cholesky.T / 2 - approximate[block]
+        information = visit.expansion.information + (exact - correction)
+        expansion = visit.expansion._replace(information=information)
+        return replace(visit, expansion=expansion, secant=(score, approximate, exact))
+
+    def _final(self, found: Marginal) -> Final:
+        mode, level_scores = found.mode, {}
+        for index, _, _, own in mode.scaling.priors:
+            slopes = np.tensordot(mode.scaling.jacobians[index], found.by_factor[index])
+            level_scores[index] = np.zeros((self.layout.size, slopes.shape[1]))
+            level_scores[index][self.joint.scales][own] = slopes
+        system = mode.system
+        if coefficients := self._coefficients:
+            system = mode.factor(self.joint.free & (np.arange(len(mode.u)) < coefficients.start))
+        profile = mode.profile_over(system)._replace(step=found.step)
+        return Final(mode, system, profile, found.by_row, level_scores)
+
+    def _is_local(self, params: Floats, other: Floats) -> bool:
+        """Tell whether two points have much the same scales and theta."""
+        scales, change = self.joint.scales, np.where(params == other, 0, abs(params - other))
+        change[scales] /= abs(params[scales]) + abs(other[scales]) + _LOCAL
+        return bool(change[scales.start :].max(initial=0) < _LOCAL / 2)
+
+    def _is_close(self, visit: Visit, params: Floats) -> bool:
+        step = np.where(params == visit.params, 0, params - visit.params)
+        length = abs(step @ visit.expansion.information[0] @ step)
+        return bool(length < _SAME_INFORMATION * self.joint.row_weight)
+
+    def _differenced(self, params: Floats) -> Mask:
+        """Tell in which of the parameters the information is not known exactly."""
+        moving = self.moving(params)
+        moving[self.layout.slices[MEAN]] &= not self._coefficients
+        return moving
+
+    @cached_property
+    def _coefficients(self) -> slice | None:
+        """Under REML, where the mean's coefficients stand among the effects."""
+        slices = self.joint.matrix.slices
+        return slices[-1] if len(slices) > len(self.terms.members) else None
+
+    @cached_property
+    def _is_integrated(self) -> Mask:
+        terms = self.joint.matrix.terms
+        return np.repeat([term.integrated for term in terms], [term.size for term in terms])
+
+    @cached_property
+    def _integrated(self) -> Elimination:
+        """The equations of the effects that are integrated, if they are not all of them."""
+        matrix = self.joint.matrix
+        members = [index for index, term in enumerate(matrix.terms) if term.integrated]
+        if len(members) == len(matrix.terms):
+            return self.joint.elimination
+        return Elimination(Pattern.from_matrix(matrix, members))
+
+
+def _net_of(mode: Mode, by_row: dict[str, Floats], change: Floats) -> dict[str, Floats]:
+    """Return rows' scores in each predictor, less what a change in u takes from them."""
+    net, moves = dict(by_row), mode.moves(change)
+    for (name, moved), W in mode.weights.items():
+        if moved in moves:
+            net[name] = net[name] - W * moves[moved]
+    return net
+
+
+def _bending(scaling: Scaling, by_factor: dict[int, Floats]) -> Floats:
+    """Return the curvature that comes of a covariance's being a square in its scales.
+
+    It vanishes at an inner maximum, and is all that there is at a variance of 0.
+    """
+    bending = np.zeros((len(scaling.scales),) * 2)
+    for index, _, _, own in scaling.priors:
+        factor, jacobian = scaling.factors[index], scaling.jacobians[index]
+        slope = np.linalg.lstsq(factor.T, np.nan_to_num(by_factor[index].sum(axis=2).T))[0]
+        bending[own, own] = np.tensordot(jacobian, slope @ jacobian, ([1, 2], [1, 2]))
+    return _absolute((bending + bending.T) / 2)
+
+
+def _absolute(symmetric: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(symmetric)
+    return np.asarray(vectors * abs(values) @ vectors.T)

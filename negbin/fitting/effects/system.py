@@ -1,0 +1,427 @@
+"""The equations of the effects, H = Lambda' Z'WZ Lambda + I, factored by blocks.
+
+The largest term's block of H has one small matrix for each level, so that term is eliminated
+exactly, all its levels at once. A term in which it is nested is still of that form afterwards,
+and goes next. What is left is a Schur complement, for `schur.py`. MixedModels.jl orders its blocked
+Cholesky factor in the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, combinations_with_replacement
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+from scipy.sparse import block_array, csr_array, diags_array, issparse
+
+from negbin.errors import DataError
+from negbin.fitting.effects.pattern import Pattern, Tables, flipped, products, summed_products
+from negbin.fitting.effects.schur import (
+    DenseSchur,
+    IterativeSchur,
+    Schur,
+    SparseSchur,
+    is_cheap_to_form,
+    narrow_order,
+)
+from negbin.fitting.effects.terms import consecutive
+from negbin.matrix import Floats, Indices, Mask, slices_of
+from negbin.parallel import cached_property
+
+EXACT = 1e-10
+"""The relative residual of a solve whose answer is reported."""
+
+CELLS = 1_000_000
+"""Products are made in runs of rows that hold about this many numbers."""
+
+DENSE_LEVELS = 1_000
+"""A Schur complement of up to this size is dense, even where only solutions are needed."""
+
+MOST_CROSSED = 10_000
+"""The most integrated effects that are not eliminated. Their matrix then takes 800 MB."""
+
+# This share of the diagonal keeps rounding from making a weak link's curvature negative.
+_ROUNDING = 1e-13
+# A matrix is dense while it has no more entries than this for each one that is used.
+_DENSE_ENTRIES = 6
+_SMALL_MATRIX = 20_000
+# The inverse of a Schur complement of this size takes 70 MB.
+_MOST_INVERTED = 3_000
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One eliminated term.
+
+    Attributes
+    ----------
+    whitener
+        For each level, the inverse F of its block's Cholesky factor: (width, width, levels).
+    couplings
+        U: F times its block of H with each later stage, and lastly with the rest.
+    """
+
+    at: slice | Indices
+    whitener: Floats
+    couplings: tuple[Any, ...]
+
+    def whiten(self, values: Floats, *, transposed: bool = False) -> Floats:
+        """Multiply by F, or by its transpose, along the first axis."""
+        whitener = flipped(self.whitener) if transposed else self.whitener
+        if len(whitener) == 1:
+            return np.asarray(whitener[0].T * values)
+        by_column = values.reshape(len(whitener), -1, values.shape[1])
+        return np.asarray(np.einsum("ijl,jlk->ilk", whitener, by_column).reshape(values.shape))
+
+    @cached_property
+    def transposed_couplings(self) -> list[Any]:
+        return [coupling.T for coupling in self.couplings]
+
+    @cached_property
+    def sparse_whitener(self) -> Any:
+        return block_array([[diags_array(line) for line in row] for row in self.whitener])
+
+
+@dataclass(frozen=True)
+class System:
+    """H, ready to solve. It holds no row of the data.
+
+    Any effect that is not free, or belongs to no stage and not to the `rest`, gets 0.
+    """
+
+    size: int
+    stages: tuple[Stage, ...]
+    rest: Indices
+    schur: Schur
+
+    def solve(self, sides: Floats, tolerance: float = EXACT) -> Floats:
+        """Return H^-1 times a vector, or times the columns of a matrix."""
+        columns = sides if sides.ndim == 2 else sides[:, None]
+        left = [columns[at] for at in self._places]
+        for a, stage in enumerate(self.stages):
+            left[a] = stage.whiten(left[a])
+            for b, coupling in enumerate(stage.transposed_couplings, a + 1):
+                left[b] = left[b] - coupling @ left[a]
+        left[-1] = self.schur.solve(left[-1], tolerance)
+        return self._substituted(left).reshape(sides.shape)
+
+    def draw(self, rng: np.random.Generator) -> Floats:
+        """Draw from the normal distribution whose covariance is H^-1."""
+        assert isinstance(self.schur, DenseSchur)
+        noise = rng.standard_normal((self.size, 1))
+        *own, rest = (noise[at] for at in self._places)
+        rest = self.schur.solve(self.schur.cholesky @ rest, EXACT)
+        return self._substituted([*own, rest])[:, 0]
+
+    @property
+    def logdet(self) -> float:
+        assert isinstance(self.schur, DenseSchur)
+        pivots = (stage.whitener.diagonal() for stage in self.stages)
+        return self.schur.logdet - 2 * sum(float(np.log(p[p > 0]).sum()) for p in pivots)
+
+    def row_covariances(self, left: Any, right: Any) -> Floats:
+        """Return z'H^-1 x for each row z of one sparse matrix, and the same row x of another."""
+        self.check_rows(left.shape[0])
+        covariances = np.zeros(left.shape[0])
+        for run in self.runs(left.shape[0]):
+            first = self.eliminated(left[run])
+            *own, sides = first if right is left else self.eliminated(right[run])
+            if self.is_invertible:
+                solved = sides @ self.schur_inverse
+            else:
+                solved = self.schur.solve(csr_array(sides).toarray().T, EXACT).T
+            for one, other in zip(first, [*own, solved], strict=True):
+                covariances[run] += (one * other).sum(axis=1)
+        return covariances
+
+    def runs(self, n_rows: int) -> list[slice]:
+        """Cut rows into runs whose dense products are small."""
+        dense = [c.shape[1] for stage in self.stages for c in stage.couplings if not issparse(c)]
+        return slices_of(n_rows, max(1, CELLS // max(1, len(self.rest), *dense)))
+
+    def eliminated(self, rows: Any) -> list[Any]:
+        """Return what the first half of `solve` makes of some rows, by stage and for the rest."""
+        left = [rows[:, at] for at in self._places]
+        for a, stage in enumerate(self.stages):
+            left[a] = left[a] @ stage.sparse_whitener.T
+            for b, coupling in enumerate(stage.couplings, a + 1):
+                left[b] = left[b] - left[a] @ coupling
+        if issparse(sides := left[-1]) and _DENSE_ENTRIES * sides.nnz > np.prod(sides.shape):
+            left[-1] = sides.toarray()
+        return left
+
+    def check_rows(self, n_rows: int) -> None:
+        """Refuse to find the variances of more rows than the Schur complement allows."""
+        size = len(self.rest)
+        if not self.is_invertible and size * n_rows > _MOST_INVERTED**2:
+            raise DataError(
+                f"with {size:,} levels beside those of the largest absorbed factor, each row's "
+                "standard error or leverage takes a solve of its own; ask for at most "
+                f"{_MOST_INVERTED**2 // size:,} rows at a time"
+            )
+
+    @property
+    def is_invertible(self) -> bool:
+        """Whether the Schur complement is small enough for `schur_inverse`."""
+        return isinstance(self.schur, DenseSchur) or len(self.rest) <= _MOST_INVERTED
+
+    @cached_property
+    def schur_inverse(self) -> Floats:
+        if isinstance(self.schur, DenseSchur):
+            return self.schur.inverse()
+        return self.schur.solve(np.eye(len(self.rest)), EXACT)
+
+    def _substituted(self, left: list[Floats]) -> Floats:
+        """Go back through the stages, from what is `left` of each and the solution for the rest."""
+        solved = np.zeros((self.size, left[-1].shape[1]))
+        solved[self.rest] = left[-1]
+        for a, stage in reversed(list(enumerate(self.stages))):
+            for b, coupling in enumerate(stage.couplings, a + 1):
+                left[a] -= coupling @ left[b]
+            solved[stage.at] = left[a] = stage.whiten(left[a], transposed=True)
+        return solved
+
+    @property
+    def _places(self) -> list[slice | Indices]:
+        return [*(stage.at for stage in self.stages), self.rest]
+
+
+class Assembly:
+    """Where the entries of some tables stand in one matrix, which is dense or sparse."""
+
+    def __init__(
+        self, places: Sequence[tuple[Indices, Indices]], shape: tuple[int, int], *, is_dense: bool
+    ) -> None:
+        """Take each table's rows and columns in the matrix, as arrays that broadcast to it."""
+        self.shape, self.shapes = shape, [np.broadcast(*place).shape for place in places]
+        flat = [(rows * shape[1] + columns).ravel() for rows, columns in places]
+        self.positions = np.concatenate([np.empty(0, dtype=np.intp), *flat])
+        self.pattern: Any = None
+        if not is_dense:
+            self.order = np.argsort(self.positions, kind="stable")
+            rows, columns = np.divmod(self.positions[self.order], shape[1])
+            starts = np.append(0, np.bincount(rows, minlength=shape[0]).cumsum())
+            self.pattern = csr_array((np.ones(len(rows)), columns, starts), shape=shape)
+
+    def matrix(self, tables: Sequence[Floats]) -> Any:
+        values = np.concatenate([np.empty(0), *(table.ravel() for table in tables)])
+        if self.pattern is None:
+            matrix = np.zeros(self.shape)
+            matrix.ravel()[self.positions] = values
+            return matrix
+        arrays = (values.take(self.order), self.pattern.indices, self.pattern.indptr)
+        return csr_array(arrays, shape=self.shape)
+
+    def tables(self, matrix: Any) -> list[Floats]:
+        """Take the tables out of a dense matrix, or out of one that `matrix` made."""
+        if issparse(matrix):
+            return self._unsorted(matrix.data)
+        return self._split(matrix.ravel().take(self.positions))
+
+    def product_tables(self, matrix: Any, square: Floats) -> list[Floats]:
+        """Return `tables` of one of this assembly's matrices times a dense one."""
+        if self.pattern is None:
+            return self.tables(matrix @ square)
+        positions, values = self.positions[self.order], []
+        for run in slices_of(self.shape[0], max(1, CELLS // self.shape[1])):
+            first, last = matrix.indptr[[run.start, min(run.stop, self.shape[0])]]
+            product = (matrix[run] @ square).ravel()
+            values.append(product.take(positions[first:last] - run.start * self.shape[1]))
+        return self._unsorted(np.concatenate(values))
+
+    def _unsorted(self, values: Floats) -> list[Floats]:
+        unsorted = np.empty(len(values))
+        unsorted[self.order] = values
+        return self._split(unsorted)
+
+    def _split(self, values: Floats) -> list[Floats]:
+        places = consecutive(int(np.prod(shape)) for shape in self.shapes)
+        return [values[at].reshape(shape) for at, shape in zip(places, self.shapes, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Elimination:
+    """What a pattern settles about the factors of H, whatever the weights."""
+
+    pattern: Pattern
+
+    def __post_init__(self) -> None:
+        if self.pattern.is_exact and len(self.rest) > MOST_CROSSED:
+            raise DataError(
+                f"beside its largest set of nested terms, this model has {len(self.rest):,} "
+                f"crossed effects to integrate, and the limit is {MOST_CROSSED:,}; merge rare "
+                "levels, drop slopes of the smaller terms, or move a factor to absorb= with "
+                "method='ml'"
+            )
+
+    def factor(self, tables: Tables, free: Mask, least_diagonal: Floats | None = None) -> System:
+        """Factor H in the effects that are `free` to move, with no smaller a diagonal than given.
+
+        Where H is not positive definite, this or a later solve raises LinAlgError.
+        """
+        parts, cells, tables = self.pattern.parts, self.pattern.cells, dict(tables)
+        for a, part in enumerate(parts):
+            tables[a, a] = tables[a, a].copy()
+            diagonal = np.einsum("iil->il", tables[a, a])
+            if least_diagonal is not None:
+                np.maximum(diagonal, least_diagonal[part.at].reshape(diagonal.shape), out=diagonal)
+            diagonal *= 1 + _ROUNDING
+        stages = []
+        for a in self._chain:
+            whitener = _inverse_cholesky(tables[a, a], free[parts[a].at])
+            later = range(a + 1, len(parts))
+            U = {c: products(cells[a, c].spread(whitener), tables[a, c]) for c in later}
+            for b, c, places in self._updates[a]:
+                left = cells[a, c].spread(flipped(U[b]))
+                tables[b, c] = tables[b, c] - summed_products(left, U[c], places, cells[b, c].count)
+            couplings = (each.matrix([U[c] for c in own]) for own, each in self._couplings[a])
+            stages.append(Stage(parts[a].at, whitener, tuple(couplings)))
+        pairs, among = self._among
+        matrix = among.matrix([tables[pair] for pair in pairs])
+        schur = self._schur(matrix, [stage.couplings[-1] for stage in stages], free[self.rest])
+        return System(len(free), tuple(stages), self.rest, schur)
+
+    def selected_inverse(self, system: System) -> Tables:
+        """Return H^-1 on the cells, by the recurrence of Takahashi, Fagan and Chen (1973)."""
+        cells, (pairs, among) = self.pattern.cells, self._among
+        inverse = dict(zip(pairs, among.tables(system.schur_inverse), strict=True))
+        for a in reversed(self._chain):
+            stage, n_levels = system.stages[a], self.pattern.parts[a].n_levels
+            U: dict[int, Floats] = {}
+            for (own, each), coupling in zip(self._couplings[a], stage.couplings, strict=True):
+                U.update(zip(own, each.tables(coupling), strict=True))
+            # Y is U times the inverse on the later parts.
+            rest, assembly = self._couplings[a][-1]
+            by_rest = assembly.product_tables(stage.couplings[-1], system.schur_inverse)
+            Y = {b: np.zeros(table.shape) for b, table in U.items()}
+            Y.update(zip(rest, by_rest, strict=True))
+            for b, c, places in self._updates[a]:
+                later = inverse[b, c].take(places, axis=2)
+                Y[c] += products(cells[a, c].spread(U[b]), later)
+                if b != c:
+                    Y[b] += summed_products(U[c], flipped(later), cells[a, c].down, n_levels)
+            back, middle = flipped(stage.whitener), np.eye(len(stage.whitener))[:, :, None]
+            for c, table in Y.items():
+                inverse[a, c] = -products(cells[a, c].spread(back), table)
+                middle = middle + summed_products(table, flipped(U[c]), cells[a, c].down, n_levels)
+            inverse[a, a] = products(products(back, middle), stage.whitener)
+        return inverse
+
+    @cached_property
+    def rest(self) -> Indices:
+        """Where the effects that are not eliminated stand."""
+        return np.r_[np.empty(0, np.intp), *(self.pattern.parts[b].at for b in self._others)]
+
+    def _schur(self, matrix: Any, couplings: list[Any], free: Mask) -> Schur:
+        if not self._is_formed:
+            return IterativeSchur(csr_array(matrix), free, couplings[0])
+        for coupling in couplings:
+            product = coupling.T @ coupling
+            matrix -= product.toarray() if self._is_dense and issparse(product) else product
+        if self._is_dense:
+            return DenseSchur.from_matrix(matrix, free)
+        if self._narrow_order is None:
+            return IterativeSchur(matrix, free)
+        return SparseSchur(matrix, free, self._narrow_order)
+
+    @property
+    def _chain(self) -> range:
+        return range(self.pattern.n_chain)
+
+    @property
+    def _others(self) -> range:
+        return range(self.pattern.n_chain, len(self.pattern.parts))
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.pattern.is_exact or len(self.rest) <= DENSE_LEVELS or not self._chain
+
+    @cached_property
+    def _is_formed(self) -> bool:
+        if self.pattern.is_exact or not self._chain:
+            return True
+        coupling = self._couplings[0][-1][1].pattern
+        return coupling is None or is_cheap_to_form(coupling, self.pattern.matrix.n_rows)
+
+    @cached_property
+    def _narrow_order(self) -> Indices | None:
+        coupling = self._couplings[0][-1][1].pattern
+        links = csr_array(coupling.T @ coupling + self._among[1].pattern)
+        return narrow_order(links, self.pattern.matrix.n_rows)
+
+    @cached_property
+    def _updates(self) -> list[list[tuple[int, int, Indices]]]:
+        """For each stage a, the tables (b, c) that it changes, and where the cells (a, c) fall."""
+        cells, last = self.pattern.cells, len(self.pattern.parts)
+        return [
+            [
+                (b, c, cells[a, c].within(cells[b, c]))
+                for b in self._chain[a + 1 :]
+                for c in range(b, last)
+            ]
+            for a in self._chain
+        ]
+
+    @cached_property
+    def _couplings(self) -> list[list[tuple[Sequence[int], Assembly]]]:
+        """For each stage, the parts in each of its couplings, and how they make that matrix."""
+        couplings = []
+        for a in self._chain:
+            groups: list[Sequence[int]] = [*([b] for b in self._chain[a + 1 :]), self._others]
+            couplings.append([(group, self._coupling(a, group)) for group in groups])
+        return couplings
+
+    def _coupling(self, a: int, group: Sequence[int]) -> Assembly:
+        parts = self.pattern.parts
+        places = [self._places(a, b, 0, at.start) for b, at in self._side_by_side(group)]
+        shape = (parts[a].size, sum(parts[b].size for b in group))
+        used = sum(np.broadcast(*place).size for place in places)
+        is_full = shape[0] * shape[1] <= _DENSE_ENTRIES * used + _SMALL_MATRIX
+        return Assembly(places, shape, is_dense=is_full and self._is_dense)
+
+    @cached_property
+    def _among(self) -> tuple[list[tuple[int, int]], Assembly]:
+        """The tables among the rest, and how they make a matrix. Those off the diagonal twice."""
+        firsts = {b: at.start for b, at in self._side_by_side(self._others)}
+        upper, lower = combinations_with_replacement(firsts, 2), list(combinations(firsts, 2))
+        places = {(b, c): self._places(b, c, firsts[b], firsts[c]) for b, c in upper}
+        mirrored = [places[pair][::-1] for pair in lower]
+        shape = (len(self.rest),) * 2
+        assembly = Assembly([*places.values(), *mirrored], shape, is_dense=self._is_dense)
+        return [*places, *lower], assembly
+
+    def _side_by_side(self, group: Sequence[int]) -> Iterator[tuple[int, slice]]:
+        return zip(group, consecutive(self.pattern.parts[b].size for b in group), strict=True)
+
+    def _places(self, a: int, b: int, top: int, left: int) -> tuple[Indices, Indices]:
+        """Return the rows and columns of a table in a matrix where its block has this corner."""
+        first, second, cells = (
+            self.pattern.parts[a],
+            self.pattern.parts[b],
+            self.pattern.cells[a, b],
+        )
+        rows = np.arange(top, top + first.size, first.n_levels)[:, None, None] + cells.down
+        columns = np.arange(left, left + second.size, second.n_levels)[:, None] + cells.across
+        return rows, columns
+
+
+def _inverse_cholesky(blocks: Floats, free: Mask) -> Floats:
+    """Return a lower triangular F with F B F' = I for each level's block B; 0 if it is not free."""
+    width = len(blocks)
+    whitener, free = np.zeros(blocks.shape), free.reshape(width, -1)
+    for j in range(width):
+        pivot = blocks[j, j]
+        whitener[j, j] = 1
+        if j:
+            above = whitener[:j, :j]
+            row = np.einsum("ikl,kl->il", above, blocks[:j, j])
+            pivot = pivot - np.einsum("il,il->l", row, row)
+            whitener[j, :j] = -np.einsum("il,ikl->kl", row, above)
+        pivot = np.where(free[j], pivot, np.inf)
+        if not pivot.min() > 0:
+            raise LinAlgError
+        whitener[j] /= np.sqrt(pivot)
+    return whitener

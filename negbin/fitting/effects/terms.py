@@ -1,0 +1,323 @@
+"""Terms: sets of effects that are estimated, but are not among the solver's parameters.
+
+A term adds Z b to one linear predictor. It has some levels, and the same columns within each. Its
+codes and columns travel with the rows, in `Block.terms`.
+
+    model            levels x width    prior                 integrated
+    absorb="firm"    firms x 1         none                  no
+    (1 + x | g)      groups x 2        a Cholesky factor     yes
+    s(x), te(x, z)   1 x k             a scale per penalty   yes
+
+The effects of all the terms stand in one vector, term by term. Within a term they go column by
+column, so that its part of the vector has the shape (width, levels).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from scipy.sparse import block_diag, csr_array, eye_array, kron
+
+from negbin.families import MEAN
+from negbin.fitting.effects.priors import Cholesky, Prior
+from negbin.fitting.rows import Block, TermRows
+from negbin.matrix import Floats, Matrix
+from negbin.parallel import cached_property
+
+TYPICAL = -1
+"""The code of a row that stands for no group in particular, as in a reference grid."""
+
+NEW = -2
+"""The code of a group that the fit has not seen."""
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """What a set of effects is, whatever the rows.
+
+    Attributes
+    ----------
+    prior
+        The distribution of each level's effects. None leaves them free.
+    integrated
+        Whether they are integrated out of the likelihood, and not merely maximised.
+    basis
+        The matrix that takes the effects of which `prior` speaks to those of the user's columns.
+    """
+
+    predictor: str
+    n_levels: int
+    width: int = 1
+    prior: Prior | None = None
+    integrated: bool = False
+    basis: Floats | None = None
+
+    @classmethod
+    def random(
+        cls, predictor: str, n_levels: int, columns: Floats | None, *, correlated: bool = True
+    ) -> Term:
+        """Return normal effects on independent columns of shape (width, rows), or on a constant.
+
+        The basis gives the columns a mean square of 1, and makes correlated ones orthogonal. So
+        the user's units and origins do not reach the solver.
+        """
+        if columns is None:
+            return cls(predictor, n_levels, prior=Cholesky(), integrated=True)
+        if correlated:
+            triangle = np.linalg.qr(columns.T, mode="r")
+            triangle *= np.sign(triangle.diagonal())[:, None]
+        else:
+            triangle = np.diag(np.linalg.norm(columns, axis=1))
+        basis = np.linalg.inv(triangle) * np.sqrt(columns.shape[1])
+        prior = Cholesky(len(columns), diagonal=not correlated)
+        return cls(predictor, n_levels, len(columns), prior, integrated=True, basis=basis)
+
+    @property
+    def size(self) -> int:
+        return self.width * self.n_levels
+
+    @property
+    def n_scales(self) -> int:
+        return self.prior.size if self.prior else 0
+
+    @property
+    def is_absorbed(self) -> bool:
+        return self.prior is None
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its levels are a sample of groups, so that a new group has effects of its own."""
+        return self.prior is not None and self.n_levels > 1
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A model's terms, with the absorbed ones first, and how they are to be fitted.
+
+    Attributes
+    ----------
+    method
+        ``"ml"``, or ``"reml"``, which integrates out the mean's coefficients too.
+    quadrature
+        The number of nodes for a lone random intercept; None takes as many as it needs.
+    held
+        The scales that are given, by their position among all the terms' scales.
+    """
+
+    members: tuple[Term, ...]
+    method: str = "ml"
+    quadrature: int | None = None
+    held: Mapping[int, float] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Term]:
+        return iter(self.members)
+
+    @property
+    def absorbed(self) -> tuple[Term, ...]:
+        return tuple(term for term in self if term.is_absorbed)
+
+    @property
+    def n_scales(self) -> int:
+        return sum(term.n_scales for term in self)
+
+    @property
+    def are_integrated(self) -> bool:
+        """Whether any effects are integrated out, as those of random terms and smooths are."""
+        return any(term.integrated for term in self)
+
+    @property
+    def is_lone_intercept(self) -> bool:
+        """Whether the likelihood is a product of integrals over one intercept of the mean each."""
+        kinds = [(term.is_random, term.basis is None, term.predictor) for term in self]
+        return kinds == [(True, True, MEAN)] and self.method == "ml"
+
+    def without(self, index: int) -> Terms | None:
+        """Return the other terms, if there are any, with no scale held."""
+        members = (*self.members[:index], *self.members[index + 1 :])
+        return replace(self, members=members, held={}) if members or self.method == "reml" else None
+
+    def holding_sd(self, index: int, column: int, sd: float) -> Terms:
+        """Return the terms with the standard deviation of one column of a random term given."""
+        term, first = self.members[index], sum(t.n_scales for t in self.members[:index])
+        basis = np.eye(1) if term.basis is None else term.basis
+        if term.n_scales == term.width:
+            return replace(self, held={**self.held, first + column: sd / basis[column, column]})
+        # The basis is rotated until that column's effect rests on the first scale alone.
+        basis = basis @ np.linalg.qr(basis[column, :, None], mode="complete").Q
+        members = (*self.members[:index], replace(term, basis=basis), *self.members[index + 1 :])
+        return replace(self, members=members, held={**self.held, first: sd / basis[column, 0]})
+
+
+def consecutive(sizes: Iterable[int]) -> list[slice]:
+    """Return where things of these sizes stand, when they are laid end to end."""
+    return [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
+
+
+@dataclass(frozen=True)
+class TermMatrix:
+    """Z: the columns of some terms on some rows, with one matrix for each predictor.
+
+    A row whose code is `TYPICAL` or `NEW` has zeros for that term.
+    """
+
+    terms: Sequence[Term]
+    rows: Sequence[TermRows]
+    n_rows: int
+
+    @classmethod
+    def from_block(cls, terms: Sequence[Term], block: Block) -> TermMatrix:
+        """Return Z for a block's first terms, in their bases."""
+        rows = [
+            given if term.basis is None else given._replace(columns=term.basis.T @ given.columns)
+            for term, given in zip(terms, block.terms, strict=False)
+        ]
+        return cls(terms, rows, block.n_rows)
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """Where each term's effects stand."""
+        return consecutive(term.size for term in self.terms)
+
+    @property
+    def size(self) -> int:
+        return int(self.slices[-1].stop)
+
+    @cached_property
+    def predictors(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(term.predictor for term in self.terms))
+
+    def spread(self, effects: Floats, predictor: str = MEAN) -> Floats:
+        """Return Z b, for effects that run along the first axis."""
+        products = [columns.T @ effects[at] for at, columns in self._dense[predictor]]
+        if predictor in self._grouped:
+            products.append(self._grouped[predictor] @ effects)
+        return sum(products[1:], products[0])
+
+    def sums(self, values: Any, predictor: str = MEAN) -> Floats:
+        """Return Z'v, for rows that run along the first axis. A sparse v gives a dense result."""
+        if predictor in self._grouped:
+            product = self._transposed[predictor] @ values
+            sums: Floats = product if isinstance(product, np.ndarray) else product.toarray()
+        else:
+            sums = np.zeros((self.size, *values.shape[1:]))
+        for at, columns in self._dense[predictor]:
+            sums[at] = columns @ values
+        return sums
+
+    def cross(self, design: Matrix, weights: Floats, predictor: str = MEAN) -> Floats:
+        """Return Z'WX for a design X."""
+        dense = self.sums(np.multiply(design.dense.T, weights[:, None], order="C"), predictor)
+        if design.sparse is None or design.sparse_at is None:
+            return dense
+        cross = np.empty((self.size, design.n_columns))
+        cross[:, ~design.sparse_at] = dense
+        cross[:, design.sparse_at] = self.sums(design.sparse * weights[:, None], predictor)
+        return cross
+
+    def to_sparse(self, predictor: str = MEAN) -> csr_array[np.float64]:
+        """Return a predictor's Z, with shape (rows, effects)."""
+        if predictor in self._grouped and not self._dense[predictor]:
+            return self._grouped[predictor]
+        return self._sparse([k for k, t in enumerate(self.terms) if t.predictor == predictor])
+
+    @cached_property
+    def _dense(self) -> dict[str, list[tuple[slice, Floats]]]:
+        """The terms of one level, whose products are left to BLAS."""
+        dense: dict[str, list[tuple[slice, Floats]]] = {name: [] for name in self.predictors}
+        for term, (codes, columns), at in zip(self.terms, self.rows, self.slices, strict=True):
+            if codes is None:
+                dense[term.predictor].append((at, columns))
+        return dense
+
+    @cached_property
+    def _grouped(self) -> dict[str, csr_array[np.float64]]:
+        members: dict[str, list[int]] = {}
+        for index, term in enumerate(self.terms):
+            if self.rows[index].codes is not None:
+                members.setdefault(term.predictor, []).append(index)
+        return {name: self._sparse(indices) for name, indices in members.items()}
+
+    @cached_property
+    def _transposed(self) -> dict[str, Any]:
+        return {name: matrix.T for name, matrix in self._grouped.items()}
+
+    def _sparse(self, members: list[int]) -> csr_array[np.float64]:
+        places = consecutive(self.terms[index].width for index in members)
+        shape = (self.n_rows, places[-1].stop)
+        kind = np.int32 if shape[0] * shape[1] + self.size < 2**31 else np.int64
+        values, positions = np.ones(shape), np.empty(shape, dtype=kind)
+        for index, place in zip(members, places, strict=True):
+            (codes, columns), at = self.rows[index], self.slices[index]
+            if columns is not None:
+                values[:, place] = columns.T
+            if codes is not None and codes.min(initial=0) < 0:
+                values[codes < 0, place] = 0
+                codes = np.maximum(codes, 0)
+            firsts = np.arange(at.start, at.stop, self.terms[index].n_levels)
+            positions[:, place] = firsts if codes is None else codes[:, None] + firsts
+        starts = np.arange(0, values.size + 1, shape[1], dtype=kind)
+        arrays: Any = (values.ravel(), positions.ravel(), starts)
+        return csr_array(arrays, shape=(self.n_rows, self.size))
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Lambda, the block diagonal matrix that takes the spherical effects u to b, at some scales.
+
+    A term without a prior has b = u.
+    """
+
+    terms: Sequence[Term]
+    scales: Floats
+
+    @cached_property
+    def priors(self) -> list[tuple[int, Prior, slice, slice]]:
+        """Each term with a prior: its index, the prior, and where its effects and scales are."""
+        effects = consecutive(term.size for term in self.terms)
+        scales = consecutive(term.n_scales for term in self.terms)
+        return [(k, t.prior, effects[k], scales[k]) for k, t in enumerate(self.terms) if t.prior]
+
+    @cached_property
+    def factors(self) -> dict[int, Floats]:
+        """The block of one level of each term that has a prior, by the term's index."""
+        return {index: prior.factor(self.scales[own]) for index, prior, _, own in self.priors}
+
+    @cached_property
+    def jacobians(self) -> dict[int, Floats]:
+        return {index: prior.jacobian(self.scales[own]) for index, prior, _, own in self.priors}
+
+    def times(self, values: Floats, *, transposed: bool = False) -> Floats:
+        """Multiply by Lambda, or by its transpose, along the first axis."""
+        product = values.copy() if self.priors else values
+        for index, _, at, _ in self.priors:
+            factor, own = self.factors[index], values[at]
+            factor = factor.T if transposed else factor
+            product[at] = np.dot(factor, own.reshape(len(factor), -1)).reshape(own.shape)
+        return product
+
+    def derivatives(self, values: Floats, *, transposed: bool = False) -> Floats:
+        """Return the derivative of `times` of a vector, with a column for each scale."""
+        columns = np.zeros((len(values), len(self.scales)))
+        for index, _, at, own in self.priors:
+            jacobian = self.jacobians[index].mT if transposed else self.jacobians[index]
+            moved = jacobian @ values[at].reshape(jacobian.shape[-1], -1)
+            columns[at, own] = moved.reshape(len(jacobian), at.stop - at.start).T
+        return columns
+
+    def to_sparse(self) -> csr_array[np.float64]:
+        blocks = [
+            kron(self.factors.get(index, np.eye(term.width)), eye_array(term.n_levels), "csr")
+            for index, term in enumerate(self.terms)
+        ]
+        return csr_array(block_diag(blocks))
+
+    def at_boundary(self) -> Any:
+        """Tell which scales are 0 where the covariance is level in them, and so at a boundary."""
+        is_level = np.zeros(len(self.scales), dtype=bool)
+        for index, _, _, own in self.priors:
+            is_level[own] = ~(self.jacobians[index] @ self.factors[index].T).any(axis=(1, 2))
+        return is_level & (self.scales == 0)
