@@ -10,7 +10,7 @@ Examples
 
 from negbin import datasets, families
 from negbin.api.comparison import anova, compare, pool
-from negbin.api.fit import fit, glm_nb, hurdle, truncated, zeroinfl
+from negbin.api.fit import fit, glm_nb, hurdle, load, truncated, zeroinfl
 from negbin.api.model import Model
 from negbin.errors import (
     BoundaryWarning,
@@ -19,6 +19,7 @@ from negbin.errors import (
     DataWarning,
     FormulaError,
     MissingPackageError,
+    ModelFileError,
     NegbinError,
     NegbinWarning,
     SeparationWarning,
@@ -38,6 +39,7 @@ __all__ = [
     "ManyResults",
     "MissingPackageError",
     "Model",
+    "ModelFileError",
     "NegbinError",
     "NegbinWarning",
     "Results",
@@ -51,6 +53,7 @@ __all__ = [
     "fit_many",
     "glm_nb",
     "hurdle",
+    "load",
     "pool",
     "size_factors",
     "truncated",

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
@@ -25,6 +26,10 @@ class FormulaError(NegbinError):
 
 class DataError(NegbinError):
     """The data cannot give the model that was asked for."""
+
+
+class ModelFileError(NegbinError):
+    """A saved or pickled model cannot be opened."""
 
 
 class UndefinedError(NegbinError, AttributeError):
@@ -53,6 +58,11 @@ class BoundaryWarning(NegbinWarning):
 
 class ConvergenceWarning(NegbinWarning):
     """A fit stopped before it reached the maximum."""
+
+
+def running_version() -> str:
+    """Return the package's version, which its top level holds."""
+    return str(sys.modules["negbin"].__version__)
 
 
 def warn(message: str, category: type[NegbinWarning] = NegbinWarning) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NoReturn, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,10 @@ from negbin.diagnostics import measures, residuals
 from negbin.diagnostics.influence_table import Influence
 from negbin.diagnostics.quantile import quantile_residuals
 from negbin.errors import (
+    ModelFileError,
     NegbinError,
     UndefinedError,
+    running_version,
     warn,
 )
 from negbin.families import POWER, Family
@@ -33,10 +36,12 @@ from negbin.model.options import CovarianceSettings, check_keywords, lists_keywo
 from negbin.prediction import coefficients, effects, margins, means, predictions
 from negbin.prediction.distribution import Distribution
 from negbin.prediction.estimates import Estimates
+from negbin.prediction.evaluation import evaluate
 from negbin.report import assembly
 from negbin.report.group_remarks import all_notices
 from negbin.report.plots import Plots
 from negbin.report.statsmodels import statsmodels_member
+from negbin.saving.model import save
 from negbin.tables import EstimateFrame, Summary
 
 
@@ -47,12 +52,33 @@ def reported(fit: Fitted) -> Results:
     return Results(fit)
 
 
+class _VersionStamp:
+    """It stands first in a pickle, so that it is checked before any class is looked for."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _check_version, (f"negbin {running_version()}",)
+
+
+def _check_version(writer: str) -> None:
+    if writer != f"negbin {running_version()}":
+        raise ModelFileError(
+            f"this fit was pickled by {writer}, and a pickle opens only in the version that "
+            f"wrote it, not in this one ({running_version()}); fit it again, and keep it with "
+            "fit.save(), which later versions can read"
+        )
+
+
+def _unpickled(stamp: None, fit: Fitted, path: tuple[Step, ...]) -> Results:
+    return Results(fit, path)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Results:
     """A fitted model. It never changes, and computes what few users read on first use.
 
-    Each Series or frame that it returns is the caller's own copy. It can be pickled, to pass it
-    between processes that run one version of negbin.
+    Each Series or frame that it returns is the caller's own copy. To keep it, use `save`. A pickle
+    passes it between processes that run one version of negbin, and holds the columns and rows
+    that it used.
     """
 
     _fit: Fitted
@@ -60,6 +86,15 @@ class Results:
     model: Regression = field(init=False)
     """The `Model` that was fitted."""
     estimate: Estimate = field(init=False)
+
+    def __new__(cls, *fields: Any, **named: Any) -> Self:
+        """Refuse a pickle that names no version, which makes the object before its fields."""
+        if not fields and not named:
+            _check_version("an earlier negbin")
+        return super().__new__(cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (_VersionStamp(), self._fit, self._path)
 
     def __post_init__(self) -> None:
         vars(self).update(model=self._fit.model, estimate=self._fit.estimate)
@@ -521,7 +556,11 @@ class Results:
 
     @lists_keywords(CovarianceSettings)
     def with_cov(
-        self, cov_type: str | None = None, **options: Unpack[CovarianceSettings]
+        self,
+        cov_type: str | None = None,
+        *,
+        data: Any = None,
+        **options: Unpack[CovarianceSettings],
     ) -> Results:
         """Return the same fit with another covariance, as if these keywords had been the fit's.
 
@@ -529,6 +568,9 @@ class Results:
         ----------
         cov_type : str, optional
             Any that `negbin.fit` takes.
+        data : table, optional
+            The table that was fitted, with any further columns. A pickled fit needs it to read a
+            column that it did not use.
         **options
             `cluster`, `strata`, `time`, `maxlags`, `information`, `replicates` and `seed`. The
             information stays the fit's unless it is given; given alone, it is all that changes.
@@ -541,12 +583,15 @@ class Results:
         {'Intercept': 0.0592, 'hmo': 0.073}
         """
         check_keywords(options, CovarianceSettings, "with_cov")
-        return Results(self._fit.with_cov({"cov_type": cov_type, **options}), self._path)
+        return Results(
+            self._fit.with_data(data).with_cov({"cov_type": cov_type, **options}), self._path
+        )
 
-    def update(self, change: str = ". ~ .", **options: NoReturn) -> Results:
+    def update(self, change: str = ". ~ .", *, data: Any = None, **options: NoReturn) -> Results:
         """Fit a changed formula with the same data and options. Each ``.`` is what was there.
 
-        As in R, the rows are chosen afresh, so a term with missing values changes them.
+        As in R, the rows are chosen afresh, so a term with missing values changes them. A pickled
+        fit keeps only what it used, so for a new term pass it the table that was fitted, as `data`.
 
         Examples
         --------
@@ -554,15 +599,17 @@ class Results:
         >>> nb.fit("Days ~ Eth * Sex", nb.datasets.quine()).update(". ~ . - Eth:Sex + Lrn").formula
         'Days ~ Eth + Sex + Lrn'
         """
-        for keyword in options:
+        is_for_data_alone = data is not None and change == ". ~ ."
+        for keyword in [*options, *["data"] * is_for_data_alone]:
             raise NegbinError(
                 f"update changes the formula alone; for another {keyword}=, fit again, as in "
                 "nb.fit(fit.formula, data, ...), or for another covariance use with_cov"
             )
         if not isinstance(change, str):
             raise NegbinError(f"update takes text such as '. ~ . - x', not {change!r}")
-        self.model.refuse_changed_data()
-        model = self.model.updated(change, caller_scope())
+        old = self._fit.with_data(data).model
+        old.refuse_changed_data()
+        model = old.updated(change, caller_scope())
         return reported(self._fit.like(model, model.estimate(self.estimate.problem.stop)))
 
     def anova(self, *, refit_theta: bool | None = None) -> pd.DataFrame:
@@ -639,7 +686,9 @@ class Results:
             self._fit, test, replicates, seed, scope=scope, refit_theta=refit_theta
         )
 
-    def add1(self, scope: str | Sequence[str], *, refit_theta: bool | None = None) -> pd.DataFrame:
+    def add1(
+        self, scope: str | Sequence[str], *, refit_theta: bool | None = None, data: Any = None
+    ) -> pd.DataFrame:
         """Test each term that could be added, on the same rows, as `anova` would.
 
         Parameters
@@ -650,6 +699,9 @@ class Results:
         refit_theta : bool, optional
             Whether each model has its own theta. It does under `fit`. `glm_nb` holds it, as R's
             ``add1`` does; True gives MASS's ``addterm``.
+        data : table, optional
+            The table that was fitted, with any further columns. A pickled fit needs it to read a
+            column that it did not use.
 
         Examples
         --------
@@ -660,13 +712,17 @@ class Results:
         Age       3      9.202   0.027
         Eth:Sex   1      1.183   0.277
         """
-        return term_tests.add1(self._fit, scope, refit_theta=refit_theta, names=caller_scope())
+        return term_tests.add1(
+            self._fit.with_data(data), scope, refit_theta=refit_theta, names=caller_scope()
+        )
 
     def step(
         self,
         scope: str | Sequence[str] | Mapping[str, str] | None = None,
         direction: str | None = None,
         k: float = 2.0,
+        *,
+        data: Any = None,
     ) -> Results:
         """Add and drop terms one at a time while the AIC falls, as MASS's ``stepAIC`` does.
 
@@ -681,6 +737,9 @@ class Results:
             By default both ways with a scope, and backward without.
         k : float, default 2
             The penalty for each parameter. ``log(nobs)`` gives BIC.
+        data : table, optional
+            The table that was fitted, with any further columns. A pickled fit needs it to read a
+            column that it did not use.
 
         Examples
         --------
@@ -688,10 +747,11 @@ class Results:
         >>> nb.fit("Days ~ Eth + Sex + Age", nb.datasets.quine()).step().formula
         'Days ~ Eth + Age'
         """
-        search = Search.of(self.model, scope, direction, k, caller_scope())
-        self.model.refuse_changed_data()
-        model, estimate, path = search.run(self.model, self.estimate)
-        found = self if model is self.model else reported(self._fit.like(model, estimate))
+        fit = self._fit.with_data(data)
+        search = Search.from_call(fit.model, scope, direction, k, caller_scope())
+        fit.model.refuse_changed_data()
+        model, estimate, path = search.run(fit.model, fit.estimate)
+        found = self if model is fit.model else reported(fit.like(model, estimate))
         return replace(found, _path=path)
 
     @property
@@ -847,6 +907,69 @@ class Results:
         return predictions.simulate(
             self._fit, n, seed, newdata=newdata, offset=offset, exposure=exposure, unseen=unseen
         )
+
+    def evaluate(
+        self,
+        newdata: Any,
+        y: Any = None,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        weights: Any = None,
+        unseen: str = "raise",
+    ) -> pd.Series[float]:
+        """Score the fit on rows that it has not seen.
+
+        Parameters
+        ----------
+        newdata
+            A table in memory, with the response. Rows with a missing value are left out.
+        y
+            The counts, as a column's name or as values, if they are not the fit's response.
+        weights
+            A column or values. By default the fit's `weights` and `freq_weights` are read from the
+            new rows.
+        offset, exposure, unseen
+            As in `predict`.
+
+        Returns
+        -------
+        Series
+            ``nobs``, the sum of the weights, and ``n_dropped``; the log-likelihood ``llf`` and the
+            ``deviance``, each also as a ``mean_`` for one row; ``mae`` and ``rmse``; and the
+            calibration: the ``observed`` and ``expected`` totals and their ratio, the
+            ``calibration_slope`` of the counts on the log of the predictions, the
+            ``pearson_dispersion``, and ``observed_zeros`` beside ``expected_zeros``. The ratio,
+            the slope and the dispersion are near 1 if the model holds. A score that the family
+            lacks, such as a hurdle's deviance, is NaN.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> medpar = nb.datasets.medpar()
+        >>> fit = nb.fit("los ~ hmo + type2 + type3", medpar.iloc[::2])
+        >>> fit.evaluate(medpar.iloc[1::2])[["mean_llf", "observed_to_expected"]].round(2).tolist()
+        [-3.24, 1.04]
+        """
+        rows = {"offset": offset, "exposure": exposure, "unseen": unseen}
+        return evaluate(self._fit, newdata, y, weights, rows)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as one JSON file that holds no row of the data; `negbin.load` reads it.
+
+        If the save fails, an earlier file at `path` is left whole. A warning names any functions
+        of your own that the formula uses, since `load` must be given them.
+
+        Examples
+        --------
+        >>> import negbin as nb, pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.json")
+        ...     nb.fit("los ~ hmo", nb.datasets.medpar()).save(path)
+        ...     nb.load(path).predict({"hmo": 1}).round(2).tolist()
+        [8.67]
+        """
+        save(self._fit, path)
 
     # Margins, effects and means
 

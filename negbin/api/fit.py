@@ -1,10 +1,12 @@
 """Fitting a formula in one call."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from negbin.api.model import Model
 from negbin.conventions import STANDARD, Convention, R
+from negbin.errors import NegbinError
 from negbin.families import Family, Hurdle, Truncated, ZeroInflated, resolve_family
 from negbin.formula import caller_scope
 from negbin.model.options import (
@@ -16,6 +18,7 @@ from negbin.model.options import (
     only,
 )
 from negbin.results import Results
+from negbin.saving import model as saving
 
 
 @lists_keywords(Options)
@@ -179,6 +182,30 @@ def truncated(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     1.631
     """
     return _fit("truncated", formula, data, options, STANDARD, Truncated)
+
+
+def load(path: str | os.PathLike[str], functions: Mapping[str, Any] | None = None) -> Results:
+    """Read a model that `Results.save` wrote, in this or any earlier version of negbin.
+
+    Neither loading nor predicting runs code of the file's choosing.
+
+    Parameters
+    ----------
+    path
+        The JSON file.
+    functions
+        Your own functions that the formula uses, by name; and any family of your own, under the
+        name of its class.
+
+    Returns
+    -------
+    Results
+        It has the fit's summary and Wald tests, and predicts, simulates and evaluates for new rows.
+        A method that needs the fitted rows raises an error that says so.
+    """
+    if not isinstance(functions, Mapping | None):
+        raise NegbinError("functions must be a dict of names, as in functions={'mine': mine}")
+    return Results(saving.load(path, functions or {}, Model))
 
 
 def _fit(

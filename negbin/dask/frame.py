@@ -122,6 +122,10 @@ class PartitionedFrame:
     n_weightless: int
     dropping: Reader
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle can read only the columns that the model used."""
+        return vars(self) | {"data": self.partitions, "sample": self.sample.trimmed()}
+
     @property
     def response(self) -> str | None:
         """The name of the response."""

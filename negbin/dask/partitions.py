@@ -43,6 +43,9 @@ class Partitions(NotSerialised):
 
     frame: Any
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"frame": detached(self.frame)}
+
     @classmethod
     def from_frame(cls, data: Any) -> Partitions:
         """Take a Dask DataFrame, and refuse Dask's other collections."""
@@ -110,6 +113,15 @@ class Partitions(NotSerialised):
             # Dask's own partition_info starts again from 0 in any selection, such as tail().
             number = columns[0].map_partitions(_one, meta=(None, int)).cumsum()
         return map_partitions(_run, number, *columns, task=task, meta=blank, enforce_metadata=False)
+
+
+def detached(collection: Any) -> Any:
+    """Return a Dask frame or series whose graph has no trace of columns that were not selected."""
+    from dask.dataframe import from_delayed
+    from dask.dataframe.utils import make_meta
+
+    meta, divisions = make_meta(collection), collection.divisions
+    return from_delayed(collection.to_delayed(), meta, divisions, verify_meta=False)
 
 
 def stacked(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,10 @@ class Influence:
     _deletion: Deletion
     _rows: NewRows
     _names: Sequence[str]
+    _again: Callable[[], Influence]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again, ()
 
     @property
     def hat_diag(self) -> pd.Series[float]:

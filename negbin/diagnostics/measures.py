@@ -133,7 +133,9 @@ def get_influence(fit: Fitted) -> Influence:
         deviance(fit) if as_in_r else None,
         fit.scale,
     )
-    return Influence(deletion, fit.model.new_rows(), fit.model.exog_names)
+    return Influence(
+        deletion, fit.model.new_rows(), fit.model.exog_names, partial(get_influence, fit)
+    )
 
 
 def vif(fit: Fitted) -> pd.DataFrame:

@@ -90,6 +90,15 @@ class Frame:
         table = self.table.take(self.rows).copy(self.columns_read)
         return replace(self, table=table, rows=None, _dropped_labels=bare_index(self.dropped))
 
+    def with_omissions_of(self, other: Frame) -> Frame:
+        """The same frame, reporting the rows that another one dropped or found weightless."""
+        return replace(
+            self,
+            dropped_rows=other.dropped_rows,
+            _dropped_labels=other.dropped,
+            n_weightless=other.n_weightless,
+        )
+
     def has_values_of(self, other: Frame) -> bool:
         """Whether two frames of one formula hold the same numbers."""
         return all(map(np.array_equal, self._arrays(), other._arrays()))

@@ -369,6 +369,11 @@ class Spec:
         with np.errstate(all="ignore"):
             return evaluate_grouping(self._evaluator(table), source, "grouping")
 
+    def read_argument(self, table: Table, role: str, source: Any) -> Column:
+        """Read a column, an expression or values that go with new rows, such as their counts."""
+        with np.errstate(all="ignore"):
+            return self._evaluator(table).argument(role, source)
+
     def table_of(self, data: Any) -> Table:
         """New rows as a table. A Series is one row, unless it is the one column that is read."""
         if isinstance(data, pd.Series) and [data.name] == list(self.reads):

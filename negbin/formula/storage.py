@@ -318,6 +318,7 @@ def _is_consistent(spec: Spec) -> bool:
     n_columns = spec.adds_ones + sum(block.width for block in spec.blocks)
     return (
         n_columns == len(spec.names)
+        and all(block.pieces for block in spec.blocks)
         and spec.levels.keys() <= keys
         and spec.arguments.keys() <= {"offset", "exposure"}
         and spec.constant in (None, *range(n_columns))

@@ -44,6 +44,7 @@ class Table:
     _rows: Indices | None = field(default=None, repr=False)
     _reordered: str | None = field(default=None, repr=False)
     _are_positions: bool = field(default=False, repr=False)
+    _is_copy: bool = field(default=False, repr=False)
     _assigned: Mapping[str, Column] = field(default_factory=dict, repr=False)
 
     def __contains__(self, name: object) -> bool:
@@ -99,7 +100,7 @@ class Table:
         table = Table(
             self.n_rows, columns, {name: name for name in columns}, bare_index(self.index)
         )
-        return replace(table, _are_positions=not self.has_labels)
+        return replace(table, _are_positions=not self.has_labels, _is_copy=True)
 
     def _copied(self, name: str) -> Any:
         own = None if name in self._assigned else own_series(self._native(name))
@@ -193,6 +194,12 @@ class Table:
 
     def no_column(self, name: str) -> DataError:
         """The error for a missing column, which suggests the nearest one."""
+        if self._is_copy:
+            return DataError(
+                f"no column {name!r}: a pickled fit keeps only the columns that it used. Pass the "
+                "table as data= to add1, step, update or with_cov, and to other methods pass the "
+                "column's values"
+            )
         for known in self.names:
             if name in re.split(r"[;,|\t]", known):
                 return DataError(

@@ -29,6 +29,7 @@ from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from
 from negbin.matrix import Floats, Mask
 from negbin.model import Regression
+from negbin.model.options import CLUSTER_KEYS, unit_groupings
 
 _Value = TypeVar("_Value")
 
@@ -286,6 +287,11 @@ class Fitted:
 
     def with_cov(self, given: Mapping[str, Any]) -> Fitted:
         """Return the same estimate under the covariance that some keywords choose."""
+        if not isinstance(given.get("cov_type"), str | None):
+            raise NegbinError(
+                "with_cov takes the name of a covariance, such as 'HC1', and not a matrix or other "
+                "values; for groups write with_cov(cluster=...)"
+            )
         given = {key: value for key, value in given.items() if value is not None}
         before = self.cov_choice.asked
         if given.keys() == {"information"}:
@@ -295,6 +301,25 @@ class Fitted:
         fit = replace(self, cov_choice=choose_covariance(self.model, given))
         _ = fit.covariance  # A covariance that cannot be had is refused now, not at first use.
         return fit
+
+    def with_data(self, data: Any) -> Fitted:
+        """Return the same fit, whose model reads its columns from `data` if that is given."""
+        if data is None:
+            return self
+        fit = replace(self, model=self.model.with_data(data))
+        fit.known.update(self.known)
+        return fit
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Of the groupings that the covariance was given, keep only the fitted rows' values."""
+        asked = dict(self.cov_choice.asked)
+        kept = {
+            key: self.model.source.portable(given, key)
+            for key, given in unit_groupings(asked).items()
+        }
+        if clusters := [kept.pop(key) for key in CLUSTER_KEYS if key in kept]:
+            kept["cluster"] = clusters
+        return vars(self) | {"cov_choice": replace(self.cov_choice, asked=asked | kept)}
 
     def like(self, model: Regression, estimate: Estimate) -> Fitted:
         """Return the fit of another model, under the covariance that this one was asked for."""

@@ -15,7 +15,7 @@ from negbin.errors import (
 )
 from negbin.families import DISPERSION, POWER
 from negbin.inference.covariance import design_effects
-from negbin.inference.fitted import Fitted
+from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import (
     theta_bias,
 )
@@ -57,18 +57,18 @@ def conf_int(
 
 def theta_conf_int(fit: Fitted, alpha: float, method: str | None) -> tuple[float, float]:
     """Return a confidence interval for theta. The upper limit may be infinite."""
-    profile = _checked_theta_profile(fit)
+    _check_one_theta(fit)
     if method is None:
         method = "wald" if fit.cov_choice.is_robust and not fit.estimate.at_boundary else "profile"
     if one_of("method", method, ("profile", "wald")) == "profile":
         _warn_unless_rescaled(fit, "theta_conf_int(method='wald')")
         with counting_passes("profile"):
-            limits = _limits(profile, alpha)
+            limits = _limits(_theta_profile(fit), alpha)
     elif fit.estimate.at_boundary:
         raise NegbinError("theta is infinite, so it has no Wald interval; use method='profile'")
     else:
-        margin = critical_t(alpha, profile.df) * fit.constant_se(DISPERSION)
-        limits = (profile.centre - margin, profile.centre + margin)
+        margin = critical_t(alpha, theta_df(fit)) * fit.constant_se(DISPERSION)
+        limits = (fit.constant(DISPERSION) - margin, fit.constant(DISPERSION) + margin)
     with np.errstate(over="ignore"):
         low, high = np.exp(limits).tolist()
     if bias := theta_bias(fit):
@@ -76,11 +76,19 @@ def theta_conf_int(fit: Fitted, alpha: float, method: str | None) -> tuple[float
     return low, high
 
 
+@remembered
+def theta_df(fit: Fitted) -> float:
+    """Return the degrees of freedom of the Wald interval of log(theta)."""
+    _check_one_theta(fit)
+    return float(fit.covariance.df(_log_theta(fit)).item()) if _is_rescaled(fit) else math.inf
+
+
 def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Profile:
     """Return the profile of a coefficient, or for ``"theta"`` that of log(theta)."""
     known = fit.model.exog_names
     if name == "theta" and name not in known:
-        return _checked_theta_profile(fit)
+        _check_one_theta(fit)
+        return _theta_profile(fit)
     position = known.index(fit.chosen(name)[0])
     if name in fit.aliased:
         raise NegbinError(f"{name!r} is aliased, so it has no profile; leave it out")
@@ -114,7 +122,7 @@ def _limits(profile: Profile, alpha: float) -> tuple[float, float]:
     return profile.interval(critical_t(alpha, profile.df))
 
 
-def _checked_theta_profile(fit: Fitted) -> Profile:
+def _check_one_theta(fit: Fitted) -> None:
     if DISPERSION in fit.model.specs:
         raise NegbinError("theta varies from row to row; see the disp_ coefficients instead")
     if not estimates_one_theta(fit.estimate):
@@ -126,8 +134,12 @@ def _checked_theta_profile(fit: Fitted) -> Profile:
             "the data leave NB-P's power undetermined, and theta has no scale without it; use "
             "family='nb2' or 'nb1'"
         )
+
+
+def _theta_profile(fit: Fitted) -> Profile:
     profile = theta_profile(fit.estimate)
-    if _is_rescaled(fit):
-        layout = fit.estimate.layout
-        return _rescaled(fit, profile, np.eye(layout.size)[layout.slices[DISPERSION]])
-    return profile
+    return _rescaled(fit, profile, _log_theta(fit)) if _is_rescaled(fit) else profile
+
+
+def _log_theta(fit: Fitted) -> Floats:
+    return np.eye(fit.estimate.layout.size)[fit.estimate.layout.slices[DISPERSION]]

@@ -53,7 +53,7 @@ class Search:
     names: Mapping[str, Any]
 
     @classmethod
-    def of(
+    def from_call(
         cls,
         model: Regression,
         scope: Any,

@@ -12,7 +12,7 @@ from numpy.polynomial import Chebyshev
 from scipy.linalg import solve_triangular
 from scipy.special import chdtrc, fdtrc, ndtr, ndtri, stdtr, stdtrit
 
-from negbin.errors import DataError, NegbinError
+from negbin.errors import DataError, NegbinError, warn
 from negbin.matrix import Floats
 
 # A combination of standardised parameters with less variance than this has none.
@@ -235,17 +235,6 @@ class Covariance:
         pvalue = upper_pvalue(statistic, count, df_denom)
         return TestResult(title, statistic, count, pvalue, df_denom=float(df_denom))
 
-    def stored(self, jacobian: Floats) -> Covariance:
-        """Return the covariance with the coefficients' degrees of freedom, and no rows' sums."""
-        if self.fixed_df is not None:
-            return self
-        note = (
-            "This model was loaded without its rows, so a prediction or a new contrast uses the "
-            "smallest degrees of freedom of any coefficient."
-        )
-        reference = StoredDegrees(jacobian, self.df(jacobian))
-        return replace(self, reference=reference, notes=(*self.notes, note))
-
 
 @dataclass(frozen=True, eq=False)
 class StoredDegrees:
@@ -263,6 +252,11 @@ class StoredDegrees:
             weights = abs(weights) / np.linalg.norm(weights, axis=1, keepdims=True)
         functions, coefficients = np.nonzero(weights > _PARALLEL)
         df[functions] = degrees[coefficients]
+        if len(set(functions)) < np.count_nonzero(np.isfinite(weights).all(axis=1)):
+            warn(
+                "A saved model has no rows from which to work out new degrees of freedom, so this "
+                "uses the smallest of any coefficient."
+            )
         if not conditional:
             df[(weights[:, np.isnan(degrees)] ** 2 > 1 - _PARALLEL).any(axis=1)] = np.nan
         return df

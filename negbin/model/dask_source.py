@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from negbin.dask.blocks import PartitionedBlocks, shared_codes
@@ -18,18 +19,19 @@ from negbin.dask.frame import (
     needs_memory,
     pieces,
 )
-from negbin.dask.partitions import Carried, Partitions, within
+from negbin.dask.partitions import Carried, Partitions, detached, within
 from negbin.errors import MOST_LISTED, DataError
 from negbin.families import Family
 from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.fitting.rows import add
 from negbin.formula import Frame, Spec, Style, as_table, parse
+from negbin.formula.columns import is_dask
 from negbin.formula.frame import Request
 from negbin.matrix import Floats, Mask
 from negbin.model.options import STRATA_KEY
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows
-from negbin.model.source import Encode, MemorySource, SampledUnits, Source
+from negbin.model.source import Encode, MemorySource, SampledUnits, Source, other_data
 from negbin.progress import counting_passes
 
 _Result = TypeVar("_Result")
@@ -160,6 +162,25 @@ class DaskSource:
         recipe.refuse_lost_rows(frame.n_dropped)
         return DaskSource(replace(frame, n_dropped=old.n_dropped, dropping=old.dropping), recipe)
 
+    def with_data(self, data: Any) -> Source:
+        if not is_dask(data):
+            raise DataError("this model was fitted to a Dask DataFrame; pass that as data=")
+        assert self.recipe is not None
+        carried = (*self.recipe.rows.values(), *self.recipe.groupings.values())
+        series = {
+            c.column: self.frame.data.frame[c.column] for c in carried if isinstance(c, Carried)
+        }
+        source = self.from_recipe(
+            data.assign(**series) if series else data, self.recipe, self.frame.scope
+        )
+        sums = [each.blocks.reduce(_column_sums) for each in (self, source)]
+        if sums[0].shape != sums[1].shape or not np.allclose(*sums, rtol=1e-10):
+            raise other_data()
+        return source
+
+    def portable(self, grouping: object, name: str) -> object:
+        return detached(grouping) if is_dask(grouping) else grouping
+
     def refuse_changed_data(self) -> None:
         """Do nothing: every pass reads the partitions anew, so no copy can fall out of step."""
 
@@ -257,6 +278,12 @@ class LazyRows(NewRows):
 
         total = self.partitions.reduce(of_partition, add)
         return function(self.specimen.take(slice(0))) if total is None else total
+
+
+def _column_sums(block: Block) -> Floats:
+    """Return sums that differ wherever the counts, weights or designs do."""
+    weights = block.weighted(1 + block.y)
+    return np.concatenate([abs(matrix).project(weights)[0] for matrix in block.matrices.values()])
 
 
 def _arguments(

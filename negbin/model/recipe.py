@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
+
+import numpy as np
 
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
-from negbin.formula import Formula, Style, Table, build_frame, parse, read_absorb
+from negbin.formula import Formula, Frame, Style, Table, build_frame, parse, read_absorb
 from negbin.model.grouping import Grouping
 from negbin.model.options import RowOptions, copied, only, unit_groupings
 from negbin.parallel import cached_property
@@ -68,6 +71,25 @@ class Recipe:
             self, formula=formula, quadrature=self.quadrature if formula.random else None
         )
 
+    @property
+    def has_arrays(self) -> bool:
+        """Whether an argument was given as values, and so cannot be read from another table."""
+        given = (*self.rows.values(), *self.groupings.values())
+        return any(map(_is_array, given))
+
+    def on_rows_of(self, frame: Frame) -> Recipe:
+        """Return the recipe with the values of its arguments for a frame's kept rows alone."""
+        kept = {role: getattr(frame, role, None) for role in self.rows}
+        kept["subset"] = np.arange(frame.n_rows)
+        rows: Any = {
+            role: kept[role] if _is_array(given) else given for role, given in self.rows.items()
+        }
+        groupings = {
+            key: frame.groupings[key].codes if _is_array(given) else given
+            for key, given in self.groupings.items()
+        }
+        return replace(self, rows=rows, groupings=groupings)
+
     def with_subset(self, subset: object) -> Recipe:
         """Return the recipe for other rows of the same table."""
         return replace(self, rows=self.rows | {"subset": subset})
@@ -121,3 +143,7 @@ class Recipe:
         if self.grouping.absorbs_intercept:  # Factors are then coded as they are beside one.
             parts = (replace(parts[0], intercept=True), *parts[1:])
         return replace(formula, parts=parts)
+
+
+def _is_array(argument: object) -> bool:
+    return not isinstance(argument, str | Number | None)

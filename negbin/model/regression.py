@@ -48,7 +48,7 @@ class Regression:
 
     def __init__(self, family: Family, convention: Convention, source: Source) -> None:
         self.family, self.convention, self.source = family, convention, source
-        self.specs, self.groups, self.recipe = source.specs, source.groups, source.recipe
+        self.specs, self.groups = source.specs, source.groups
         self.grouping = Grouping() if self.recipe is None else self.recipe.grouping
         if "exposure" in self.specs[MEAN].arguments:
             family.link.check_exposure()
@@ -79,6 +79,14 @@ class Regression:
             recipe = Recipe.from_call(formula, table, family, convention.style, options)
             source = MemorySource(recipe.build(table, scope), recipe.predictors, recipe)
         return cls.from_source(family, convention, source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"row_arguments": self.row_arguments}  # The source then forgets them.
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """What the model was made from, unless that was arrays."""
+        return self.source.recipe
 
     @property
     def blocks(self) -> Blocks:
@@ -149,8 +157,18 @@ class Regression:
         """Return the model whose formula is changed as by ``". ~ . - x"``."""
         if self.recipe is None:
             raise NegbinError("this model was made from arrays; use a formula to change its terms")
-        source = self.source.rebuilt(self.recipe.changed(change), scope, same_rows=same_rows)
-        return self.from_source(self.family, self.convention, source)
+        return self._with(
+            self.source.rebuilt(self.recipe.changed(change), scope, same_rows=same_rows)
+        )
+
+    def with_data(self, data: Any) -> Self:
+        """Return the same model, able to read any column of the table that it was fitted to."""
+        return self._with(self.source.with_data(data))
+
+    def _with(self, source: Source) -> Self:
+        model = self.from_source(self.family, self.convention, source)
+        vars(model)["row_arguments"] = self.row_arguments
+        return model
 
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
         """Return the rows with the integer codes of each grouping among their extras."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -16,8 +16,9 @@ from negbin.errors import DataError
 from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.fitting.rows import FREQUENCY, crossed_codes
-from negbin.formula import Factor, Frame, Spec, build_frame, parse
+from negbin.formula import Factor, Frame, Spec, Table, as_table, build_frame, parse
 from negbin.formula.checks import holding_cautions
+from negbin.formula.table import bare_index
 from negbin.matrix import Floats, Indices, Mask
 from negbin.model.options import STRATA_KEY, RowOptions
 from negbin.model.recipe import Recipe
@@ -27,6 +28,9 @@ _Result = TypeVar("_Result")
 
 Encode = Callable[..., NewRows]
 """The function from a table, and the keywords of `Regression.new_rows`, to its encoded rows."""
+
+
+Origin = tuple[int, Indices | None]
 
 
 class Source(Protocol):
@@ -79,19 +83,38 @@ class Source(Protocol):
     def rebuilt(self, recipe: Recipe, scope: Mapping[str, Any], *, same_rows: bool) -> Source:
         """Return the source of another formula on the same data."""
 
+    def with_data(self, data: Any) -> Source:
+        """Return the same rows, which may now read any column of the table that they came from."""
+
+    def portable(self, grouping: object, name: str) -> object:
+        """Return a grouping in a form that a pickle can read, and that holds no other rows."""
+
     def refuse_changed_data(self) -> None:
         """Check that the data still give the fitted values, before they are read again."""
 
 
 class MemorySource(NotSerialised):
-    """Rows in memory: a frame, the predictor of each of its designs, and any recipe for it."""
+    """Rows in memory: a frame, the predictor of each of its designs, and any recipe for it.
+
+    A pickle of it holds only the columns and rows that were used.
+
+    Attributes
+    ----------
+    origin
+        None while the frame's table is the whole data. Once it has only the kept rows, this is
+        the number of rows in the whole, and the positions of those.
+    """
 
     has_rows = True
 
     def __init__(
-        self, frame: Frame, predictors: Sequence[str], recipe: Recipe | None = None
+        self,
+        frame: Frame,
+        predictors: Sequence[str],
+        recipe: Recipe | None = None,
+        origin: Origin | None = None,
     ) -> None:
-        self.frame, self.recipe = frame, recipe
+        self.frame, self.recipe, self.origin = frame, recipe, origin
         self.response, self.n_dropped = frame.response, frame.n_dropped
         self.n_weightless = frame.n_weightless
         self.has_weights = frame.weights is not None
@@ -137,6 +160,11 @@ class MemorySource(NotSerialised):
 
     def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
         frame = self.frame
+        if self.origin and frame.n_rows + frame.n_weightless < self.origin[0]:
+            raise DataError(
+                "a survey design counts the rows that the fit left out, which a pickled fit does "
+                "not keep; pass the whole table as data=, or fit again"
+            )
         fitted = factors = {key: self.factor(source, key) for key, source in groupings.items()}
         lengths = [len(cast(Sized, s)) for s in groupings.values() if not isinstance(s, str)]
         if frame.n_rows + frame.n_weightless < frame.table.n_rows and frame.n_rows not in lengths:
@@ -181,29 +209,97 @@ class MemorySource(NotSerialised):
 
     def rebuilt(self, recipe: Recipe, scope: Mapping[str, Any], *, same_rows: bool) -> Source:
         old = self.frame
-        chosen = recipe.with_subset(old.rows) if same_rows else recipe
-        frame = chosen.build(old.table, {**scope, **old.scope})
+        if not same_rows and self.origin is None:
+            return MemorySource(
+                recipe.build(old.table, {**scope, **old.scope}), recipe.predictors, recipe
+            )
+        frame = self._on_same_rows(recipe, scope)
         if same_rows:
             recipe.refuse_lost_rows(frame.n_dropped)
-            frame = replace(frame, dropped_rows=old.dropped_rows, n_weightless=old.n_weightless)
-        return MemorySource(frame, recipe.predictors, recipe)
+        elif frame.n_dropped or (
+            old.n_dropped and not {*old.columns_read} <= {*frame.columns_read}
+        ):
+            raise DataError(
+                f"{recipe.formula} may use other rows than the fit did, and a pickled fit keeps "
+                "only its own; pass the table as data="
+            )
+        return MemorySource(frame.with_omissions_of(old), recipe.predictors, recipe, self.origin)
+
+    def with_data(self, data: Any) -> Source:
+        table, old = as_table(data), self.frame
+        rows, recipe, origin = self._rows_in(table), self.recipe, None
+        lacking = [name for name in old.columns_read if name not in table]
+        is_whole = table.n_rows == self._origin[0] and not lacking
+        if is_whole and recipe is not None and not recipe.has_arrays:
+            frame = replace(old, table=table, rows=rows)
+        else:
+            own = old.table.take(old.rows)
+            table = table.take(rows).assign({name: own.column(name) for name in lacking})
+            frame, origin = replace(old, table=table, rows=None), self._origin
+            recipe = recipe and recipe.on_rows_of(old)
+        source = MemorySource(frame.with_omissions_of(old), list(self.specs), recipe, origin)
+        if not source._gives_fitted_values():
+            raise other_data()
+        return source
+
+    def portable(self, grouping: object, name: str) -> object:
+        if self.recipe and isinstance(grouping, str) and grouping in self.frame.columns_read:
+            return grouping
+        label = grouping if isinstance(grouping, str) else getattr(grouping, "name", None)
+        values = self.factor(grouping, name).values()
+        return pd.Series(values, bare_index(self.frame.index), name=label)
 
     def refuse_changed_data(self) -> None:
         """The table shares the caller's memory, since a copy would double what a fit needs."""
-        if self.recipe is None:
-            return
-        frame = self.frame
-        with suppress(DataError), holding_cautions():
-            if (
-                self.recipe.with_subset(frame.rows)
-                .build(frame.table, frame.scope)
-                .has_values_of(frame)
-            ):
-                return
-        raise DataError(
-            "the data no longer give the values that were fitted, and this method reads them "
-            "again; refit, and pass a copy of any data that you will change in place"
+        if not self._gives_fitted_values():
+            raise DataError(
+                "the data no longer give the values that were fitted, and this method reads them "
+                "again; refit, and pass a copy of any data that you will change in place"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        recipe = self.recipe and self.recipe.on_rows_of(self.frame)
+        return vars(self) | {
+            "frame": self.frame.trimmed(),
+            "recipe": recipe,
+            "origin": self._origin,
+        }
+
+    @property
+    def _origin(self) -> Origin:
+        return self.origin or (self.frame.table.n_rows, self.frame.rows)
+
+    def _rows_in(self, table: Table) -> Indices | None:
+        """Find the kept rows in a table that has all the rows of the data, or just those."""
+        own, (n_rows, positions) = self.frame.table.take(self.frame.rows), self._origin
+        if table.n_rows == n_rows:
+            is_labelled = table.has_labels and own.has_labels
+            if not is_labelled or table.take(positions).index.equals(own.index):
+                return positions
+        return own.pair_rows(table.index if table.has_labels else None, table.n_rows, "data")
+
+    def _on_same_rows(self, recipe: Recipe, scope: Mapping[str, Any]) -> Frame:
+        """Build a frame of the kept rows, with the centres and knots that all the rows gave."""
+        old, builder = self.frame, partial(build_frame, state=self.specs[MEAN].state)
+        frame: Frame = recipe.with_subset(old.rows).build(
+            old.table, {**scope, **old.scope}, builder
         )
+        return frame
+
+    def _gives_fitted_values(self) -> bool:
+        if self.recipe is None:
+            return True
+        with suppress(DataError), holding_cautions():
+            return self._on_same_rows(self.recipe, {}).has_values_of(self.frame)
+        return False
+
+
+def other_data() -> DataError:
+    """Return the error for a `data=` that is not the table that was fitted."""
+    return DataError(
+        "data= does not give the values that were fitted; pass the table that the model was "
+        "fitted to, with any further columns, or for another data=, fit again"
+    )
 
 
 class SampledUnits(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -103,7 +104,7 @@ def arguments(fit: Fitted) -> dict[str, str]:
         found["dispersion"] = recipe.dispersion
     if model.grouping.absorbs_intercept:
         found["absorb"] = " + ".join(model.grouping.absorbed)
-    return found | row_arguments(fit)
+    return found | model.row_arguments
 
 
 def group_labels(fit: Fitted) -> list[str]:
@@ -113,10 +114,23 @@ def group_labels(fit: Fitted) -> list[str]:
     return [*absorbed, *(f"Random: {label}" for label in grouping.random_labels)]
 
 
+class Remarks(NamedTuple):
+    """The sentences at the top of a summary, and those about its groups at the foot."""
+
+    warnings: list[str]
+    notes: list[str]
+
+
 @remembered
-def row_arguments(fit: Fitted) -> dict[str, str]:
-    """Return the exposure, offset, weights and subset that the fit was given."""
-    return fit.model.row_arguments
+def remarks(fit: Fitted) -> Remarks:
+    """Return what a summary says that only the rows can tell."""
+    return Remarks([notice.text for notice in all_notices(fit)], list(group_notes(fit)))
+
+
+@remembered
+def n_uninformative(fit: Fitted) -> int:
+    """Count the fitted rows that have no exposure."""
+    return fit.estimate.data.reduce(lambda block: int((~is_informative(block)).sum()))
 
 
 def _family_arguments(fit: Fitted) -> dict[str, str]:
@@ -147,8 +161,7 @@ def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> Fi
         == CovarianceChoice("expected", "quasi" if fit.family.is_quasi else "nonrobust"),
         nobs=fit.nobs,
         dropped=fit.model.source.n_dropped,
-        uninformative=fit.model.source.n_weightless
-        + fit.estimate.data.reduce(lambda b: int((~is_informative(b)).sum())),
+        uninformative=fit.model.source.n_weightless + n_uninformative(fit),
         log_likelihood=fit.llf,
         aic=fit.aic,
         bic=fit.bic,
@@ -157,8 +170,8 @@ def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> Fi
         df_resid=fit.df_resid,
         df_null=fit.nobs - fit.has_intercept,
         iterations=fit.estimate.iterations,
-        warnings=[notice.text for notice in all_notices(fit)],
-        notes=[*group_notes(fit), *fit.covariance.notes, *fit.untestable_notes, *unit_notes(fit)],
+        warnings=remarks(fit).warnings,
+        notes=[*remarks(fit).notes, *fit.covariance.notes, *fit.untestable_notes, *unit_notes(fit)],
     )
 
 

@@ -14,7 +14,6 @@ from negbin.errors import NegbinError, one_of, unknown_name, whole_number
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import critical_z
 from negbin.report import assembly
-from negbin.report.group_remarks import all_notices
 from negbin.report.summary import argument_label
 from negbin.tables import Summary, Table
 from negbin.tables.numbers import format_number
@@ -320,7 +319,7 @@ def _footer(fits: Sequence[Fitted], headings: list[str], style: CellFormat) -> I
         yield ", ".join(reversed(marks))
     notes: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):
-        texts = [*(notice.text for notice in all_notices(fit)), *assembly.unit_notes(fit)]
+        texts = [*assembly.remarks(fit).warnings, *assembly.unit_notes(fit)]
         for text in [*texts, *(assembly.ratio_notes(fit) if style.irr else ())]:
             notes.setdefault(text, []).append(heading)
     yield from (f"{', '.join(names)}: {text}" for text, names in notes.items())

@@ -52,7 +52,8 @@ def notices(fit: Fitted) -> Iterator[Notice]:
         yield Notice(
             f"Separation: no finite estimate exists for {listed(fit.separated)}, because the "
             f"model can fit {count} zero counts exactly (rows {listed(rows, count)}). The other "
-            "estimates come from the remaining rows. Merge or drop the levels or columns involved.",
+            "estimates come from the remaining rows. Merge or drop the levels or columns involved."
+            + "".join(_empty_references(fit)),
             SeparationWarning,
         )
     if estimate.edge:
@@ -65,6 +66,27 @@ def notices(fit: Fitted) -> Iterator[Notice]:
         )
     if estimate.plateau:
         yield from _edges(fit)
+
+
+def _empty_references(fit: Fitted) -> Iterator[str]:
+    """Name each reference level that has only zeros, against which every other is infinite."""
+    spec, coefficients = fit.model.specs[MEAN], fit.coefficients
+    for term, block in zip(spec.terms, spec.blocks, strict=False):
+        (variable, *others), own = block.pieces, coefficients[term.columns]
+        if others or not variable.coding or not variable.is_dummies or not variable.coding.omitted:
+            continue
+        if np.isfinite(own).any() or not np.isposinf(own).any():
+            continue
+        levels = spec.levels[variable.key]
+        reference, other = (
+            levels[variable.coding.omitted[0]],
+            levels[variable.coding.kept[np.isposinf(own).argmax()]],
+        )
+        yield (
+            f" The reference level of {term.label}, {reference!r}, has only zeros, so every "
+            f"comparison with it is infinite. Choose another, as in "
+            f"relevel({term.label}, {other!r})."
+        )
 
 
 class _Runaway(NamedTuple):

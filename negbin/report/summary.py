@@ -26,6 +26,10 @@ Numbers = Sequence[float] | NDArray[np.float64]
 
 POISSON_LIMIT = "The counts show no overdispersion: theta is infinite, and this is the Poisson fit."
 _POISSON_PART = "The count part shows no overdispersion: theta is infinite, so it is Poisson."
+_SATURATED = (
+    "The model is saturated: it has a coefficient for every row, so no row is left to tell whether "
+    "the counts are overdispersed. These are the Poisson errors, which may be far too small."
+)
 _ARGUMENT_LABELS = {"zero": "Zero part", "absorb": "Absorbed", "freq_weights": "Frequencies"}
 
 
@@ -328,7 +332,8 @@ def _aliasing_notes(report: FitReport) -> Iterator[Note]:
 def _notes(report: FitReport) -> Iterator[Note]:
     theta = _theta(report)
     if theta and not theta.fixed and math.isinf(theta.estimate):
-        yield Note(POISSON_LIMIT if len(report.sections) == 1 else _POISSON_PART)
+        limit = POISSON_LIMIT if len(report.sections) == 1 else _POISSON_PART
+        yield Note(_SATURATED if report.df_resid is not None and report.df_resid <= 0 else limit)
     yield from map(Note, report.notes)
 
 

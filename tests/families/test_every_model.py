@@ -94,6 +94,8 @@ CALLS = {
     "anova": lambda fit: fit.anova().iloc[1:],
     "conf_int": lambda fit: [fit.conf_int(), fit.conf_int(method="profile", names="x")],
     "emmeans": lambda fit: [(means := fit.emmeans("g")).summary_frame(), means.pairs()],
+    "evaluate": lambda fit: fit.evaluate(table("truncated")).drop(["deviance", "mean_deviance"]),
+    "f_test": lambda fit: fit.f_test("x = 0").pvalue,
     "get_distribution": lambda fit: fit.get_distribution().cdf(3),
     "get_influence": lambda fit: fit.get_influence().summary_frame(),
     "get_margeff": lambda fit: fit.get_margeff().summary_frame().loc[["x"]],
@@ -102,6 +104,7 @@ CALLS = {
     "plot": plots,
     "predict": predictions,
     "resid_quantile": lambda fit: fit.resid_quantile(seed=0),
+    "save": lambda fit: 0,  # tests/saving has it on every model.
     "simulate": lambda fit: fit.simulate(2, seed=0),
     "step": lambda fit: fit.step(". ~ . + u").steps["aic"],
     "summary": summaries,
