@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csc_array, csr_array
+from scipy.sparse import csc_array, csr_array, vstack
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks
@@ -18,8 +18,8 @@ from negbin.matrix import Floats, Indices, Matrix
 
 # Codes that span at most so many times their number index a table, which is quicker than hashing.
 _TABLE_SPAN = 2
-# The totals of several blocks wait to be merged until they hold about this many numbers.
-_WAITING_CELLS = 16_000_000
+# The results of blocks wait to be merged until they are so many times longer than their sum.
+_BACKLOG = 4
 
 Codes = Callable[[Block], Indices]
 
@@ -33,11 +33,14 @@ class Way(NamedTuple):
         Each row's unit, or None where each row is its own.
     scale
         What multiplies each row's score, if anything does.
+    count
+        The number of units, where it is known. Many are not worth summing block by block.
     """
 
     factor: float
     codes: Codes | None = None
     scale: Callable[[Block], Floats] | None = None
+    count: int = 0
 
     def weights(self, block: Block) -> Floats | None:
         """Return the weight of each row's score in its unit's. Repeated rows are separate units."""
@@ -51,7 +54,10 @@ class Way(NamedTuple):
     def members(self, block: Block) -> Any:
         """Return the sparse matrix that sums a block's scores within its units."""
         codes = np.arange(block.n_rows) if self.codes is None else self.codes(block)
-        return _members(codes, self.weights(block))[1]
+        (distinct, positions), weights = _positions(codes), self.weights(block)
+        return _members(
+            positions, len(distinct), np.ones(len(codes)) if weights is None else weights
+        )
 
 
 class Totals(NamedTuple):
@@ -61,29 +67,20 @@ class Totals(NamedTuple):
     sums: Matrix
 
     @classmethod
-    def from_rows(cls, codes: Indices, columns: Matrix, weights: Floats | None = None) -> Totals:
-        """Sum weighted rows that have the same code."""
-        distinct, members = _members(codes, weights)
-        sparse: Any = None if columns.sparse is None else csr_array(members @ columns.sparse)
-        return cls(distinct, Matrix((members @ columns.dense.T).T, sparse, columns.sparse_at))
-
-    @classmethod
-    def merged(cls, parts: list[Totals]) -> Totals:
-        """Add up the totals of several blocks."""
-        if len(parts) == 1:
-            return parts[0]
-        codes = np.concatenate([part.codes for part in parts])
-        return cls.from_rows(codes, Matrix.joined([part.sums for part in parts]))
-
-    @classmethod
-    def gathered(cls, left: list[Totals], right: list[Totals]) -> list[Totals]:
-        """Collect totals, and merge them once they have doubled, which keeps the work linear."""
-        parts = left + right
-        waiting = sum(len(part.codes) for part in parts[1:])
-        is_due = waiting > max(
-            2 * len(parts[0].codes), _WAITING_CELLS / (1 + len(parts[0].sums.dense))
-        )
-        return [cls.merged(parts)] if is_due else parts
+    def merged(cls, parts: Sequence[Totals]) -> Totals:
+        """Add up all the rows of some parts that have the same code."""
+        distinct, positions = _positions(np.concatenate([part.codes for part in parts]))
+        first, start = parts[0].sums, 0
+        dense = np.zeros((len(first.dense), len(distinct)))
+        for codes, sums in parts:
+            for total, column in zip(dense, sums.dense, strict=True):
+                np.add.at(total, positions[start : start + len(codes)], column)
+            start += len(codes)
+        if first.sparse is None:
+            return cls(distinct, Matrix(dense))
+        rows = vstack([part.sums.sparse for part in parts])
+        sparse = csr_array(_members(positions, len(distinct), np.ones(start)) @ rows)
+        return cls(distinct, Matrix(dense, sparse, first.sparse_at))
 
 
 def totals_within(
@@ -91,13 +88,27 @@ def totals_within(
 ) -> list[Totals]:
     """Return, for each way, the weighted sums of `columns` within its units. It takes one pass."""
 
+    def of_way(way: Way, block: Block, values: Matrix) -> list[Totals]:
+        assert way.codes is not None
+        if (weights := way.weights(block)) is not None:
+            sparse: Any = None if values.sparse is None else values.sparse * weights[:, None]
+            values = Matrix(values.dense * weights, sparse, values.sparse_at)
+        part = Totals(way.codes(block), values)
+        return [part if way.count > block.n_rows else Totals.merged([part])]
+
     def of_block(block: Block) -> list[list[Totals]]:
         values = columns(block)
-        return [
-            [Totals.from_rows(w.codes(block), values, w.weights(block))] for w in ways if w.codes
-        ]
+        return [of_way(way, block, values) for way in ways]
 
-    by_way = rows.reduce(of_block, lambda left, right: list(map(Totals.gathered, left, right)))
+    def gathered(way: Way, left: list[Totals], right: list[Totals]) -> list[Totals]:
+        # Merging only once the rows far outnumber the units keeps the work linear.
+        parts = left + right
+        is_due = sum(len(part.codes) for part in parts) > _BACKLOG * max(
+            way.count, len(left[0].codes)
+        )
+        return [Totals.merged(parts)] if is_due else parts
+
+    by_way = rows.reduce(of_block, lambda left, right: list(map(gathered, ways, left, right)))
     return [Totals.merged(parts) for parts in by_way]
 
 
@@ -106,7 +117,7 @@ def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
 
     def gathered(left: list[Indices], right: list[Indices]) -> list[Indices]:
         parts = left + right
-        is_due = sum(map(len, parts[1:])) > max(2 * len(parts[0]), _WAITING_CELLS)
+        is_due = sum(map(len, parts[1:])) > _BACKLOG * len(parts[0])
         return [_distinct(np.concatenate(parts))] if is_due else parts
 
     by_grouping = rows.reduce(
@@ -184,8 +195,8 @@ class Clusters:
         """The groupings, each with the factor G / (G - 1) for its G clusters."""
         signs, groupings = zip(*self.groupings, strict=True)
         codes = self.codes + (distinct_codes(self.rows, groupings[2:]) if groupings[2:] else [])
-        factors = [sign * len(c) / (len(c) - 1) for sign, c in zip(signs, codes, strict=True)]
-        return list(map(Way, factors, groupings))
+        each = zip(signs, groupings, map(len, codes), strict=True)
+        return [Way(sign * n / (n - 1), grouping, count=n) for sign, grouping, n in each]
 
 
 def _table_span(codes: Indices) -> range | None:
@@ -202,12 +213,15 @@ def _distinct(codes: Indices) -> Indices:
     return np.flatnonzero(is_seen) + span.start
 
 
-def _members(codes: Indices, weights: Floats | None) -> tuple[Indices, Any]:
-    """Return codes, and the sparse matrix that sums the weighted rows of each."""
-    if (span := _table_span(codes)) is not None:
-        positions, distinct = codes - span.start, np.arange(span.start, span.stop)
-    else:
+def _positions(codes: Indices) -> tuple[Indices, Indices]:
+    """Return distinct codes, among which are all of these, and where each of these stands."""
+    if (span := _table_span(codes)) is None:
         positions, distinct = pd.factorize(codes)
-    weights = np.ones(len(codes)) if weights is None else weights
-    shape = len(distinct), len(codes)
-    return distinct, csc_array((weights, positions, np.arange(len(codes) + 1)), shape=shape)
+        return np.asarray(distinct), positions
+    return np.arange(span.start, span.stop), codes - span.start
+
+
+def _members(positions: Indices, count: int, weights: Floats) -> Any:
+    """Return the sparse matrix that sums weighted rows at their positions."""
+    starts = np.arange(len(positions) + 1)
+    return csc_array((weights, positions, starts), shape=(count, len(positions)))

@@ -54,7 +54,7 @@ def bias_reduced(
     most = max(_FEWEST_EXACT, nobs / _ROWS_FOR_EACH_EXACT)
     leverage = np.full(len(clusters), np.inf)
     if len(clusters) > most:
-        leverage = _total_leverage(problem, way.codes, clusters, roots)
+        leverage = _total_leverage(problem, way, clusters, roots)
     chosen, stands_for = _sample(leverage, min(root.shape[1] / most, _LARGE_LEVERAGE))
     values, vectors = _spectra(problem, way.codes, clusters[chosen], roots)
     is_full = values > FULL_LEVERAGE
@@ -212,15 +212,16 @@ def _rows_for(totals: Totals, clusters: Indices) -> Matrix:
 
 
 def _total_leverage(
-    problem: WorkingProblem, codes: Codes, clusters: Indices, roots: list[Floats]
+    problem: WorkingProblem, way: Way, clusters: Indices, roots: list[Floats]
 ) -> Floats:
     """Return the sum of each cluster's leverages."""
 
-    def of_block(block: Block) -> list[Totals]:
-        hat = hat_values(problem.designs(block), roots)
-        return [Totals.from_rows(codes(block), Matrix(hat.sum(axis=0)[None]))]
+    def hat(block: Block) -> Matrix:
+        return Matrix(
+            hat_values(problem.designs(block), roots).sum(axis=0)[None] / block.row_weights
+        )
 
-    totals = Totals.merged(problem.rows.reduce(of_block, Totals.gathered))
+    (totals,) = totals_within(problem.rows, [way], hat)
     return np.asarray(_rows_for(totals, clusters).dense[0])
 
 

@@ -143,7 +143,7 @@ class Survey:
 
         unit_codes = partial(_unit_codes, keys) if CLUSTER_KEYS[0] in keys else None
         return [
-            Way(1.0, unit_codes, partial(by_stratum, sizes / (sizes - 1))),
+            Way(1.0, unit_codes, partial(by_stratum, sizes / (sizes - 1)), int(self.n_units)),
             Way(-1.0, stratum_codes, partial(by_stratum, 1 / (sizes - 1))),
         ]
 

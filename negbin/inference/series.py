@@ -16,7 +16,7 @@ from negbin.errors import DataError, NegbinError, whole_number
 from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks
 from negbin.fitting.rows import informative_rows
-from negbin.inference.clusters import Totals, Way, extra_codes, totals_within
+from negbin.inference.clusters import Way, extra_codes, totals_within
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model import Regression
 from negbin.model.options import TIME_KEY, grouping_name
@@ -58,7 +58,7 @@ class Periods:
         Two periods share that fraction of the windows of length maxlags + 1. So the meat is the
         mean square of a moving sum, which changes only where a period enters or leaves.
         """
-        way = Way(1.0, partial(extra_codes, TIME_KEY))
+        way = Way(1.0, partial(extra_codes, TIME_KEY), count=len(self.steps))
         ((codes, sums),) = totals_within(self.rows, [way], estimate.scores)
         steps, scores = self.steps[codes], sums.to_numpy()
         maxlags = _chosen_lags(estimate, steps, scores) if self.maxlags is None else self.maxlags
@@ -94,10 +94,9 @@ def autocorrelations(
     A period's residuals are pooled to one of the same variance. Without gaps this is R's ``acf``.
     """
     rows = periods.rows.collect("plot.acf()")
-    columns = Matrix(np.array([residuals(rows), np.ones(rows.n_rows)]))
-    codes, sums = Totals.from_rows(extra_codes(TIME_KEY, rows), columns, rows.frequencies)
-    totals, counts = sums.dense[:, (is_seen := sums.dense[1] > 0)]
-    steps, series = periods.steps[codes[is_seen]], totals / np.sqrt(counts)
+    seen, codes = np.unique(extra_codes(TIME_KEY, rows), return_inverse=True)
+    totals, counts = (np.bincount(codes, v * rows.frequencies) for v in (residuals(rows), 1))
+    steps, series = periods.steps[seen], totals / np.sqrt(counts)
     maxlags = int(10 * math.log10(len(series))) if periods.maxlags is None else periods.maxlags
     lags = np.arange(
         1, min(whole_number("maxlags", maxlags, 1, _MOST_DRAWN_LAGS), round(np.ptp(steps))) + 1
