@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from negbin.errors import ConvergenceWarning, DataError, NegbinError, warn
-from negbin.families import DISPERSION
+from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate
 from negbin.inference.covariance import inverse_information
 from negbin.inference.submodels import roughly, with_log_theta
@@ -34,6 +34,10 @@ _HIGHER_PEAK = -1e-3
 _IMPOSSIBLE = 1e3
 
 
+class _LevelsOffError(Exception):
+    """Ends the search for a limit once the profile is found to be flat short of it."""
+
+
 @dataclass(frozen=True)
 class Profile:
     """The greatest log-likelihood for each value of one parameter.
@@ -50,6 +54,9 @@ class Profile:
         Its standard error; or, if the centre is infinite, a step that makes a difference.
     anchor
         Where to begin looking if the centre is infinite.
+    levels_off
+        Tells whether another parameter has taken this one's place in a refit. The profile is flat
+        from there on, so an interval that reaches so far is open.
     design_effect, df
         The factor by which the likelihood overstates what is known of the parameter, and the
         degrees of freedom of the t that the root then follows.
@@ -60,9 +67,11 @@ class Profile:
     centre: float
     scale: float
     anchor: float = 0.0
+    levels_off: Callable[[Estimate], bool] | None = None
     design_effect: float = 1.0
     df: float = math.inf
     _roots: dict[float, float] = field(default_factory=dict, repr=False)
+    _flat: set[float] = field(default_factory=set, repr=False)
     _failures: set[float] = field(default_factory=set, repr=False)
 
     def root(self, value: float) -> float:
@@ -102,6 +111,8 @@ class Profile:
             if not self.estimate.family.link.is_bounded:
                 raise
             return _IMPOSSIBLE
+        if self.levels_off and self.levels_off(found):
+            self._flat.add(value)
         if not found.converged:
             self._failures.add(value)
         statistic = 2 * (self.estimate.varying_loglik - found.varying_loglik)
@@ -117,7 +128,10 @@ class Profile:
 
     def limit(self, target: float) -> float:
         """Return where `root` is `target`, or an infinity if it never gets there."""
-        limit = self._solved(target)
+        try:
+            limit = self._solved(target)
+        except _LevelsOffError:
+            return target * math.inf
         if math.isnan(limit):
             warn(
                 "The fits near a limit of this profile interval have failed, so that limit is NaN. "
@@ -144,7 +158,7 @@ class Profile:
             if self._is_settled(target):
                 return value
             is_plausible = 0.1 < (value - self.centre) / (target * self.scale) < 10
-            if not is_plausible or math.isnan(self.root(value)):
+            if not is_plausible or math.isnan(self.root(value)) or value in self._flat:
                 break
         return self._bracketed(target, self.centre)
 
@@ -171,7 +185,10 @@ class Profile:
         from scipy.optimize import brentq
 
         def excess(value: float) -> float:
-            return (0.0 if value == self.centre else self.root(value)) - target
+            root = 0.0 if value == self.centre else self.root(value)
+            if value in self._flat and root / target < 1:
+                raise _LevelsOffError
+            return root - target
 
         if math.isnan(excess(start)):
             return math.nan
@@ -232,7 +249,13 @@ def theta_profile(estimate: Estimate) -> Profile:
 
     centre, variance = estimate.constants[DISPERSION], inverse_information(estimate)[-1, -1]
     scale = math.sqrt(variance) if math.isfinite(centre) and variance > 0 else 1.0
-    return Profile(estimate, refit, centre, scale)
+    has_power = POWER in estimate.constants.keys() - estimate.family.fixed.keys()
+    return Profile(estimate, refit, centre, scale, levels_off=_runs_off if has_power else None)
+
+
+def _runs_off(found: Estimate) -> bool:
+    """Near the Poisson limit, NB-P's power can undo any theta by going to an infinity."""
+    return not found.converged or bool(found.runaway(POWER).any())
 
 
 def _along(estimate: Estimate, change: Floats) -> dict[str, Floats]:
