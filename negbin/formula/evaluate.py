@@ -232,8 +232,6 @@ class Evaluator:
         except Warning:
             raise  # The caller has made warnings into errors.
         except Exception as error:
-            if variable.column is not None:
-                raise self.table.no_column(variable.column) from None
             raise FormulaError(
                 f"cannot evaluate {variable.text}: {type(error).__name__}: {error}"
             ) from error
@@ -390,11 +388,11 @@ class Evaluator:
             return value
         if name in CONSTANTS:
             return CONSTANTS[name]
-        if name.rpartition(".")[0]:
+        if self._has_known_owner(name):
             try:
                 return self._remembered(name, lambda: self._result(name, self._dotted(name)))
-            except (AttributeError, DataError):
-                raise self.table.no_column(name) from None
+            except AttributeError as error:
+                raise DataError(f"{self.table.no_column(name)} ({error})") from None
         if name in ("int", "float", "str", "bool"):
             return getattr(builtins, name)
         raise self.table.no_column(name)
@@ -403,6 +401,12 @@ class Evaluator:
         # New rows may have a column that the fitted ones lacked; it must not hide a constant.
         is_hidden = not self.learning and (name in self.scope or name in CONSTANTS)
         return name in self.kinds or (name in self.table and not is_hidden)
+
+    def _has_known_owner(self, name: str) -> bool:
+        """Whether a name such as ``day.dt.month`` starts with one that means something."""
+        owners = [name[:at] for at, mark in enumerate(name) if mark == "." and at]
+        spaces = self.table, self.kinds, self.scope, CONSTANTS
+        return any(owner in names for owner in owners for names in spaces)
 
     def _adopt_vector(self, name: str) -> bool:
         """Make a column of the caller's variable, if it has a value for each row."""
@@ -475,7 +479,7 @@ class Evaluator:
             return self._result(source_of(node), value)
         if isinstance(value, list) and len(value) == self.table.n_rows:
             return _Foreign(pd.Series(value, self.table.index))
-        if self._is_renumbered(value) and _ignores_labels(function, args, kwargs, value):
+        if self._is_renumbered(value) and _follows_position(function, args, kwargs, value):
             value = value.set_axis(self.table.index)
         if _is_plain_data(value) and not self._is_by_row(value):
             self._need_whole_column(source_of(node))
@@ -486,7 +490,7 @@ class Evaluator:
         if not (isinstance(value, pd.Series | pd.DataFrame) and self._is_by_row(value)):
             return False
         labels = value.index
-        return labels.equals(pd.RangeIndex(len(labels))) and not labels.equals(self.table.index)
+        return isinstance(labels, pd.RangeIndex) and not labels.equals(self.table.index)
 
     def _result(self, text: str, value: Any) -> Any:
         """Mark what other code returned, if it is by row, in the order of the table's rows."""
@@ -537,13 +541,10 @@ class Evaluator:
             self.kept[name] = theirs
             self._needed.append(name)
             return theirs
-        roots = {name.partition(".")[0], name.rpartition(".")[0]} - {name}
-        if any(root in names for root in roots for names in (self.table, self.scope, CONSTANTS)):
+        if self._has_known_owner(name):
             return self._dotted(name)
         if name in ("len", "list", "range") and FROM_FILE not in self.state:
             return getattr(builtins, name)
-        for root in roots & self.kinds.keys():
-            raise self.table.no_column(root)
         raise FormulaError(
             f"the function {name}() is not supported; define it in Python where the fit is called, "
             "or compute the term as a column"
@@ -564,15 +565,16 @@ def _is_plain_data(value: object) -> bool:
     return isinstance(value, (*_PLAIN_DATA, np.generic, np.ndarray, pd.Series))
 
 
-def _ignores_labels(function: Any, args: list[Any], kwargs: dict[str, Any], value: Any) -> bool:
-    """Whether a function gives the same values when the labels of its arguments are taken off."""
+def _follows_position(function: Any, args: list[Any], kwargs: dict[str, Any], value: Any) -> bool:
+    """Whether a result is in the order of the arguments. One that pandas aligned is not."""
 
-    def bare(given: Any) -> Any:
-        return given.reset_index(drop=True) if isinstance(given, pd.Series) else given
+    def backwards(given: Any) -> Any:
+        return given.iloc[::-1] if isinstance(given, pd.Series) else given
 
     if isinstance(getattr(function, "__self__", None), pd.Series):
         return bool(function.__name__ == "reset_index")
-    return bool(value.equals(function(*map(bare, args), **{k: bare(kwargs[k]) for k in kwargs})))
+    again = function(*map(backwards, args), **{key: backwards(kwargs[key]) for key in kwargs})
+    return not value.equals(again)
 
 
 def _telling_rows(columns: list[Column], n_rows: int, *, gaps_only: bool) -> Iterator[Indices]:

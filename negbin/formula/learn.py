@@ -75,11 +75,14 @@ def learn_spec(
     variables = tuple({v.key: v for term in part.terms for v in term.factors}.values())
     values = {variable.key: evaluator.value(variable) for variable in variables}
     levels = {v.key: _model_levels(v, fitted) for v in variables if is_factor(values[v.key])}
-    full = _without_contrasts(part, values, levels) if levels else set()
+    full = _without_contrasts(part, values, levels)
     if absorbed:
-        full -= _keeping_their_reference(part, full, fitted, absorbed)
+        full = [
+            {key for key in keys if not _keeps_reference(term, key, fitted, absorbed)}
+            for term, keys in zip(part.terms, full, strict=True)
+        ]
     blocks = tuple(
-        _coded_term(term, values, levels, {key for at, key in full if at == index}, style)
+        _coded_term(term, values, levels, full[index], style)
         for index, term in enumerate(part.terms)
     )
     _check_size(part, blocks, fitted.n_rows, len(fitted.rows))
@@ -153,13 +156,13 @@ def _model_levels(variable: Variable, fitted: FittedRows) -> tuple[Any, ...]:
 
 def _without_contrasts(
     part: Part, values: Mapping[str, Column], levels: Mapping[str, object]
-) -> set[tuple[int, str]]:
+) -> list[set[str]]:
     """The factors, by term, that get a column for every level.
 
     A factor has contrasts where the rest of its term is empty or lies within an earlier term.
     Without an intercept, the first factor that is met has none.
     """
-    full = set()
+    full: list[set[str]] = [set() for _ in part.terms]
     needs_constant = not part.intercept
     for index, term in enumerate(part.terms):
         for key in (variable.key for variable in term.factors if variable.key in levels):
@@ -168,15 +171,13 @@ def _without_contrasts(
             rest = term.variables - {key}
             earlier = itertools.islice(part.terms, index)
             if needs_constant or (rest and not any(rest <= other.variables for other in earlier)):
-                full.add((index, key))
+                full[index].add(key)
             needs_constant = False
     return full
 
 
-def _keeping_their_reference(
-    part: Part, full: set[tuple[int, str]], fitted: FittedRows, absorbed: Sequence[Factor]
-) -> set[tuple[int, str]]:
-    """The factors whose chosen reference counts because the rest of their term is absorbed.
+def _keeps_reference(term: Term, key: str, fitted: FittedRows, absorbed: Sequence[Factor]) -> bool:
+    """Whether a factor's chosen reference counts, because the rest of its term is absorbed.
 
     In ``C(year, Treatment(2)):treated``, effects for each unit stand for ``treated``. With a
     column for every year, the last would be aliased and so become the reference.
@@ -188,14 +189,11 @@ def _keeping_their_reference(
         example[groups.codes] = np.arange(len(groups))
         return is_same(value, value[example[groups.codes]])
 
-    found = set()
-    for index, key in full:
-        (own,) = (v for v in part.terms[index].factors if v.key == key)
-        rest = [v for v in part.terms[index].factors if v.key != key]
-        is_chosen = getattr(fitted.evaluator.value(own), "contrast", None) or own.calls("relevel")
-        if is_chosen and any(all(is_absorbed(v, groups) for v in rest) for groups in absorbed):
-            found.add((index, key))
-    return found
+    (own,) = (variable for variable in term.factors if variable.key == key)
+    if not (getattr(fitted.evaluator.value(own), "contrast", None) or own.calls("relevel")):
+        return False
+    rest = [variable for variable in term.factors if variable is not own]
+    return any(all(is_absorbed(variable, groups) for variable in rest) for groups in absorbed)
 
 
 def _indicators(value: Column) -> Indicators | None:
