@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, cast
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from negbin.errors import (
     warn,
 )
 from negbin.families import POWER, Family
-from negbin.fitting import Estimate
+from negbin.fitting import Block, Estimate
 from negbin.formula import caller_scope
 from negbin.inference import adequacy, group_effects, hypotheses, intervals, term_tests
 from negbin.inference.adequacy import ZerosTest
@@ -31,6 +32,7 @@ from negbin.inference.stepwise import Search, Step
 from negbin.inference.wald import (
     TestResult,
 )
+from negbin.matrix import Floats
 from negbin.model import Regression
 from negbin.model.options import CovarianceSettings, check_keywords, lists_keywords
 from negbin.prediction import coefficients, effects, margins, means, predictions
@@ -288,27 +290,32 @@ class Results:
     @property
     def fittedvalues(self) -> pd.Series[float]:
         """The fitted means."""
-        return self._fit.by_row(residuals.fitted)
+        return self._listed(residuals.fitted)
 
     @property
     def resid_response(self) -> pd.Series[float]:
         """The counts less their fitted means."""
-        return self._fit.by_row(residuals.response)
+        return self._listed(residuals.response)
 
     @property
     def resid_pearson(self) -> pd.Series[float]:
         """The response residuals in standard deviations, times the root of `weights`."""
-        return self._fit.by_row(residuals.pearson)
+        return self._listed(residuals.pearson)
 
     @property
     def resid_deviance(self) -> pd.Series[float]:
         """The signed root of each row's part in the deviance."""
-        return self._fit.by_row(residuals.deviance)
+        return self._listed(residuals.deviance)
 
     @property
     def resid_working(self) -> pd.Series[float]:
         """The response residuals on the scale of the linear predictor."""
-        return self._fit.by_row(residuals.working)
+        return self._listed(residuals.working)
+
+    def _listed(self, values: Callable[[Estimate, Block], Floats]) -> pd.Series[float]:
+        """Compute a value for each fitted row. A row of weight 0 is listed, with NaN."""
+        rows = self.model.new_rows().listed()
+        return cast("pd.Series[float]", rows.by_row(partial(values, self.estimate)))
 
     # statsmodels' other names
 
@@ -1176,7 +1183,8 @@ class Results:
         >>> round(float(fit.resid_quantile(seed=1).std()), 1)
         1.0
         """
-        return self.model.by_row(quantile_residuals(self.estimate, seed), is_random=True)
+        rows, draw = self.model.new_rows().listed(), quantile_residuals(self.estimate, seed)
+        return cast("pd.Series[float]", rows.by_row(draw, is_random=True))
 
     def get_influence(self) -> Influence:
         """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals.
@@ -1188,7 +1196,7 @@ class Results:
         >>> round(float(influence.hat_diag.sum()), 6), int(influence.cooks_d.idxmax())
         (5.0, 71)
         """
-        return measures.get_influence(self._fit)
+        return measures.get_influence(self._fit, listed=True)
 
     def get_hat_matrix_diag(self) -> pd.Series[float]:
         """Return each row's leverage."""

@@ -121,7 +121,7 @@ def history(fit: Fitted) -> pd.DataFrame:
     return pd.DataFrame(columns).rename_axis("iteration")
 
 
-def get_influence(fit: Fitted) -> Influence:
+def get_influence(fit: Fitted, *, listed: bool = False) -> Influence:
     """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals."""
     as_in_r = not fit.model.convention.refit_theta and fit.family.has_deviance
     estimate = fit.estimate.under(fit.cov_choice.information)
@@ -133,9 +133,9 @@ def get_influence(fit: Fitted) -> Influence:
         deviance(fit) if as_in_r else None,
         fit.scale,
     )
-    return Influence(
-        deletion, fit.model.new_rows(), fit.model.exog_names, partial(get_influence, fit)
-    )
+    rows = fit.model.new_rows()  # A row of weight 0 is listed as having no influence.
+    rows, again = rows.listed(0.0) if listed else rows, partial(get_influence, fit, listed=listed)
+    return Influence(deletion, rows, fit.model.exog_names, again)
 
 
 def vif(fit: Fitted) -> pd.DataFrame:
@@ -173,8 +173,12 @@ def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
             "truncated, hurdle or zero-inflated model does not have; use nb.fit"
         )
     if by is None:
-        by_row: pd.DataFrame = fit.model.new_rows().by_row(
-            lambda block: safety.empirical_bayes(safety.site_moments(estimate, block)), columns
+        by_row: pd.DataFrame = (
+            fit.model.new_rows()
+            .listed()
+            .by_row(
+                lambda block: safety.empirical_bayes(safety.site_moments(estimate, block)), columns
+            )
         )
         return by_row
     sums = fit.model.reduce_frames(

@@ -14,7 +14,7 @@ A formula passes through these modules in turn:
 from negbin.formula.arrays import frame_from_arrays
 from negbin.formula.columns import MISSING, UNSEEN, Factor
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Style
-from negbin.formula.frame import Frame, build_frame
+from negbin.formula.frame import Frame, Listing, build_frame
 from negbin.formula.groups import read_absorb, read_grouping
 from negbin.formula.parsing import Formula, Part, RandomTerm, Term, parse
 from negbin.formula.scope import caller_scope
@@ -40,6 +40,7 @@ __all__ = [
     "Factor",
     "Formula",
     "Frame",
+    "Listing",
     "Part",
     "Predictor",
     "RandomDesign",

@@ -143,7 +143,7 @@ def vector(role: str, name: str, column: Column, rows: Rows) -> Floats:
         )
     if column.dtype.kind == "M":
         raise DataError(f"{called(role, name)} must be numbers, but it holds dates or times")
-    if column.dtype.kind == "m":  # A difference of two times, as in exposure="end - start".
+    if column.dtype.kind == "m" or isinstance(column, np.ma.MaskedArray):
         return floats(rows.of(column))
     return np.asarray(rows.of(column)).astype(np.float64, copy=rows.positions is None)
 

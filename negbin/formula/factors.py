@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from negbin.errors import DataError, FormulaError
+from negbin.errors import DataError, FormulaError, whole_number
 from negbin.formula.columns import (
     MISSING,
     NEW_LEVEL,
@@ -38,6 +38,8 @@ from negbin.matrix import Floats
 # R widens the range by this share before it cuts it into equal intervals.
 _CUT_MARGIN = 1e-3
 _MAX_LABEL_DIGITS = 12
+# Far more digits than a float has.
+_MAX_DIGITS = 50
 
 
 def factor(
@@ -241,6 +243,7 @@ def _edges(column: Sample, breaks: Floats) -> Floats:
 
 
 def _interval_names(edges: Floats, include_lowest: bool, right: bool, digits: int) -> list[str]:
+    digits = whole_number("dig.lab", digits, 0, _MAX_DIGITS)
     for precision in range(digits, max(digits, _MAX_LABEL_DIGITS) + 1):
         texts = [f"{edge + 0.0:.{precision}g}" for edge in edges]
         if len(set(texts)) == len(texts):

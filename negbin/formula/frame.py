@@ -29,6 +29,16 @@ NO_GROUPINGS: Mapping[str, object] = MappingProxyType({})
 WEIGHTS = ("weights", "freq_weights")
 
 
+class Listing(NamedTuple):
+    """The labels of the kept rows and of those of weight 0, and which of them are kept.
+
+    Results for each row list both kinds, so that they line up with the data, as they do in R.
+    """
+
+    index: pd.Index[Any]
+    is_kept: Mask
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
     """All that a fit needs, on the rows that it uses. Its arrays are its own.
@@ -44,8 +54,8 @@ class Frame:
         offset already; they are here to be passed to `Spec.encode` with the same rows.
     scope
         The caller's functions and constants that the formula used.
-    n_weightless
-        The number of rows with a weight of 0, which are left out as if they were not there.
+    listing
+        Set if some rows have a weight of 0. They are left out as if they were not there.
     """
 
     y: Floats | None = field(repr=False)
@@ -60,7 +70,7 @@ class Frame:
     rows: Indices | None = field(repr=False)
     dropped_rows: Indices = field(repr=False)
     scope: Mapping[str, Any] = field(repr=False)
-    n_weightless: int
+    listing: Listing | None = field(repr=False)
     columns_read: tuple[str, ...] = field(repr=False)
     _dropped_labels: pd.Index[Any] | None = field(default=None, repr=False)
 
@@ -73,6 +83,11 @@ class Frame:
     def n_dropped(self) -> int:
         """The number of rows dropped for a missing value."""
         return len(self.dropped_rows)
+
+    @property
+    def n_weightless(self) -> int:
+        """The number of rows left out for a weight of 0."""
+        return 0 if self.listing is None else len(self.listing.index) - self.n_rows
 
     @cached_property
     def index(self) -> pd.Index[Any]:
@@ -96,7 +111,7 @@ class Frame:
             self,
             dropped_rows=other.dropped_rows,
             _dropped_labels=other.dropped,
-            n_weightless=other.n_weightless,
+            listing=other.listing,
         )
 
     def has_values_of(self, other: Frame) -> bool:
@@ -124,12 +139,13 @@ class Frame:
         warn_of_near_labels(name_of(name, source), groups)
         return groups
 
-    def per_row(self, source: Any, name: str) -> Floats:
+    def per_row(self, source: Any, name: str, *, may_lack: bool = False) -> Floats:
         """Read one more column of numbers on the kept rows. An array may be of those, or of all."""
         evaluator, rows = self._reader_of(source)
         with np.errstate(all="ignore"):
             column = evaluator.argument(name, source)
-        _refuse_gaps(name_of(name, source), column, rows)
+        if not may_lack:
+            _refuse_gaps(name_of(name, source), column, rows)
         return checks.vector(name, name_of(name, source), column, rows)
 
     def _reader_of(self, source: Any) -> tuple[Evaluator, Rows]:
@@ -257,7 +273,7 @@ def encoded(
         rows=found.rows.positions,
         dropped_rows=found.dropped,
         scope=evaluator.kept,
-        n_weightless=found.n_weightless,
+        listing=found.listing(),
         columns_read=tuple(evaluator.kinds),
     )
 
@@ -344,12 +360,25 @@ class Screened(NamedTuple):
     chosen: Rows
     rows: Rows
     dropped: Indices
-    n_weightless: int
+    with_weightless: Indices | None
     unbounded: set[str]
     y: Floats | None
     weights: dict[str, Floats]
     groupings: dict[str, Factor]
     random_groups: dict[str, Factor]
+
+    @property
+    def n_weightless(self) -> int:
+        """The number of rows that the subset has, but that have a weight of 0."""
+        return 0 if self.with_weightless is None else len(self.with_weightless) - len(self.chosen)
+
+    def listing(self) -> Listing | None:
+        """The rows that results list, if those are more than the rows that are kept."""
+        if self.with_weightless is None or self.rows.positions is None or not self.n_weightless:
+            return None
+        listed = self.with_weightless[~np.isin(self.with_weightless, self.dropped)]
+        labels = bare_index(self.rows.table.index[listed])
+        return Listing(labels, np.isin(listed, self.rows.positions))
 
 
 def screen(request: Request, evaluator: Evaluator) -> Screened:
@@ -359,7 +388,7 @@ def screen(request: Request, evaluator: Evaluator) -> Screened:
     if not evaluator.table.has_labels:
         arguments = {**given, **request.groupings, "subset": request.subset}
         _refuse_different_orders(evaluator.table, arguments)
-    chosen, n_weightless = _chosen_rows(request, evaluator)
+    chosen, with_weightless = _chosen_rows(request, evaluator)
     variables = request.variables
     columns = {variable.key: evaluator.value(variable) for variable in variables}
     columns |= {f"{role}=": evaluator.argument(role, given[role]) for role in given}
@@ -376,7 +405,7 @@ def screen(request: Request, evaluator: Evaluator) -> Screened:
     kept = (
         {k: rows.of(f).drop_unused() for k, f in each.items()} for each in (factors, random_groups)
     )
-    return Screened(columns, chosen, rows, dropped, n_weightless, unbounded, y, weights, *kept)
+    return Screened(columns, chosen, rows, dropped, with_weightless, unbounded, y, weights, *kept)
 
 
 def weightless_rows(weights: Mapping[str, Any], evaluator: Evaluator) -> Mask | None:
@@ -390,16 +419,16 @@ def weightless_rows(weights: Mapping[str, Any], evaluator: Evaluator) -> Mask | 
     return absent if absent is not None and absent.any() else None
 
 
-def _chosen_rows(request: Request, evaluator: Evaluator) -> tuple[Rows, int]:
-    """The rows of the subset that have weight, and the number of those that have none."""
+def _chosen_rows(request: Request, evaluator: Evaluator) -> tuple[Rows, Indices | None]:
+    """The rows of the subset that have weight; and all its rows, if some have none."""
     absent = weightless_rows(request.weights, evaluator)
     if absent is not None and not absent.all():
         evaluator.present = np.flatnonzero(~absent)
     positions = None if request.subset is None else read_subset(evaluator, request.subset)
     if absent is None:
-        return Rows(evaluator.table, positions), 0
+        return Rows(evaluator.table, positions), None
     positions = np.arange(len(absent)) if positions is None else positions
-    return Rows(evaluator.table, positions[~absent[positions]]), int(absent[positions].sum())
+    return Rows(evaluator.table, positions[~absent[positions]]), positions
 
 
 def _counts_and_weights(

@@ -21,29 +21,19 @@ _LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "s
 
 # All that a formula from a file may reach, besides NumPy's ufuncs. None of these loads or
 # evaluates code, or calls a method by its name, as `apply` and `agg` do.
-SAFE_IN_NUMPY = frozenset(
-    [
-        "clip",
-        "digitize",
-        "float64",
-        "int64",
-        "interp",
-        "isin",
-        "nan_to_num",
-        "round",
-        "select",
-        "where",
-    ]
-)
-SAFE_IN_PANDAS = frozenset("Categorical cut isna notna to_datetime to_numeric".split())  # noqa: SIM905
-SAFE_ON_COLUMNS = frozenset(
-    """
-    abs astype between clip fillna isin isna map mask notna replace round to_numpy values where
-    cat codes str contains endswith get len lower slice split startswith strip title upper
-    dt ceil date day day_name day_of_week day_of_year dayofweek dayofyear days days_in_month floor
-    hour is_month_end is_month_start isocalendar minute month month_name normalize quarter second
-    strftime to_period total_seconds tz_convert tz_localize week weekday year
-    """.split()  # noqa: SIM905
+SAFE_IN_NUMPY, SAFE_IN_PANDAS, SAFE_ON_COLUMNS = (
+    frozenset(names.split())
+    for names in (
+        "clip digitize float64 int64 interp isin nan_to_num round select where",
+        "Categorical cut isna notna to_datetime to_numeric",
+        """
+        abs astype between clip fillna isin isna map mask notna replace round to_numpy values where
+        cat codes str contains endswith get len lower slice split startswith strip title upper
+        dt ceil date day day_name day_of_week day_of_year dayofweek dayofyear days days_in_month
+        floor hour is_month_end is_month_start isocalendar minute month month_name normalize
+        quarter second strftime to_period total_seconds tz_convert tz_localize week weekday year
+        """,
+    )
 )
 
 

@@ -21,6 +21,7 @@ from negbin.errors import (
 )
 from negbin.families import DISPERSION, MEAN, POWER, Family
 from negbin.fitting import Block, Estimate
+from negbin.fitting.rows import FREQUENCY
 from negbin.inference.covariance import CovarianceChoice, covariance, pearson_dispersion
 from negbin.inference.covariance_options import (
     choose_covariance,
@@ -102,6 +103,8 @@ class Fitted:
         n = self.nobs
         if self.model.convention.bic_counts_weightless:
             n = self.estimate.data.reduce(lambda block: float(block.frequencies.sum()))
+            if FREQUENCY not in self.model.source.specimen.extras:
+                n += self.model.source.n_weightless
         return math.log(n) * self.estimate.n_params - 2 * self.llf
 
     @property

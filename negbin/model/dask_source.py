@@ -269,6 +269,10 @@ class LazyRows(NewRows):
         of_partition = partial(_joined_runs, self.runs, values, columns)
         return self.partitions.by_row(of_partition, blank, numbered=is_random)
 
+    def listed(self, blank: float = np.nan) -> LazyRows:
+        runs = self.runs
+        return replace(self, runs=lambda part: (rows.listed(blank) for rows in runs(part)))
+
     def reduce(self, function: Callable[[Block], _Result]) -> _Result:
         runs = self.runs
 

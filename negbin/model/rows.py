@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import pandas as pd
 
 from negbin.fitting import Block, Blocks, MemoryBlocks, TermRows
 from negbin.fitting.rows import FREQUENCY
-from negbin.formula import Design
+from negbin.formula import Design, Listing
 from negbin.matrix import Floats, Mask
 
 _Result = TypeVar("_Result")
@@ -51,6 +51,10 @@ class NewRows(ABC):
     def reduce(self, function: Callable[[Block], _Result]) -> _Result:
         """Add up a function of each block of the complete rows."""
 
+    @abstractmethod
+    def listed(self, blank: float = np.nan) -> NewRows:
+        """Return the same rows, for results that give any fitted row of weight 0 this value."""
+
     def count(self, chosen: Callable[[Block], Mask]) -> int:
         """Count the complete rows that a function of each block chooses."""
         return self.reduce(lambda block: int(np.count_nonzero(chosen(block))))
@@ -61,6 +65,19 @@ class MemoryRows(NewRows):
     """`NewRows` in memory."""
 
     index: pd.Index[Any]
+    listing: Listing | None = None
+    blank: float | None = None
+
+    def listed(self, blank: float = np.nan) -> MemoryRows:
+        return self if self.listing is None else replace(self, blank=blank)
+
+    def spread(self, values: Floats) -> Floats:
+        """Give the values of the rows, along the last axis, their places in a listing."""
+        if self.listing is None or self.blank is None:
+            return values
+        listed = np.full((*values.shape[:-1], len(self.listing.index)), self.blank)
+        listed[..., self.listing.is_kept] = values
+        return listed
 
     def by_row(
         self,
@@ -73,7 +90,8 @@ class MemoryRows(NewRows):
             found = self.blocks.map(values)
         if self.missing is not None:
             found = np.where(self.missing, np.nan, found)
-        index = self.index.view()  # Its name is the caller's to change.
+        labels = self.index if self.listing is None or self.blank is None else self.listing.index
+        found, index = self.spread(found), labels.view()  # Its name is the caller's to change.
         if columns is None:
             return pd.Series(found, index=index, copy=False)
         return pd.DataFrame(found.T, index=index, columns=pd.Index(columns), copy=False)

@@ -144,10 +144,14 @@ class MemorySource(NotSerialised):
     def fitted_rows(self, encode: Encode, changes: Mapping[str, Any]) -> NewRows:
         frame = self.frame
         if not changes:
-            return MemoryRows(self.blocks, None, frame.index)
+            return MemoryRows(self.blocks, None, frame.index, frame.listing)
         self.refuse_changed_data()
         own = {"offset": frame.offset, "exposure": frame.exposure}
+        for role in own.keys() & changes.keys():
+            if np.ndim(changes[role]):
+                changes = {**changes, role: frame.per_row(changes[role], role, may_lack=True)}
         rows = encode(frame.table.take(frame.rows), **{**own, **changes})
+        rows = replace(cast(MemoryRows, rows), listing=frame.listing)
         if frame.freq_weights is None:
             return rows
         block = rows.blocks.collect("the fitted rows")

@@ -20,7 +20,7 @@ from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats
-from negbin.model.rows import NewRows
+from negbin.model.rows import MemoryRows, NewRows
 from negbin.prediction.contrasts import label_index, spell
 from negbin.prediction.delta import (
     DeltaMethod,
@@ -201,6 +201,8 @@ def get_distribution(
     gaps = np.zeros(block.n_rows) if rows.missing is None else np.where(rows.missing, np.nan, 0)
     with np.errstate(all="ignore"):
         eta = {name: v[0] + gaps for name, v in fit.estimate.predictors(block).items()}
+    if isinstance(rows, MemoryRows):
+        eta = {name: rows.spread(values) for name, values in eta.items()}
     return Distribution(fit.estimate.family, eta)
 
 
@@ -266,7 +268,7 @@ def _rows_to_predict(fit: Fitted, newdata: Any, offset: Any, exposure: Any, unse
     _refuse_added_offset(fit.model.specs[MEAN], offset=offset, exposure=exposure)
     one_of("unseen", unseen, UNSEEN_CHOICES)
     levels = {} if newdata is None else {"unseen": unseen}  # The fitted rows have no new level.
-    rows = fit.model.new_rows(newdata, offset=offset, exposure=exposure, **levels)
+    rows = fit.model.new_rows(newdata, offset=offset, exposure=exposure, **levels).listed()
     estimate, link = fit.estimate, fit.estimate.family.link
     is_doubted = newdata is not None and not is_regular(estimate)
     if is_doubted and (count := rows.count(partial(is_inestimable, estimate))):

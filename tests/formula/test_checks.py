@@ -74,6 +74,14 @@ def test_a_bad_value_in_a_row_that_is_left_out_does_no_harm(data, build):
         ("y ~ ns(x, df=1e9)", {}, "df must be a whole number from 1 to 500"),
         ("y ~ C(a, Treatment('z'))", {}, "'z' is not among the levels 'p', 'q', 'r'"),
         ("y ~ C(a, levels=['p', 'q'])", {}, "'r' is not in levels="),
+        ("y ~ C(a, contr.sum(4))", {}, "must be the factor's 3 levels"),
+        ("y ~ I(m - mean(m, na.rm=FALSE))", {}, "na.rm=FALSE"),
+        ("y ~ poly(x, 2, degree=3)", {}, "given twice"),
+        ("y ~ bs(x, Boundary.knots=c(-9, 9), lower_bound=-8)", {}, "not both"),
+        ("y ~ bs(x[1:])", {}, "a value for each row, but it has 119"),
+        ("y ~ factor(1:3, t)", {}, "one column of the data"),
+        ("y ~ i(k, x, ref=7)", {}, "7 is not among the values of k"),
+        ("y ~ x", {"subset": "~ x > 0"}, "could mean 'not'"),
     ],
 )
 def test_a_model_that_the_data_cannot_give_is_refused(formula, options, message, build):
@@ -150,3 +158,30 @@ def test_a_design_past_a_limit_is_refused_before_it_is_allocated(right, message,
 def test_doubtful_data_gets_a_warning(name, value, formula, message, data, build):
     with pytest.warns(DataWarning, match=message):
         build(formula, with_value(data, name, value))
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d/%m/%Y", "%d.%m.%y", "%d %b %Y", "%F %R"])
+def test_dates_that_were_left_as_text_get_a_warning(spelling, data, build):
+    data["date"] = pd.to_datetime(data.k, unit="D").dt.strftime(spelling)
+    with pytest.warns(DataWarning, match=r"'date' looks like dates.*to_datetime.*C\(date\)"):
+        build("y ~ date")
+    build("y ~ C(date)")
+
+
+def test_top_coded_numbers_in_a_categorical_get_a_warning(data, build):
+    data["age"] = pd.Categorical(np.resize(np.array([*range(60, 89), "89+"], object), len(data)))
+    with pytest.warns(DataWarning, match=r"'age' is a Categorical of numbers.*'89\+'"):
+        build("y ~ age")
+    data["children"] = pd.Categorical(np.resize(["0", "1", "2", "3+"], len(data)))
+    build("y ~ C(age) + children")
+
+
+@pytest.mark.parametrize("low, high, digits", [(1, 14, 0), (0.1, 10, 2), (1e3, 1e6, 0)])  # noqa: PT006
+def test_an_exposure_is_told_from_its_log(low, high, digits, build):
+    rng = np.random.default_rng(0)
+    size = np.exp(rng.uniform(np.log(low), np.log(high), 300)).round(digits)
+    table = {"y": rng.negative_binomial(2, 2 / (2 + 9 * size / high)), "size": size}
+    for formula, options in (("y ~ offset(size)", {}), ("y ~ 1", {"offset": size})):
+        with pytest.warns(DataWarning, match=r"offset.*without its log.*exposure="):
+            build(formula, table, **options)
+    build("y ~ 1", table, offset=np.log(size / low))

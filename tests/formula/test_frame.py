@@ -1,3 +1,4 @@
+import math
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import negbin as nb
 from negbin.errors import DataError
 from negbin.formula import UNSEEN, as_table, frame_from_arrays, parse, read_grouping
 
@@ -150,3 +152,55 @@ def test_a_frame_of_columns_is_matched_by_name(convert, data):
     assert_array_equal(design.spec.encode(data)[0].matrix.dense, design.matrix.dense)
     with pytest.raises(DataError, match=r"'a' of exog must be numbers.*formula"):
         frame_from_arrays(data.y, convert(data[["x", "a"]]))
+
+
+@pytest.mark.parametrize("role", ["weights", "freq_weights"])
+def test_a_row_of_weight_zero_plays_no_part_in_what_is_learned(role, data, build):
+    outside = data.u.to_numpy()
+    formula = "y ~ a + scale(x) + ns(z, 3) + I(t - t.mean()) + t.rank() + center(outside) + data.w"
+    spoilt = data.assign(weight=np.arange(len(data)) % 5)
+    spoilt.loc[spoilt.weight == 0, ["y", "a", "x", "z", "t"]] = [-1, "odd", np.inf, 1e6, 99]
+    frame = build(formula, spoilt, **{role: "weight"})
+    data, outside = spoilt[spoilt.weight > 0], outside[spoilt.weight > 0]
+    expected = build(formula, data, **{role: "weight"})
+    assert frame.has_values_of(expected)
+    assert (frame.n_weightless, frame.n_dropped) == (24, 0)
+
+
+def test_results_list_a_row_of_weight_zero_as_missing(data):
+    weights = np.arange(len(data)) % 3
+    fit = nb.fit("y ~ m", data, freq_weights=weights, exposure="t")
+    kept = nb.fit("y ~ m", data[weights > 0], freq_weights=weights[weights > 0], exposure="t")
+    listed = data.index[data.m.notna() | (weights == 0)]
+    for values in (fit.fittedvalues, fit.predict(), fit.predict(exposure=data.t.to_numpy())):
+        pd.testing.assert_series_equal(values, kept.fittedvalues.reindex(listed))
+    assert_allclose(fit.get_distribution().mean(), fit.fittedvalues)
+
+
+def test_a_trimmed_frame_holds_only_what_was_used(data, build):
+    data = data.assign(ssn="SECRET", a=data.a.where(data.x > -1, "SECRET").astype("category"))
+    frame = build("y ~ a + ns(z, 3)", data, subset="x > -1")
+    stored = pickle.dumps(frame.trimmed())
+    assert b"SECRET" not in stored
+    table, state = pickle.loads(stored).table, frame.designs[0].spec.state
+    assert build("y ~ a + ns(z, 3)", table, state=state).has_values_of(frame)
+
+
+@pytest.mark.parametrize("text", ["~log(t)", "~ log(t)", "log(t^2) / 2"])
+def test_an_argument_can_be_a_one_sided_formula(text, data, build):
+    assert_allclose(build("y ~ x", offset=text).designs[0].offset, np.log(data.t))
+
+
+def test_a_reference_can_be_named_in_the_contrast_of_r(build):
+    for contrast in ("contr.treatment('q')", "contr.treatment(3, base='q')"):
+        assert build(f"y ~ C(a, {contrast})").designs[0].spec.names[1].endswith("[T.p]")
+
+
+@pytest.mark.parametrize("n_levels", [5, 50, 95])
+def test_polynomial_contrasts_are_the_orthogonal_polynomials(n_levels, build):
+    columns = build("~ ordered(k)", {"k": np.arange(n_levels).repeat(2)}).designs[0].matrix.dense
+    polynomials = columns[1:, ::2]
+    assert_allclose(polynomials @ polynomials.T, np.eye(n_levels - 1), atol=1e-13)
+    # The polynomial of the highest degree on even steps has alternating binomial coefficients.
+    last = np.array([(-1.0) ** k * math.comb(n_levels - 1, k) for k in range(n_levels)])[::-1]
+    assert_allclose(polynomials[-1], last / np.linalg.norm(last), atol=1e-13)

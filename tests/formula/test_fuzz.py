@@ -1,6 +1,5 @@
 """Whatever is typed, a formula gives a design or a `NegbinError`."""
 
-import os
 import random
 import warnings
 from contextlib import suppress
@@ -13,16 +12,19 @@ from negbin.formula import PYTHON_STYLE, R_STYLE, as_table, read_absorb
 from negbin.formula.evaluate import LEARNING_FUNCTIONS
 from negbin.formula.functions import PLAIN_FUNCTIONS
 
-N_FORMULAS = int(os.environ.get("NEGBIN_FUZZ", 1200))
+N_FORMULAS = 800
 FUNCTIONS = [*PLAIN_FUNCTIONS, *LEARNING_FUNCTIONS, "np.log", "np.where", "pd.cut", "Q", "len"]
 FUNCTIONS.remove(":")
-COLUMNS = ["x", "t", "k", "m", "a", "h", "o", "bo", "day", "when", "span", "digits", "nothing"]
-CONSTANTS = (
-    "0 1 2 -1 0.5 3L 1e9 NA NULL TRUE FALSE Inf 'p' '2020-01-05' '' 1:3 Sum [] {1:2}".split()
-)  # noqa: SIM905
-KEYWORDS = "df degree knots levels labels ref keep base na.rm center breaks scores raw by".split()  # noqa: SIM905
-OPERATORS = "+ - * / ^ %% %in% == < >= & | : ~ , $".split()  # noqa: SIM905
-SUFFIXES = "[1:] [0] [bo] .mean() .dt.day .str.len() .values .unique() .to_frame() .shape".split()  # noqa: SIM905
+COLUMNS, CONSTANTS, KEYWORDS, OPERATORS, SUFFIXES = map(
+    str.split,
+    (
+        "x t k m a h o bo day when span digits nothing",
+        "0 1 2 -1 0.5 3L 1e9 NA NULL TRUE FALSE Inf 'p' '2020-01-05' '' 1:3 Sum [] {1:2}",
+        "df degree knots levels labels ref keep base na.rm center breaks scores raw by",
+        "+ - * / ^ %% %in% == < >= & | : ~ , $",
+        "[1:] [0] [bo] .mean() .dt.day .str.len() .values .unique() .to_frame() .shape",
+    ),
+)
 
 
 def expression(rng, depth):

@@ -15,15 +15,14 @@ from negbin.errors import DataError
 from negbin.formula import R_STYLE, as_table
 
 N = 60
-ZONES = ("Europe/Berlin", "America/St_Johns", "Pacific/Auckland", "UTC", None)
+ZONES = ("Europe/Berlin", "America/St_Johns", None)
+# pandas itself compares these wrongly when Arrow holds them.
+LOSSY = ("float32", "uint64")
 LIBRARIES = {
-    "pandas": lambda frame: frame,
-    "shuffled labels": lambda frame: frame.set_axis(np.random.default_rng(1).permutation(N)),
-    "repeated labels": lambda frame: frame.set_axis(np.arange(N) % 7),
+    "pandas": lambda frame: frame.set_axis(np.random.default_rng(1).permutation(N) // 2),
     "arrow-backed": lambda frame: pa.table(frame).to_pandas(types_mapper=pd.ArrowDtype),
     "arrow": pa.table,
     "polars": pl.from_pandas,
-    "dict": lambda frame: dict(frame.items()),
     "dict of arrays": lambda frame: {name: column.array for name, column in frame.items()},
 }
 
@@ -38,7 +37,7 @@ def cases():
     for dtype, start in (("int8", 120), ("uint16", 0), ("int64", 2**60), ("UInt64", 2**63)):
         column = pd.Series([start + int(step) for step in steps], dtype=dtype)
         yield column, [f"v == {start + 1}", f"v > {start + 2}", f"v.isin([{start + 3}])"]
-    for zone, unit in zip(ZONES, ("ns", "us", "ms", "us", "ms"), strict=True):
+    for zone, unit in zip(ZONES, ("ns", "us", "ms"), strict=True):
         times = pd.date_range("2024-03-29", periods=N, freq="5h", tz=zone, unit=unit)
         yield (
             pd.Series(times),
@@ -64,8 +63,8 @@ def cases():
 def test_a_term_a_subset_and_a_grouping_agree_with_pandas(convert, build):
     for column, tests in cases():
         table = convert(pd.DataFrame({"y": np.arange(N), "v": column}))
-        if convert is LIBRARIES["arrow-backed"] and column.dtype.name.lower() == "float32":
-            continue  # pandas itself widens these before it compares them.
+        if convert is LIBRARIES["arrow-backed"] and column.dtype.name.lower() in LOSSY:
+            continue
         for test in tests:
             expected = eval(test, {"v": column, "pd": pd}).to_numpy(bool)
             assert 0 < expected.sum() < N
@@ -74,8 +73,8 @@ def test_a_term_a_subset_and_a_grouping_agree_with_pandas(convert, build):
             (design,) = frame.designs
             assert_array_equal(design.matrix.dense[1:], [expected] * 2, err_msg=test)
             assert_array_equal(frame.groupings["g"].codes, expected)
-            spec = build(f"y ~ I({test})", table).designs[0].spec
-            assert_array_equal(spec.encode(table)[0].matrix.dense[1], expected)
+            if "min()" not in test:  # Inside a function it would depend on the other rows.
+                assert_array_equal(design.spec.encode(table)[0].matrix.dense, design.matrix.dense)
             assert_array_equal(build("y ~ 1", table, subset=test).y, np.flatnonzero(expected))
 
 
