@@ -43,6 +43,13 @@ def _group_notices(fit: Fitted) -> Iterator[Notice]:
             "coefficients come from the remaining rows.",
             SeparationWarning,
         )
+    if effects and effects.nodes == 1 and not effects.is_settled:
+        yield Notice(
+            "Laplace's approximation has no maximum here: some group's effect has two likely "
+            "values, as when its zeros may be structural or not. Drop the random term of the zero "
+            "part, or use nb.hurdle.",
+            ConvergenceWarning,
+        )
     if effects:
         for index, label in zip(effects.random, fit.model.grouping.random_labels, strict=True):
             yield from _random_notices(fit, effects, index, label)
@@ -80,7 +87,7 @@ def _random_notices(fit: Fitted, effects: Effects, index: int, label: str) -> It
             "valid, but the data do not support so many variances; consider || or fewer slopes.",
             BoundaryWarning,
         )
-    elif not effects.is_settled:
+    elif not effects.is_settled and effects.nodes > 1:
         yield Notice(
             f"The fit still changed at {effects.nodes} quadrature nodes, so its last digits are "
             "unsure. The groups differ too much for a normal intercept; consider absorb=.",

@@ -243,3 +243,54 @@ def test_a_poisson_fit_is_corrected_by_pearsons_statistic():
     scale = fit.pearson_chi2 / fit.df_resid
     assert_allclose(fit.bse, fit.with_cov(cov_type="nonrobust").bse * np.sqrt(scale))
     assert "biased" not in fit.summary().as_text()
+
+
+def small_panel(seed):
+    rng = np.random.default_rng(seed)
+    g, (x, z) = np.arange(40) // 8, rng.normal(size=(2, 40))
+    mu = np.exp(1 + 0.5 * x + rng.normal(0, 0.5, 5)[g])
+    return pd.DataFrame({"y": rng.negative_binomial(2, 2 / (2 + mu)), "x": x, "z": z, "g": g})
+
+
+def fits_with_and_without_dummies(fit, data, zero="", **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", nb.NegbinWarning)
+        return (
+            fit(f"y ~ x{zero}", data, absorb="g", cov_type="nonrobust", **options),
+            fit(f"y ~ x + C(g){zero}", data, **options),
+        )
+
+
+@pytest.mark.parametrize("seed", range(20, 26))
+@pytest.mark.parametrize("options", [{"dispersion": "~ z"}, {"family": "nb1"}], ids=str)
+def test_small_data_reach_the_peak_that_dummies_do(seed, options):
+    absorbed, dummies = fits_with_and_without_dummies(nb.fit, small_panel(seed), **options)
+    assert absorbed.llf == pytest.approx(dummies.llf, abs=1e-6)
+    assert absorbed.params["x"] == pytest.approx(dummies.params["x"], abs=1e-4)
+
+
+@pytest.mark.parametrize("lowest", [None, 0, 1], ids=["regular", "zeros", "ones"])
+@pytest.mark.parametrize("fit", [nb.truncated, nb.hurdle, nb.zeroinfl])
+def test_a_model_for_zeros_absorbs_in_its_count_part(fit, lowest):
+    data = panel(firms=12, years=25).rename(columns={"firm": "g"})
+    data["y"] *= np.random.default_rng(1).random(len(data)) > 0.3
+    if lowest is not None:
+        data["y"] = data["y"].where(data["g"] != 3, data["y"].clip(upper=lowest))
+    if fit is nb.truncated:
+        data = data[data["y"] > 0]
+    absorbed, dummies = fits_with_and_without_dummies(
+        fit, data, "" if fit is nb.truncated else " | z"
+    )
+    names = absorbed.params.index
+    assert absorbed.converged
+    assert (absorbed.llf, absorbed.aic) == pytest.approx((dummies.llf, dummies.aic), abs=1e-6)
+    assert_allclose(absorbed.params, dummies.params[names], rtol=1e-5)
+    assert_allclose(absorbed.bse, dummies.bse[names], rtol=1e-5)
+    robust = [each.with_cov("HC0").bse[names] for each in (absorbed, dummies)]
+    assert_allclose(*robust, rtol=1e-5)
+    others = data[data["g"] != 3]
+    errors = [each.get_prediction(others).se for each in (absorbed, dummies)]
+    assert_allclose(*errors, rtol=1e-5)
+    if lowest == 1 and fit is not nb.zeroinfl:
+        assert absorbed.fixef["g"][3] == -np.inf
+        assert "too low for a finite effect: 1 of g" in " ".join(str(absorbed.summary()).split())

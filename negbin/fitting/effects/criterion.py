@@ -47,6 +47,8 @@ class Visit:
         The slope of the log-determinant in any effects that are not integrated.
     secant
         The score, an approximate information, and the correction that the steps so far suggest.
+    is_sound
+        False where an approximation to the likelihood has broken down.
     """
 
     params: Floats
@@ -55,6 +57,7 @@ class Visit:
     drifts: Floats
     tilt: Floats | float = 0.0
     secant: tuple[Floats, Floats, Floats] | None = None
+    is_sound: bool = True
 
 
 class Final(NamedTuple):
@@ -66,7 +69,7 @@ class Final(NamedTuple):
         Where there are random terms, two parts that add up to the score, less any `counts` of the
         mode. One is by row, in each predictor. The other is by level of each term, in `params`.
     nodes, is_settled
-        The number of quadrature nodes, and whether one rule fewer gave the same fit.
+        The number of quadrature nodes, and whether the approximation can be relied on.
     """
 
     mode: Mode
@@ -99,6 +102,9 @@ class Criterion:
 
     least_tol: ClassVar[float] = 0.0
     """The solver's tolerance past which it is quicker to leave the last digits to `refine`."""
+
+    passes: ClassVar[int] = 1
+    """About how many passes over the rows each point costs."""
 
     @property
     def layout(self) -> Layout:
@@ -142,6 +148,14 @@ class Criterion:
             del self.visits[0 if highest else 1]
         self.visits.append(found)
         return found
+
+    def screened(self, solutions: Solution) -> Solution:
+        """Return solutions in which any climb to a breakdown has failed, and is the lowest."""
+        is_sound = np.array(
+            [not near or near.is_sound for near in map(self.nearest, solutions.params)]
+        )
+        loglik = np.where(is_sound, solutions.loglik, -np.inf)
+        return solutions._replace(loglik=loglik, converged=solutions.converged & is_sound)
 
     def nearest(self, params: Floats) -> Visit | None:
         if len(self.visits) < 2:

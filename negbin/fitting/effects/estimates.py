@@ -72,7 +72,8 @@ class Effects:
     level_scores
         For each random term, its levels' shares of the score in `params`, per unit of weight.
     nodes, is_settled
-        The number of quadrature nodes, and False if even the finest rule changed the fit.
+        The number of quadrature nodes, and False if even the finest rule changed the fit, or
+        Laplace's approximation broke down.
     new_u
         The spherical effects of a new group, by random term, where they have been drawn.
     are_scales_known

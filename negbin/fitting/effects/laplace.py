@@ -23,6 +23,7 @@ from negbin.fitting.effects.modes import Mode, pair_values
 from negbin.fitting.effects.pattern import PairValues, Pattern
 from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.effects.terms import Scaling
+from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats, Mask
@@ -41,6 +42,11 @@ _LOCAL = 0.5
 # a step under the second.
 _TOO_SHORT, _SAME_INFORMATION = 1e-12, 1e-5
 _MOST_REFINEMENTS = 4
+# An information that misjudges a step by more than this share is found by differences instead.
+_TRUSTED = 0.3
+# Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
+# bound. It is taken to have failed once a conditional variance is this many times the prior's.
+_FLAT_MODE = 10.0
 
 
 class LogDeterminant(NamedTuple):
@@ -101,14 +107,15 @@ class Laplace(Criterion):
     _last: tuple[Floats, System] | None = field(default=None, init=False, repr=False)
 
     least_tol = 1e-6
+    passes = 6
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         if not (found := self._marginal(params, near, _NEAR)):
             return None
         mode, score, drifts = found.mode, found.score, found.mode.profile.drifts
         modes, approximate = mode.u + found.step, self._approximate_information(found)
-        secant = score, approximate, self._correction(params, score, approximate, near)
-        information = approximate + secant[2]
+        correction, is_trusted = self._correction(params, score, approximate, near)
+        secant, information = (score, approximate, correction), approximate + correction
         if coefficients := self._coefficients:
             # Any coefficients give the same criterion, so this only leads them to their modes.
             covariance = found.determinant.covariances[len(self.terms.members)][:, :, 0]
@@ -116,14 +123,22 @@ class Laplace(Criterion):
             score = score - pulls @ modes[coefficients]
             information = information + pulls @ drifts[coefficients]
         expansion = Expansion(np.array([found.loglik]), score[None], information[None])
-        return Visit(params, expansion, modes, drifts, found.tilt, secant)
+        visit = Visit(params, expansion, modes, drifts, found.tilt, secant)
+        variances = (found.determinant.covariances.get(k) for k in mode.scaling.factors)
+        if any(own is not None and own.diagonal().max() > _FLAT_MODE for own in variances):
+            # A score of zero ends the climb here.
+            return replace(
+                visit, expansion=expansion._replace(score=0 * score[None]), is_sound=False
+            )
+        is_higher = near is not None and found.loglik > near.expansion.loglik[0]
+        return self._with_exact_information(visit) if is_higher and not is_trusted else visit
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
         for _ in range(_MOST_REFINEMENTS):
             visit = self.nearest(best.params[0])
             if not (visit and self._is_close(visit, best.params[0])):
                 visit = self.visit(best.params[0])
-            if visit.secant is None:
+            if visit.secant is None or not visit.is_sound:
                 break
             self.visits = [visit := self._with_exact_information(visit)]
             if best.converged[0]:
@@ -136,7 +151,8 @@ class Laplace(Criterion):
         params = self.on_boundary(best)
         if not (found := self._marginal(params, self.nearest(params), _EXACT)):
             raise overflow_error()
-        self.final = self._final(found)
+        best.converged[0] &= visit.is_sound
+        self.final = self._final(found)._replace(is_settled=visit.is_sound)
         return best._replace(params=params[None], loglik=np.array([found.loglik]))
 
     def _marginal(self, params: Floats, near: Visit | None, decrement: float) -> Marginal | None:
@@ -253,20 +269,28 @@ class Laplace(Criterion):
 
     def _correction(
         self, params: Floats, score: Floats, approximate: Floats, near: Visit | None
-    ) -> Floats:
-        """Change the last correction as little as will explain the change in the score."""
+    ) -> tuple[Floats, bool]:
+        """Change the last correction as little as will explain the change in the score.
+
+        Also tell whether that change was small enough for the outcome to be trusted.
+        """
         if not (near and near.secant and self._is_local(params, near.params)):
-            return np.zeros(approximate.shape)
+            return np.zeros(approximate.shape), True
         last_score, last_approximate, correction = near.secant
         moving = self._differenced(params)
         step = np.where(moving, params - near.params, 0)
-        expected = (approximate + last_approximate) @ step / 2 * moving
-        length = expected @ step
-        if not length > _TOO_SHORT * self.joint.row_weight:
-            return correction
-        residual = (last_score - score - correction @ step) * moving - expected
+        information = (approximate + last_approximate) / 2 + correction
+        expected = information @ step * moving
+        residual, length = (last_score - score) * moving - expected, expected @ step
+        if not abs(length) > _TOO_SHORT * self.joint.row_weight:
+            return correction, True
+        solved = solve_uphill(
+            information[np.ix_(moving, moving)][None], residual[None, moving, None]
+        )
+        if not residual[moving] @ solved[0, :, 0] < _TRUSTED**2 * length:
+            return correction, False
         half = np.outer(residual - expected * (residual @ step) / (2 * length), expected) / length
-        return np.asarray(correction + half + half.T)
+        return correction + half + half.T, True
 
     def _with_exact_information(self, visit: Visit) -> Visit:
         """Difference the score, along directions that whiten the approximate information."""

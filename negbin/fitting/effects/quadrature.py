@@ -53,6 +53,8 @@ class Quadrature(Criterion):
 
     nodes: int = field(init=False)
 
+    passes = 6
+
     def __post_init__(self) -> None:
         self.nodes = self.terms.quadrature or _RULES[0]
 

@@ -148,14 +148,15 @@ _FINALISTS = 4
 
 def highest_from_other_starts(problem: Problem, objective: Irls, best: Solution) -> Solution:
     """Climb from other starts, unless `best` is plainly the only peak of its one response."""
-    stop = problem.stop
+    stop, best = problem.stop, _screened(problem, best)
     if is_well_determined(problem, best, stop.n_rows):
         return best
     # Rows count as often as they stand for, so that writing them out changes nothing.
     nobs = problem.n_repeated_rows
     if is_well_determined(problem, best, nobs):
         return best
-    count = np.clip(_BUDGET // nobs, _FEWEST_STARTS, _MOST_STARTS)
+    cost = nobs * (problem.criterion.passes if problem.criterion else 1)
+    count = np.clip(_BUDGET // cost, _FEWEST_STARTS, _MOST_STARTS)
     return _highest_from(other_starts(problem, int(count)), problem, objective, best)
 
 
@@ -179,13 +180,13 @@ def _highest_from(
         maxiter=min(stop.maxiter // 2, _ROUGH_STEPS),
         tol=max(stop.tol, np.sqrt(_ROUGH_DECREMENT / stop.n_rows)),
     )
-    climbs = maximize(objective, starts, rough, rival=rival)
+    climbs = _screened(problem, maximize(objective, starts, rough, rival=rival))
     heights = np.nan_to_num(climbs.loglik, nan=-np.inf)
     order = np.argsort(-heights)[:_FINALISTS]
     if rival is not None and best.converged[0] and not heights[order[0]] > rival[0]:
         return best
     remaining = replace(stop, maxiter=stop.maxiter - rough.maxiter)
-    finals = maximize(objective, climbs.params[order], remaining)
+    finals = _screened(problem, maximize(objective, climbs.params[order], remaining))
     winner = np.argsort(-np.nan_to_num(finals.loglik, nan=-np.inf))[:1]
     margin = stop.same_peak if best.converged[0] else -stop.same_peak
     if not finals.loglik[winner] > best.loglik + margin:
@@ -195,6 +196,10 @@ def _highest_from(
         found = global_maximum(problem, objective, found.params)
     steps = climbs.iterations[order[winner]] + finals.iterations[winner]
     return found._replace(iterations=steps)
+
+
+def _screened(problem: Problem, solutions: Solution) -> Solution:
+    return problem.criterion.screened(solutions) if problem.criterion else solutions
 
 
 def is_well_determined(problem: Problem, best: Solution, nobs: float) -> bool:
