@@ -127,6 +127,18 @@ def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
     return [np.sort(_distinct(np.concatenate(parts))) for parts in by_grouping]
 
 
+def is_nested(inner: Indices, outer: Indices) -> bool:
+    """Tell whether each of some groups, coded from 0, lies within one of the `outer` ones."""
+    owners = np.empty(inner.max() + 1, dtype=outer.dtype)
+    owners[inner] = outer
+    return bool((owners[inner] == outer).all())
+
+
+def crossed_terms(rows: Block, clusters: Indices) -> list[int]:
+    """Return the indices of the terms of effects that have a level in more than one cluster."""
+    return [index for index, term in enumerate(rows.terms) if not is_nested(term.codes, clusters)]
+
+
 def extra_codes(key: str, block: Block) -> Indices:
     """Return the codes that travel with a block under `key`."""
     codes: Indices = block.extras[key]

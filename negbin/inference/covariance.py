@@ -12,7 +12,7 @@ from negbin.errors import DataWarning, warn
 from negbin.fitting import Block, Blocks, Estimate
 from negbin.fitting.rows import informative_rows
 from negbin.inference.clusters import Clusters, Way
-from negbin.inference.cr2 import bias_reduced
+from negbin.inference.cr2 import bias_reduced, with_absorbed_terms
 from negbin.inference.leverage import effective_rows, working_problem
 from negbin.inference.resampling import bootstrap_covariance
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
@@ -20,7 +20,8 @@ from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance
 from negbin.matrix import Floats
 
-_MODEL_BASED = ("nonrobust", "corrected", "quasi")
+MODEL_BASED = ("nonrobust", "corrected", "quasi")
+"""The kinds that take the model's variance as right, at least up to a scale."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,11 @@ class CovarianceChoice:
         What is taken as independent, unless that is each row.
     replicates, seed
         For the bootstrap.
-    why_not_cr2
-        The reason for which ``"cluster"``, with t tests, stands in for the default of CR2.
+    uses_t
+        Whether a sandwich has degrees of freedom, as the defaults of `negbin.fit` do. One that is
+        asked for by name keeps the z tests that other packages give it.
+    notes
+        What a summary should say of the choice.
     asked
         The keywords that led to this choice, which a refit is given again.
     """
@@ -48,13 +52,14 @@ class CovarianceChoice:
     units: Clusters | Survey | Periods | None = None
     replicates: int = 0
     seed: int = 0
-    why_not_cr2: str | None = None
+    uses_t: bool = field(default=False, compare=False)
+    notes: tuple[str, ...] = ()
     asked: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def is_robust(self) -> bool:
         """Whether it does without the likelihood's own account of the variance."""
-        return self.kind not in _MODEL_BASED
+        return self.kind not in MODEL_BASED
 
     def correction(self, estimate: Estimate) -> float:
         """Return the factor by which the likelihood overstates what is known of coefficients."""
@@ -81,7 +86,8 @@ class CovarianceChoice:
 
 def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     """Return the covariance of `estimate.params`."""
-    return KINDS[choice.kind](estimate.under(choice.information), choice)
+    found = KINDS[choice.kind](estimate.under(choice.information), choice)
+    return replace(found, notes=choice.notes) if choice.notes else found
 
 
 def inverse_information(estimate: Estimate) -> Floats:
@@ -126,7 +132,7 @@ def _sandwich(estimate: Estimate, choice: CovarianceChoice) -> Floats:
 
 def _by_row(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     matrix, description = _sandwich(estimate, choice), f"{choice.kind} sandwich"
-    if "cov_type" in choice.asked:
+    if not choice.uses_t:
         return Covariance(matrix, description)
     reference = effective_rows(working_problem(estimate, choice.rows(estimate)))
     return Covariance(matrix, f"{description}, for sampling weights", reference)
@@ -136,23 +142,19 @@ def _by_cluster(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     assert isinstance(choice.units, Clusters)
     matrix, description = _sandwich(estimate, choice), f"sandwich over {choice.units}"
     _warn_of_negative_variances(estimate, choice.units, matrix)
-    if choice.why_not_cr2 is None:
-        return Covariance(matrix, description)
-    df = choice.units.fewest - 1
-    note = (
-        f"CR2 does not cover {choice.why_not_cr2}, so these are the errors of cov_type='cluster', "
-        f"with t on {df:,} degrees of freedom."
-    )
-    return Covariance(matrix, description, float(df), notes=(note,))
+    return Covariance(matrix, description, choice.units.fewest - 1.0 if choice.uses_t else math.inf)
 
 
 def _cr2(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     clusters = choice.units
     assert isinstance(clusters, Clusters)
     size, problem = estimate.layout.size, working_problem(estimate, clusters.rows)
+    to_params = np.eye(size)
+    if estimate.effects:
+        problem, to_params = with_absorbed_terms(problem, estimate, clusters.keys[0])
     filling, reference = bias_reduced(problem, clusters.ways[0], clusters.codes[0], estimate.nobs)
-    matrix = _between_bread(estimate, filling[:size, :size])
-    if (exclusive := reference.exclusive[:size]).size:
+    matrix = _between_bread(estimate, to_params.T @ filling @ to_params)
+    if (exclusive := reference.exclusive[-size:]).size:
         # No residual shows the variance in these directions, so it is left to the model.
         matrix = matrix + residual_scale(estimate) * exclusive @ exclusive.T
     return Covariance(matrix, f"CR2 sandwich over {clusters}", reference)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from negbin.errors import NegbinError, one_of, warn
-from negbin.inference.clusters import Clusters
-from negbin.inference.covariance import KINDS, CovarianceChoice
+from negbin.errors import DataError, NegbinError, one_of, warn
+from negbin.inference.clusters import Clusters, crossed_terms, is_nested
+from negbin.inference.covariance import KINDS, MODEL_BASED, CovarianceChoice
 from negbin.inference.replicates import read_replicates, refuse_bootstrap_options
 from negbin.inference.sandwich import Survey
 from negbin.inference.seeds import read_seed
@@ -15,7 +15,6 @@ from negbin.inference.series import Periods, read_periods
 from negbin.model import Regression
 from negbin.model.options import (
     CLUSTER_KEYS,
-    STRATA_KEY,
     TIME_KEY,
     CovarianceOptions,
     grouping_name,
@@ -28,6 +27,8 @@ _FEW_CLUSTERS = 30
 # CR2 holds a few arrays of clusters x columns x leverages. This many numbers take 240 MB.
 _MOST_CR2_CELLS = 30_000_000
 _MOST_CR2_COLUMNS = 1_000
+# It writes out the dummies of absorbed factors that cross the clusters, such as years.
+_MOST_CROSSED_LEVELS = 100
 
 # The keywords that only some kinds use, and those kinds.
 _USED_BY = {
@@ -41,44 +42,52 @@ _USED_BY = {
 def choose_covariance(model: Regression, options: Mapping[str, Any]) -> CovarianceChoice:
     """Check the keywords, and fill in the model's defaults."""
     asked = {k: v for k, v in only(options, CovarianceOptions).items() if v is not None}
-    options = model.covariance_options(asked)
     groupings = unit_groupings(asked)
-    kind = asked.get("cov_type") or _default_kind(model, asked, groupings)
+    if not groupings and "cov_type" not in asked and _has_sampling_weights(model):
+        groupings = _outermost_groups(model)
+    kind = asked["cov_type"] if "cov_type" in asked else _default_kind(model, asked, groupings)
     _check_keywords(one_of("cov_type", kind, tuple(KINDS)), asked, groupings)
-    units, why_not_cr2 = _units(model, kind, groupings, asked.get("maxlags")), None
-    if (
-        kind == "CR2"
-        and isinstance(units, Clusters)
-        and (why_not_cr2 := _why_not_cr2(model, units))
-    ):
+    _check_random_terms(model, kind, groupings)
+    units, notes = _units(model, kind, groupings, asked.get("maxlags")), _weight_notes(model, kind)
+    if kind == "CR2" and isinstance(units, Clusters) and (reason := _why_not_cr2(model, units)):
         if "cov_type" in asked:
             raise NegbinError(
-                f"CR2 does not cover {why_not_cr2}; leave out cov_type=, for the cluster sandwich "
-                "with t tests"
+                f"CR2 does not cover {reason}; leave out cov_type=, for the cluster sandwich with "
+                "t tests"
             )
         kind = "cluster"
+        notes.append(
+            f"CR2 does not cover {reason}, so these are the errors of cov_type='cluster', with t "
+            f"on {units.fewest - 1:,} degrees of freedom."
+        )
     if kind == "nonrobust" and model.family.is_quasi:
         kind = "quasi"
     replicates = seed = 0
     if kind == "bootstrap":
         replicates = read_replicates(asked.get("replicates"))
         seed = asked["seed"] = read_seed(asked.get("seed"))
-    information = options.get("information", _default_information(model, kind))
+    information = asked.get("information", _default_information(model, kind))
     one_of("information", information, ("observed", "expected"))
-    if "cov_type" not in asked and not model.convention.holds_level:
+    is_default = "cov_type" not in asked
+    if is_default and not model.convention.holds_level:
         _warn_of_level(model, kind, units)
-    return CovarianceChoice(information, kind, units, replicates, seed, why_not_cr2, asked)
+    uses_t = is_default and model.convention.holds_level
+    return CovarianceChoice(information, kind, units, replicates, seed, uses_t, tuple(notes), asked)
+
+
+def _has_sampling_weights(model: Regression) -> bool:
+    return model.source.has_weights and model.convention.holds_level
 
 
 def _default_kind(model: Regression, asked: Mapping[str, Any], groupings: Mapping[str, Any]) -> str:
-    holds_level, has_weights = model.convention.holds_level, model.source.has_weights
+    has_weights = _has_sampling_weights(model)
     if "time" in asked or "maxlags" in asked:
         return "HAC"
-    if STRATA_KEY in groupings or (holds_level and has_weights and len(groupings) == 1):
+    if "strata" in asked or (has_weights and "cluster" in asked and len(groupings) == 1):
         return "survey"
     if groupings:
-        return "CR2" if holds_level else "cluster"
-    if holds_level and has_weights and not model.grouping.random:
+        return "CR2" if model.convention.holds_level else "cluster"
+    if has_weights and not model.grouping.random:
         return "HC1"
     is_profiled = not model.grouping.random and model.grouping.method != "reml"
     is_corrected = model.grouping.absorbed and is_profiled and not model.family.is_quasi
@@ -87,10 +96,52 @@ def _default_kind(model: Regression, asked: Mapping[str, Any], groupings: Mappin
 
 def _default_information(model: Regression, kind: str) -> str:
     """CR2 and survey errors are defined on the working least squares problem, as glm's are."""
-    if kind == "bootstrap" or not model.family.has_expected_information:
+    if kind == "bootstrap" or model.grouping.random or not model.family.has_expected_information:
         return "observed"
     is_working = kind in ("CR2", "survey", "quasi")
     return "expected" if is_working else model.convention.information
+
+
+def _outermost_groups(model: Regression) -> dict[str, object]:
+    """Return, as clusters, the groups of a random term within which all the others lie."""
+    sources = [term.grouping.text for _, term in model.grouping.random]
+    codes = [model.factor(source, "groups").codes for source in sources]
+    for source, outer in zip(sources, codes, strict=True):
+        if all(is_nested(inner, outer) for inner in codes):
+            return {CLUSTER_KEYS[0]: source}
+    return {}
+
+
+def _weight_notes(model: Regression, kind: str) -> list[str]:
+    if not (_has_sampling_weights(model) and model.grouping.random):
+        return []
+    note = "The weights are scaled to a mean of 1."
+    if kind == "nonrobust" and not _outermost_groups(model):
+        note += " Crossed groups have no sandwich, so the errors may be too small for them."
+    return [note]
+
+
+def _check_random_terms(model: Regression, kind: str, groupings: Mapping[str, Any]) -> None:
+    """The rows of a group share one score, so a sandwich must keep each group whole."""
+    for label, (_, term) in zip(model.grouping.random_labels, model.grouping.random, strict=True):
+        source = term.grouping.text
+        if kind == "bootstrap":
+            raise NegbinError(
+                f"cov_type='bootstrap' reweights rows, which under {label} would make a group "
+                f"larger, not draw it twice; use the sandwich, with cluster={source!r} "
+                "and no cov_type"
+            )
+        if kind not in MODEL_BASED and CLUSTER_KEYS[0] not in groupings:
+            raise NegbinError(
+                f"cov_type={kind!r} works row by row, but under {label} the rows of a "
+                f"group are not independent; use cluster={source!r}"
+            )
+        for key, units in groupings.items():
+            if not is_nested(model.factor(source, "groups").codes, model.factor(units, key).codes):
+                raise DataError(
+                    f"under {label} each group must lie within one cluster, since its rows share "
+                    f"one score; cluster by {source!r}, or by sets of its groups"
+                )
 
 
 def _check_keywords(kind: str, asked: Mapping[str, Any], groupings: Mapping[str, Any]) -> None:
@@ -127,9 +178,16 @@ def _units(
 def _why_not_cr2(model: Regression, clusters: Clusters) -> str | None:
     if len(clusters.keys) > 1:
         return "two-way clusters"
-    if not model.grouping.is_plain:
-        return "group effects"
     width = sum(len(spec.names) for spec in model.specs.values())
+    if not model.grouping.is_plain and (terms := model.grouping.terms(model.frame)):
+        if terms.are_integrated or terms.method == "reml":
+            return "random terms, smooths or REML"
+        rows = clusters.rows.collect("absorb=")
+        crossed = crossed_terms(rows, rows.extras[clusters.keys[0]])
+        levels = sum(terms.members[index].size for index in crossed)
+        if levels > _MOST_CROSSED_LEVELS or levels * rows.n_rows > _MOST_CR2_CELLS:
+            return "large absorbed factors that are not nested in the clusters"
+        width += levels
     leverages = min(width * clusters.fewest, 2 * width**2, clusters.rows.n_rows)
     if width > _MOST_CR2_COLUMNS or width * leverages > _MOST_CR2_CELLS:
         return f"as many as {width:,} coefficients on these clusters"

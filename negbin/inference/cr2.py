@@ -7,16 +7,22 @@ eigenvalues are the cluster's leverages. docs/method-inference.md derives each f
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag, null_space
-from scipy.sparse import csc_array, csr_array, hstack
+from scipy.sparse import csc_array, csr_array, eye_array, hstack
 
-from negbin.fitting import Block
-from negbin.inference.clusters import Codes, Totals, Way, totals_within
+from negbin.families import MEAN
+from negbin.fitting import Block, Estimate, MemoryBlocks
+from negbin.fitting.effects.pattern import Pattern
+from negbin.fitting.effects.span import Span
+from negbin.fitting.effects.system import Elimination
+from negbin.fitting.effects.terms import Term, TermMatrix
+from negbin.inference.clusters import Codes, Totals, Way, crossed_terms, totals_within
 from negbin.inference.leverage import (
     FULL_LEVERAGE,
     NO_INFORMATION,
@@ -27,6 +33,7 @@ from negbin.inference.leverage import (
 from negbin.matrix import Floats, Indices, Matrix, slices_of
 from negbin.parallel import cached_property
 
+_NET_COLUMNS = "net of nested effects"
 # Up to so many clusters, or one for so many rows, every cluster's leverages are worked out.
 _FEWEST_EXACT = 500
 _ROWS_FOR_EACH_EXACT = 200
@@ -36,6 +43,65 @@ _LARGE_LEVERAGE = 0.5
 _CELLS = 250_000
 # The joint degrees of freedom take an array of up to this size, and past it a lower bound.
 _MOST_JOINT_CELLS = 10_000_000
+
+
+def with_absorbed_terms(
+    problem: WorkingProblem, estimate: Estimate, key: str
+) -> tuple[WorkingProblem, Floats]:
+    """Give the mean's problem the leverages that it would have with dummies for absorbed factors.
+
+    Factors that are nested in the clusters under `key` are projected out, which changes nothing
+    (Pustejovsky and Tipton, 2018, theorem 2). The dummies of others go before all the columns.
+    The matrix that is returned takes the scores of all those to the scores in the parameters.
+    """
+    effects, rows = estimate.effects, problem.rows.collect("absorb=")
+    assert effects is not None
+    crossed = crossed_terms(rows, rows.extras[key])
+    levels = [level for k in crossed for level in range(len(effects.u))[effects.slices[k]]]
+    loadings = effects.shift(csr_array(eye_array(len(effects.u)))[levels])
+    columns = Matrix(_net_columns(rows, effects.terms, crossed, *problem.designs(rows)[0]).T.copy())
+
+    def plain(block: Block) -> Block:
+        return replace(block, matrices={name: block.matrices[name] for name in rows.matrices})
+
+    def designs(block: Block) -> list[tuple[Matrix, Floats]]:
+        (_, weights), *others = problem.designs(plain(block))
+        return [(block.matrices[_NET_COLUMNS], weights), *others]
+
+    def scores(block: Block) -> Matrix:
+        own = problem.scores(plain(block))
+        if not levels:
+            return own
+        dummies = block.matrices[_NET_COLUMNS].dense[: len(levels)]
+        in_levels = dummies * estimate.predictor_scores(plain(block))[MEAN]
+        return Matrix(np.concatenate([in_levels, own.to_numpy().T - loadings.T @ in_levels]))
+
+    carrying = replace(rows, matrices={**rows.matrices, _NET_COLUMNS: columns})
+    free = [block_diag(np.eye(len(levels)), problem.free[0]), *problem.free[1:]]
+    widened = WorkingProblem(MemoryBlocks.from_rows(carrying), designs, scores, free)
+    return widened, np.concatenate([loadings, np.eye(estimate.layout.size)])
+
+
+def _net_columns(
+    rows: Block, terms: Sequence[Term], crossed: list[int], design: Matrix, weights: Floats
+) -> Floats:
+    """Return the `crossed` terms' dummies and the design, less what the other terms explain."""
+
+    def dummies_of(chosen: list[int]) -> TermMatrix:
+        return TermMatrix([terms[k] for k in chosen], [rows.terms[k] for k in chosen], rows.n_rows)
+
+    columns = design.to_numpy()
+    if crossed:
+        columns = np.hstack([dummies_of(crossed).to_sparse().toarray(), columns])
+    if len(crossed) == len(terms):
+        return columns
+    dummies = dummies_of([index for index in range(len(terms)) if index not in crossed])
+    elimination = Elimination(Pattern.from_matrix(dummies))
+    free = Span.from_rows(elimination, weights > 0).free
+    system = elimination.factor(elimination.pattern.gram({(MEAN, MEAN): weights}), free)
+    left = columns - dummies.spread(system.solve(dummies.sums(columns * weights[:, None])))
+    # A column that they explain must be exactly zero, or its rounding would count as a direction.
+    return np.asarray(left * (weights @ left**2 > NO_INFORMATION * (weights @ columns**2)))
 
 
 def bias_reduced(
@@ -105,8 +171,8 @@ class Satterthwaite:
     has_cluster_effects: bool
 
     def df(self, gradients: Floats, *, conditional: bool) -> Floats:
-        contrasts = gradients @ self.shared[: gradients.shape[1]]
-        own = np.square(gradients @ self.exclusive[: gradients.shape[1]]).sum(1)
+        contrasts = gradients @ self.shared[-gradients.shape[1] :]
+        own = np.square(gradients @ self.exclusive[-gradients.shape[1] :]).sum(1)
         total = np.vecdot(contrasts, contrasts) + own
         most = self.stands_for.sum() - 1
         with np.errstate(all="ignore"):
@@ -123,7 +189,7 @@ class Satterthwaite:
         count, weights = len(gradients), self.stands_for
         if count >= weights.sum() or np.isnan(self.df(gradients, conditional=False)).any():
             return np.nan
-        contrasts = np.linalg.qr((gradients @ self.shared[: gradients.shape[1]]).T)[0]
+        contrasts = np.linalg.qr((gradients @ self.shared[-gradients.shape[1] :]).T)[0]
         values, axes = np.linalg.eigh(contrasts.T @ self._mean @ contrasts)
         if len(values) < count or not values[0] > NO_INFORMATION:
             return np.nan

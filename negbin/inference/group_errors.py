@@ -15,9 +15,11 @@ from negbin.families import MEAN
 from negbin.fitting import Block, Effects, Estimate
 from negbin.fitting.effects.system import CELLS, System
 from negbin.fitting.effects.terms import TermMatrix
-from negbin.inference.covariance import CovarianceChoice, inverse_information
+from negbin.inference.clusters import crossed_terms
+from negbin.inference.covariance import CovarianceChoice, inverse_information, residual_scale
 from negbin.inference.sandwich import inflation
 from negbin.matrix import Floats, slices_of
+from negbin.model.options import CLUSTER_KEYS
 from negbin.parallel import cached_property
 
 # Clusters that meet about this many levels or fewer are multiplied out.
@@ -78,6 +80,8 @@ def group_errors(estimate: Estimate, choice: CovarianceChoice) -> GroupErrors:
             "with_cov('cluster', cluster=...)"
         )
     rows = choice.rows(estimate).collect("absorb=")
+    if _hides_effects(choice, rows):
+        return GroupErrors(effects, residual_scale(estimate))
     stretch = inflation(estimate, choice.kind)(rows)
     in_params = estimate.scores(rows, stretch).to_numpy()
     dummies = TermMatrix.from_block(effects.terms, rows).to_sparse()
@@ -90,6 +94,19 @@ def group_errors(estimate: Estimate, choice: CovarianceChoice) -> GroupErrors:
         cross += factor * (sums.T @ (members @ in_params))
     cross = effects.system.solve(cross) @ inverse_information(estimate)
     return GroupErrors(effects, sandwich=Sandwich.from_scores(effects.system, parts), cross=cross)
+
+
+def _hides_effects(choice: CovarianceChoice, rows: Block) -> bool:
+    """Tell whether a sandwich would show no error in some effects, which is left to the model.
+
+    The scores of a level sum to zero, so a cluster or a period that holds all its rows has none.
+    ``cov_type="cluster"``, asked for by name, is what other packages give, and stays as it is.
+    """
+    if choice.kind == "cluster" and not choice.uses_t:
+        return False
+    units = [rows.extras[key] for key in CLUSTER_KEYS if key in rows.extras]
+    is_nested = any(len(crossed_terms(rows, codes)) < len(rows.terms) for codes in units)
+    return is_nested or choice.kind == "HAC"
 
 
 @dataclass(frozen=True)

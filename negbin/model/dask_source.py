@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import pandas as pd
 
+from negbin.conventions import Convention
 from negbin.dask.blocks import PartitionedBlocks, shared_codes
 from negbin.dask.frame import (
     PartitionedFrame,
@@ -24,7 +25,7 @@ from negbin.errors import MOST_LISTED, DataError
 from negbin.families import Family
 from negbin.fitting import Block, Blocks, MemoryBlocks
 from negbin.fitting.rows import add
-from negbin.formula import Frame, Spec, Style, as_table, parse
+from negbin.formula import Frame, Spec, as_table, parse
 from negbin.formula.columns import is_dask
 from negbin.formula.frame import Request
 from negbin.matrix import Floats, Mask
@@ -61,7 +62,7 @@ class DaskSource:
         formula: str,
         data: Any,
         family: Family,
-        style: Style,
+        convention: Convention,
         options: Mapping[str, Any],
         scope: Mapping[str, Any],
     ) -> DaskSource:
@@ -70,7 +71,7 @@ class DaskSource:
             raise needs_memory("absorb=")
         table = as_table(Partitions.from_frame(data).blank())
         return cls.from_recipe(
-            data, Recipe.from_call(formula, table, family, style, options), scope
+            data, Recipe.from_call(formula, table, family, convention, options), scope
         )
 
     @classmethod

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,6 @@ from negbin.formula import MISSING, UNSEEN, Design, Factor, Frame, Spec, Table
 from negbin.formula.parsing import RandomTerm
 from negbin.formula.spec import RandomDesign, RandomSpec
 from negbin.matrix import Indices, Mask
-from negbin.model.options import cluster_groupings
 
 Levels = Mapping[str, Any]
 """The levels of each absorbed factor in the fit, by its key."""
@@ -109,6 +109,15 @@ class Grouping:
             return frame
         return replace(frame, designs=(_without_intercept(frame.designs[0]), *frame.designs[1:]))
 
+    def with_unit_weights(self, frame: Frame) -> Frame:
+        """Scale sampling weights to a mean of 1 where their scale would move the estimates."""
+        if self.is_plain or frame.weights is None or (terms := self.terms(frame)) is None:
+            return frame
+        if terms.method == "ml" and not terms.are_integrated:
+            return frame
+        mean = np.average(frame.weights, weights=frame.freq_weights)
+        return frame if math.isclose(mean, 1) else replace(frame, weights=frame.weights / mean)
+
     def terms(self, frame: Frame) -> Terms | None:
         """Return what the engine is to fit beside the coefficients."""
         if self.is_plain:
@@ -151,28 +160,6 @@ class Grouping:
                 zeros = np.zeros((len(spec.effects.names), table.n_rows))
                 columns, missing = (zeros, None) if typical else spec.encode(table, unseen)
             yield TermRows(no_group if typical else _random_codes(spec, table), columns), missing
-
-    def covariance_options(self, factor: Callable[[object, str], Factor], options: Any) -> Any:
-        """Refuse a covariance that the random terms rule out."""
-        cov_type, cluster = options.get("cov_type"), options.get("cluster")
-        if not self.random:
-            return options
-        label, source = self.random_labels[0], self.random[-1][1].grouping.text
-        if cov_type == "bootstrap":
-            raise NegbinError(
-                f"cov_type='bootstrap' reweights rows, which under {label} would make a group "
-                f"larger, not draw it twice; use the sandwich, with cluster={source!r} "
-                "and no cov_type"
-            )
-        if cov_type in ("HC0", "HC1", "HC2", "HC3"):
-            raise NegbinError(
-                f"cov_type={cov_type!r} works row by row, but under {label} the rows of a "
-                f"group are not independent; use cluster={source!r}"
-            )
-        for key, clusters in cluster_groupings(cluster).items():
-            for _, term in self.random:
-                _require_nesting(term, factor(term.grouping.text, "groups"), factor(clusters, key))
-        return {**options, "information": options.get("information") or "observed"}
 
 
 def _random_designs(frame: Frame) -> list[RandomDesign]:
@@ -234,16 +221,6 @@ def _random_codes(spec: RandomSpec, table: Table) -> Indices:
     codes = given.codes_in(known)
     _refuse_respelled(spec.term.name, given[codes == UNSEEN].drop_unused().levels.tolist(), known)
     return np.select([codes == UNSEEN, codes == MISSING], [NEW, TYPICAL], codes)
-
-
-def _require_nesting(term: RandomTerm, groups: Factor, clusters: Factor) -> None:
-    of_group = np.empty(len(groups.levels), dtype=clusters.codes.dtype)
-    of_group[groups.codes] = clusters.codes
-    if (of_group[groups.codes] != clusters.codes).any():
-        raise DataError(
-            f"under {term.label} each group must lie within one cluster, since its rows share one "
-            f"score; cluster by {term.grouping.text!r}, or by sets of its groups"
-        )
 
 
 def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from negbin.conventions import Convention
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.formula import Formula, Frame, Style, Table, build_frame, parse, read_absorb
@@ -30,23 +31,30 @@ class Recipe:
     absorbed: tuple[str, ...] = ()
     quadrature: int | None = None
     method: str | None = None
+    scales_weights: bool = False
 
     @classmethod
     def from_call(
-        cls, formula: str, table: Table, family: Family, style: Style, options: Mapping[str, Any]
+        cls,
+        formula: str,
+        table: Table,
+        family: Family,
+        convention: Convention,
+        options: Mapping[str, Any],
     ) -> Recipe:
         """Read the formula and the keywords of a call."""
         absorbed = read_absorb(options.get("absorb"), table)
         return cls(
             parse(formula).expand(table, groups=absorbed),
             family,
-            style,
+            convention.style,
             options.get("dispersion"),
             copied(only(options, RowOptions)),
             unit_groupings(options),
             absorbed,
             options.get("quadrature"),
             options.get("method"),
+            convention.holds_level,
         )
 
     @cached_property
@@ -119,7 +127,8 @@ class Recipe:
             log_link=not self.family.link.is_bounded,
             **self.rows,
         )
-        return self.grouping.prepare(frame)
+        frame = self.grouping.prepare(frame)
+        return self.grouping.with_unit_weights(frame) if self.scales_weights else frame
 
     def refuse_lost_rows(self, n_lost: int) -> None:
         """Refuse a formula that cannot use all the rows of the fit that it is compared with."""

@@ -73,10 +73,10 @@ class Regression:
         family = resolve_family(**only(options, FamilyOptions))
         source: Source
         if is_dask(data):
-            source = DaskSource.from_call(formula, data, family, convention.style, options, scope)
+            source = DaskSource.from_call(formula, data, family, convention, options, scope)
         else:
             table = as_table(data)
-            recipe = Recipe.from_call(formula, table, family, convention.style, options)
+            recipe = Recipe.from_call(formula, table, family, convention, options)
             source = MemorySource(recipe.build(table, scope), recipe.predictors, recipe)
         return cls.from_source(family, convention, source)
 
@@ -177,10 +177,6 @@ class Regression:
     def factor(self, source: object, name: str) -> Factor:
         """Return a grouping of the fitted rows, if they are in memory."""
         return self.source.in_memory(f"{name}=").factor(source, name)
-
-    def covariance_options(self, options: Any) -> Any:
-        """Fill in this model's default covariance, and refuse one that it cannot have."""
-        return self.grouping.covariance_options(self.factor, options)
 
     def new_rows(self, data: Any = None, **changes: Any) -> NewRows:
         """Encode rows with the fit's levels, centres and knots; by default, the fitted rows.

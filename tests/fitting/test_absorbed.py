@@ -77,8 +77,8 @@ def test_a_fit_equals_fixests(case):
         {"cov_type": "corrected"},
         {"cov_type": "HC1", "weights": "w"},
         {"cov_type": "HC3", "information": "expected"},
-        {"cluster": "firm", "cov_type": "cluster"},
-        {"cluster": "year", "cov_type": "cluster", "family": "nb1"},
+        {"cluster": "firm"},
+        {"cluster": "year", "family": "nb1"},
     ],
     ids=str,
 )

@@ -82,7 +82,10 @@ def errors_of(fit, data):
 
 COVARIANCES = [
     *({"cov_type": kind} for kind in ("corrected", "HC0", "HC1", "HC2", "HC3")),
-    *({"cluster": name} for name in ("firm", "year", "g", "half", "firm + block")),
+    *(
+        {"cov_type": "cluster", "cluster": name}
+        for name in ("firm", "year", "g", "half", "firm + block")
+    ),
     {"cov_type": "nonrobust", "information": "expected"},
     {"cov_type": "HC3", "information": "expected"},
     {"cov_type": "HC3", "dispersion": "~ z"},
