@@ -104,9 +104,12 @@ def test_dask_gives_what_memory_gives():
             "dose": np.float32(rng.integers(0, 4, 400) / 10),
             "x": rng.lognormal(size=400),
             "w": rng.integers(0, 3, 400),
+            "age": rng.integers(20, 30, 400).astype(object),
+            "postcode": rng.choice(["10115", "20095", "80331"], 400),
         }
     )
     formula = "y ~ C(day.dt.day_name()) + I(day >= '2024-06-01') + C(dose) + ns(x, 3)"
+    formula += " + age + postcode"
     options = {"subset": "dose <= 0.2", "freq_weights": "w"}
     expected = nb.fit(formula, data[data.w > 0], **options)
     fit = nb.fit(formula, dd.from_pandas(data, npartitions=3), **options)
