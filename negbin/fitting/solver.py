@@ -92,12 +92,17 @@ class Stop:
         return self.row_weight * self.n_rows * self.tol**2
 
     @property
+    def near_decrement(self) -> float:
+        """The largest decrement of a step that may be the last because the next would be small."""
+        return self.row_weight * self.n_rows * max(self.tol, self.last_move) ** 2
+
+    @property
     def last_move(self) -> float:
         """The most that a last step may move a predictor, and leave the errors right to `tol`.
 
         A standard error is about 2 / sqrt(n_rows), and its relative change is under the move.
         """
-        return min(self.tol * math.sqrt(self.n_rows) / 2, _LARGEST_LAST_MOVE)
+        return min(self.tol * math.sqrt(self.n_rows) / 2, self.tol / _FAST, _LARGEST_LAST_MOVE)
 
 
 class Iterate(NamedTuple):
@@ -142,7 +147,7 @@ def maximize(
     its `rival`. The steps of a lone response are appended to `history`.
     """
     climbs, solution = _Climbs(objective, start, stop), None
-    near = max(stop.small_decrement / _FAST**2, stop.row_weight * _STALLED)
+    near = max(stop.near_decrement, stop.row_weight * _STALLED)
     safe_passes = min(stop.maxiter, _MOST_SHRINKS) if rival is None else 0
     for passes in itertools.count():
         # Most passes can end no climb, and one comparison shows that.
@@ -213,8 +218,8 @@ class _Climbs:
             return converged
         rate = decrement / self.previous
         converged |= (decrement <= stop.row_weight * _STALLED) & (rate > 0.1)
-        is_fast = ~(rate > _FAST**2) & (decrement <= stop.small_decrement / _FAST**2)
-        if np.count_nonzero(is_fast):
+        is_fast = ~(rate > _FAST**2) & (decrement <= stop.near_decrement)
+        if np.count_nonzero(is_fast & ~converged):
             move = self.objective.largest_move(self.point, self.here.step)
             converged |= is_fast & (move <= stop.last_move)
         return converged

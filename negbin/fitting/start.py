@@ -41,8 +41,9 @@ _PILOT_ROWS_A_COLUMN = 50
 _LARGEST_PILOT_SHARE = 1 / 6
 _PILOT_STEPS = 20
 _PILOT_TOL = 1e-2
-# From this distance in the predictors, one step of Newton's method ends within 1e-6.
-_ONE_STEP_AWAY = 7e-4
+# Distances from the maximum, in the predictors: where X'WX is worth forming on all the rows, and
+# where one pass in full precision can end the fit.
+_NEAR, _ONE_PASS_AWAY = 1e-2, 3e-7
 _ROUGH_STEPS = 5
 # In single precision, a loss of so much log-likelihood a row may be rounding.
 _SINGLE_NOISE = 1e-5
@@ -180,35 +181,44 @@ def fit_pilot(objective: Irls, start: Floats, n_rows: int, stop: Stop) -> Soluti
 
 
 def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) -> Floats:
-    """Climb on from the pilot's fit: first with its X'WX, and then with that of all the rows.
+    """Climb on from the pilot's fit in single precision, forming X'WX as seldom as will do.
 
-    Only a plain sum over rows in memory gains by it, since any other pass has larger costs.
+    A step with a borrowed X'WX leaves a share of the distance, which is that matrix's relative
+    error. Only a plain sum over rows in memory gains by this: any other pass has larger costs.
     """
     exact = objective.likelihood
     if not (isinstance(exact, RowLikelihood) and isinstance(exact.blocks, MemoryBlocks)):
         return pilot.params
-    params, beta = pilot.params, exact.layout.slices[MEAN]
-    XtWX = pilot.information[:, beta, beta] * (stop.n_rows / n_sampled)
-    # Each step with it leaves this share of the distance: its relative error (Bai and Yin, 1993).
-    rate = 2 * math.sqrt(exact.layout.size / n_sampled)
     stop = replace(stop, maxiter=_ROUGH_STEPS, noise=_SINGLE_NOISE * stop.n_rows)
-    for borrowed, tol in ((XtWX, _ONE_STEP_AWAY / rate), (None, _ONE_STEP_AWAY)):
+
+    def climb(start: Floats, tol: float, borrowed: Floats | None = None) -> Solution:
         rough = _RoughLikelihood(exact.family, exact.blocks, exact.layout, borrowed)
-        objective = replace(objective, likelihood=rough)
-        params = maximize(objective, params, replace(stop, tol=tol)).params
-    return params
+        return maximize(replace(objective, likelihood=rough), start, replace(stop, tol=tol))
+
+    sampling_error = 2 * math.sqrt(exact.layout.size / n_sampled)  # Bai and Yin (1993)
+    scaled_up = pilot.information * (stop.n_rows / n_sampled)
+    near = climb(pilot.params, _NEAR / sampling_error, scaled_up)
+    nearer = climb(near.params, 2 * _NEAR)
+    # The X'WX of that last pass is off by about the length of its step.
+    error = np.sqrt(nearer.decrement[0] / (stop.row_weight * stop.n_rows))
+    if not error**2 > _ONE_PASS_AWAY:
+        return nearer.params
+    return climb(nearer.params, _ONE_PASS_AWAY / error, nearer.information).params
 
 
 @dataclass(frozen=True)
 class _RoughLikelihood(RowLikelihood):
-    """The same sum, with each row's terms in single precision, and perhaps a `borrowed` X'WX."""
+    """The same sum, with each row's terms in single precision.
+
+    Given `borrowed` information, it takes X'WX from that, and is spared its largest product.
+    """
 
     borrowed: Floats | None = None
 
     def expand(self, params: Floats) -> Expansion:
         sums, beta = super().expand(params), self.layout.slices[MEAN]
         if self.borrowed is not None:
-            sums.information[:, beta, beta] = self.borrowed
+            sums.information[:, beta, beta] = self.borrowed[:, beta, beta]
         return sums
 
     def _expand_block(self, params: Floats, block: Block) -> Expansion:
