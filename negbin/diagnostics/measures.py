@@ -115,7 +115,7 @@ def history(fit: Fitted) -> pd.DataFrame:
     """The first climb, a row an iteration: ``llf``, ``theta`` and the Newton ``decrement``."""
     steps, constant = fit.estimate.history, fit.llf - fit.estimate.varying_loglik
     columns: dict[str, Any] = {"llf": [step.loglik + constant for step in steps]}
-    if fit.estimate.layout.ends_in_theta:
+    if fit.estimate.layout.has_theta:
         columns["theta"] = np.exp([step.params[-1] for step in steps])
     columns["decrement"] = [step.decrement for step in steps]
     return pd.DataFrame(columns).rename_axis("iteration")

@@ -70,35 +70,34 @@ def fit(
         else:
             best = maximize(objective, start, problem.stop, history=history)
             best = highest_in_theta(problem, objective, best, scan=scan)
-            best = _with_last_step(problem, best, history)
             best = highest_in_scales(problem, objective, best)
         if problem.is_concave or edge:
-            return Maximum(problem, _refined(problem, objective, best), history, edge)
-        best = highest_from_other_starts(problem, objective, best)
-        best, plateau = _with_plateau(problem, objective, best)
-        if problem.pilot is not problem.rows and not problem.criterion:
-            # This information can move by more than the last step does, and that step depends on
-            # the pilot's rows, and so on how the data were partitioned.
-            best = best._replace(information=objective.likelihood.expand(best.params).information)
-        return Maximum(problem, best, history, plateau=plateau)
+            best, plateau = _refined(problem, objective, best), None
+        else:
+            best = highest_from_other_starts(problem, objective, best)
+            best, plateau = _with_plateau(problem, objective, best)
+        if problem.pilot is not problem.rows and not (problem.criterion or edge):
+            best = best._replace(information=_final_information(problem, best, history))
+    return Maximum(problem, best, history, edge, plateau)
 
 
-def _with_last_step(problem: Problem, best: Solution, history: list[Iterate]) -> Solution:
-    """Add what the last step, which no pass followed, does to the information of a large fit.
+def _final_information(problem: Problem, best: Solution, history: list[Iterate]) -> Floats:
+    """Bring the information of a large fit up to date with the last step, which no pass followed.
 
-    The change is under a millionth, so the pilot's rows measure it well enough.
+    That step depends on the pilot's rows, and so on how the data were partitioned. Under a concave
+    likelihood it changes the information by under a millionth, which those rows measure well.
     """
-    if problem.pilot is problem.rows or problem.criterion or not history:
-        return best
+    if not problem.is_concave:
+        return problem.likelihood().expand(best.params).information
     last = history[-1]
-    if last.loglik != best.loglik[0] or last.decrement <= problem.stop.small_decrement:
-        return best
-    if not best.information.size:  # The step reports none.
-        return best
+    is_from_first_climb = last.loglik == best.loglik[0] and best.information.size
+    if not is_from_first_climb or last.decrement <= problem.stop.small_decrement:
+        return best.information
     ends = np.array([last.params, best.params[0]])
     before, after = problem.likelihood(problem.pilot).expand(ends).information
-    change = (after - before) * (problem.stop.n_rows / problem.pilot.n_rows)
-    return best._replace(information=best.information + change)
+    return np.asarray(
+        best.information + (after - before) * problem.stop.n_rows / problem.pilot.n_rows
+    )
 
 
 def _refined(problem: Problem, objective: Irls, best: Solution) -> Solution:

@@ -6,7 +6,7 @@ This file follows "One iteration" in docs/method.md, in the same order and the s
    X'W(z - eta), for the weights W and the working response z (Nelder and Wedderburn, 1972).
 2. `update_beta` solves them, which regresses the working response on X.
 3. `update_theta` takes a Newton step on the profile likelihood of theta.
-4. `Irls.propose` moves beta along with theta, which makes the whole a step of Newton's method.
+4. `Irls.propose` moves beta along with theta, so that the steps converge as Newton's do.
 
 Every array has a leading axis of responses, so the same lines fit one response or thousands.
 """
@@ -199,7 +199,7 @@ class Irls:
     subspace: Floats | None = None
 
     def propose(self, point: Floats) -> Proposal:
-        """Pass over the rows once, and return Newton's step from this point."""
+        """Pass over the rows once, and return the step from this point."""
         sums = self.likelihood.expand(self.to_params(point))
         u, v = update_beta(sums, self.layout, self.subspace)
         return self._proposal(point, sums, u, v)

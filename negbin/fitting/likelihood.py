@@ -55,10 +55,6 @@ class Layout:
             size += width
         return cls(slices, size, has_theta)
 
-    @property
-    def ends_in_theta(self) -> bool:
-        return self.has_theta
-
     @cached_property
     def beta(self) -> slice:
         """The positions of all the parameters but a constant log(theta)."""

@@ -79,7 +79,7 @@ class Problem:
         if terms and terms.absorbed:
             screening, within = Screening.from_rows(family, rows.collect("absorb="), terms.absorbed)
             rows = MemoryBlocks.from_rows(within)
-        pilot, grams, is_regular = _survey(family, rows, widths)
+        pilot, grams, is_regular = _pilot_and_grams(family, rows, widths)
         bases = {name: Basis.plain(width) for name, width in widths.items()}
         separations: dict[str, Separation] = {}
         if not is_regular:
@@ -90,7 +90,7 @@ class Problem:
                 rows = rows.apply(partial(_unseparated_rows, separation))
                 bases = _bases(family, rows)
             rows = rows.apply(partial(in_bases, bases))
-            pilot, grams, _ = _survey(family, rows, widths)
+            pilot, grams, _ = _pilot_and_grams(family, rows, widths)
         moments = Moments.from_blocks(rows, family.link)
         if not moments.y.all():
             raise DataError("no row of positive weight has a count above zero; check the weights")
@@ -143,6 +143,11 @@ class Problem:
             grams=grams,
             penalty=penalty,
         )
+
+    def with_stop(self, *, maxiter: int | None = None, tol: float | None = None) -> Problem:
+        """Return the same problem, to be solved in another number of steps or more roughly."""
+        stop = replace(self.stop, maxiter=maxiter or self.stop.maxiter, tol=tol or self.stop.tol)
+        return replace(self, stop=stop)
 
     @property
     def is_concave(self) -> bool:
@@ -249,8 +254,8 @@ class Problem:
             known = {**regressed_guess(self.family, self.pilot, self.grams, self.moments), **known}
         for name, values in known.items():
             params[:, self.layout.slices[name]] = values
-        is_settled = MEAN in given or DISPERSION in given or len(params) > 1
-        params = params if is_settled else self._improved(params)
+        if len(params) == 1 and MEAN not in given and DISPERSION not in given:
+            params = self._improved(params)
         return self.criterion.first_scales(params) if self.criterion else params
 
     def _improved(self, params: Floats) -> Floats:
@@ -281,7 +286,7 @@ def _unseparated_rows(separation: Separation, block: Block) -> Block:
     return block.where(~separation.touches(block.matrices[MEAN]))
 
 
-def _survey(
+def _pilot_and_grams(
     family: Family, rows: Blocks, widths: Mapping[str, int]
 ) -> tuple[Blocks, dict[str, Floats], bool]:
     """Return pilot rows, their Gram matrices, and whether the design is plainly regular.
@@ -289,20 +294,20 @@ def _survey(
     If the rows with y > 0 have full rank, no column is aliased and no row is separated. That
     holds for all the rows if it holds for a sample of them.
     """
-    hang_on_counts = [n for n in widths if n == MEAN or n in family.blind_to_zeros]
+    # A column of these predictors can be separated, or aliased, by where the zeros are.
+    need_counts = [n for n in widths if n == MEAN or n in family.blind_to_zeros]
 
     def of_block(block: Block) -> tuple[Floats, ...]:
-
         every = block.row_weights
         positive = every if family.link.is_bounded else block.weighted(np.sign(block.y))
         of_all = (block.matrices[name].gram(every) for name in widths)
-        return *of_all, *(block.matrices[name].gram(positive) for name in hang_on_counts)
+        return *of_all, *(block.matrices[name].gram(positive) for name in need_counts)
 
     sample = pilot_sample(rows, sum(widths.values()))
     for pilot in (sample, rows) if sample else (rows,):
         sums = pilot.reduce(of_block)
         grams = dict(zip(widths, sums, strict=False))
-        tested = grams | dict(zip(hang_on_counts, sums[len(widths) :], strict=True))
+        tested = grams | dict(zip(need_counts, sums[len(widths) :], strict=True))
         if is_regular := all(is_well_conditioned(gram).all() for gram in tested.values()):
             break
     return pilot, grams, is_regular

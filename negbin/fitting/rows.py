@@ -279,6 +279,8 @@ class MemoryBlocks:
         function: Callable[[Block], _Result],
         combine: Callable[[_Result, _Result], _Result] = add,
     ) -> _Result:
+        if len(self.parts) == 1 and not self.changes:
+            return function(self.parts[0])
         return fold(lambda part: function(self._changed(part)), self.parts, combine)
 
     def map(self, function: Callable[[Block], Array]) -> Array:
@@ -291,9 +293,8 @@ class MemoryBlocks:
 
     def sample(self, n_rows: int) -> MemoryBlocks:
         share = n_rows / self.n_rows
-        return MemoryBlocks.from_rows(
-            Block.joined(self.reduce(lambda block: [block.thinned(share)]))
-        )
+        parts = self.reduce(lambda block: [block.thinned(share)])
+        return MemoryBlocks.from_rows(Block.joined(parts))
 
     def collect(self, purpose: str) -> Block:
         parts = self.reduce(lambda block: [block])

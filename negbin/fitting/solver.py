@@ -146,7 +146,8 @@ def maximize(
     A response leaves the batch when it is done, or plainly cannot beat the log-likelihood of
     its `rival`. The steps of a lone response are appended to `history`.
     """
-    climbs, solution = _Climbs(objective, start, stop), None
+    point = objective.to_point(start)
+    climbs, solution = _Climbs(objective, stop, point, objective.propose(point)), None
     near = max(stop.near_decrement, stop.row_weight * _STALLED)
     safe_passes = min(stop.maxiter, _MOST_SHRINKS) if rival is None else 0
     for passes in itertools.count():
@@ -184,13 +185,12 @@ class _Climbs:
         The decrement at the point before; NaN at the start.
     """
 
-    def __init__(self, objective: Objective, start: Floats, stop: Stop) -> None:
-        self.objective, self.stop, count = objective, stop, len(start)
-        self.members, self.point = np.arange(count), objective.to_point(start)
-        self.here = objective.propose(self.point)
+    def __init__(self, objective: Objective, stop: Stop, point: Floats, here: Proposal) -> None:
+        self.objective, self.stop, count = objective, stop, len(point)
+        self.members, self.point, self.here = np.arange(count), point, here
         self.length, self.previous = np.ones(count), np.full(count, np.nan)
         self.steps = np.zeros(count, np.intp)
-        self._trail = [(self.here.loglik, self.here.decrement, self.point)] if count == 1 else []
+        self._trail = [(here.loglik, here.decrement, point)] if count == 1 else []
 
     def advance(self) -> None:
         """Try each step. One that lowers the likelihood is undone, and is shorter next time."""

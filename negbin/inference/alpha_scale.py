@@ -19,14 +19,14 @@ def expand_in_alpha(family: Family, data: Blocks, params: ArrayLike) -> Expansio
     layout, rows = Layout.from_widths(family, data.widths), data.apply(informative_rows)
     is_fixed = DISPERSION in family.fixed
     size, point = layout.size - is_fixed, np.array(params, dtype=float)
-    has_alpha = layout.ends_in_theta and not is_fixed
+    has_alpha = layout.has_theta and not is_fixed
     if point.shape != (size,):
         order = "the coefficients, then alpha" if has_alpha else "the coefficients"
         raise NegbinError(f"params must be {size} numbers ({order}), not of shape {point.shape}")
     alpha = point[-1] if has_alpha else 1.0
     if not alpha > 0:
         raise NegbinError(f"alpha, the last of params, must be positive, not {alpha}")
-    if layout.ends_in_theta:
+    if layout.has_theta:
         point = np.append(point[: layout.size - 1], family.fixed.get(DISPERSION, -np.log(alpha)))
     with np.errstate(all="ignore"):
         sums = RowLikelihood(family, rows, layout).expand(point[None])

@@ -260,6 +260,6 @@ def _runs_off(found: Estimate) -> bool:
 
 def _along(estimate: Estimate, change: Floats) -> dict[str, Floats]:
     """Return the start that lies on the quadratic approximation to a profile's trace."""
-    if estimate.layout.ends_in_theta:  # Near the Poisson limit it holds only for a short way.
+    if estimate.layout.has_theta:  # Near the Poisson limit it holds only for a short way.
         change[-1] = np.clip(change[-1], -1, 1)
     return replace(estimate, params=estimate.params + change).start

@@ -61,7 +61,7 @@ def _spread(estimate: Estimate, params: Floats) -> Floats:
     _report_losses(len(params), len(kept))
     is_free = np.asarray(estimate.free.any(axis=1))
     deviations = np.where(is_free, kept - estimate.params, 0.0)
-    if estimate.layout.ends_in_theta and is_free[-1]:
+    if estimate.layout.has_theta and is_free[-1]:
         # A replicate at the Poisson limit has no log(theta), so its alpha is carried over instead.
         deviations[:, -1] = -np.expm1(-deviations[:, -1])
     deviations -= deviations.mean(axis=0)

@@ -34,10 +34,10 @@ def holding_theta(estimate: Estimate) -> Estimate:
 
 
 def roughly(estimate: Estimate) -> Estimate:
-    """Return an estimate whose refits stop once their log-likelihood, if no more, is settled."""
+    """Return an estimate whose refits converge in log-likelihood only."""
     stop = estimate.problem.stop
-    stop = replace(stop, tol=max(stop.tol, math.sqrt(_SETTLED / stop.n_rows)))
-    return replace(estimate, problem=replace(estimate.problem, stop=stop))
+    tol = max(stop.tol, math.sqrt(_SETTLED / stop.n_rows))
+    return replace(estimate, problem=estimate.problem.with_stop(tol=tol))
 
 
 def with_columns(keep: Mapping[str, Mask], block: Block) -> Block:

@@ -203,7 +203,7 @@ def _sections(fit: Fitted, alpha: float | None, irr: bool) -> Iterator[Coefficie
 
 def parameters(fit: Fitted) -> Iterator[Parameter]:
     """Give the parameters that have no design, such as theta."""
-    if fit.estimate.layout.ends_in_theta:
+    if fit.estimate.layout.has_theta:
         is_fixed = DISPERSION in fit.estimate.family.fixed
         yield Parameter("theta", fit.theta, fit.theta_se, is_fixed)
         yield Parameter("alpha", fit.alpha, fit.alpha_se, is_fixed)

@@ -1,8 +1,8 @@
 """Fits under the identity and sqrt links, whose linear predictor cannot fall below zero.
 
 A positive count keeps its mean off zero by itself, but a zero count draws its mean toward that
-edge. A tiny count in place of each zero is a logarithmic barrier. Shrinking it shows which rows
-end on the edge; a last fit holds those there exactly.
+edge. A tiny count in place of each zero is a logarithmic barrier (Fiacco and McCormick, 1968).
+Shrinking it shows which rows end on the edge, and a last fit holds those there exactly.
 
 A zero's term is convex in its mean, so each set of zeros that can lie on the edge together may
 make a peak. Where the data say little, the barrier is also followed from starts around the edge.
@@ -31,6 +31,8 @@ _INTERIOR_STEPS = 15
 # The counts that stand in for zero, as shares of the mean count or of 1, whichever is less.
 _BARRIERS = 10.0 ** -np.arange(0, 11)
 _BARRIER_TOL = 1e-6
+# From this one on, the barrier is too low to change which peak in theta is the highest.
+_THETA_STAGE = 3
 # On the same scale, the mean under which the last barrier leaves a row that belongs on the edge.
 # Under the sqrt link a row can rest just off it, so the next is tried if holding them all loses.
 _ON_EDGE = np.array([1e-7, 1e-9, 1e-11])
@@ -73,11 +75,11 @@ _Peak = tuple[Problem, Solution, Edge | None]
 def bounded_maximum(problem: Problem, start: Floats, history: list[Iterate]) -> _Peak:
     """Maximise for one response. The problem comes back without the rows on the edge."""
     start = _feasible(problem, start)
-    stop = replace(problem.stop, maxiter=min(problem.stop.maxiter, _INTERIOR_STEPS))
-    best = maximize(problem.objective(), start, stop, history=history)
+    brief = problem.with_stop(maxiter=min(problem.stop.maxiter, _INTERIOR_STEPS))
+    best = maximize(problem.objective(), start, brief.stop, history=history)
     steps = best.iterations
     if best.converged[0]:
-        best = global_maximum(replace(problem, stop=stop), problem.objective(), best.params)
+        best = global_maximum(brief, problem.objective(), best.params)
         best = best._replace(iterations=steps)
     if not best.converged[0] and problem.stop.maxiter > _INTERIOR_STEPS:
         best = _follow_barrier(problem, start)
@@ -91,7 +93,7 @@ def bounded_maximum(problem: Problem, start: Floats, history: list[Iterate]) -> 
 
 
 def _may_have_higher_peak(problem: Problem, peak: _Peak) -> bool:
-    """Tell whether the rows are few, and those off the edge leave some predictor loose."""
+    """Tell whether the rows are few, and those off the edge leave a predictor in doubt."""
     if problem.stop.n_rows > _MOST_ROWS_SEARCHED or problem.stop.maxiter <= _INTERIOR_STEPS:
         return False
     link, best, rate = problem.family.link, peak[1], float(problem.moments.rate[0])
@@ -158,11 +160,11 @@ def _settled(problem: Problem, best: Solution) -> _Peak:
 
 
 def _follow_barrier(problem: Problem, params: Floats, first_stage: int = 0) -> Solution:
-    loose = replace(problem, stop=replace(problem.stop, tol=_BARRIER_TOL))
+    loose = problem.with_stop(tol=_BARRIER_TOL)
     steps = 0
     for stage in range(first_stage, len(_BARRIERS)):
         objective = _barred(problem, _scale(problem) * _BARRIERS[stage])
-        if stage == 3:  # The barrier is now too low to change which peak in theta is the highest.
+        if stage == _THETA_STAGE:
             solution = global_maximum(loose, objective, params)
         else:
             solution = maximize(objective, params, loose.stop)

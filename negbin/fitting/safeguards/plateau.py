@@ -101,7 +101,7 @@ def is_above(matrix: Floats, floor: Floats) -> bool:
         return False
 
 
-def _yardsticks(
+def _relative_units(
     problem: Problem, params: Floats, block: Block
 ) -> Iterator[tuple[str, Matrix, Floats, Floats]]:
     """Give each predictor's design and values, and what makes a move relative to its size."""
@@ -120,9 +120,9 @@ def _relative_metric(problem: Problem, params: Floats, block: Block) -> Floats:
     metric = np.zeros((problem.layout.size,) * 2)
     if scales := problem.layout.slices.get(SCALES):  # Each counts as a constant predictor would.
         metric[scales, scales] = np.diag(block.n_rows / (1 + abs(params[scales])) ** 2)
-    for name, matrix, _, yardstick in _yardsticks(problem, params, block):
+    for name, matrix, _, unit in _relative_units(problem, params, block):
         part = problem.layout.slices[name]
-        metric[part, part] = matrix.gram(yardstick * yardstick)[0]
+        metric[part, part] = matrix.gram(unit * unit)[0]
     return metric
 
 
@@ -130,8 +130,8 @@ def _moves(
     problem: Problem, params: Floats, directions: Floats, block: Block
 ) -> Iterator[tuple[Floats, Floats]]:
     """Give each predictor, and its relative move along each direction."""
-    for name, matrix, eta, yardstick in _yardsticks(problem, params, block):
-        yield eta[0], matrix.predict(directions[problem.layout.slices[name]].T) * yardstick
+    for name, matrix, eta, unit in _relative_units(problem, params, block):
+        yield eta[0], matrix.predict(directions[problem.layout.slices[name]].T) * unit
 
 
 def _outward(problem: Problem, params: Floats, flat: Floats, unit: float, block: Block) -> Floats:

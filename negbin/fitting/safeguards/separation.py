@@ -1,7 +1,7 @@
 """Separation: directions in which the coefficients can run off while the likelihood rises.
 
 Under the log link these are the directions d with x'd = 0 wherever y > 0 and x'd <= 0 wherever
-y = 0 (Correia, Guimarães and Zylkin call the rows with x'd < 0 separated). Those rows end with a
+y = 0 (Correia, Guimarães and Zylkin, 2019). The rows with x'd < 0 are separated. They end with a
 mean of zero, and the others are fitted as if they were alone.
 """
 
@@ -28,14 +28,14 @@ _SLACK = 1e-8
 
 @dataclass(frozen=True)
 class Separation:
-    """The directions that the remaining rows leave open, and how the separated rows close them.
+    """The null space of the rows that remain, and the cone in it that leads to the supremum.
 
     Attributes
     ----------
     directions
-        Shape (k, columns): a basis of the coefficients that no remaining row feels.
+        Shape (k, columns): a basis of that null space, without the aliased columns' part.
     pushed
-        Shape (m, k): the distinct separated rows as `directions` see them. Along any sequence
+        Shape (m, k): the distinct separated rows, projected on `directions`. Along any sequence
         that nears the supremum, each of these goes to minus infinity.
     """
 
@@ -44,16 +44,15 @@ class Separation:
 
     def touches(self, matrix: Matrix) -> Mask:
         """Tell which rows have no finite linear predictor."""
-        touched: Mask = (_components(matrix, self.directions) != 0).sum(axis=1) > 0
-        return touched
+        return np.asarray(_components(matrix, self.directions).any(axis=1))
 
     def limits(self, matrix: Matrix) -> Floats:
         """Return what each row's linear predictor gains: 0, an infinity, or NaN if either."""
         components = _components(matrix, self.directions)
-        touched: Mask = (components != 0).sum(axis=1) > 0
+        touched = components.any(axis=1)
         distinct, inverse = np.unique(components[touched], axis=0, return_inverse=True)
-        limits: Floats = np.zeros_like(touched, float)
-        of_distinct = [self._limit(row) for row in np.asarray(distinct)]
+        limits = np.zeros(len(components))
+        of_distinct = [self._limit(row) for row in distinct]
         limits[touched] = np.array(of_distinct)[inverse.ravel()]
         return limits
 
@@ -76,7 +75,7 @@ class Separation:
 def find_separation(blocks: Blocks, basis: Basis) -> Separation | None:
     """Find all the separated rows, given a basis for the mean's design on every row."""
     positive = blocks.apply(lambda block: block.where(block.y[0] > 0))
-    candidates = _open_directions(find_basis(positive, MEAN), basis)
+    candidates = _null_space(find_basis(positive, MEAN), basis)
     if not len(candidates):
         return None
     rows = _distinct_components(blocks, candidates)
@@ -87,12 +86,12 @@ def find_separation(blocks: Blocks, basis: Basis) -> Separation | None:
     def remaining(block: Block) -> Block:
         return block.where(_components(block.matrices[MEAN], candidates) @ escape > -_SLACK / 2)
 
-    directions = _open_directions(find_basis(blocks.apply(remaining), MEAN), basis)
+    directions = _null_space(find_basis(blocks.apply(remaining), MEAN), basis)
     return Separation(directions, _distinct_components(blocks, directions))
 
 
-def _open_directions(of_some_rows: Basis, of_all_rows: Basis) -> Floats:
-    """Return the directions that some rows cannot feel, less those that no row can."""
+def _null_space(of_some_rows: Basis, of_all_rows: Basis) -> Floats:
+    """Return the null space of some rows, less that of all the rows."""
     assert of_some_rows.null is not None
     return of_some_rows.null[of_all_rows.kept[~of_some_rows.kept]]
 
