@@ -41,13 +41,14 @@ def covered(n_rows: int, n_clusters: int | None, rng: np.random.Generator) -> li
 def main(n_sets: str = "1000") -> None:
     """Print a table in Markdown."""
     warnings.simplefilter("ignore", nb.NegbinWarning)
-    rng = np.random.default_rng(0)
     print("| Rows | Clusters | A margin | Ratios to control | Differences | Consecutive ratios |")
     print("|--:" * 6 + "|")
-    for n_rows, n_clusters in ((60, None), (400, None), (400, 16)):
-        found = np.mean([covered(n_rows, n_clusters, rng) for _ in range(int(n_sets))], axis=0)
-        cells = [n_rows, n_clusters or "none", *(f"{100 * share:.1f}" for share in found)]
-        print(f"| {' | '.join(map(str, cells))} |")
+    for n_clusters, sizes in ((None, (60, 400)), (16, (400,))):
+        rng = np.random.default_rng(0)
+        for n_rows in sizes:
+            found = np.mean([covered(n_rows, n_clusters, rng) for _ in range(int(n_sets))], axis=0)
+            cells = [n_rows, n_clusters or "none", *(f"{100 * share:.1f}" for share in found)]
+            print(f"| {' | '.join(map(str, cells))} |")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ _NODES = np.arange(-9, 9.01, _SPACING)
 # left tail is long, so the nodes spread out as sinh does.
 _SCALE_NODES = np.arange(-4.5, 4.51, 0.04)
 # The log of the range's tail is interpolated between these, to ten digits. Past them it underflows.
-_RANGES = np.arange(0, 52, 0.02)
+_RANGES = np.arange(0, 52, 0.02, dtype=np.float64)
 _AT_ONCE = 1_000
 # Enough for twelve digits with a thousand means, at any alpha up to 0.9.
 _NEWTON_STEPS = 10
@@ -89,17 +90,20 @@ class Comparisons:
 
     def _largest_tail(self, t: Floats, df: Floats) -> Floats:
         """Return the chance that some statistic of the family is further from zero than each t."""
-        count, alone = len(self.df), two_sided_pvalues(t, df)
+        count = len(self.df)
+        if self.adjust in ("tukey", "dunnett"):
+            tukey = studentized_range_tail(math.sqrt(2) * t, (1 + math.sqrt(1 + 8 * count)) / 2, df)
+            if self.adjust == "tukey":
+                return tukey
+        alone = two_sided_pvalues(t, df)
         with np.errstate(divide="ignore"):
-            sidak = -np.expm1(count * np.log1p(-alone))
-        if self.adjust == "sidak":
-            return np.asarray(sidak)
+            sidak: Floats = -np.expm1(count * np.log1p(-alone))
+        if self.adjust == "dunnett":  # Dunnett's (1955) lies between the two, as emmeans has it.
+            return tukey + (sidak - tukey) / count
         if self.adjust == "mvt":
-            # Far in the tail the directions are too few, and the two exact bounds close in.
+            # Far in the tail, where directions are too few, the bounds take over.
             return np.clip(self._multivariate_tail(t, df), alone, sidak)
-        tukey = studentized_range_tail(math.sqrt(2) * t, (1 + math.sqrt(1 + 8 * count)) / 2, df)
-        # Dunnett's (1955) distribution lies between the two, and emmeans weights them so.
-        return np.asarray(tukey + (sidak - tukey) / count if self.adjust == "dunnett" else tukey)
+        return sidak
 
     def _multivariate_tail(self, t: Floats, df: Floats) -> Floats:
         """Along each direction, the tail is that of F (Genz and Bretz, 2002)."""
@@ -146,9 +150,7 @@ def studentized_range_tail(ranges: Floats, n_means: float, df: Floats) -> Floats
     """Return `range_tail` where the standard error is estimated, on each of `df` (Tukey, 1953)."""
     if (df == math.inf).all():
         return range_tail(ranges, n_means)
-    from scipy.interpolate import CubicSpline
-
-    log_tail = CubicSpline(_RANGES, np.log(range_tail(_RANGES, n_means)))
+    log_tail = _log_range_tail(n_means)
     tails = np.empty(len(ranges))
     for part in slices_of(len(ranges), _AT_ONCE):
         width, degrees = ranges[part, None], np.minimum(df[part, None], 1 / np.finfo(float).eps)
@@ -160,6 +162,13 @@ def studentized_range_tail(ranges: Floats, n_means: float, df: Floats) -> Floats
         weights = np.cosh(_SCALE_NODES)
         tails[part] = (np.exp(density + given_s) @ weights) / (np.exp(total) @ weights)
     return tails
+
+
+@lru_cache(maxsize=1)  # Each of Newton's steps to a critical value asks for the same curve.
+def _log_range_tail(n_means: float) -> Any:
+    from scipy.interpolate import CubicSpline
+
+    return CubicSpline(_RANGES, np.log(range_tail(_RANGES, n_means)))
 
 
 def range_tail(ranges: Floats, n_means: float) -> Floats:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,8 @@ from negbin.prediction.scenarios import (
     reduce_groups,
     with_offset,
 )
+
+Positions: TypeAlias = dict[str, Indices]
 
 _MAX_ROWS = 5_000_000
 
@@ -120,16 +122,20 @@ class Grid:
         cells = replace(rows.take(np.arange(n_cells) * length), matrices=matrices, offsets=offsets)
         return cells if parts else with_offset(cells, self.offset)
 
-    def cells(self, focal: Sequence[str], nests: Mapping[str, Nest]) -> tuple[pd.DataFrame, Block]:
-        """Return the positions in their settings of the `focal` variables' cells, and the rows.
-
-        A nested factor is averaged only over those of its levels that occur within its parents.
-        """
-        nested = [*dict.fromkeys(name for nest in nests.values() for name in nest.names)]
-        crossed = [name for name in focal if name not in nested]
+    def cells(self, focal: Sequence[str], nests: Mapping[str, Nest]) -> tuple[Positions, Block]:
+        """Return the positions in their settings of the `focal` variables' cells, and the rows."""
+        crossed = [name for name in focal if all(name not in n.names for n in nests.values())]
         lengths = [len(self.settings[name].values) for name in crossed]
         check_estimates(math.prod(lengths), "choose fewer values with at=")
-        fine = pd.DataFrame(combinations(lengths).T, columns=crossed)
+        if nests:
+            return self._nested(pd.DataFrame(combinations(lengths).T, None, crossed), focal, nests)
+        positions = dict(zip(crossed, combinations(lengths), strict=True))
+        return positions, self._at(positions)
+
+    def _nested(
+        self, fine: pd.DataFrame, focal: Sequence[str], nests: Mapping[str, Nest]
+    ) -> tuple[Positions, Block]:
+        """Split each cell by the combinations of nested factors that occur, and average those."""
         for nest in nests.values():
             present = nest.positions(self.settings)
             shared = [name for name in nest.names if name in fine]
@@ -137,22 +143,24 @@ class Grid:
             _check_rows(len(fine), 1)
         if not len(fine):
             raise NegbinError("at= leaves no combination of the nested factors that has rows")
-        columns = {
-            name: self.covariates[name].column(self.settings[name].values, fine[name].to_numpy())
-            for name in (*crossed, *nested)
-        }
-        if not nests:
-            return fine, self.encode(columns)
-        cell = fine.groupby(list(focal)[::-1]).ngroup().to_numpy()
+        positions = {str(name): codes.to_numpy() for name, codes in fine.items()}
+        cell, shares = fine.groupby(list(focal)[::-1]).ngroup().to_numpy(), np.ones(len(fine))
         check_estimates(cell.max() + 1, "choose fewer values with at=")
-        shares = np.ones(len(fine))
-        for name in (name for name in nested if name not in focal):
-            own = self.settings[name].shares[fine[name]]
+        for name in (name for name in positions if name not in focal):
+            own = self.settings[name].shares[positions[name]]
             shares *= nests[name].within_parents(own, fine) if name in nests else own
-        shares /= np.bincount(cell, shares)[cell]
+        average = csr_array(
+            (shares / np.bincount(cell, shares)[cell], (cell, np.arange(len(fine))))
+        )
         first = np.unique(cell, return_index=True)[1]
-        average = csr_array((shares, (cell, np.arange(len(fine)))))
-        return fine.iloc[first][list(focal)], _collapsed(self.encode(columns), first, average)
+        rows = _collapsed(self._at(positions), first, average)
+        return {name: positions[name][first] for name in focal}, rows
+
+    def _at(self, positions: Positions) -> Block:
+        settings, known = self.settings, self.covariates
+        return self.encode(
+            {n: known[n].column(settings[n].values, at) for n, at in positions.items()}
+        )
 
     def _rows(self, table: Columns, focal: Columns) -> Block:
         spec, moved = self.model.specs[MEAN], self.given.union(focal)
