@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple, TypeAlias
 
@@ -203,13 +203,18 @@ class DeltaMethod:
         gradient, block = self.row_gradients(function), function.parts[0][0].block
         variances = np.vecdot(gradient @ self.fit.covariance.matrix, gradient)
         if effects := self.estimate.effects:
-            parts = [slopes for _, slopes in function.parts]
-            slopes = {
-                n: np.ravel(sum(part.get(n, 0.0) for part in parts)) for n in effects.predictors
-            }
-            variances += _variances(slopes, self._groups.covariances(block, slopes), block)[0]
+            # Each term's columns become the function's derivatives in that term's effects.
+            terms = []
+            for index, term in enumerate(effects.terms):
+                columns = np.zeros((term.width, block.n_rows))
+                for move, slopes in function.parts:
+                    own = move.block.terms[index].columns
+                    columns += slopes.get(term.predictor, 0.0) * (1.0 if own is None else own)
+                terms.append(block.terms[index]._replace(columns=columns))
+            block, ones = replace(block, terms=tuple(terms)), dict.fromkeys(effects.predictors, 1.0)
+            variances += _variances(ones, self._groups.covariances(block, ones), block)[0]
             if (cross := self._groups.with_params(block)) is not None:
-                variances += 2 * slopes[MEAN] * np.vecdot(gradient, cross)
+                variances += 2 * np.vecdot(gradient, cross)
         return errors_from(variances), self.df(gradient)
 
     def prediction_errors(self, function: RowFunction, covariances: Pairs) -> Floats:

@@ -17,6 +17,7 @@ import pandas as pd
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
+from negbin.fitting.rows import TermRows
 from negbin.formula import Frame, Spec, Table
 from negbin.formula.checks import Caution, holding_cautions
 from negbin.formula.columns import Column
@@ -64,12 +65,12 @@ class Scenarios:
         """Set some variables.
 
         Only the terms that read them are encoded again, so the work does not grow with the
-        model. An offset, an aliased or separated column, and a mean of zero need the whole row.
+        model. Offsets, random slopes, aliasing, separation and means of zero need the whole row.
         """
         estimate, base = self.estimate, self.rows.block
         if not columns:
             return Scenario(base, self._eta)
-        if not self._is_additive or self._offset_columns & columns.keys():
+        if not self._is_additive or self._outside_designs & columns.keys():
             block = self.rows.encode(columns)
             return Scenario(block, estimate.predictors(block))
         terms = self._reading(tuple(columns))
@@ -108,8 +109,10 @@ class Scenarios:
         return reading
 
     @cached_property
-    def _offset_columns(self) -> set[str]:
-        return set().union(*map(offset_columns, self.specs.values()))
+    def _outside_designs(self) -> set[str]:
+        """The columns that offsets and random slopes read."""
+        slopes = (term.effects.reads for spec in self.specs.values() for term in spec.random)
+        return set().union(*map(offset_columns, self.specs.values()), *slopes)
 
     @cached_property
     def _is_additive(self) -> bool:
@@ -180,7 +183,15 @@ class FittedRows:
             return encode_designs(parts, table, {})
         found = encode_designs(self.specs, table, self._arguments_beside(columns))
         block = replace(self.block, matrices=found.matrices, offsets=found.offsets)
+        block = replace(block, terms=tuple(self._with_random_slopes(table)))
         return with_offset(block, self.offset)
+
+    def _with_random_slopes(self, table: Table) -> Iterator[TermRows]:
+        """Yield the rows' terms of effects, with the columns that a table gives their slopes."""
+        slopes = (t for spec in self.specs.values() for t in spec.random if t.effects.reads)
+        for term in self.block.terms:
+            has_slopes = term.codes is not None and term.columns is not None
+            yield TermRows(term.codes, next(slopes).encode(table)[0]) if has_slopes else term
 
     def _arguments_beside(self, columns: Columns) -> dict[str, Floats]:
         """Leave out an argument that must be computed again from these columns."""

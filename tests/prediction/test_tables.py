@@ -74,6 +74,19 @@ def test_the_effects_in_a_row_are_those_of_a_group_with_that_row_alone(name):
     assert_allclose(each.margeff_se.loc[rows[0]], alone.margeff_se.xs(0, level=1), rtol=1e-6)
 
 
+def test_a_random_slope_moves_with_its_variable():
+    rng = np.random.default_rng(0)
+    mean = np.exp(1 + DATA["x"] * rng.normal(0.2, 0.4, 12)[DATA["site"]])
+    data = DATA.assign(y=rng.negative_binomial(4, 4 / (4 + mean)))
+    fit = nb.fit("y ~ x + (0 + x | site)", data)
+    low, high = (fit.predict(data.assign(x=data["x"] + step)) for step in (-1e-5, 1e-5))
+    each, alone = fit.get_margeff("all"), fit.get_margeff(by=np.minimum(data.index, 1))
+    assert_allclose(each.margeff["x"], (high - low) / 2e-5, rtol=1e-6)
+    assert each.margeff_se.iloc[0, 0] == pytest.approx(alone.margeff_se.iloc[0])
+    average = fit.get_prediction(data.assign(x=1), average=True)
+    assert_frame_equal(fit.margins(at={"x": 1}).tidy(), average.tidy())
+
+
 @pytest.mark.parametrize("options", [{"cov_type": "nonrobust"}, {"cov_type": "HC0"}])
 def test_absorbed_effects_give_the_margins_that_dummies_give(options):
     absorbed = nb.fit(FORMULA, DATA, absorb="site", **options)
