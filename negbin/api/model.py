@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from negbin.conventions import STANDARD
 from negbin.errors import DataError, NegbinError
 from negbin.families import DISPERSION, resolve_family
-from negbin.fitting import Stop
-from negbin.fitting.likelihood import Expansion
+from negbin.fitting import Expansion, Stop
 from negbin.formula import (
     caller_scope,
     frame_from_arrays,

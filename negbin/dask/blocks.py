@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from negbin.dask.frame import needs_memory
 from negbin.dask.partitions import Reduction
 from negbin.dask.shipping import NotSerialised
-from negbin.fitting import Block, MemoryBlocks
-from negbin.fitting.rows import add
+from negbin.fitting import Block, MemoryBlocks, add
 from negbin.formula import Factor
 from negbin.formula.contrasts import r_text
 

@@ -7,8 +7,7 @@ from scipy.special import ndtri, ndtri_exp
 
 from negbin.errors import DataError
 from negbin.families import Family, Predictors
-from negbin.fitting import Block, Estimate
-from negbin.fitting.scores import row_logliks
+from negbin.fitting import Block, Estimate, row_logliks
 from negbin.inference.seeds import Seed, streams
 from negbin.matrix import Floats
 

@@ -10,8 +10,7 @@ from scipy.special import ndtr
 
 from negbin.errors import DataError, NegbinError, one_of, warn
 from negbin.families import POWER
-from negbin.fitting import Block, Estimate
-from negbin.fitting.rows import informative_rows
+from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.covariance import inverse_information
 from negbin.inference.fitted import Fitted
 from negbin.inference.likelihood_ratio import rao_scott

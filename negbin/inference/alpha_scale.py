@@ -5,10 +5,14 @@ from numpy.typing import ArrayLike
 
 from negbin.errors import NegbinError
 from negbin.families import DISPERSION, Family
-from negbin.fitting import Blocks
-from negbin.fitting.irls import RowLikelihood
-from negbin.fitting.likelihood import Expansion, Layout, constant_loglik
-from negbin.fitting.rows import informative_rows
+from negbin.fitting import (
+    Blocks,
+    Expansion,
+    Layout,
+    RowLikelihood,
+    constant_loglik,
+    informative_rows,
+)
 
 
 def expand_in_alpha(family: Family, data: Blocks, params: ArrayLike) -> Expansion:

@@ -8,8 +8,7 @@ import numpy as np
 
 from negbin.errors import ConvergenceWarning, warn
 from negbin.families import DISPERSION, POWER
-from negbin.fitting import Block, Estimate
-from negbin.fitting.rows import informative_rows
+from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.covariance import design_effects
 from negbin.inference.wald import Covariance, TestResult, boundary_pvalue, upper_pvalue
 from negbin.matrix import Floats

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from negbin.errors import DataError, NegbinError, whole_number
-from negbin.fitting import Block, Estimate, MemoryBlocks, fit
-from negbin.fitting.solver import Solution
+from negbin.fitting import Block, Estimate, MemoryBlocks, Solution, fit
 from negbin.matrix import Floats
 from negbin.parallel import single_threaded_blas
 from negbin.progress import Progress

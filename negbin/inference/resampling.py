@@ -10,8 +10,7 @@ import pandas as pd
 
 from negbin.errors import DataError, DataWarning, warn
 from negbin.families import MEAN
-from negbin.fitting import Block, Estimate
-from negbin.fitting.rows import FREQUENCY, informative_rows
+from negbin.fitting import FREQUENCY, Block, Estimate, informative_rows
 from negbin.inference.clusters import Clusters
 from negbin.inference.replicates import (
     NOTABLE_LOSS,

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from negbin.errors import DataError, listed
-from negbin.fitting import Block, Blocks, Estimate
-from negbin.fitting.rows import informative_rows
+from negbin.fitting import Block, Blocks, Estimate, informative_rows
 from negbin.inference.clusters import (
     Way,
     distinct_codes,

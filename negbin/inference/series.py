@@ -14,8 +14,7 @@ import pandas as pd
 
 from negbin.errors import DataError, NegbinError, whole_number
 from negbin.families import MEAN
-from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks
-from negbin.fitting.rows import informative_rows
+from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, informative_rows
 from negbin.inference.clusters import Way, extra_codes, totals_within
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model import Regression

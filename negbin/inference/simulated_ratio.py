@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from negbin.errors import ConvergenceWarning, DataError, warn
-from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.fitting.rows import FREQUENCY, informative_rows
+from negbin.fitting import FREQUENCY, Block, Estimate, MemoryBlocks, informative_rows
 from negbin.inference.replicates import (
     NOTABLE_LOSS,
     batches,

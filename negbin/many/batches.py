@@ -16,9 +16,20 @@ from scipy.sparse import issparse
 from negbin.families import MEAN, NegativeBinomial
 from negbin.families.arrays import Array
 from negbin.families.nb2 import KnownTheta
-from negbin.fitting import Block, Expansion, MemoryBlocks, Problem, Solution, Stop, fit
-from negbin.fitting.safeguards.basis import Basis, in_bases, is_well_conditioned
-from negbin.fitting.safeguards.separation import Separation, find_separation
+from negbin.fitting import (
+    Basis,
+    Block,
+    Expansion,
+    MemoryBlocks,
+    Problem,
+    Separation,
+    Solution,
+    Stop,
+    find_separation,
+    fit,
+    in_bases,
+    is_well_conditioned,
+)
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
 from negbin.parallel import cached_property, fold, single_threaded_blas
 from negbin.progress import Progress, tracked

@@ -9,8 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting import Expansion, Penalty, Solution, fit
-from negbin.fitting.irls import solve_uphill
+from negbin.fitting import Expansion, Penalty, Solution, fit, solve_uphill
 from negbin.many.batches import Batch
 from negbin.matrix import Floats, Indices, Mask
 

@@ -14,9 +14,7 @@ import numpy as np
 
 from negbin.errors import ConvergenceWarning, DataError, warn
 from negbin.families import nb2
-from negbin.fitting import Stop
-from negbin.fitting.irls import solve_uphill
-from negbin.fitting.solver import Objective, Proposal, maximize
+from negbin.fitting import Objective, Proposal, Stop, maximize, solve_uphill
 from negbin.many.batches import Batch, BatchPlan, collect
 from negbin.many.fits import ROUGH_TOL, Maxima, adjusted_rank
 from negbin.matrix import Floats, Indices, Mask, slices_of

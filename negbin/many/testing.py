@@ -12,7 +12,7 @@ from scipy.special import chdtrc, fdtrc, ndtri
 
 from negbin.errors import NegbinError, unknown_name
 from negbin.families import DISPERSION, MEAN, nb2
-from negbin.fitting.irls import solve_uphill
+from negbin.fitting import solve_uphill
 from negbin.formula import Spec
 from negbin.inference.hypotheses import read_constraints
 from negbin.inference.multiplicity import benjamini_hochberg

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 
 from negbin.errors import DataWarning, NegbinError, quoted, warn
 from negbin.families import MEAN
-from negbin.fitting.rows import add
+from negbin.fitting import add
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats
 from negbin.prediction.contrasts import label_index, spell

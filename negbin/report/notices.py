@@ -15,9 +15,7 @@ from negbin.errors import (
     listed,
 )
 from negbin.families import DISPERSION, MEAN, ZERO, Family
-from negbin.fitting import Block, Estimate
-from negbin.fitting.rows import is_informative
-from negbin.fitting.safeguards.plateau import FAR
+from negbin.fitting import FAR, Block, Estimate, is_informative
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Mask
 
