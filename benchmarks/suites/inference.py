@@ -12,6 +12,7 @@ from benchmarks.case import Case, Python, R
 from benchmarks.data import NMES_FORMULA, covariates, real, simulated
 
 _ROWS, _COLUMNS = 1_000_000, 10
+_SAMPLE = 100_000
 _LARGE_FORMULA = "y ~ " + " + ".join(covariates(_COLUMNS - 1))
 _NMES_SCOPE = "~ . + region + age + married + income + employed"
 # R's confint interpolates on a grid.
@@ -26,6 +27,12 @@ def _large() -> pd.DataFrame:
     rng = np.random.default_rng(1)
     groups = {"firm": rng.integers(10_000, size=_ROWS), "year": rng.integers(50, size=_ROWS)}
     return simulated(_ROWS, _COLUMNS - 1).assign(**groups)
+
+
+def _sample() -> pd.DataFrame:
+    rows = np.arange(_SAMPLE)
+    design = {"psu": rows % 200, "stratum": rows % 20, "w": 1 + rows % 7, "time": rows}
+    return simulated(_SAMPLE, _COLUMNS - 1).assign(**design)
 
 
 def _twelve() -> pd.DataFrame:
@@ -106,6 +113,15 @@ def _sandwich(name: str, ours: dict[str, Any], fixest: str, theirs: dict[str, An
     return Case(name, _large, call, peers, (_ROWS, _COLUMNS), tolerance=2e-2)
 
 
+def _default(name: str, peer: R | None, **options: Any) -> Case:
+    """Time a whole fit under one of the defaults that hold their level, up to its p-values."""
+    call = Python(
+        lambda data: nb.fit(_LARGE_FORMULA, data, family="poisson", **options).tidy(),
+        lambda table: table["std_error"].iloc[1],
+    )
+    return Case(name, _sample, call, {peer.package: peer} if peer else {}, (_SAMPLE, _COLUMNS))
+
+
 CASES = [
     *_refits("NMES1988", _nmes, NMES_FORMULA, _NMES_SCOPE),
     Case(
@@ -118,16 +134,43 @@ CASES = [
         ),
         {},
     ),
+    _default("CR2", None, cluster="psu"),
+    _default("weights", None, weights="w"),
+    _default(
+        "survey",
+        R(
+            "survey",
+            f"svyglm({_LARGE_FORMULA}, svydesign(~psu, strata = ~stratum, weights = ~w, data = d), "
+            "family = quasipoisson)",
+            "SE(fit)[2]",
+        ),
+        weights="w",
+        cluster="psu",
+        strata="stratum",
+    ),
+    _default(
+        "HAC",
+        R(
+            "sandwich",
+            f"NeweyWest(glm({_LARGE_FORMULA}, poisson, d), lag = 12, prewhite = FALSE)",
+            "sqrt(fit[2, 2])",
+        ),
+        time="time",
+        maxlags=12,
+    ),
     *_refits("1000000", _large, _LARGE_FORMULA, "~ . + year"),
     _sandwich(
         "HC0", {"cov_type": "HC0"}, '"hetero"', {"function": "cov_white_simple", "groups": []}
     ),
     _sandwich(
-        "cluster", {"cluster": "firm"}, "~firm", {"function": "cov_cluster", "groups": ["firm"]}
+        "cluster",
+        {"cov_type": "cluster", "cluster": "firm"},
+        "~firm",
+        {"function": "cov_cluster", "groups": ["firm"]},
     ),
     _sandwich(
         "two-way-cluster",
-        {"cluster": ["firm", "year"]},
+        {"cov_type": "cluster", "cluster": ["firm", "year"]},
         "~firm + year",
         {"function": "cov_cluster_2groups", "groups": ["firm", "year"]},
     ),

@@ -254,6 +254,10 @@ class Family(ABC):
     def row_terms(self, y: Array, eta: Predictors) -> Derivatives:
         """Return the part of the log-likelihood that depends on the mean."""
 
+    def row_scores(self, y: Array, eta: Predictors) -> Predictors:
+        """Return the first derivatives of `row_terms`, which is all that a sandwich needs."""
+        return self.row_terms(y, eta).score
+
     def count_terms(self, y: Array, eta: Predictors) -> Derivatives:
         """Return the part that depends on the count and on log(theta) alone."""
         return Derivatives(0 * y, {}, {})

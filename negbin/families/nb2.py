@@ -58,11 +58,8 @@ def mean_terms(y: Array, mu: Array, theta: Array, *, in_theta: bool = True) -> D
     residual = y - mu
     y_theta = y + theta
     mu_theta = mu + theta
-    # A true division gives exactly 1 once theta swamps both; theta would magnify any rounding.
-    ratio, excess = y_theta / mu_theta, residual / mu_theta
     q = mu / mu_theta  # 1 - p, in the textbook's P(Y = 0) = p^theta
-    score = theta * excess
-    log_term = theta * log_ratio(ratio, excess)
+    score, log_term, ratio = _score_parts(residual, y_theta, mu_theta, theta)
     # The last bits of theta keep the logarithm finite at y = 0, where it is multiplied by zero.
     below_theta = theta * (1 - 2 * xp.finfo(mu.dtype).eps)
     value = log_term - y * log1p(residual / mu * (below_theta / y_theta))
@@ -79,6 +76,15 @@ def mean_terms(y: Array, mu: Array, theta: Array, *, in_theta: bool = True) -> D
             (DISPERSION, DISPERSION): negated * score / y_theta - theta_score,
         },
     )
+
+
+def _score_parts(
+    residual: Array, y_theta: Array, mu_theta: Array, theta: Array
+) -> tuple[Array, Array, Array]:
+    """Return the score in log(mu), theta log(ratio), and the ratio (y + theta) / (mu + theta)."""
+    # A true division gives exactly 1 once theta swamps both; theta would magnify any rounding.
+    ratio, excess = y_theta / mu_theta, residual / mu_theta
+    return theta * excess, theta * log_ratio(ratio, excess), ratio
 
 
 def zero_terms(log_mu: Array, theta: Array) -> Derivatives:
@@ -253,6 +259,14 @@ class NegativeBinomial(Family):
     def row_terms(self, y: Array, eta: Predictors) -> Derivatives:
         log_mu, theta = self.link.log_mean(eta[MEAN]), theta_from(eta[DISPERSION])
         return self.link.chain(from_log_mean(mean_terms, y, log_mu, theta), eta[MEAN])
+
+    def row_scores(self, y: Array, eta: Predictors) -> Predictors:
+        if self.link.is_bounded:
+            return super().row_scores(y, eta)
+        mu = namespace(y).exp(eta[MEAN].clip(-LOG_MEAN_LIMIT, LOG_MEAN_LIMIT))
+        theta = theta_from(eta[DISPERSION])
+        score, log_term, _ = _score_parts(y - mu, y + theta, mu + theta, theta)
+        return {MEAN: score, DISPERSION: log_term - score}
 
     def zero_terms(self, eta: Predictors) -> Derivatives:
         log_mu, theta = self.link.log_mean(eta[MEAN]), theta_from(eta[DISPERSION])

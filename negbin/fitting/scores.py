@@ -17,7 +17,7 @@ def predictor_scores(
     A row whose count is certain, as a separated one's is, has none. An `inflation` multiplies the
     score in the mean's predictor.
     """
-    scores = dict(family.row_terms(block.y, eta).score)
+    scores = dict(family.row_scores(block.y, eta))
     for name, values in count_scores(family, block, eta).items():
         scores[name] = scores.get(name, 0.0) + values
     for name in family.predictors:

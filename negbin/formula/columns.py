@@ -77,7 +77,9 @@ class Factor:
 
     def drop_unused(self) -> Factor:
         """Keep the levels that occur."""
-        return replace(self.select(np.flatnonzero(self.used())), unsorted=self.unsorted)
+        if (used := self.used()).all():
+            return self
+        return replace(self.select(np.flatnonzero(used)), unsorted=self.unsorted)
 
     def codes_in(self, levels: Iterable[object]) -> Indices:
         """Each row's position among other `levels`: -1 if missing, -2 if it is not there."""
@@ -339,7 +341,7 @@ def as_factor(column: Array | Factor) -> Factor:
     if column.dtype.kind == "b":
         return Factor(np.ma.filled(column.astype(np.intp), MISSING), np.array([False, True]))
     values = np.asarray(column)
-    codes, levels = pd.factorize(floats(values) if values.dtype.kind == "f" else values, sort=True)
+    codes, levels = _factorized(floats(values) if values.dtype.kind == "f" else values)
     if values.dtype.kind in "Mm":
         times = to_pandas(in_zone(levels, zone) if (zone := zone_of(column)) else levels)
         is_day = values.dtype.kind == "M" and is_date(values)
@@ -349,6 +351,16 @@ def as_factor(column: Array | Factor) -> Factor:
     if isinstance(column, np.ma.MaskedArray):
         return Factor(np.where(is_missing(column), MISSING, codes), levels).drop_unused()
     return Factor(codes, levels)
+
+
+def _factorized(values: Array) -> tuple[Indices, Array]:
+    """Return codes and sorted levels. Small whole numbers index a table, which beats hashing."""
+    if values.dtype.kind != "i" or not (
+        values.min(initial=0) == 0 <= values.max(initial=-1) < 2 * len(values)
+    ):
+        return pd.factorize(values, sort=True)
+    is_level = np.bincount(values) > 0
+    return (np.cumsum(is_level) - 1).take(values), np.flatnonzero(is_level).astype(values.dtype)
 
 
 def to_pandas(column: Column) -> Any:

@@ -18,6 +18,8 @@ from negbin.matrix import Floats, Indices, Matrix
 
 # Codes that span at most so many times their number index a table, which is quicker than hashing.
 _TABLE_SPAN = 2
+# A table of flags is small enough to be far emptier.
+_FLAG_SPAN = 32
 # The results of blocks wait to be merged until they are so many times longer than their sum.
 _BACKLOG = 4
 
@@ -54,10 +56,8 @@ class Way(NamedTuple):
     def members(self, block: Block) -> Any:
         """Return the sparse matrix that sums a block's scores within its units."""
         codes = np.arange(block.n_rows) if self.codes is None else self.codes(block)
-        (distinct, positions), weights = _positions(codes), self.weights(block)
-        return _members(
-            positions, len(distinct), np.ones(len(codes)) if weights is None else weights
-        )
+        distinct, positions = _positions(codes)
+        return _members(positions, len(distinct), self.weights(block))
 
 
 class Totals(NamedTuple):
@@ -67,19 +67,26 @@ class Totals(NamedTuple):
     sums: Matrix
 
     @classmethod
+    def from_rows(cls, codes: Indices, columns: Matrix, weights: Floats | None) -> Totals:
+        """Sum the weighted rows that have the same code."""
+        distinct, positions = _positions(codes)
+        members = _members(positions, len(distinct), weights)
+        sparse: Any = None if columns.sparse is None else csr_array(members @ columns.sparse)
+        return cls(distinct, Matrix((members @ columns.dense.T).T, sparse, columns.sparse_at))
+
+    @classmethod
     def merged(cls, parts: Sequence[Totals]) -> Totals:
         """Add up all the rows of some parts that have the same code."""
         distinct, positions = _positions(np.concatenate([part.codes for part in parts]))
-        first, start = parts[0].sums, 0
-        dense = np.zeros((len(first.dense), len(distinct)))
-        for codes, sums in parts:
-            for total, column in zip(dense, sums.dense, strict=True):
-                np.add.at(total, positions[start : start + len(codes)], column)
-            start += len(codes)
+        first, ends = parts[0].sums, np.cumsum([len(part.codes) for part in parts])
+        dense, places = np.zeros((len(first.dense), len(distinct))), np.split(positions, ends[:-1])
+        for column, total in enumerate(dense):  # One column's totals stay in the cache.
+            for part, at in zip(parts, places, strict=True):
+                np.add.at(total, at, part.sums.dense[column])
         if first.sparse is None:
             return cls(distinct, Matrix(dense))
         rows = vstack([part.sums.sparse for part in parts])
-        sparse = csr_array(_members(positions, len(distinct), np.ones(start)) @ rows)
+        sparse = csr_array(_members(positions, len(distinct), None) @ rows)
         return cls(distinct, Matrix(dense, sparse, first.sparse_at))
 
 
@@ -90,11 +97,10 @@ def totals_within(
 
     def of_way(way: Way, block: Block, values: Matrix) -> list[Totals]:
         assert way.codes is not None
-        if (weights := way.weights(block)) is not None:
-            sparse: Any = None if values.sparse is None else values.sparse * weights[:, None]
-            values = Matrix(values.dense * weights, sparse, values.sparse_at)
-        part = Totals(way.codes(block), values)
-        return [part if way.count > block.n_rows else Totals.merged([part])]
+        codes, weights = way.codes(block), way.weights(block)
+        if way.count <= block.n_rows:
+            return [Totals.from_rows(codes, values, weights)]
+        return [Totals(codes, values if weights is None else _weighted(values, weights))]
 
     def of_block(block: Block) -> list[list[Totals]]:
         values = columns(block)
@@ -109,7 +115,7 @@ def totals_within(
         return [Totals.merged(parts)] if is_due else parts
 
     by_way = rows.reduce(of_block, lambda left, right: list(map(gathered, ways, left, right)))
-    return [Totals.merged(parts) for parts in by_way]
+    return list(map(Totals.merged, by_way))
 
 
 def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
@@ -211,14 +217,14 @@ class Clusters:
         return [Way(sign * n / (n - 1), grouping, count=n) for sign, grouping, n in each]
 
 
-def _table_span(codes: Indices) -> range | None:
+def _table_span(codes: Indices, most: int = _TABLE_SPAN) -> range | None:
     """Return the range of some codes, if it is short enough for them to index a table."""
     low, high = (int(codes.min()), int(codes.max())) if len(codes) else (0, -1)
-    return range(low, high + 1) if high - low < _TABLE_SPAN * len(codes) else None
+    return range(low, high + 1) if high - low < most * len(codes) else None
 
 
 def _distinct(codes: Indices) -> Indices:
-    if (span := _table_span(codes)) is None:
+    if (span := _table_span(codes, _FLAG_SPAN)) is None:
         return np.asarray(pd.unique(codes))
     is_seen = np.zeros(len(span), dtype=bool)
     is_seen[codes - span.start] = True
@@ -233,7 +239,13 @@ def _positions(codes: Indices) -> tuple[Indices, Indices]:
     return np.arange(span.start, span.stop), codes - span.start
 
 
-def _members(positions: Indices, count: int, weights: Floats) -> Any:
+def _weighted(columns: Matrix, weights: Floats) -> Matrix:
+    sparse: Any = None if columns.sparse is None else columns.sparse * weights[:, None]
+    return Matrix(columns.dense * weights, sparse, columns.sparse_at)
+
+
+def _members(positions: Indices, count: int, weights: Floats | None) -> Any:
     """Return the sparse matrix that sums weighted rows at their positions."""
     starts = np.arange(len(positions) + 1)
+    weights = np.ones(len(positions)) if weights is None else weights
     return csc_array((weights, positions, starts), shape=(count, len(positions)))
