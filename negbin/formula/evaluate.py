@@ -249,7 +249,9 @@ class Evaluator:
 
     def _evaluate(self, node: ast.expr, *, widen: bool = True) -> Any:
         """The value of an expression for our own functions."""
-        value = self._visit(node, widen)
+        return self._for_our_code(node, self._visit(node, widen))
+
+    def _for_our_code(self, node: ast.expr, value: Any) -> Any:
         if isinstance(value, _DataColumn):
             return self.column(value.name)
         return read_column(value.values, source_of(node)) if isinstance(value, _Foreign) else value
@@ -326,7 +328,7 @@ class Evaluator:
         raise FormulaError(f"{ast.unparse(node)} is not supported; compute it as a column first")
 
     def _compare(self, node: ast.Compare) -> Any:
-        sides = [self._evaluate(side, widen=False) for side in (node.left, *node.comparators)]
+        sides = list(map(self._comparable, (node.left, *node.comparators)))
         results = []
         for op, (left, right) in zip(node.ops, pairwise(sides), strict=True):
             if isinstance(op, ast.In | ast.NotIn):
@@ -335,6 +337,21 @@ class Evaluator:
                 relation = functions.COMPARISONS[type(op)]
                 results.append(functions.compare(self._call_state(node), relation, left, right))
         return reduce(functions.both, results)
+
+    def _comparable(self, node: ast.expr) -> Any:
+        """One side of a comparison, in the precision that pandas would give it."""
+        n_read = len(self._read)
+        visited = self._visit(node, widen=False)
+        value = self._for_our_code(node, visited)
+        if isinstance(visited, _DataColumn | _Foreign):
+            is_column = isinstance(visited, _DataColumn)
+            own = self.table.native(visited[0]) if is_column else visited[0]
+            is_periods = isinstance(getattr(own, "dtype", None), pd.PeriodDtype)
+            return self._for_foreign_code(visited) if is_periods else value
+        read: list[Any] = [self.columns.get(name) for name in self._read[n_read:]]
+        if read and all(map(is_narrow, read)) and getattr(value, "dtype", None) == np.float64:
+            return value.astype(np.result_type(*read))
+        return value
 
     def _remembered(self, text: str, compute: Callable[[], Any]) -> Any:
         """Take in what a call or an attribute gives, and fix it if it is not by row."""

@@ -176,11 +176,10 @@ def compare(call: CallState, relation: Callable[[Any, Any], Any], left: Any, rig
     """Compare by row, in the columns' own precision; the answer is missing where either side is."""
     if isinstance(left, Factor) or isinstance(right, Factor):
         return _compare_levels(call, relation, left, right)
+    if isinstance(left, pd.Series) or isinstance(right, pd.Series):  # Periods are left to pandas.
+        return _compare_in_pandas(relation, left, right)
     if _are_times(left, right):
-        left, right = _as_pandas_times(left, right)
-        return with_missing(
-            np.asarray(relation(left, right)), np.asarray(pd.isna(left) | pd.isna(right))
-        )
+        return _compare_in_pandas(relation, *_as_pandas_times(left, right))
     if relation in (operator.eq, operator.ne):
         left, right = (float(side) if isinstance(side, str) else side for side in (left, right))
     sides = _in_own_precision(left, right) or [numbers(left), numbers(right)]
@@ -188,6 +187,11 @@ def compare(call: CallState, relation: Callable[[Any, Any], Any], left: Any, rig
     if _is_integer(left) and _is_integer(right):  # Floats would merge identifiers of 17 digits.
         sides = [np.asarray(left), np.asarray(right)]
     return with_missing(relation(*sides), missing)
+
+
+def _compare_in_pandas(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> Array:
+    missing = np.asarray(pd.isna(left) | pd.isna(right))
+    return with_missing(np.asarray(relation(left, right)), missing)
 
 
 def _compare_levels(
@@ -216,6 +220,8 @@ def _compare_levels(
 def is_in(value: Any, choices: Any) -> Mask:
     """R's ``%in%``, which is never missing and matches numbers with their text."""
     choices = constants(choices)
+    if isinstance(value, pd.Series):
+        return np.logical_or.reduce([np.asarray(value == choice) for choice in choices])
     if isinstance(value, Factor):
         texts = {r_text(choice) for choice in choices if choice == choice}
         found = [r_text(level) in texts for level in value.levels.tolist()]

@@ -33,7 +33,6 @@ from negbin.formula.spec import (
     RandomSpec,
     Spec,
     TermColumns,
-    multiplier_key,
 )
 from negbin.formula.table import Rows
 from negbin.formula.variables import Variable
@@ -221,7 +220,7 @@ def _coded_term(
             raise FormulaError(f"in {variable.text}: {error}") from error
         pieces.append(CodedVariable(key, len(coding.suffixes), coding))
         if isinstance(value, Factor) and value.multiplier is not None:
-            multipliers.append(CodedVariable(multiplier_key(key)))
+            multipliers.append(CodedVariable(key, is_multiplier=True))
     return CodedTerm.from_pieces(pieces + multipliers)
 
 

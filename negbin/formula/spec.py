@@ -47,11 +47,20 @@ _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS = 2**12, 2**16
 
 @dataclass(frozen=True, eq=False)
 class CodedVariable:
-    """One variable in one term: a number, a basis of `width` columns, or a coded factor."""
+    """One variable in one term: a number, a basis of `width` columns, or a coded factor.
+
+    A variable such as ``i(year, treated)`` appears twice: as dummies, and as their multiplier.
+    """
 
     key: str
     width: int = 1
     coding: Coding | None = None
+    is_multiplier: bool = False
+
+    @property
+    def array_key(self) -> str:
+        """Where its values are among the arrays that are encoded."""
+        return _multiplier_key(self.key) if self.is_multiplier else self.key
 
     @property
     def is_dummies(self) -> bool:
@@ -135,7 +144,7 @@ def _product(
 
 def _columns(piece: CodedVariable, values: Mapping[str, Array], rows: slice | Indices) -> Array:
     """A piece's columns for some rows, with shape (columns, rows)."""
-    value = values[piece.key]
+    value = values[piece.array_key]
     if value.ndim == 2:
         return value[:, rows]
     if piece.coding is None:
@@ -334,6 +343,16 @@ class Spec:
         """Whether one of the columns is constant."""
         return self.constant is not None
 
+    def steps_with(self, name: str) -> bool:
+        """Whether a column decides a factor's level, and does not only multiply its dummies."""
+        multiplied = {p.key for block in self.blocks for p in block.pieces if p.is_multiplier}
+        factors = self.predictors[name].variables & self.levels.keys()
+        return any(
+            v.key not in multiplied or name in v.names_in_first_argument()
+            for v in self.variables
+            if v.key in factors
+        )
+
     def encode(
         self, table: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "raise"
     ) -> tuple[Design, Mask | None]:
@@ -426,13 +445,13 @@ class Spec:
             value = values[variable.key]
             arrays[variable.key] = self._to_array(variable, value, rows)
             if isinstance(value, Factor) and value.multiplier is not None:
-                arrays[multiplier_key(variable.key)] = value.multiplier
+                arrays[_multiplier_key(variable.key)] = value.multiplier
         return arrays
 
     def _check_widths(self, arrays: Mapping[str, Array]) -> None:
         """Refuse a user's function, such as ``get_dummies``, whose columns depend on the rows."""
         for piece in (p for block in self.blocks for p in block.pieces if p.coding is None):
-            array = arrays[piece.key]
+            array = arrays[piece.array_key]
             if (width := len(array) if array.ndim == 2 else 1) != piece.width:
                 raise DataError(
                     f"{piece.key} has {width} column(s) in these rows, but had {piece.width} in "
@@ -464,6 +483,5 @@ class Spec:
         return codes
 
 
-def multiplier_key(key: str) -> str:
-    """The key of the number that multiplies the dummies of an ``i()`` variable."""
+def _multiplier_key(key: str) -> str:
     return f"multiplier of {key}"

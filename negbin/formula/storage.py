@@ -34,7 +34,6 @@ from negbin.formula.spec import (
     RandomSpec,
     Spec,
     TermColumns,
-    multiplier_key,
 )
 from negbin.formula.state import source_of
 from negbin.formula.variables import Variable, column_variable, parse_argument, parse_variable
@@ -305,10 +304,11 @@ def _read_design(kind: type[Spec], stored: Mapping[str, Any], shared: Mapping[st
 def _is_consistent(spec: Spec) -> bool:
     """Whether the codings, the levels and the names describe the same columns."""
     keys = {variable.key for variable in spec.variables}
+    multiplied = {variable.key for variable in spec.variables if variable.calls("i")}
     for piece in (piece for block in spec.blocks for piece in block.pieces):
         coding, n_levels = piece.coding, len(spec.levels.get(piece.key, ()))
         if coding is None:
-            fits = not n_levels and piece.key in keys | set(map(multiplier_key, keys))
+            fits = piece.key in (multiplied if piece.is_multiplier else keys - spec.levels.keys())
         elif coding.matrix is None:
             fits = len(coding.kept) == piece.width == n_levels - len(coding.omitted)
         else:
@@ -345,8 +345,15 @@ def _read_levels(stored: list[Any] | None) -> tuple[Any, ...] | None:
 
 
 def _write_coded(piece: CodedVariable) -> dict[str, Any]:
+    if piece.is_multiplier:
+        return {"multiplier of": piece.key}
     if (coding := piece.coding) is None:
         return {"variable": piece.key, "width": piece.width}
+    return {
+        "variable": piece.key,
+        "width": piece.width,
+        **({"multiplier": True} if piece.is_multiplier else {}),
+    }
     return {
         "variable": piece.key,
         "suffixes": list(coding.suffixes),
@@ -356,6 +363,8 @@ def _write_coded(piece: CodedVariable) -> dict[str, Any]:
 
 
 def _read_coded(stored: Mapping[str, Any]) -> CodedVariable:
+    if "multiplier of" in stored:
+        return CodedVariable(stored["multiplier of"], is_multiplier=True)
     if "width" in stored:
         return CodedVariable(stored["variable"], int(stored["width"]))
     matrix = None if stored["matrix"] is None else np.array(stored["matrix"], dtype=np.float64)

@@ -71,12 +71,12 @@ class Table:
         """Read a column. Its memory may be the caller's, so do not write to it."""
         if name in self._assigned:
             return self._assigned[name]
-        column = read_column(self._native(name), name)
+        column = read_column(self.native(name), name)
         return column if self._rows is None else column[self._rows]
 
     def series(self, name: str) -> pd.Series[Any]:
         """A copy of a column on the table's index, with its own values, precision and zone."""
-        own = None if name in self._assigned else own_series(self._native(name))
+        own = own_series(self.native(name))
         if own is None:
             own = to_pandas(self.column(name))
         elif self._rows is not None:
@@ -87,7 +87,10 @@ class Table:
         """Whether a column was added by `assign`, and is not the data's own."""
         return name in self._assigned
 
-    def _native(self, name: str) -> Any:
+    def native(self, name: str) -> Any:
+        """A column as its own library holds it, with any rows that were not taken."""
+        if name in self._assigned:
+            return self._assigned[name]
         if name not in self._keys:
             raise self.no_column(name)
         if name in self._repeated:
@@ -103,7 +106,7 @@ class Table:
         return replace(table, _are_positions=not self.has_labels, _is_copy=True)
 
     def _copied(self, name: str) -> Any:
-        own = None if name in self._assigned else own_series(self._native(name))
+        own = own_series(self.native(name))
         if own is not None and not hasattr(own, "cat") and "dictionary" not in own.dtype.name:
             return self.series(name).reset_index(drop=True)
         column = self.column(name)[np.arange(self.n_rows)]
@@ -290,8 +293,8 @@ def as_table(data: Any) -> Table:
         data, pyarrow.Table | pyarrow.RecordBatch
     ):  # narwhals refuses a table with a repeated name, even where no model reads it.
         return _table(pyarrow.table(data), data.column_names, data.num_rows)
-    if isinstance(frame := nw.from_native(data, eager_only=True, pass_through=True), nw.DataFrame):
-        return _table(frame.clone().to_native(), frame.columns, len(frame))
+    if isinstance(frame := nw.fromnative(data, eager_only=True, pass_through=True), nw.DataFrame):
+        return _table(frame.clone().tonative(), frame.columns, len(frame))
     remedy = (
         "call .collect() on it" if hasattr(data, "collect") else "for arrays use nb.Model(y, X)"
     )

@@ -186,6 +186,11 @@ class Variable:
                 return True
         return False
 
+    def names_in_first_argument(self) -> set[str]:
+        """The names in the first argument of a call such as ``i(year, treated)``."""
+        first = getattr(self.tree, "args", [])[:1] or [self.tree]
+        return {node.id for node in ast.walk(first[0]) if isinstance(node, ast.Name)}
+
     def calls(self, function: str) -> bool:
         """Whether the expression calls a function of this name."""
         return any(name == function for name, _ in self._calls())

@@ -396,7 +396,7 @@ def _transformed(fit: Fitted) -> set[str]:
 def _is_stepwise(fit: Fitted, name: str) -> bool:
     """Tell whether numbers enter through a factor, as in ``cut(age, 3)``."""
     specs = (spec for spec in fit.model.specs.values() if name in spec.predictors)
-    is_factor = any(spec.predictors[name].variables & spec.levels.keys() for spec in specs)
+    is_factor = any(spec.steps_with(name) for spec in specs)
     return is_factor and covariates(fit)[name].levels is None
 
 

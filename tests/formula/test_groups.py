@@ -127,3 +127,8 @@ def test_a_chosen_reference_holds_beside_absorbed_effects(term):
     fit = nb.fit(f"y ~ {term}:treat", data, absorb="id + year", family="poisson")
     dummies = nb.fit("y ~ i(year, treat, ref=2) + C(id) + C(year)", data, family="poisson")
     assert_allclose(fit.params, dummies.params.filter(like="treat"), atol=1e-6)
+
+
+def test_the_slopes_of_indicators_have_marginal_effects(data):
+    ours, written_out = (nb.fit(f"y ~ {right}", data) for right in ("i(a, x)", "a:x"))
+    assert_allclose(ours.get_margeff().margeff, written_out.get_margeff().margeff, rtol=1e-6)

@@ -32,7 +32,14 @@ def cases():
     rng = np.random.default_rng(0)
     tenths, steps = rng.integers(0, 5, N) / 10, rng.integers(0, 5, N)
     for dtype in ("float32", "Float32", "float64"):
-        tests = ["v <= 0.1", "v == 0.3", "v - 0.1 > 0", "v * 10 <= 1", "v.between(0.1, 0.3)"]
+        tests = [
+            "v <= 0.1",
+            "v == 0.3",
+            "v - 0.1 > 0",
+            "v * 10 <= 1",
+            "v.between(0.1, 0.3)",
+            "np.abs(v) <= 0.1",
+        ]
         yield pd.Series(tenths).astype(dtype), tests
     for dtype, start in (("int8", 120), ("uint16", 0), ("int64", 2**60), ("UInt64", 2**63)):
         column = pd.Series([start + int(step) for step in steps], dtype=dtype)
@@ -66,9 +73,9 @@ def test_a_term_a_subset_and_a_grouping_agree_with_pandas(convert, build):
         if convert is LIBRARIES["arrow-backed"] and column.dtype.name.lower() in LOSSY:
             continue
         for test in tests:
-            expected = eval(test, {"v": column, "pd": pd}).to_numpy(bool)
+            expected = eval(test, {"v": column, "np": np, "pd": pd}).to_numpy(bool)
             assert 0 < expected.sum() < N
-            own = eval(f"lambda v: {test}", {"pd": pd})  # noqa: F841
+            own = eval(f"lambda v: {test}", {"np": np, "pd": pd})  # noqa: F841
             frame = build(f"y ~ I({test}) + own(v)", table, groupings={"g": f"I({test})"})
             (design,) = frame.designs
             assert_array_equal(design.matrix.dense[1:], [expected] * 2, err_msg=test)
@@ -182,3 +189,10 @@ def test_a_column_of_lists_can_be_used_through_a_function(build):
     table = pl.DataFrame({"y": [1, 2, 3], "tags": [["a"], ["a", "b"], []]})
     (design,) = build("y ~ tags.str.len()", table).designs
     assert_allclose(design.spec.encode(table)[0].matrix.dense[1], [1, 2, 0])
+
+
+def test_periods_are_compared_as_periods(build):
+    day = pd.Series(pd.date_range("2024-01-01", periods=100))
+    table = {"y": range(100), "day": day, "quarter": day.dt.to_period("Q")}
+    for test in ("quarter > '2024-03'", "day.dt.to_period('M') == '2024-04-30'"):
+        assert build("y ~ 1", table, subset=test).y.tolist() == list(range(91, 100))
