@@ -22,12 +22,14 @@ from negbin.parallel import cached_property
 # So many visits are remembered at most, with so many numbers between them.
 _MOST_VISITS, _MOST_REMEMBERED = 128, 2_000_000
 # The distance to an infinite log(theta), and that between two points which are the same.
-_FAR, _SAME = 50.0, 1e-13
+_FAR, _SAME = 50.0, 1e-12
 # The modes follow a change in alpha in a straight line while it at most triples.
 _MOST_ALPHA_GAIN = 2.0
 # Under about this variance the data say little of an effect, and u follows the scales more
 # nearly in a straight line than b does.
 _SMALL_VARIANCE = 0.01
+# Over a change in the scales of under this, either line will do.
+_STRAIGHT = 1e-3
 # A standard deviation within so many standard errors of 0 may have another peak. It is sought
 # from this large a value, and from this share of the estimate.
 _WEAK, _LARGE_SD, _SMALL_SHARE = 4.0, 2.0, 0.02
@@ -100,15 +102,17 @@ class Criterion:
     visits: list[Visit] = field(default_factory=list, repr=False)
     final: Final = field(init=False, repr=False)
 
-    least_tol: ClassVar[float] = 0.0
-    """The solver's tolerance past which it is quicker to leave the last digits to `refine`."""
-
     passes: ClassVar[int] = 1
     """About how many passes over the rows each point costs."""
 
     @property
     def layout(self) -> Layout:
         return self.joint.layout
+
+    @property
+    def least_tol(self) -> float:
+        """The solver's tolerance past which it is quicker to leave the last digits to `refine`."""
+        return 0.0
 
     def expand(self, params: Floats) -> Expansion:
         return Expansion.joined(self.visit(point.copy()).expansion for point in params)
@@ -136,13 +140,13 @@ class Criterion:
 
     def visit(self, params: Floats) -> Visit:
         near = self.nearest(params)
-        if near and np.allclose(near.params, params, _SAME, _SAME):
+        if near and _distances(near.params, params) < _SAME:
             return near
         found = self.evaluate(params, near) or (near and self.evaluate(params, None))
         if not found:
             failure = Expansion(*(np.nan * zeros for zeros in Expansion.zeros(1, len(params))))
             return Visit(params, failure, np.empty(0), np.empty(0))
-        kept = np.clip(_MOST_REMEMBERED // max(1, found.drifts.size), 2, _MOST_VISITS)
+        kept = min(2 + _MOST_REMEMBERED // max(1, found.drifts.size), _MOST_VISITS)
         if len(self.visits) >= kept:  # The highest stays, since every search returns to it.
             highest = np.argmax([visit.expansion.loglik[0] for visit in self.visits])
             del self.visits[0 if highest else 1]
@@ -161,8 +165,7 @@ class Criterion:
         if len(self.visits) < 2:
             return self.visits[0] if self.visits else None
         known = np.array([visit.params for visit in reversed(self.visits)])
-        distances = np.where(known == params, 0, np.fmin(abs(known - params), _FAR)).sum(axis=1)
-        return self.visits[-1 - int(distances.argmin())]
+        return self.visits[-1 - int(_distances(known, params).argmin())]
 
     def predicted(self, params: Floats, near: Visit | None) -> Floats:
         """Carry the modes of a visit along to other parameters."""
@@ -174,7 +177,7 @@ class Criterion:
             gain = np.expm1(-change[theta]) if np.isfinite(near.params[theta]) else 0.0
             change[theta] = -min(gain, _MOST_ALPHA_GAIN)
         u = near.modes + near.drifts @ change
-        if not change[self.joint.scales].any():
+        if abs(change[self.joint.scales]).max(initial=0) < _STRAIGHT:
             return u
         old, new = self.joint.scaling(near.params), self.joint.scaling(params)
         b = old.times(u) + old.derivatives(near.modes) @ change[self.joint.scales]
@@ -264,6 +267,10 @@ class Criterion:
             if self.terms.members[index].is_random:
                 is_sd[own] = prior.jacobian(np.ones(prior.size)).diagonal(axis1=1, axis2=2).any(1)
         return is_sd
+
+
+def _distances(known: Floats, params: Floats) -> Floats:
+    return np.asarray(np.where(known == params, 0, np.fmin(abs(known - params), _FAR)).sum(axis=-1))
 
 
 def overflow_error() -> DataError:

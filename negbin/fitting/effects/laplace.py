@@ -31,10 +31,14 @@ from negbin.parallel import cached_property
 
 # The modes are sought to this Newton decrement. What is left is allowed for to first order.
 _NEAR, _EXACT = 1e-8, 1e-14
-# Third derivatives are central differences of second ones, over this step in a predictor.
-_PREDICTOR_STEP = 1e-4
+# The more rows, the less the information changes over a last step of a given length.
+_TOL_A_ROW, _FEW_ROWS, _ROUGHEST_TOL = 2e-9, 500, 3e-5
+# Third derivatives are differences of second ones, over this step in a predictor.
+_PREDICTOR_STEP = 1e-6
 # The score is differenced over this share of a standard error, or of a unit of the predictors.
 _SCORE_STEP = 1e-4
+# On so many rows, an information on the coefficients that is within this share is good enough.
+_MANY_ROWS, _GOOD_ENOUGH = 10_000, 0.01
 _MOST_TILTS = 50
 # After a longer step in a scale or log(theta), what the last point taught is forgotten.
 _LOCAL = 0.5
@@ -42,6 +46,8 @@ _LOCAL = 0.5
 # a step under the second.
 _TOO_SHORT, _SAME_INFORMATION = 1e-12, 1e-5
 _MOST_REFINEMENTS = 4
+# What keeps a singular factor from being inverted.
+_ROUNDING, _TINY = 1e-14, 1e-100
 # An information that misjudges a step by more than this share is found by differences instead.
 _TRUSTED = 0.3
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
@@ -106,8 +112,11 @@ class Laplace(Criterion):
     constant: float = field(kw_only=True, default=0.0)
     _last: tuple[Floats, System] | None = field(default=None, init=False, repr=False)
 
-    least_tol = 1e-6
     passes = 6
+
+    @property
+    def least_tol(self) -> float:
+        return min(_TOL_A_ROW * (self.joint.rows.n_rows + _FEW_ROWS), _ROUGHEST_TOL)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         if not (found := self._marginal(params, near, _NEAR)):
@@ -189,7 +198,7 @@ class Laplace(Criterion):
         joint, scaling = self.joint, mode.scaling
         system, determinant = self._log_determinant(mode)
         slope = scaling.times(mode.totals(determinant.by_row), transposed=True)
-        sides = np.column_stack([mode.gradient + tilt, mode.gradient + slope])
+        sides = np.array([mode.gradient + tilt, mode.gradient + slope]).T
         step, adjoint = mode.system.solve(sides).T
         loglik = mode.value + mode.counts.loglik[0] + determinant.value + self.constant
         loglik += sides[:, 0] @ step / 2 + (adjoint - step) @ (mode.gradient * self._is_integrated)
@@ -199,15 +208,13 @@ class Laplace(Criterion):
         score = (joint.summed(terms).score + mode.counts.score)[0]
         by_factor, totals = {}, mode.totals(by_row)
         for index, _, at, own in scaling.priors:
-            width = len(scaling.factors[index])
-            left, right = (
-                np.reshape(pair, (2, width, -1))
-                for pair in ([totals[at], mode.raw_score[at]], [mode.u[at], adjoint[at]])
+            jacobian = scaling.jacobians[index]
+            net, u, raw, v = (
+                values[at].reshape(jacobian.shape[1], -1)
+                for values in (totals, mode.u, mode.raw_score, adjoint)
             )
-            by_factor[index] = np.einsum("kil,kjl->ijl", left, right) + determinant.by_factor[index]
-            score[joint.scales][own] = np.tensordot(
-                scaling.jacobians[index], by_factor[index].sum(2)
-            )
+            by_factor[index] = net[:, None] * u + raw[:, None] * v + determinant.by_factor[index]
+            score[joint.scales][own] = (jacobian * by_factor[index].sum(axis=2)).sum(axis=(1, 2))
         if self._coefficients:
             score[self.layout.slices[MEAN]] = 0
         if system is not mode.system:
@@ -239,14 +246,11 @@ class Laplace(Criterion):
         """
         slopes = {name: np.zeros(self.joint.rows.n_rows) for name in mode.derivatives.score}
         for moved in dict.fromkeys(second for _, second in forms):
-            up, down = (
-                pair_values(self.joint.derivatives({**mode.eta, moved: mode.eta[moved] + step}))
-                for step in (_PREDICTOR_STEP, -_PREDICTOR_STEP)
-            )
-            for (own, name), above in up.items():
+            eta = {**mode.eta, moved: mode.eta[moved] + _PREDICTOR_STEP}
+            for (own, name), W in pair_values(self.joint.derivatives(eta)).items():
                 if (own, moved) in forms:
-                    difference = down[own, name] - above
-                    slopes[name] += forms[own, moved] * difference / (4 * _PREDICTOR_STEP)
+                    fall = mode.weights[own, name] - W
+                    slopes[name] += forms[own, moved] * fall * (0.5 / _PREDICTOR_STEP)
         return slopes
 
     def _approximate_information(self, found: Marginal) -> Floats:
@@ -261,8 +265,8 @@ class Laplace(Criterion):
             # each effect costs half of log(theta), it is a line in that.
             theta = self.layout.log_theta
             slope = found.score[theta] - score[0, theta]
-            share = np.clip(1 + 2 * slope / found.determinant.edf, 0, 1)
-            information[theta, theta] += slope * np.nan_to_num(share)
+            share = min(max(1 + 2 * slope / (found.determinant.edf + _TINY), 0), 1)
+            information[theta, theta] += slope * share
         if self._coefficients:
             information[self.layout.slices[MEAN]] = information[:, self.layout.slices[MEAN]] = 0
         return information
@@ -293,25 +297,39 @@ class Laplace(Criterion):
         return correction + half + half.T, True
 
     def _with_exact_information(self, visit: Visit) -> Visit:
-        """Difference the score, along directions that whiten the approximate information."""
+        """Difference the score, along directions that whiten the approximate information.
+
+        On many rows, those of the coefficients after the first are tried all together. Where that
+        shows the approximation to be good, it only has its diagonal mended (Hutchinson, 1989).
+        """
         assert visit.secant is not None
         (score, approximate, correction), weight = visit.secant, self.joint.row_weight
         moving = self._differenced(visit.params)
         block, sizes = np.ix_(moving, moving), np.sqrt(self.metric.diagonal()[moving])
-        scaled = np.nan_to_num(approximate[block] / weight) / np.outer(sizes, sizes)
-        cholesky = (
-            np.linalg.cholesky(_absolute(scaled) + self.metric[block] / np.outer(sizes, sizes))
-            * sizes[:, None]
-        )
-        directions, slopes = np.linalg.inv(cholesky), []
-        for direction in directions:
-            params = visit.params.copy()
-            params[moving] += _SCORE_STEP * direction
+        scaled = approximate[block] / weight / np.outer(sizes, sizes)
+        root = np.linalg.cholesky(_absolute(scaled) + self.metric[block] / np.outer(sizes, sizes))
+        root *= sizes[:, None]
+        whitener = np.linalg.inv(root)
+
+        def error(direction: Floats) -> Floats:
+            params, step = visit.params.copy(), direction @ whitener
+            params[moving] += _SCORE_STEP * step
             there = self._marginal(params, visit, _EXACT)
-            slopes.append((score - there.score)[moving] if there else np.full(len(sizes), np.nan))
-        whitened = directions @ np.reshape(slopes, directions.shape).T / _SCORE_STEP
+            slope = (score - there.score)[moving] / _SCORE_STEP if there else np.nan * step
+            return np.asarray(whitener @ (slope - approximate[block] @ step))
+
+        errors, units = np.zeros(root.shape), np.eye(len(root))
+        slopes = np.arange(1, np.count_nonzero(moving[: self.joint.scales.start]))
+        is_known, own = np.zeros(len(root), dtype=bool), np.zeros(len(root))
+        if self.joint.rows.n_rows > _MANY_ROWS and len(slopes) > 1:
+            signs = np.random.default_rng(0).choice([-1, 1], len(slopes)) @ units[slopes]
+            own = signs * error(signs)
+            is_known[slopes] = abs(own).max() < _GOOD_ENOUGH * weight
+        for index in np.flatnonzero(~is_known):
+            errors[index] = error(units[index])
+        errors[is_known] = errors[:, is_known].T + np.diag(own)[is_known]
         exact = np.zeros(approximate.shape)
-        exact[block] = cholesky @ (whitened + whitened.T) @ cholesky.T / 2 - approximate[block]
+        exact[block] = root @ (errors + errors.T) @ root.T / 2
         information = visit.expansion.information + (exact - correction)
         expansion = visit.expansion._replace(information=information)
         return replace(visit, expansion=expansion, secant=(score, approximate, exact))
@@ -337,7 +355,8 @@ class Laplace(Criterion):
     def _is_close(self, visit: Visit, params: Floats) -> bool:
         step = np.where(params == visit.params, 0, params - visit.params)
         length = abs(step @ visit.expansion.information[0] @ step)
-        return bool(length < _SAME_INFORMATION * self.joint.row_weight)
+        reach = max(_SAME_INFORMATION, 4 * self.joint.rows.n_rows * self.least_tol**2)
+        return bool(length < reach * self.joint.row_weight)
 
     def _differenced(self, params: Floats) -> Mask:
         """Tell in which of the parameters the information is not known exactly."""
@@ -383,11 +402,13 @@ def _bending(scaling: Scaling, by_factor: dict[int, Floats]) -> Floats:
     bending = np.zeros((len(scaling.scales),) * 2)
     for index, _, _, own in scaling.priors:
         factor, jacobian = scaling.factors[index], scaling.jacobians[index]
-        slope = np.linalg.lstsq(factor.T, np.nan_to_num(by_factor[index].sum(axis=2).T))[0]
-        bending[own, own] = np.tensordot(jacobian, slope @ jacobian, ([1, 2], [1, 2]))
+        square = factor.T @ factor
+        square += (_ROUNDING * square.trace() + _TINY) * np.eye(len(square))
+        slope = by_factor[index].sum(axis=2) @ np.linalg.solve(square, factor.T)
+        bending[own, own] = np.einsum("aij,bij->ab", jacobian, slope @ jacobian)
     return _absolute((bending + bending.T) / 2)
 
 
 def _absolute(symmetric: Floats) -> Floats:
-    values, vectors = np.linalg.eigh(symmetric)
+    values, vectors = np.linalg.eigh(np.where(np.isfinite(symmetric), symmetric, 0))
     return np.asarray(vectors * abs(values) @ vectors.T)

@@ -28,6 +28,8 @@ from negbin.parallel import cached_property, fold
 # Far from its maximum a level's likelihood is almost straight, and Newton's step would overflow.
 _LONGEST_LEVEL_STEP = 2.0
 _LONGEST_ROW_STEP = 6.0
+# A step with no more than this Newton decrement, per unit of weight, is not so long.
+_SHORT_STEP = 0.01
 # An effect that runs off to infinity stops where its information, per unit of weight, is this.
 _LEAST_INFORMATION = 1e-12
 # An error in the drifts reaches the information squared, so steps need only a rough solve.
@@ -91,9 +93,11 @@ class JointLikelihood:
             return [terms._replace(value=self._total(terms.value, at))]
 
         def joined(values: list[Floats]) -> Floats:
-            return self.rows.weighted(np.hstack(values) if values[1:] else values[0])
+            return self.rows.weighted(np.concatenate(values, axis=1))
 
         runs = fold(of_run, self.runs, add)
+        if len(runs) == 1 and self.rows.weights is None:
+            return runs[0]
         return Derivatives(
             sum(run.value for run in runs),
             {name: joined([run.score[name] for run in runs]) for name in runs[0].score},
@@ -317,12 +321,12 @@ class _Pirls(Objective):
         gradient = mode.gradient + self.tilt
         step = self._uphill(gradient)
         decrement = self.previous = float(gradient @ step)
-        if decrement > (self.goal or 0) * self.joint.row_weight:
+        if self.goal is None or decrement > _SHORT_STEP * self.joint.row_weight:
             reach = max(abs(moves).max() for moves in mode.moves(step).values())
             step = step / max(1, reach / _LONGEST_ROW_STEP)
             if self.goal is None and reach < 1 and decrement * reach <= self._allowed_error():
                 decrement = 0.0
-        value = mode.value + np.sum(self.tilt * mode.u)
+        value = mode.value + (self.tilt * mode.u).sum()
         return Proposal(np.array([value]), step[None], np.array([decrement]), np.zeros(1))
 
     def _uphill(self, gradient: Floats) -> Floats:

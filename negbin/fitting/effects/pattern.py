@@ -82,9 +82,9 @@ class Part:
         return np.concatenate([columns[:, run] for columns in self.columns])
 
     def factor(self, scaling: Scaling) -> Floats | None:
-        """Return one level's block of Lambda, or None if that is the identity."""
-        if not self.members.keys() & scaling.factors.keys():
-            return None
+        """Return one level's block of Lambda. None stands for the identity."""
+        if len(self.members) == 1:
+            return scaling.factors.get(*self.members)
         factor = np.eye(self.width)
         for index, own in self.members.items():
             factor[own, own] = scaling.factors.get(index, factor[own, own])
@@ -228,7 +228,7 @@ class Pattern:
         for a, part in enumerate(self.parts):
             for index, own in part.members.items():
                 if index in scaling.factors:
-                    np.einsum("iil->il", tables[a, a])[own] += 1
+                    diagonal(tables[a, a])[own] += 1
         return tables
 
     def level_blocks(self, tables: Tables) -> dict[int, Floats]:
@@ -279,6 +279,11 @@ def flipped(table: Floats) -> Floats:
     return table.swapaxes(0, 1)
 
 
+def diagonal(table: Floats) -> Floats:
+    """Return a view of each cell's diagonal that can be written to, with shape (width, cells)."""
+    return table[0] if len(table) == 1 else np.einsum("iic->ic", table)
+
+
 def products(left: Floats, right: Floats) -> Floats:
     """Multiply two tables' matrices, cell by cell."""
     return left * right if len(right) == 1 else np.einsum("ikc,kjc->ijc", left, right)
@@ -287,14 +292,17 @@ def products(left: Floats, right: Floats) -> Floats:
 def summed_products(left: Floats, right: Floats, groups: Indices, n_groups: int) -> Floats:
     """Sum `products` over the cells of each group."""
     if n_groups == 1:
-        return np.tensordot(left, right, ([1, 2], [0, 2]))[:, :, None]
+        by_cell = flipped(right).reshape(right.shape[1], -1)
+        return np.dot(left.reshape(len(left), -1), by_cell.T)[:, :, None]
     table = products(left, right)
     sums = [np.bincount(groups, line, n_groups) for line in table.reshape(-1, len(groups))]
-    return np.reshape(sums, (*table.shape[:2], n_groups))
+    return np.array(sums).reshape(*table.shape[:2], n_groups)
 
 
 def _scaled(left: Floats | None, table: Floats, right: Floats | None) -> Floats:
     """Return left T right' for each cell's matrix T."""
+    if left is not None and right is not None and left.size == right.size == 1:
+        return np.asarray(table * (left * right))
     if left is not None:
         table = np.dot(left, table.reshape(len(table), -1)).reshape(table.shape)
     return table if right is None else flipped(_scaled(right, flipped(table), None))

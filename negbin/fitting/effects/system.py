@@ -18,7 +18,14 @@ from numpy.linalg import LinAlgError
 from scipy.sparse import block_array, csr_array, diags_array, issparse
 
 from negbin.errors import DataError
-from negbin.fitting.effects.pattern import Pattern, Tables, flipped, products, summed_products
+from negbin.fitting.effects.pattern import (
+    Pattern,
+    Tables,
+    diagonal,
+    flipped,
+    products,
+    summed_products,
+)
 from negbin.fitting.effects.schur import (
     DenseSchur,
     IterativeSchur,
@@ -184,7 +191,7 @@ class System:
             solved[stage.at] = left[a] = stage.whiten(left[a], transposed=True)
         return solved
 
-    @property
+    @cached_property
     def _places(self) -> list[slice | Indices]:
         return [*(stage.at for stage in self.stages), self.rest]
 
@@ -199,6 +206,7 @@ class Assembly:
         self.shape, self.shapes = shape, [np.broadcast(*place).shape for place in places]
         flat = [(rows * shape[1] + columns).ravel() for rows, columns in places]
         self.positions = np.concatenate([np.empty(0, dtype=np.intp), *flat])
+        self.slices = consecutive(map(len, flat))
         self.pattern: Any = None
         if not is_dense:
             self.order = np.argsort(self.positions, kind="stable")
@@ -238,8 +246,7 @@ class Assembly:
         return self._split(unsorted)
 
     def _split(self, values: Floats) -> list[Floats]:
-        places = consecutive(int(np.prod(shape)) for shape in self.shapes)
-        return [values[at].reshape(shape) for at, shape in zip(places, self.shapes, strict=True)]
+        return [values[at].reshape(own) for at, own in zip(self.slices, self.shapes, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,10 +272,10 @@ class Elimination:
         parts, cells, tables = self.pattern.parts, self.pattern.cells, dict(tables)
         for a, part in enumerate(parts):
             tables[a, a] = tables[a, a].copy()
-            diagonal = np.einsum("iil->il", tables[a, a])
+            own = diagonal(tables[a, a])
             if least_diagonal is not None:
-                np.maximum(diagonal, least_diagonal[part.at].reshape(diagonal.shape), out=diagonal)
-            diagonal *= 1 + _ROUNDING
+                np.maximum(own, least_diagonal[part.at].reshape(own.shape), out=own)
+            own *= 1 + _ROUNDING
         stages = []
         for a in self._chain:
             whitener = _inverse_cholesky(tables[a, a], free[parts[a].at])
@@ -327,7 +334,7 @@ class Elimination:
             return IterativeSchur(matrix, free)
         return SparseSchur(matrix, free, self._narrow_order)
 
-    @property
+    @cached_property
     def _chain(self) -> range:
         return range(self.pattern.n_chain)
 
@@ -335,7 +342,7 @@ class Elimination:
     def _others(self) -> range:
         return range(self.pattern.n_chain, len(self.pattern.parts))
 
-    @property
+    @cached_property
     def _is_dense(self) -> bool:
         return self.pattern.is_exact or len(self.rest) <= DENSE_LEVELS or not self._chain
 

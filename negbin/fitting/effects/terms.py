@@ -292,11 +292,16 @@ class Scaling:
 
     def times(self, values: Floats, *, transposed: bool = False) -> Floats:
         """Multiply by Lambda, or by its transpose, along the first axis."""
-        product = values.copy() if self.priors else values
+        if not self.priors:
+            return values
+        product = values.copy()
         for index, _, at, _ in self.priors:
-            factor, own = self.factors[index], values[at]
-            factor = factor.T if transposed else factor
-            product[at] = np.dot(factor, own.reshape(len(factor), -1)).reshape(own.shape)
+            factor, own = self.factors[index], product[at]
+            if len(factor) == 1:
+                own *= factor.item()
+            else:
+                by_column = own.reshape(len(factor), -1)
+                by_column[:] = np.dot(factor.T if transposed else factor, by_column)
         return product
 
     def derivatives(self, values: Floats, *, transposed: bool = False) -> Floats:

@@ -20,6 +20,8 @@ from negbin.matrix import Floats, Indices, Mask
 _FEW_ROWS_A_PARAMETER = 5
 _TIGHT_LARGE_COUNTS = 0.6
 _FEW_ROWS_BESIDE_EFFECTS = 100
+# The modes of random effects can take up this share of the squared residuals, in groups of two.
+_TAKEN_BY_MODES = 0.5
 # The grid in log(theta) reaches this far below both 0 and the fit, and above the largest count.
 _GRID_MARGIN = 3.0
 _GRID_SPACING = 0.6
@@ -94,6 +96,8 @@ def may_have_second_peak(problem: Problem, params: Floats) -> Mask:
     rows = problem.conditional_rows(params)
     information, information_squares, variance, squares, pearson = rows.reduce(sums)
     effective_rows = information * information / information_squares  # Kish (1965)
+    if problem.terms and problem.terms.are_integrated:
+        variance = variance * (1 - _TAKEN_BY_MODES)
     # Written so that a sum which overflowed counts as a sign.
     return ~(
         (effective_rows >= _FEW_ROWS_A_PARAMETER * problem.layout.size)
