@@ -351,11 +351,6 @@ def _write_coded(piece: CodedVariable) -> dict[str, Any]:
         return {"variable": piece.key, "width": piece.width}
     return {
         "variable": piece.key,
-        "width": piece.width,
-        **({"multiplier": True} if piece.is_multiplier else {}),
-    }
-    return {
-        "variable": piece.key,
         "suffixes": list(coding.suffixes),
         "omitted": list(map(int, coding.omitted)),
         "matrix": None if coding.matrix is None else coding.matrix.tolist(),
