@@ -145,7 +145,8 @@ class Matrix:
             upper = other._merged(dense, (other.sparse.T @ (self.dense * weights).T).T)
         if self.sparse is None:
             return upper
-        weighted = csr_array(self.sparse.T.multiply(weights))
+        weighted = self.sparse.T.tocsr(copy=True)
+        weighted.data *= weights[weighted.indices]
         lower = weighted @ other.dense.T
         if other.sparse is not None:
             lower = other._merged(lower, (weighted @ other.sparse).toarray())

@@ -23,7 +23,7 @@ from negbin.errors import (
     warn,
     whole_number,
 )
-from negbin.families import DISPERSION, MEAN, Family, NegativeBinomial, Poisson
+from negbin.families import DISPERSION, MEAN, NegativeBinomial, Poisson
 from negbin.families.nb2 import KnownTheta
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
 from negbin.fitting.elastic_net import ElasticNet, PenalisedFit
@@ -34,7 +34,7 @@ from negbin.parallel import for_each
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin, clone  # noqa: E402
-from sklearn.feature_selection import RFE, SequentialFeatureSelector  # noqa: E402
+from sklearn.feature_selection import RFE, SelectorMixin, SequentialFeatureSelector  # noqa: E402
 from sklearn.pipeline import Pipeline  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
@@ -48,8 +48,10 @@ _FEWEST_TRANSPOSED = 64
 # The intercept takes up any centre, so a rough one will do.
 _CENTRED_ROWS = 100
 _FLOATS = [np.float64, np.float32]
-# As in glmnet, a path of wide data ends sooner, before the model has as many columns as rows.
+# A path of wide data ends sooner, before the model has as many columns as rows.
 _PATH_END, _WIDE_PATH_END = 1e-3, 1e-2
+# A path begins this far above the first knot, so that its first coefficients are exactly zero.
+_PAST_ROUNDING = 1.0001
 
 
 class RegularizationPath(NamedTuple):
@@ -102,7 +104,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
     Attributes
     ----------
     coef_ : ndarray of shape (n_features,)
-        An exposure column has no coefficient, and its entry is NaN.
+        An exposure column is no predictor, so its entry is 0.
     intercept_ : float
     theta_ : float
         Infinite if the counts are no more spread about their means than a Poisson's.
@@ -155,18 +157,25 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         `sample_weight` multiplies each row's log-likelihood, and `exposure` its mean.
         """
         alpha = _number("alpha", self.alpha)
-        is_warm = _flag("warm_start", self.warm_start) and hasattr(self, "coef_")
+        is_warm = _flag("warm_start", self.warm_start) and hasattr(self, "_coef")
         data = self._training_data(X, y, sample_weight, exposure)
-        given = data.start_from(self.coef_, self.intercept_) if is_warm else None
+        given = data.start_from(self._coef, self.intercept_) if is_warm else None
         found = next(data.problem().path([alpha], given)) if alpha else data.unpenalised_fit()
-        self.coef_: Floats
-        self.intercept_: float
-        self.theta_: float
-        self.coef_, self.intercept_, self.theta_ = data.estimates(found, alpha)
+        self._coef, self.intercept_, self.theta_ = data.estimates(found, alpha)
         self.n_iter_ = found.iterations
         self._exposure_at: int | None = data.exposure_at
         self._has_exposure: bool = MEAN in data.rows.offsets
         return self
+
+    @property
+    def coef_(self) -> Floats:
+        """The coefficients. To a selector of features, an exposure column's is the largest."""
+        if self._exposure_at is None or not _calling_selector():
+            return self._coef
+        # Selectors rank by coef_ and drop the smallest, and have no way to protect a column.
+        ranked = self._coef.copy()
+        ranked[self._exposure_at] = 2 * abs(ranked).max() or 1
+        return ranked
 
     def path(
         self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None, *, alphas: Any = 100
@@ -241,16 +250,15 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         """Return each row's mean for a unit of exposure, and its exposure."""
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse=["csr", "csc"], dtype=_FLOATS, reset=False)
-        coef = self.coef_.copy()
-        if (at := self._exposure_at) is not None:
-            coef[at], exposure = 0, _exposure_in(X, at) if exposure is None else exposure
+        if exposure is None and self._exposure_at is not None:
+            exposure = _exposure_in(X, self._exposure_at)
         if exposure is None and self._has_exposure:
             raise DataError(
                 "the fit had exposure=, so new rows need their own; pass exposure=1 for rates. For "
                 "a search or a cross-validation, put the exposure in X and set exposure_column="
             )
         with np.errstate(over="ignore"):
-            rates = np.exp(X @ coef + self.intercept_)
+            rates = np.exp(X @ self._coef + self.intercept_)
         return rates, _per_row(1 if exposure is None else exposure, "exposure", len(rates))
 
 
@@ -298,7 +306,7 @@ def _final_regressor(estimator: Any) -> NegativeBinomialRegressor:
 class _TrainingData(NamedTuple):
     """Checked rows and settings. The columns lack any exposure, and have lost their `centre`."""
 
-    family: Family
+    family: NegativeBinomial | Poisson
     rows: Block
     stop: Stop
     l1_ratio: float
@@ -339,20 +347,15 @@ class _TrainingData(NamedTuple):
         coef = found.coefficients[self.intercept :]
         intercept = float(found.coefficients[0] - self.centre @ coef) if self.intercept else 0.0
         if self.exposure_at is not None:
-            # NaN sorts last, so RFE never takes the exposure for the weakest column.
-            coef = np.insert(coef, self.exposure_at, np.nan)
-        family = self.family
-        return (
-            coef,
-            intercept,
-            math.exp(found.constants[0]) if family.estimates_theta else family.theta,
-        )
+            coef = np.insert(coef, self.exposure_at, 0)
+        theta = math.exp(found.constants[0]) if self.family.estimates_theta else self.family.theta
+        return coef, intercept, float(theta)
 
     def start_from(self, coef: Floats, intercept: float) -> Mapping[str, Floats] | None:
         """Undo `estimates`. A fit to another number of columns gives no start."""
-        coef = coef[~np.isnan(coef)]
-        if len(coef) != len(self.centre):
+        if len(coef) != len(self.centre) + (self.exposure_at is not None):
             return None
+        coef = coef if self.exposure_at is None else np.delete(coef, self.exposure_at)
         # Theta starts afresh, since the Poisson limit may be a peak that a cold start would miss.
         return {MEAN: np.r_[[intercept + self.centre @ coef][: self.intercept], coef]}
 
@@ -368,7 +371,7 @@ def _flag(name: str, value: Any) -> bool:
     return bool(one_of(name, value, (True, False, np.True_, np.False_)))
 
 
-def _family(theta: Any) -> Family:
+def _family(theta: Any) -> NegativeBinomial | Poisson:
     """Return no more of the likelihood than bears on the estimates."""
     if theta is None:
         return NegativeBinomial()
@@ -389,14 +392,23 @@ def _read_alphas(alphas: Any, problem: ElasticNet) -> Floats:
     if not (largest := problem.largest_score() / problem.l1_ratio):
         raise DataError("every coefficient is zero at any alpha; check that the columns vary")
     is_wide = problem.layout.beta.stop > problem.stop.n_rows
-    return largest * np.geomspace(1, _WIDE_PATH_END if is_wide else _PATH_END, count)
+    return (
+        _PAST_ROUNDING * largest * np.geomspace(1, _WIDE_PATH_END if is_wide else _PATH_END, count)
+    )
 
 
 def _position(column: Any, names: Any, width: int) -> int | None:
     """Find the exposure among the columns of X."""
     if column is None:
         return None
-    _check_selectors(column)
+    selector = _calling_selector()
+    if isinstance(selector, SequentialFeatureSelector):
+        raise NegbinError("SequentialFeatureSelector would drop the exposure column; use RFECV")
+    if isinstance(selector, RFE) and column not in (0, -1):
+        raise NegbinError(
+            f"RFE drops columns and their names, so it would lose exposure_column={column!r}. "
+            "Put the exposure first or last in X, and set exposure_column to 0 or -1"
+        )
     if isinstance(column, str):
         if names is None:
             raise DataError(
@@ -413,24 +425,17 @@ def _position(column: Any, names: Any, width: int) -> int | None:
     return int(column) % width
 
 
-def _check_selectors(column: Any) -> None:
-    """Refuse a selector of features under which another column would become the exposure.
+def _calling_selector() -> Any:
+    """Return the selector of features that is calling, if any is.
 
-    Selectors pass some of the columns as a bare array, so only the call stack can show this.
+    A selector passes some of the columns as a bare array. If it dropped or moved the exposure,
+    another column would silently take its place, and only the call stack can show that danger.
     """
     for frame, _ in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith("sklearn.feature_selection"):
-            continue
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, SequentialFeatureSelector):
-            raise NegbinError(
-                "SequentialFeatureSelector tries models without the exposure column; use RFECV"
-            )
-        if isinstance(caller, RFE) and column not in (0, -1):
-            raise NegbinError(
-                f"RFE drops columns and their names, so it would lose exposure_column={column!r}. "
-                "Put the exposure first or last in X, and set exposure_column to 0 or -1"
-            )
+        is_near = frame.f_globals.get("__name__", "").startswith("sklearn.feature_selection")
+        if is_near and isinstance(caller := frame.f_locals.get("self"), SelectorMixin):
+            return caller
+    return None
 
 
 def _exposure_in(X: Any, at: int) -> Floats:

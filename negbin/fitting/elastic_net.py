@@ -33,6 +33,9 @@ _COLUMNS_A_ROW = 2
 _MOST_ROWS = 3_000
 # A row with less than this share of its sum of squares new would be lost in the rounding of XX'.
 _LEAST_OWN_SHARE = 1e-6
+_FEWEST_ROWS_A_COLUMN = 100
+# From this distance in the predictors, an exact step is usually the last.
+_NEAR, _ROUGH_STEPS = 3e-4, 8
 # Up to this many columns a scan of theta's profile is cheap.
 _SCANNED = 50
 # A line through two fits is followed for at most this many times the distance between them.
@@ -125,11 +128,12 @@ class ElasticNet(Problem):
         space = None if l1_ratio else RowSpace.from_matrix(rows.matrices[MEAN], n_free=intercept)
         matrix = space.matrix if space else rows.matrices[MEAN]
         rows, width = replace(rows, matrices={MEAN: matrix}), matrix.n_columns
-        # Each block would repeat the work that a sparse product does for every column.
-        blocks = MemoryBlocks.from_rows(rows) if matrix.sparse is None else MemoryBlocks((rows,))
+        # A product does some work for every column, however sparse, and each block repeats it.
+        is_whole = matrix.sparse is not None and width * _FEWEST_ROWS_A_COLUMN > rows.n_rows
+        blocks = MemoryBlocks((rows,)) if is_whole else MemoryBlocks.from_rows(rows)
         pilot = pilot_sample(blocks, width) or blocks
         moments, grams = Moments.from_blocks(blocks, family.link), {}
-        if not l1_ratio and width <= WIDE:
+        if not l1_ratio and width <= WIDE and (matrix.sparse is None or pilot is blocks):
             with single_threaded_blas():
                 grams[MEAN] = pilot.reduce(lambda b: b.matrices[MEAN].gram(b.row_weights))
         return cls(
@@ -191,6 +195,16 @@ class ElasticNet(Problem):
         pilot = fit_pilot(self.objective(self.pilot), params, self.pilot.n_rows, self.stop)
         return pilot.params if pilot.converged[0] else params
 
+    def approached(self, start: Floats) -> Floats:
+        """Climb with the pilot's X'WX, where that of all the rows costs several passes."""
+        objective = self.objective()
+        if self.pilot is self.rows or not isinstance(objective, ProximalNewton):
+            return start
+        if objective.rows.parts[0].matrices[MEAN].sparse is None:
+            return start
+        rough = replace(self.stop, maxiter=_ROUGH_STEPS, tol=_NEAR)
+        return maximize(replace(objective, is_rough=True), start, rough).params
+
     def largest_score(self) -> float:
         """Return the least lasso penalty, alpha * l1_ratio, under which every coefficient is 0."""
         null = replace(self, alpha=_OVERWHELMING, l1_ratio=1.0, grams={})
@@ -209,7 +223,7 @@ class ElasticNet(Problem):
             problem = replace(self, alpha=alpha)
             with np.errstate(all="ignore"), single_threaded_blas():
                 start = problem._extrapolated(*passed) if passed else problem.start(given)
-                best = _maximum(problem, start)
+                best = _maximum(problem, problem.approached(start))
             passed.append((alpha, best.params))
             working, constants = best.params[0, beta], best.params[0, beta.stop :]
             coefficients = self.row_space.coefficients(working) if self.row_space else working

@@ -8,9 +8,10 @@ iteration ends only where the optimality conditions hold for them all.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
@@ -21,21 +22,25 @@ from negbin.fitting.likelihood import Expansion
 from negbin.fitting.rows import Block, MemoryBlocks, add
 from negbin.fitting.solver import Proposal
 from negbin.matrix import Floats, Mask, Matrix
-from negbin.parallel import fold
+from negbin.parallel import cached_property, fold
 
 # Past this many columns, forming X'WX costs more than conjugate gradients do.
 WIDE = 200
 # The lasso solves with many subsets of the same columns, so a dense X'WX pays for longer.
 _WIDE_DENSE_LASSO = 1_500
+# A sparse X'WX costs the square of each row's length, and its factor the cube of the width.
+_SHORT_ROW, _CUBES_AN_ENTRY = 20, 300
 # Each system is solved this closely; the next Newton step mends the rest.
 _CG_TOLERANCE = 1e-2
-_MOST_CG_STEPS = 2_000
+# Columns that need more than a few steps are nearly aliased, and X'WX is formed if it fits.
+_FEW_CG_STEPS, _MOST_CG_STEPS = 100, 2_000
+_MOST_FORMED = 2_500
 # This share of the diagonal makes aliased columns solvable. It changes the steps, not their limit.
 _DAMPING = 1e-11
 # A column joins the working set once its score is this share of the penalty.
 _NEARLY_ACTIVE = 0.9
-# The working set may double at each step, or grow by this many columns.
-_FEWEST_NEW = 100
+# The working set may double at each step, or grow by so many columns; by fewer once it is full.
+_FEWEST_NEW, _FEWEST_SWAPPED = 100, 5
 # A score must pass the penalty by more than rounding to move a coefficient from zero.
 _ROUNDING = 1e-9
 # The active set is left alone once a round adds less than this share to the gain.
@@ -47,67 +52,73 @@ _FEW_COLUMNS = 0.25
 _NO_INFORMATION = np.empty((1, 0, 0))
 
 
-class NormalEquations(Protocol):
-    """The matrix H = X'WX + diag(ridge), on the working set."""
+class NormalEquations:
+    """The matrix H = X'WX + diag(ridge), given the columns X and the weights W of each block.
 
-    @property
-    def is_accurate(self) -> bool:
-        """Whether every solve so far has reached its tolerance."""
+    Until it is formed, its memory is that of the design, and it is solved by conjugate gradients.
+
+    Attributes
+    ----------
+    is_accurate
+        Whether every solve so far has reached its tolerance.
+    """
+
+    def __init__(self, parts: list[tuple[Matrix, Floats]], ridge: Floats) -> None:
+        self._parts, self._ridge = parts, ridge
+        self._formed: Floats | None = None
+        self.is_accurate = True
+
+    def is_cheap_to_form(self, *, for_lasso: bool) -> bool:
+        """Tell whether forming and factoring H should cost less than conjugate gradients."""
+        designs, width = [X for X, _ in self._parts], len(self._ridge)
+        stored = sum(X.sparse.nnz for X in designs if X.sparse is not None)
+        if not stored:
+            return width <= (_WIDE_DENSE_LASSO if for_lasso else WIDE)
+        row_length = stored / sum(X.n_rows for X in designs)
+        return row_length <= _SHORT_ROW and (width <= WIDE or width**3 <= _CUBES_AN_ENTRY * stored)
+
+    def form(self) -> None:
+        """Form H, so that each solve from now on is by Cholesky's method."""
+        self._formed = self._summed(lambda X, W: X.gram(W)[0]) + np.diag(self._ridge)
 
     def times(self, vector: Floats) -> Floats:
         """Return H times a vector."""
+        if self._formed is not None:
+            return self._formed @ vector
+        product = self._summed(lambda X, W: X.project(W * X.predict(vector[None]))[0])
+        return product + self._ridge * vector
 
     def solve(self, free: Mask, side: Floats) -> Floats:
         """Solve the equations of the `free` columns, and return zeros for the others."""
-
-
-@dataclass(frozen=True)
-class Cholesky:
-    """Normal equations that are formed and factored."""
-
-    matrix: Floats
-    is_accurate = True
-
-    def times(self, vector: Floats) -> Floats:
-        return self.matrix @ vector
-
-    def solve(self, free: Mask, side: Floats) -> Floats:
-        solved, part = np.zeros(len(side)), self.matrix[free][:, free]
-        if free.any():
+        if self._formed is None:
+            return self._conjugate_gradients(free, side)
+        solved, part = np.zeros(len(side)), self._formed[free].compress(free, axis=1)
+        if len(part):
             part.flat[:: len(part) + 1] *= 1 + _DAMPING
-            solved[free] = solve_uphill(part[None], side[None, free, None])[0, :, 0]
+            solved[free] = solve_uphill(part.T[None], side[None, free, None])[0, :, 0]
         return solved
 
+    def _conjugate_gradients(self, free: Mask, side: Floats) -> Floats:
+        scale, can_form = np.where(free, self._diagonal**-0.5, 0), len(side) <= _MOST_FORMED
 
-@dataclass
-class ConjugateGradients:
-    """Normal equations that are never formed, so that their memory is that of the design."""
+        def scaled_times(vector: Floats) -> Floats:
+            return scale * self.times(scale * vector) + _DAMPING * vector
 
-    parts: list[tuple[Matrix, Floats]]
-    ridge: Floats
-    diagonal: Floats
-    is_accurate: bool = True
-
-    @classmethod
-    def from_parts(cls, parts: list[tuple[Matrix, Floats]], ridge: Floats) -> ConjugateGradients:
-        """Take the columns and the weights of each block of rows."""
-        diagonal = fold(lambda part: part[0].sums_of_squares(part[1][0]), parts, add) + ridge
-        return cls(parts, ridge + _DAMPING * diagonal, diagonal)
-
-    def times(self, vector: Floats) -> Floats:
-        def of_part(part: tuple[Matrix, Floats]) -> Floats:
-            X, W = part
-            return np.asarray(X.project(W * X.predict(vector[None]))[0])
-
-        return fold(of_part, self.parts, add) + self.ridge * vector
-
-    def solve(self, free: Mask, side: Floats) -> Floats:
-        scale = np.where(free, self.diagonal**-0.5, 0)
-        shape = len(scale), len(scale)
-        scaled = LinearOperator(shape, lambda x: scale * self.times(scale * x), dtype=np.float64)
-        solved, failure = cg(scaled, scale * side, rtol=_CG_TOLERANCE, maxiter=_MOST_CG_STEPS)
+        scaled = LinearOperator((len(side), len(side)), scaled_times, dtype=np.float64)
+        most = _FEW_CG_STEPS if can_form else _MOST_CG_STEPS
+        solved, failure = cg(scaled, scale * side, rtol=_CG_TOLERANCE, maxiter=most)
+        if failure and can_form:
+            self.form()
+            return self.solve(free, side)
         self.is_accurate &= not failure
         return np.asarray(scale * solved)
+
+    @cached_property
+    def _diagonal(self) -> Floats:
+        return self._summed(lambda X, W: X.sums_of_squares(W[0])) + self._ridge
+
+    def _summed(self, function: Callable[[Matrix, Floats], Floats]) -> Floats:
+        return fold(lambda part: function(*part), self._parts, add)
 
 
 def solve_lasso(H: NormalEquations, score: Floats, beta: Floats, l1: Floats) -> Floats:
@@ -175,7 +186,7 @@ class RowSums(NamedTuple):
 class ProximalNewton(Irls):
     """The objective less l1'|beta| + l2'beta^2 / 2. It reports no information matrix.
 
-    The length of a step is measured on the rows of `pilot`.
+    The length of a step is measured on the rows of `pilot`. So is X'WX, if the step `is_rough`.
     """
 
     family: Family
@@ -183,6 +194,7 @@ class ProximalNewton(Irls):
     pilot: MemoryBlocks
     l1: Floats
     l2: Floats
+    is_rough: bool = False
 
     def propose(self, point: Floats) -> Proposal:
         proposals = (self._propose_one(each[None]) for each in point)
@@ -191,9 +203,9 @@ class ProximalNewton(Irls):
     def largest_move(self, point: Floats, step: Floats) -> Floats:
         """Return about how far the step after this one would move a predictor: its square.
 
-        No information is reported, so the lasso's last step need only leave the estimates right.
+        No information is reported, so the last step need only leave the estimates right.
         """
-        if len(point) > 1 or not self.l1.any():
+        if len(point) > 1 or self.is_rough or (self.pilot is self.rows and not self.l1.any()):
             return np.full(len(point), np.inf)
         change, beta = self.to_params(point + step) - self.to_params(point), self.layout.beta
         move = self.rows.reduce(lambda b: abs(_predict(b.matrices[MEAN], step[:, beta])).max(), max)
@@ -219,13 +231,14 @@ class ProximalNewton(Irls):
         return RowSums(loglik, score, [weights], slope, curvature, I_beta_theta)
 
     def _propose_one(self, point: Floats) -> Proposal:
-        sums, beta = self.row_sums(self.to_params(point)), point[0, self.layout.beta]
+        params, beta = self.to_params(point), point[0, self.layout.beta]
+        sums = self.row_sums(params)
         loglik = sums.loglik - self.l1 @ abs(beta) - self.l2 @ beta**2 / 2
         score, (u, v) = sums.score - self.l2 * beta, np.zeros((2, len(beta)))
         if not np.isfinite(loglik + score.sum()):  # The solver will shorten the last step.
             return Proposal(loglik, 0 * point, np.full(1, np.nan), _NO_INFORMATION)
         working = self._working_set(beta, score)
-        H, l1 = self._normal_equations(working, sums.weights), self.l1[working]
+        H, l1 = self._normal_equations(params, working, sums.weights), self.l1[working]
         solved = solve_lasso(H, score[working], beta[working], l1)
         u[working] = solved - beta[working]
         if self.moves_theta:
@@ -253,22 +266,37 @@ class ProximalNewton(Irls):
     def _working_set(self, beta: Floats, score: Floats) -> Mask:
         working: Mask = (beta != 0) | (self.l1 == 0)
         waiting = np.flatnonzero(~working & (abs(score) > _NEARLY_ACTIVE * self.l1))
-        most = max(_FEWEST_NEW, np.count_nonzero(working))
+        size = np.count_nonzero(working)
+        most = max(_FEWEST_NEW, size)
+        if not self.l2.any():  # The lasso alone keeps no more columns than there are rows.
+            most = min(most, max(self.rows.n_rows - size, _FEWEST_SWAPPED))
         working[waiting[np.argsort(-abs(score[waiting]))[:most]]] = True
         return working
 
-    def _normal_equations(self, working: Mask, weights: list[Floats]) -> NormalEquations:
-        designs = [block.matrices[MEAN] for block in self.rows.parts]
-        parts, ridge = list(zip(designs, weights, strict=True)), self.l2[working]
+    def _normal_equations(
+        self, params: Floats, working: Mask, weights: list[Floats]
+    ) -> NormalEquations:
+        rows, ridge = self.rows, self.l2
+        if self.is_rough:
+            rows, share = self.pilot, self.pilot.n_rows / self.rows.n_rows
+            mean_weight = sum(W.sum() for W in weights) / self.rows.n_rows
+            ridge = ridge + mean_weight * self._missed_squares
+            sampled = RowSums(*rows.reduce(partial(self._block_sums, params))).weights
+            weights = [W / share for W in sampled]
+        designs = rows.reduce(lambda block: [_selected(block.matrices[MEAN], working)])
+        H = NormalEquations(list(zip(designs, weights, strict=True)), ridge[working])
+        if H.is_cheap_to_form(for_lasso=bool(self.l1.any())):
+            H.form()
+        return H
 
-        def chosen(X: Matrix) -> Matrix:
-            return X if working.all() else X.select(working)
-
-        is_dense_lasso = designs[0].sparse is None and self.l1.any()
-        if len(ridge) > (_WIDE_DENSE_LASSO if is_dense_lasso else WIDE):
-            return ConjugateGradients.from_parts([(chosen(X), W) for X, W in parts], ridge)
-        XtWX = fold(lambda part: chosen(part[0]).gram(part[1])[0], parts, add)
-        return Cholesky(XtWX + np.diag(ridge))
+    @cached_property
+    def _missed_squares(self) -> Floats:
+        """What the pilot lacks of half of each column's sum of squares, as for a rare level."""
+        whole, sampled = (
+            rows.reduce(lambda b: b.matrices[MEAN].sums_of_squares(np.ones(b.n_rows))) / rows.n_rows
+            for rows in (self.rows, self.pilot)
+        )
+        return np.asarray(self.rows.n_rows * np.maximum(whole / 2 - sampled, 0))
 
     def _mean_square_move(self, step: Floats) -> Floats:
         def squares(block: Block) -> Floats:
@@ -276,6 +304,10 @@ class ProximalNewton(Irls):
             return np.asarray(np.vecdot(moves, moves))
 
         return self.pilot.reduce(squares) / self.pilot.n_rows
+
+
+def _selected(X: Matrix, keep: Mask) -> Matrix:
+    return X if keep.all() else X.select(keep)
 
 
 def _predict(X: Matrix, beta: Floats) -> Floats:
