@@ -19,6 +19,7 @@ nav:
       - scikit-learn: sklearn.md
   - The mathematics: method.md
   - The method for many responses: method-many.md
+  - The method for penalties: method-penalties.md
   - How predictions are computed: method-prediction.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
