@@ -294,7 +294,7 @@ def as_table(data: Any) -> Table:
     ):  # narwhals refuses a table with a repeated name, even where no model reads it.
         return _table(pyarrow.table(data), data.column_names, data.num_rows)
     if isinstance(frame := nw.from_native(data, eager_only=True, pass_through=True), nw.DataFrame):
-        return _table(frame.clone().tonative(), frame.columns, len(frame))
+        return _table(frame.clone().to_native(), frame.columns, len(frame))
     remedy = (
         "call .collect() on it" if hasattr(data, "collect") else "for arrays use nb.Model(y, X)"
     )
