@@ -93,6 +93,13 @@ class Matrix:
         sparse = [part.sparse for part in parts if part.sparse is not None]
         return Matrix(dense, vstack(sparse, format="csr") if sparse else None, parts[0].sparse_at)
 
+    def beside(self, parts: Sequence[Floats]) -> Matrix:
+        """Return the matrix with more columns on its right, each part of shape (columns, rows)."""
+        dense = np.concatenate([self.dense, *parts])
+        if self.sparse_at is None:
+            return Matrix(dense)
+        return Matrix(dense, self.sparse, np.pad(self.sparse_at, (0, len(dense) - len(self.dense))))
+
     def select(self, keep: Mask) -> Matrix:
         """Return some of the columns."""
         if self.sparse is None or self.sparse_at is None:

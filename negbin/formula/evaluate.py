@@ -150,6 +150,13 @@ class Evaluator:
             return checks.not_duration(name, self.column(name))
         return self.value(variable)
 
+    def constant(self, variable: Variable) -> Any:
+        """The value of an option, such as the ``k`` of a smooth."""
+        try:
+            return self._evaluate(variable.tree)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise FormulaError(f"cannot evaluate {variable.text}: {error}") from None
+
     def unlearned(self, call: ast.expr) -> tuple[Any, ...]:
         """Return this table's share of the values that a call is still to learn from."""
         try:
@@ -562,6 +569,8 @@ class Evaluator:
             return self._dotted(name)
         if name in ("len", "list", "range") and FROM_FILE not in self.state:
             return getattr(builtins, name)
+        if name in ("s", "te"):
+            raise FormulaError(f"{name}() must be a term of its own, as in y ~ z + {name}(x)")
         raise FormulaError(
             f"the function {name}() is not supported; define it in Python where the fit is called, "
             "or compute the term as a column"

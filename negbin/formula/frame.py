@@ -19,6 +19,7 @@ from negbin.formula.evaluate import Evaluator
 from negbin.formula.groups import evaluate_grouping, warn_of_near_labels
 from negbin.formula.learn import FittedRows, learn_spec
 from negbin.formula.parsing import Formula, Part
+from negbin.formula.smooths import SmoothRows, read_knots, with_smooths_apart
 from negbin.formula.spec import Design, RandomDesign, Spec, encode, find_missing
 from negbin.formula.table import Rows, Table, as_table, bare_index, labels_of
 from negbin.formula.variables import Variable
@@ -122,7 +123,7 @@ class Frame:
         yield from (self.y, self.weights, self.freq_weights)
         yield from (factor.codes for factor in self.groupings.values())
         for design in self.designs:
-            yield from (design.offset, design.matrix.dense)
+            yield from (design.offset, design.matrix.dense, *design.penalised)
             yield from (
                 array for term in design.random for array in (term.groups.codes, term.columns)
             )
@@ -177,6 +178,7 @@ def build_frame(
     missing: str = "drop",
     state: Mapping[str, Any] | None = None,
     log_link: bool = True,
+    knots: Any = None,
 ) -> Frame:
     """Evaluate a formula on a table, drop incomplete rows, check the rest and encode them.
 
@@ -200,14 +202,18 @@ def build_frame(
         "offset": offset,
         "exposure": exposure,
     }
+    response, parts = expanded(formula, extra_parts, table)
+    parts = [with_smooths_apart(part, scope) for part in parts]
     request = Request(
-        *expanded(formula, extra_parts, table),
+        response,
+        parts,
         given,
         subset,
         groupings,
         missing,
         absorbed,
         log_link,
+        {} if knots is None else read_knots(knots, parts),
     )
     with np.errstate(all="ignore"):
         return assemble(request, Evaluator(table, scope, style, dict(state or {})))
@@ -260,10 +266,14 @@ def encoded(
         for role, text in request.offsets.items()
         if text is None
     }
+    designs = [_design(spec, found) for spec in specs]
+    for index, part in enumerate(request.parts):
+        if part.smooths:
+            designs[index] = _with_smooths(designs[index], part, evaluator, found, request.knots)
     return Frame(
         y=found.y,
         response=request.response_name,
-        designs=tuple([_design(spec, found) for spec in specs]),
+        designs=tuple(designs),
         weights=found.weights.get("weights"),
         freq_weights=found.weights.get("freq_weights"),
         offset=arrays.get("offset"),
@@ -296,6 +306,20 @@ def _design(spec: Spec, found: Screened) -> Design:
     return Design(matrix, offset, spec, tuple(random))
 
 
+def _with_smooths(
+    design: Design, part: Part, evaluator: Evaluator, found: Screened, knots: Mapping[str, Floats]
+) -> Design:
+    """Learn a part's smooths. That gives their columns too, which are slow to evaluate twice."""
+    spec, rows = design.spec, found.rows
+    arrays = spec.to_arrays(found.columns, rows)
+    read = {v.key: arrays[v.key] for term in part.smooths for v in term.variables}
+    if rows.positions is not None:
+        read = {key: values[..., rows.positions] for key, values in read.items()}
+    fitted = SmoothRows(evaluator, read, spec.levels, found.weights.get("freq_weights"), knots)
+    smooths, columns = zip(*fitted.learn(part.smooths, len(spec.names)), strict=True)
+    return replace(design, spec=replace(spec, smooths=smooths)).with_smooths(columns)
+
+
 def _refuse_gaps(name: str, column: Column, rows: Rows) -> None:
     if (row := rows.first(is_missing(column))) is not None:
         raise DataError(
@@ -316,6 +340,7 @@ class Request:
     missing: str
     absorbed: Collection[str] = ()
     log_link: bool = True
+    knots: Mapping[str, Floats] = field(default_factory=dict)
 
     @property
     def variables(self) -> list[Variable]:

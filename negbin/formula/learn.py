@@ -71,7 +71,8 @@ def learn_spec(
 ) -> Spec:
     """Fix the columns of `part` on the fitted rows. Nothing as large as the matrix is allocated."""
     evaluator, style = fitted.evaluator, fitted.evaluator.style
-    variables = tuple({v.key: v for term in part.terms for v in term.factors}.values())
+    used = (*(term.factors for term in part.terms), *(term.variables for term in part.smooths))
+    variables = tuple({v.key: v for variables in used for v in variables}.values())
     values = {variable.key: evaluator.value(variable) for variable in variables}
     levels = {v.key: _model_levels(v, fitted) for v in variables if is_factor(values[v.key])}
     full = _without_contrasts(part, values, levels)
@@ -113,7 +114,7 @@ def learn_spec(
         style=style,
         state=evaluator.state,
         scope=evaluator.kept,
-        time_units=_time_units(variables, values),
+        time_units=_time_units([v for term in part.terms for v in term.factors], values),
         event_studies=tuple(_event_studies(terms, blocks, values, levels)),
         random=random,
     )

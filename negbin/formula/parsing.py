@@ -7,7 +7,7 @@ order of terms and its reading of ``%in%`` and of a nested ``- 1`` are not formu
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -45,6 +45,8 @@ _STRUCTURES = {"us": True, "diag": False}
 _OTHER_STRUCTURES = frozenset(
     {"ar1", "cs", "exp", "gau", "homcs", "homdiag", "mat", "ou", "rr", "toep"}
 )
+
+_SMOOTHERS = frozenset({"s", "te", "ti", "t2"})
 
 _Node: TypeAlias = types.ASTNode | types.Token
 # The variables of a term in the order written, under the set of them.
@@ -89,6 +91,8 @@ class Part:
         are complete.
     random
         The random terms.
+    smooths
+        The calls of ``s()`` and ``te()``, once a frame has taken them out of `terms`.
     """
 
     intercept: bool
@@ -96,6 +100,13 @@ class Part:
     offsets: tuple[Variable, ...] = ()
     variables: tuple[Variable, ...] = field(default=(), compare=False)
     random: tuple[RandomTerm, ...] = ()
+    smooths: tuple[SmoothTerm, ...] = ()
+
+    @cached_property
+    def smooth_calls(self) -> dict[Variable, str]:
+        """The variables that are calls of one of mgcv's functions, with that function's name."""
+        names = {v: getattr(getattr(v.tree, "func", None), "id", "") for v in self.variables}
+        return {variable: name for variable, name in names.items() if name in _SMOOTHERS}
 
     def __str__(self) -> str:
         words = [term.text for term in self.terms] + [offset.text for offset in self.offsets]
@@ -136,6 +147,72 @@ class RandomTerm:
         """The term as a formula prints it."""
         effects = [str(int(self.effects.intercept)), *(term.text for term in self.effects.terms)]
         return f"({' + '.join(effects)} {'|' if self.correlated else '||'} {self.grouping.text})"
+
+
+@dataclass(frozen=True)
+class SmoothTerm:
+    """A call of mgcv's ``s()`` or ``te()``, whose `options` are yet to be evaluated."""
+
+    call: Variable
+    is_tensor: bool = field(compare=False)
+    covariates: tuple[Variable, ...] = field(compare=False)
+    by: Variable | None = field(compare=False)
+    options: Mapping[str, Variable] = field(compare=False)
+
+    @classmethod
+    def from_variable(cls, call: Variable) -> SmoothTerm:
+        """Read the call, and refuse by name what is not supported."""
+        function, brackets = tokenize(call.text)
+        covariates, options = _arguments(brackets.inside)
+        if function.text not in ("s", "te"):
+            raise FormulaError(f"{function.text}(), as in {call.text}, is not supported; use te()")
+        for name in sorted(options.keys() - {"k", "bs", "by"}):
+            raise FormulaError(
+                f"{name}=, as in {call.text}, is not supported; a smooth takes k=, bs= and by=, "
+                "and ns() gives a spline without a penalty"
+            )
+        if not covariates or len(set(covariates)) < len(covariates):
+            raise FormulaError(f"{call.text} must name each of its covariates once, as in s(x)")
+        return cls(call, function.text == "te", covariates, options.pop("by", None), options)
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        """What it reads from each row."""
+        return (*self.covariates, self.by) if self.by else self.covariates
+
+    @property
+    def label(self) -> str:
+        """The term as mgcv prints it."""
+        inside = ",".join(variable.key for variable in self.covariates)
+        return f"{'te' if self.is_tensor else 's'}({inside}){f':{self.by.key}' if self.by else ''}"
+
+
+def _arguments(tokens: Tokens) -> tuple[tuple[Variable, ...], dict[str, Variable]]:
+    """Return the arguments of a call that go by position, and those that go by name."""
+    pieces = [piece for piece in split(tokens, {","}) if piece]
+    named = [piece for piece in pieces if piece[2:] and piece[1].text == "="]
+    by_name = {piece[0].text: variable_from(piece[2:]) for piece in named}
+    if len(by_name) < len(named):
+        raise FormulaError(f"an argument is given twice in ({spell_as_patsy(tokens)})")
+    return tuple(variable_from(piece) for piece in pieces if piece not in named), by_name
+
+
+def _in_lme4_spelling(tokens: Tokens) -> Tokens:
+    """Respell mgcv's ``s(g, bs="re")`` as ``(1 | g)``, and leave anything else as it is."""
+    if len(tokens) != 2 or tokens[0].text != "s" or tokens[1].text != "(":
+        return tokens
+    if not any(token.text in ("'re'", '"re"') for token in tokens[1].inside):
+        return tokens
+    groupings, options = _arguments(tokens[1].inside)
+    if "bs" not in options:
+        return tokens
+    if len(groupings) != 1 or options.keys() - {"bs", "by"}:
+        raise FormulaError(
+            f"{spell_as_patsy(tokens)} is not supported; with bs='re' give one factor, or write "
+            "(0 + x | g) for a random slope, and (1 | a:b) for an interaction"
+        )
+    effects = f"0 + {_as_operand(options['by'])}" if "by" in options else "1"
+    return tokenize(f"({effects} || {_as_operand(groupings[0])})")
 
 
 def _as_operand(variable: Variable) -> str:
@@ -282,6 +359,7 @@ class _Expansion:
 
     def _random(self, tokens: Tokens) -> list[types.Token]:
         """The operands of ``(1 | a/b)`` or ``diag(1 + x | g)``; none for anything else."""
+        tokens = _in_lme4_spelling(tokens)
         structure = tokens[0].text if len(tokens) == 2 else "us"
         if not _is_random(tokens[-1]) or structure not in {*_STRUCTURES, *_OTHER_STRUCTURES}:
             return []

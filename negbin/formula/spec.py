@@ -31,6 +31,7 @@ from negbin.formula.contrasts import Coding, Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.groups import evaluate_grouping
 from negbin.formula.parsing import RandomTerm
+from negbin.formula.smooths import Smooth
 from negbin.formula.table import Rows, Table, as_table
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
@@ -266,6 +267,13 @@ class Design:
     offset: Floats | None
     spec: Spec
     random: tuple[RandomDesign, ...] = ()
+    penalised: tuple[Floats, ...] = ()
+
+    def with_smooths(self, columns: Sequence[Floats]) -> Design:
+        """Add all the columns of each of the spec's smooths: to `matrix`, or as `penalised`."""
+        cuts = ([smooth.basis.null_size] for smooth in self.spec.smooths)
+        null, penalised = zip(*map(np.split, columns, cuts), strict=True)
+        return replace(self, matrix=self.matrix.beside(null), penalised=penalised)
 
 
 @dataclass(frozen=True, eq=False)
@@ -318,6 +326,8 @@ class Spec:
         For each variable that is a date or a time, the unit of its slope.
     random
         The random terms. `reads` and `predictors` include the columns of their effects.
+    smooths
+        The curves and surfaces. Their null spaces are further columns, which have no `names`.
     """
 
     names: tuple[str, ...]
@@ -337,6 +347,7 @@ class Spec:
     time_units: Mapping[str, str] = field(repr=False)
     event_studies: tuple[EventStudy, ...] = field(repr=False)
     random: tuple[RandomSpec, ...] = field(repr=False)
+    smooths: tuple[Smooth, ...] = field(default=(), repr=False)
 
     @property
     def intercept(self) -> bool:
@@ -381,7 +392,11 @@ class Spec:
         if total is not None and missing is not None:
             total, known = np.zeros(table.n_rows), total
             total[~missing] = known
-        return Design(matrix, total, self), missing
+        design = Design(matrix, total, self)
+        if self.smooths:
+            is_complete = True if missing is None else ~missing
+            design = design.with_smooths([s.columns(arrays, is_complete) for s in self.smooths])
+        return design, missing
 
     def read_grouping(self, table: Table, source: Any) -> Factor:
         """Read a grouping of new rows, with the functions and the state of the fit."""

@@ -7,7 +7,7 @@ piecewise polynomial. SciPy's interpolation is imported on first use, because it
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
@@ -103,6 +103,18 @@ class Spline(NamedTuple):
     functions: Curves | Surfaces
     penalty: Floats
     null_size: int
+
+    def by_values(self, low: float, high: float) -> Spline:
+        """Return the curves whose coefficients are their values at even steps (Wood, 2006).
+
+        A tensor product's penalty then measures wiggliness along each covariate, evenly across
+        the others.
+        """
+        curves = self.functions
+        assert isinstance(curves, Curves)
+        inverse = np.linalg.inv(curves(np.linspace(low, high, len(self.penalty))[None]))
+        curves = replace(curves, coefficients=curves.coefficients @ inverse)
+        return Spline(curves, inverse.T @ self.penalty @ inverse, self.null_size)
 
 
 def cubic_spline(knots: Floats) -> Spline:

@@ -10,6 +10,7 @@ import ast
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from typing import Any
@@ -24,8 +25,9 @@ from negbin.formula.columns import object_array
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Coding
 from negbin.formula.evaluate import FROM_FILE, NEEDED_BY
 from negbin.formula.groups import parse_groupings
-from negbin.formula.parsing import parse
+from negbin.formula.parsing import SmoothTerm, parse
 from negbin.formula.scope import KeptScope
+from negbin.formula.smooths import Smooth
 from negbin.formula.spec import (
     CodedTerm,
     CodedVariable,
@@ -35,6 +37,7 @@ from negbin.formula.spec import (
     Spec,
     TermColumns,
 )
+from negbin.formula.splines import Curves, SmoothBasis, Surfaces
 from negbin.formula.state import source_of
 from negbin.formula.variables import Variable, column_variable, parse_argument, parse_variable
 
@@ -262,6 +265,7 @@ def _write_design(spec: Spec) -> dict[str, Any]:
             }
             for r in spec.random
         ],
+        "smooths": list(map(_write_smooth, spec.smooths)),
     }
 
 
@@ -294,6 +298,7 @@ def _read_design(kind: type[Spec], stored: Mapping[str, Any], shared: Mapping[st
             )
             for r in stored["random"]
         ),
+        smooths=tuple(map(_read_smooth, stored["smooths"])),
         **shared,
     )
     if not _is_consistent(spec):
@@ -324,6 +329,44 @@ def _is_consistent(spec: Spec) -> bool:
         and spec.constant in (None, *range(n_columns))
         and all(0 <= t.columns.start < t.columns.stop <= n_columns for t in spec.terms)
     )
+
+
+def _write_smooth(smooth: Smooth) -> dict[str, Any]:
+    def numbers(value: Any) -> dict[str, Any]:
+        return {f.name: np.asarray(getattr(value, f.name)).tolist() for f in fields(value)}
+
+    return {
+        "label": smooth.label,
+        "call": smooth.term.call.text,
+        "level": smooth.level,
+        "bs": list(smooth.kinds),
+        "ranges": smooth.ranges.tolist(),
+        "null_columns": [smooth.null_columns.start, smooth.null_columns.stop],
+        "margins": list(map(numbers, smooth.basis.margins)),
+        "transform": smooth.basis.transform.tolist(),
+        "shares": smooth.basis.shares.tolist(),
+    }
+
+
+def _read_smooth(stored: Mapping[str, Any]) -> Smooth:
+    def numbers(values: Any) -> Any:
+        return values if isinstance(values, bool) else np.array(values, dtype=np.float64)
+
+    margins = tuple(
+        (Curves if "breaks" in margin else Surfaces)(**{k: numbers(v) for k, v in margin.items()})
+        for margin in stored["margins"]
+    )
+    smooth = Smooth(
+        str(stored["label"]),
+        SmoothTerm.from_variable(parse_variable(stored["call"])),
+        None if stored["level"] is None else int(stored["level"]),
+        SmoothBasis(margins, numbers(stored["transform"]), numbers(stored["shares"])),
+        numbers(stored["ranges"]).reshape(-1, 2),
+        tuple(map(str, stored["bs"])),
+        slice(*map(int, stored["null_columns"])),
+    )
+    smooth.basis.columns(smooth.ranges)  # Arrays that do not fit together fail here, not in use.
+    return smooth
 
 
 def _write_variable(variable: Variable) -> dict[str, str]:
