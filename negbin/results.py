@@ -14,6 +14,7 @@ import pandas as pd
 from negbin.diagnostics import measures, residuals
 from negbin.diagnostics.influence_table import Influence
 from negbin.diagnostics.quantile import quantile_residuals
+from negbin.diagnostics.smooths import smooths_table
 from negbin.errors import (
     ModelFileError,
     NegbinError,
@@ -791,6 +792,7 @@ class Results:
         which
             ``"mean"``, ``"link"`` (the linear predictor, with its offset), ``"variance"``,
             ``"prob"`` (the probability of each count), or a name in ``family.quantities``.
+            ``"terms"`` gives a column for each term and smooth, with its part of the predictor.
         offset, exposure
             Replace the fit's arguments of these names. If the fit named a column, it is read from
             the new rows; if it had an array, the new rows need their own.
@@ -1248,6 +1250,30 @@ class Results:
         return measures.empirical_bayes(self._fit, by)
 
     # Absorbed and random effects
+
+    @property
+    def smooths(self) -> pd.DataFrame:
+        """A row for each smooth.
+
+        ``edf`` is its effective degrees of freedom, which is 1 for a straight line. ``statistic``
+        and ``pvalue`` are Wood's (2013) test that it is zero everywhere. The other columns check
+        its basis: raise ``k`` if ``edf`` is near ``max_edf`` and ``k_pvalue`` is small, for then
+        neighbouring residuals are more alike (``k_index`` under 1) than chance would make them.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo + s(age, k=5)", nb.datasets.medpar())
+        >>> fit.smooths[["edf", "pvalue"]].round(2)
+                edf  pvalue
+        s(age)  1.0    0.09
+        """
+        return smooths_table(self._fit)
+
+    @property
+    def edf(self) -> float:
+        """The effective degrees of freedom that the fit has used: `nobs` less `df_resid`."""
+        return self._fit.nobs - self._fit.df_resid
 
     @property
     def fixef(self) -> dict[str, pd.Series[float]]:

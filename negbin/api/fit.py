@@ -57,6 +57,9 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
         The nodes of adaptive Gauss-Hermite quadrature for a lone random intercept; 1 is Laplace's
         approximation, which all other random terms get. By default there are so many that more
         would not change the summary.
+    knots : dict, optional
+        Knots for the covariates of smooths, such as ``{"month": (0.5, 12.5)}`` for the ends of
+        the cycle of ``s(month, bs="cc")``.
     weights : str or array, optional
         Sampling weights, of any scale. They multiply each row's log-likelihood, and the errors
         are a sandwich. `nobs` still counts rows.

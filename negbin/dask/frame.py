@@ -32,6 +32,7 @@ from negbin.formula.frame import (
 )
 from negbin.formula.groups import evaluate_grouping
 from negbin.formula.learn import is_factor
+from negbin.formula.smooths import read_knots, with_smooths_apart
 from negbin.matrix import Mask, slices_of
 
 # A partition is encoded in pieces of so many cells, so that its whole design never exists.
@@ -168,11 +169,17 @@ def build_partitioned_frame(
     absorbed: Collection[str] = (),
     missing: str = "drop",
     log_link: bool = True,
+    knots: Any = None,
     **given: Any,
 ) -> PartitionedFrame:
     """Do for partitions what `build_frame` does for a table, which here has only the names."""
+    response, parts = expanded(formula, extra_parts, table)
+    for smooth in (term for part in parts for term in with_smooths_apart(part, scope).smooths):
+        raise needs_memory(smooth.label)
+    read_knots({} if knots is None else knots, parts)
     request = Request(
-        *expanded(formula, extra_parts, table),
+        response,
+        parts,
         given,
         subset,
         groupings,

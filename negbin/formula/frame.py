@@ -316,8 +316,8 @@ def _with_smooths(
     if rows.positions is not None:
         read = {key: values[..., rows.positions] for key, values in read.items()}
     fitted = SmoothRows(evaluator, read, spec.levels, found.weights.get("freq_weights"), knots)
-    smooths, columns = zip(*fitted.learn(part.smooths, len(spec.names)), strict=True)
-    return replace(design, spec=replace(spec, smooths=smooths)).with_smooths(columns)
+    smooths, columns, points = zip(*fitted.learn(part.smooths, len(spec.names)), strict=True)
+    return replace(design, spec=replace(spec, smooths=smooths), points=points).with_smooths(columns)
 
 
 def _refuse_gaps(name: str, column: Column, rows: Rows) -> None:

@@ -107,11 +107,16 @@ def with_smooths_apart(part: Part, scope: Mapping[str, Any]) -> Part:
     )
 
 
+def smoothed_names(part: Part) -> list[str]:
+    """Return the covariates of a part's smooths, as ``knots=`` names them."""
+    return [_name(variable) for term in part.smooths for variable in term.covariates]
+
+
 def read_knots(knots: Any, parts: Sequence[Part]) -> dict[str, Floats]:
     """Check ``knots=``, which gives numbers for some of the smooths' covariates."""
     if not isinstance(knots, Mapping):
         raise NegbinError(f"knots must be a dict such as {{'month': (0.5, 12.5)}}, not {knots!r}")
-    known = [_name(v) for part in parts for term in part.smooths for v in term.covariates]
+    known = [name for part in parts for name in smoothed_names(part)]
     found = {}
     for name, given in knots.items():
         if name not in known:
@@ -136,8 +141,10 @@ class SmoothRows:
     frequencies: Floats | None
     knots: Mapping[str, Floats]
 
-    def learn(self, terms: Sequence[SmoothTerm], n_named: int) -> Iterator[tuple[Smooth, Floats]]:
-        """Yield each smooth with all its columns. The design has `n_named` others before them."""
+    def learn(
+        self, terms: Sequence[SmoothTerm], n_named: int
+    ) -> Iterator[tuple[Smooth, Floats, Floats]]:
+        """Yield each smooth, its columns and its covariates. The design has `n_named` columns."""
         n_columns, labels = 0, set()
         for term in terms:
             try:
@@ -158,7 +165,8 @@ class SmoothRows:
             for level, suffix in self._by_levels(term).items():
                 null = slice(n_named, n_named := n_named + basis.null_size)
                 smooth = Smooth(term.label + suffix, term, level, basis, ranges, kinds, null)
-                yield smooth, columns * smooth.multiplier(self.arrays) if term.by else columns
+                own = columns * smooth.multiplier(self.arrays) if term.by else columns
+                yield smooth, own, points
 
     def _by_levels(self, term: SmoothTerm) -> dict[int | None, str]:
         """The levels that get a smooth. As in mgcv, the first of an ordered factor gets none."""

@@ -261,13 +261,20 @@ class Predictor:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """One linear predictor on some rows: its columns, its offset, and what they mean."""
+    """One linear predictor on some rows: its columns, its offset, and what they mean.
+
+    Attributes
+    ----------
+    penalised, points
+        For each smooth, its columns that have a penalty, and on fitted rows its covariates.
+    """
 
     matrix: Matrix
     offset: Floats | None
     spec: Spec
     random: tuple[RandomDesign, ...] = ()
     penalised: tuple[Floats, ...] = ()
+    points: tuple[Floats, ...] = ()
 
     def with_smooths(self, columns: Sequence[Floats]) -> Design:
         """Add all the columns of each of the spec's smooths: to `matrix`, or as `penalised`."""
@@ -363,6 +370,11 @@ class Spec:
             for v in self.variables
             if v.key in factors
         )
+
+    @property
+    def n_columns(self) -> int:
+        """The width of the design, with the smooths' null spaces."""
+        return self.smooths[-1].null_columns.stop if self.smooths else len(self.names)
 
     def encode(
         self, table: Any, *, offset: Any = None, exposure: Any = None, unseen: str = "raise"

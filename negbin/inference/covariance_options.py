@@ -96,7 +96,8 @@ def _default_kind(model: Regression, asked: Mapping[str, Any], groupings: Mappin
 
 def _default_information(model: Regression, kind: str) -> str:
     """CR2 and survey errors are defined on the working least squares problem, as glm's are."""
-    if kind == "bootstrap" or model.grouping.random or not model.family.has_expected_information:
+    is_mixed = model.grouping.random and not model.grouping.smooths
+    if kind == "bootstrap" or is_mixed or not model.family.has_expected_information:
         return "observed"
     is_working = kind in ("CR2", "survey", "quasi")
     return "expected" if is_working else model.convention.information

@@ -26,6 +26,7 @@ from negbin.inference.covariance import CovarianceChoice, covariance, pearson_di
 from negbin.inference.covariance_options import (
     choose_covariance,
 )
+from negbin.inference.smooths import Score, score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from
 from negbin.matrix import Floats, Mask
@@ -80,7 +81,17 @@ class Fitted:
     @property
     @remembered
     def llf(self) -> float:
-        return self.estimate.loglik
+        return self._score.llf
+
+    @property
+    @remembered
+    def n_params(self) -> float:
+        return self._score.n_params
+
+    @property
+    @remembered
+    def _score(self) -> Score:
+        return score(self.estimate)
 
     @property
     def df_model(self) -> int:
@@ -90,12 +101,13 @@ class Fitted:
         )
 
     @property
+    @remembered
     def df_resid(self) -> float:
-        return self.estimate.df_resid
+        return self._score.df_resid if self.model.grouping.smooths else self.estimate.df_resid
 
     @property
     def aic(self) -> float:
-        return 2 * self.estimate.n_params - 2 * self.llf
+        return 2 * self.n_params - 2 * self.llf
 
     @property
     @remembered
@@ -105,7 +117,7 @@ class Fitted:
             n = self.estimate.data.reduce(lambda block: float(block.frequencies.sum()))
             if FREQUENCY not in self.model.source.specimen.extras:
                 n += self.model.source.n_weightless
-        return math.log(n) * self.estimate.n_params - 2 * self.llf
+        return math.log(n) * self.n_params - 2 * self.llf
 
     @property
     def has_intercept(self) -> bool:
@@ -125,7 +137,7 @@ class Fitted:
     @property
     @remembered
     def coefficients(self) -> Floats:
-        return np.concatenate([self.estimate.coefficients(name) for name in self.model.specs])
+        return self._named(self.estimate.coefficients)
 
     @property
     def finite_coefficients(self) -> Floats:
@@ -134,7 +146,7 @@ class Fitted:
     @property
     @remembered
     def is_separated(self) -> Mask:
-        return np.concatenate([self.estimate.is_separated(name) for name in self.model.specs])
+        return self._named(self.estimate.is_separated)
 
     @property
     def is_aliased(self) -> Mask:
@@ -159,7 +171,7 @@ class Fitted:
     @remembered
     def jacobian(self) -> Floats:
         """The derivative of `params` in the estimate's working parameters."""
-        return np.concatenate([self.estimate.jacobian(name) for name in self.model.specs])
+        return self._named(self.estimate.jacobian)
 
     @property
     @remembered
@@ -251,6 +263,11 @@ class Fitted:
         index = self.estimate.layout.slices[name].start
         variance = self.covariance.matrix[index, index]
         return math.sqrt(variance) if variance > 0 else math.nan
+
+    def _named(self, by_column: Callable[[str], Any]) -> Any:
+        """Join the designs' values, less those of the smooths' null spaces, which have no names."""
+        specs = self.model.specs
+        return np.concatenate([by_column(name)[: len(specs[name].names)] for name in specs])
 
     def by_name(self, values: Floats) -> pd.Series[float]:
         return pd.Series(values.copy(), index=self.names.view(), copy=False)

@@ -76,7 +76,7 @@ def _working_weights(estimate: Estimate, block: Block) -> dict[str, Floats]:
     """
     family, eta = estimate.family, estimate.predictors(block)
     if family.is_plain_count:
-        weights = {MEAN: _glm_weights(family, eta)}
+        weights = {MEAN: glm_weights(family, eta)}
     else:
         information = family.row_terms(block.y, eta).information
         weights = {name: np.fmax(information[name, name], 0) for name in family.formula_parts}
@@ -248,7 +248,7 @@ def _spread(estimate: Estimate) -> Callable[[Block], Floats]:
 
 def _grouped_spread(estimate: Estimate) -> Callable[[Block], Floats]:
     """Return `_spread` where the columns are to be taken net of group effects."""
-    estimate = estimate.weighted_by(partial(_glm_weights, estimate.family))
+    estimate = estimate.weighted_by(partial(glm_weights, estimate.family))
     part = estimate.layout.slices[MEAN]
     inverse = _inverse(estimate, estimate.information[part, part])
 
@@ -278,11 +278,11 @@ def _free(estimate: Estimate, name: str) -> Floats:
 
 
 def _row_weights(estimate: Estimate, block: Block) -> Floats:
-    weights = _glm_weights(estimate.family, estimate.predictors(block))
+    weights = glm_weights(estimate.family, estimate.predictors(block))
     return np.broadcast_to(weights, (1, block.n_rows)).ravel()
 
 
-def _glm_weights(family: Family, eta: Predictors) -> Floats:
+def glm_weights(family: Family, eta: Predictors) -> Floats:
     """Return (d E(Y) / d eta)^2 / Var(Y), or zero where the count is certain."""
     slope, variance = family.mean_gradient(eta)[MEAN], family.response_variance(eta)
     return np.where(variance > 0, slope * (slope / variance), 0.0)

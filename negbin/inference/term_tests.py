@@ -177,7 +177,7 @@ def _wald_of_columns(
 ) -> TestResult:
     """Test a term in an estimate that has only the `kept` columns of the fit's model."""
     name = term.predictor
-    others = np.ones(len(fit.model.specs[name].names), dtype=bool)
+    others = np.ones(fit.model.specs[name].n_columns, dtype=bool)
     others[term.columns] = False
     others = others[kept.get(name, slice(None))]
     matrix = constraints_to(estimate, name, np.eye(len(others))[:, others])

@@ -83,7 +83,7 @@ def _is_margin(term: FittedTerm, other: FittedTerm) -> bool:
 
 def columns_without(model: Regression, terms: Iterable[FittedTerm]) -> dict[str, Mask]:
     """Return which columns of each predictor are left when some terms go."""
-    keep = {name: np.ones(len(spec.names), dtype=bool) for name, spec in model.specs.items()}
+    keep = {name: np.ones(spec.n_columns, dtype=bool) for name, spec in model.specs.items()}
     for term in terms:
         keep[term.predictor][term.columns] = False
     return {name: mask for name, mask in keep.items() if not mask.all()}

@@ -124,6 +124,8 @@ def _read_responses(
     rows, by_row = Y.rows_for(table), only(options, RowOptions)
     matrices = {r: by_row.pop(r) for r in ("offset", "exposure") if is_matrix(by_row.get(r))}
     frame = build_frame(terms, table, scope=scope, style=PYTHON_STYLE, **by_row)
+    for smooth in frame.designs[0].spec.smooths:
+        raise FormulaError(f"fit_many cannot fit {smooth.label}; use a spline such as ns(x, 4)")
     (design,), kept = frame.designs, slice(None) if frame.rows is None else frame.rows
     counts = read_counts(Y, rows[kept])
     offset = None if design.offset is None else design.offset[None]

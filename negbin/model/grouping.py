@@ -15,6 +15,7 @@ from negbin.fitting import Term, TermRows, Terms
 from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
 from negbin.formula import MISSING, UNSEEN, Design, Factor, Frame, Spec, Table
 from negbin.formula.parsing import RandomTerm
+from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomDesign, RandomSpec
 from negbin.matrix import Indices, Mask
 
@@ -37,12 +38,20 @@ class Grouping:
         Each random term with its predictor, in the order of the predictors.
     method, quadrature
         The keywords of the fit.
+    smooths
+        Each smooth with its predictor, once the designs have been learned.
     """
 
     absorbed: tuple[str, ...] = ()
     random: tuple[tuple[str, RandomTerm], ...] = ()
     method: str | None = None
     quadrature: int | None = None
+    smooths: tuple[tuple[str, Smooth], ...] = ()
+
+    def with_smooths(self, specs: Mapping[str, Spec]) -> Grouping:
+        """Add the smooths of a model's designs. With any, the default method is REML."""
+        smooths = tuple((name, smooth) for name in specs for smooth in specs[name].smooths)
+        return replace(self, smooths=smooths, method=self.method or "reml") if smooths else self
 
     @property
     def absorbs_intercept(self) -> bool:
@@ -51,7 +60,7 @@ class Grouping:
     @property
     def is_plain(self) -> bool:
         """Whether the likelihood is that of independent rows, in the coefficients and theta."""
-        return not (self.absorbed or self.random or self.method == "reml")
+        return not (self.absorbed or self.random or self.smooths or self.method == "reml")
 
     @property
     def random_labels(self) -> list[str]:
@@ -65,7 +74,8 @@ class Grouping:
     def label(self) -> str:
         """What the effects add to a formula's text."""
         absorbed = [f"absorb {' + '.join(self.absorbed)}"] if self.absorbed else []
-        return " + ".join([*self.random_labels, *absorbed]) or f"method={self.method!r}"
+        smooths = dict.fromkeys(smooth.term.label for _, smooth in self.smooths)
+        return " + ".join([*smooths, *self.random_labels, *absorbed]) or f"method={self.method!r}"
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -111,9 +121,9 @@ class Grouping:
 
     def with_unit_weights(self, frame: Frame) -> Frame:
         """Scale sampling weights to a mean of 1 where their scale would move the estimates."""
-        if self.is_plain or frame.weights is None or (terms := self.terms(frame)) is None:
+        if frame.weights is None:
             return frame
-        if terms.method == "ml" and not terms.are_integrated:
+        if not (self.random or self.method == "reml" or any(d.penalised for d in frame.designs)):
             return frame
         mean = np.average(frame.weights, weights=frame.freq_weights)
         return frame if math.isclose(mean, 1) else replace(frame, weights=frame.weights / mean)
@@ -125,6 +135,7 @@ class Grouping:
         members = [Term(MEAN, len(factor.levels)) for factor in self.factors(frame)]
         for (name, _), design in zip(self.random, _random_designs(frame), strict=True):
             members.append(_random_term(name, design))
+        members += [Term.smooth(name, smooth.basis.shares) for name, smooth in self.smooths]
         terms = Terms(tuple(members), self.method or "ml", self.quadrature)
         if self.quadrature not in (None, 1) and not terms.is_lone_intercept:
             raise NegbinError(
@@ -242,13 +253,13 @@ def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
 
 def _without_intercept(design: Design) -> Design:
     """Drop the first column, and leave factors coded as they were beside it."""
+
+    def shifted(columns: slice) -> slice:
+        return slice(columns.start - 1, columns.stop - 1)
+
     spec = design.spec
-    terms = tuple(
-        replace(term, columns=slice(term.columns.start - 1, term.columns.stop - 1))
-        for term in spec.terms
-    )
-    return replace(
-        design,
-        matrix=design.matrix.select(np.arange(len(spec.names)) > 0),
-        spec=replace(spec, names=spec.names[1:], constant=None, terms=terms, adds_ones=False),
-    )
+    terms = tuple(replace(term, columns=shifted(term.columns)) for term in spec.terms)
+    smooths = tuple(replace(s, null_columns=shifted(s.null_columns)) for s in spec.smooths)
+    matrix = design.matrix.select(np.arange(spec.n_columns) > 0)
+    spec = replace(spec, names=spec.names[1:], terms=terms, smooths=smooths)
+    return replace(design, matrix=matrix, spec=replace(spec, constant=None, adds_ones=False))

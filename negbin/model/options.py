@@ -86,6 +86,7 @@ class FormulaOptions(ArrayOptions, total=False):
     absorb: Annotated[str | Sequence[str] | None, None]
     method: Annotated[str | None, None]
     quadrature: Annotated[int | None, None]
+    knots: Annotated[Mapping[str, Any] | None, None]
 
 
 class CovarianceSettings(TypedDict, total=False):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
@@ -13,6 +14,7 @@ from negbin.conventions import Convention
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.formula import Formula, Frame, Style, Table, build_frame, parse, read_absorb
+from negbin.formula.smooths import smoothed_names, with_smooths_apart
 from negbin.model.grouping import Grouping
 from negbin.model.options import RowOptions, copied, only, unit_groupings
 from negbin.parallel import cached_property
@@ -32,6 +34,7 @@ class Recipe:
     quadrature: int | None = None
     method: str | None = None
     scales_weights: bool = False
+    knots: Mapping[str, Any] | None = None
 
     @classmethod
     def from_call(
@@ -55,6 +58,7 @@ class Recipe:
             options.get("quadrature"),
             options.get("method"),
             convention.holds_level,
+            deepcopy(options["knots"]) if "knots" in options else None,
         )
 
     @cached_property
@@ -75,9 +79,14 @@ class Recipe:
     def changed(self, change: str) -> Recipe:
         """Return the recipe whose formula is changed as by ``". ~ . - x"``."""
         formula = self.formula.update(change)
-        return replace(
+        recipe = replace(
             self, formula=formula, quadrature=self.quadrature if formula.random else None
         )
+        if not self.knots:
+            return recipe
+        parts = [*formula.parts, *parse(self.dispersion or "~ 1").parts]
+        kept = {name for part in parts for name in smoothed_names(with_smooths_apart(part, {}))}
+        return replace(recipe, knots={k: v for k, v in self.knots.items() if k in kept})
 
     @property
     def has_arrays(self) -> bool:
@@ -125,6 +134,7 @@ class Recipe:
             groupings={**self.groupings, **self.grouping.keyed},
             absorbed=tuple(self.grouping.keyed),
             log_link=not self.family.link.is_bounded,
+            knots=self.knots,
             **self.rows,
         )
         frame = self.grouping.prepare(frame)

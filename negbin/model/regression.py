@@ -49,7 +49,10 @@ class Regression:
     def __init__(self, family: Family, convention: Convention, source: Source) -> None:
         self.family, self.convention, self.source = family, convention, source
         self.specs, self.groups = source.specs, source.groups
-        self.grouping = Grouping() if self.recipe is None else self.recipe.grouping
+        grouping = Grouping() if self.recipe is None else self.recipe.grouping
+        self.grouping = grouping.with_smooths(self.specs)
+        if self.grouping is not grouping:
+            self.grouping.check(family)
         if "exposure" in self.specs[MEAN].arguments:
             family.link.check_exposure()
 

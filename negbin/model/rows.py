@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -111,7 +111,7 @@ def to_block(
     weights: Floats | None = None,
     freq_weights: Floats | None = None,
 ) -> Block:
-    """Gather one response, the design of each predictor, and the rows of any terms of effects."""
+    """Gather one response, the design of each predictor, and the rows of any terms of groups."""
     extras: dict[str, Any] = {}
     if freq_weights is not None:
         extras[FREQUENCY] = freq_weights
@@ -122,5 +122,21 @@ def to_block(
         {name: d.offset[None] for name, d in designs.items() if d.offset is not None},
         None if weights is None else weights[None],
         extras,
-        terms=terms,
+        terms=(*terms, *smooth_rows(designs.values())),
     )
+
+
+def smooth_rows(designs: Iterable[Design]) -> list[TermRows]:
+    """Return the penalised columns of the smooths, which are the last of a block's terms."""
+    return [TermRows(None, columns) for design in designs for columns in design.penalised]
+
+
+def smooth_columns(block: Block) -> list[Floats]:
+    """Return the penalised columns of a block's smooths."""
+    return [columns for codes, columns in block.terms if codes is None and columns is not None]
+
+
+def with_smooth_columns(block: Block, columns: Sequence[Floats]) -> Block:
+    """Return a block with other columns for all its smooths."""
+    groups = (rows for rows in block.terms if rows.codes is not None)
+    return replace(block, terms=(*groups, *(TermRows(None, each) for each in columns)))

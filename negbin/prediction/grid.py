@@ -17,9 +17,11 @@ from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Spec, Table, as_table
 from negbin.formula.columns import Column, as_factor
+from negbin.formula.smooths import Smooth
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices, Matrix, slices_of
 from negbin.model import Regression
+from negbin.model.rows import smooth_columns, with_smooth_columns
 from negbin.parallel import cached_property
 from negbin.prediction.covariates import Covariate, covariates, variable_names
 from negbin.prediction.scenarios import (
@@ -102,7 +104,12 @@ class Grid:
             name: [frozenset(names & averaged) for names in _columns_read(spec)]
             for name, spec in specs.items()
         }
-        panels = list(dict.fromkeys(names for part in reads.values() for names in part))
+        smooths = [
+            frozenset(_smooth_reads(spec, smooth) & averaged)
+            for spec in specs.values()
+            for smooth in spec.smooths
+        ]
+        panels = list(dict.fromkeys(names for part in (*reads.values(), smooths) for names in part))
         codes, weights = _panel_codes(others, panels, n_cells)
         length = weights.shape[1]
         table = {name: cells[np.arange(n_cells).repeat(length)] for name, cells in columns.items()}
@@ -120,6 +127,11 @@ class Grid:
                 by_cell = rows.offsets[name].reshape(1, n_cells, -1)
                 offsets[name] = by_cell[..., is_used] @ weights[of_offset, is_used]
         cells = replace(rows.take(np.arange(n_cells) * length), matrices=matrices, offsets=offsets)
+        penalised = [
+            _averaged(Matrix(columns), weights, np.full(len(columns), panels.index(names))).dense
+            for names, columns in zip(smooths, smooth_columns(rows), strict=True)
+        ]
+        cells = with_smooth_columns(cells, penalised)
         return cells if parts else with_offset(cells, self.offset)
 
     def cells(self, focal: Sequence[str], nests: Mapping[str, Nest]) -> tuple[Positions, Block]:
@@ -279,7 +291,14 @@ def _columns_read(spec: Spec) -> Iterator[set[str]]:
         keys = {piece.key for piece in block.pieces}
         names = {name for name, used in spec.predictors.items() if used.variables & keys}
         yield from [names] * block.width
+    for smooth in spec.smooths:
+        yield from [_smooth_reads(spec, smooth)] * smooth.basis.null_size
     yield offset_columns(spec)
+
+
+def _smooth_reads(spec: Spec, smooth: Smooth) -> set[str]:
+    keys = {variable.key for variable in smooth.term.variables}
+    return {name for name, used in spec.predictors.items() if used.variables & keys}
 
 
 def _averaged(matrix: Matrix, weights: Floats, panel_of_column: Indices) -> Matrix:
@@ -292,4 +311,6 @@ def _collapsed(cells: Block, first: Indices, average: csr_array[np.float64]) -> 
     """Return weighted means of some cells. In all else they are like the `first` of each."""
     matrices = {name: Matrix((average @ x.to_numpy()).T) for name, x in cells.matrices.items()}
     offsets = {name: (average @ offset.T).T for name, offset in cells.offsets.items()}
-    return replace(cells.take(first), matrices=matrices, offsets=offsets)
+    penalised = [(average @ columns.T).T for columns in smooth_columns(cells)]
+    cells = replace(cells.take(first), matrices=matrices, offsets=offsets)
+    return with_smooth_columns(cells, penalised)

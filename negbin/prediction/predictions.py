@@ -35,6 +35,7 @@ from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.margins import row_notes
 from negbin.prediction.scenarios import check_estimates
 from negbin.prediction.targets import Target, check_size, read_targets
+from negbin.prediction.terms import TermPredictions
 from negbin.tables import BROOM_COLUMNS
 
 
@@ -162,6 +163,8 @@ def predict(
 ) -> Any:
     """Predict for new rows, or for the fitted ones."""
     rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
+    if which == "terms" and y_values is None:
+        return TermPredictions.from_fit(fit, rows).predicted
     return _predicted(fit, read_targets(fit, which, y_values, rows.blocks.n_rows), rows)
 
 
@@ -179,6 +182,8 @@ def get_prediction(
 ) -> Any:
     """Predict with standard errors and intervals, for each row or on average over them."""
     rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
+    if which == "terms" and y_values is None and not average:
+        return TermPredictions.from_fit(fit, rows)
     targets = read_targets(fit, which, y_values, 1 if average else rows.blocks.n_rows)
     delta = DeltaMethod.from_fit(fit)
     if not one_of("average", average, (True, False)):

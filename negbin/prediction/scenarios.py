@@ -24,6 +24,7 @@ from negbin.formula.columns import Column
 from negbin.formula.variables import parse_variable
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
+from negbin.model.rows import smooth_columns, smooth_rows, with_smooth_columns
 from negbin.parallel import cached_property, fold
 from negbin.prediction.delta import Scenario, is_inestimable, is_regular
 
@@ -116,7 +117,8 @@ class Scenarios:
 
     @cached_property
     def _is_additive(self) -> bool:
-        return is_regular(self.estimate) and not self.estimate.edge
+        has_smooths = any(spec.smooths for spec in self.specs.values())
+        return is_regular(self.estimate) and not (self.estimate.edge or has_smooths)
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ class FittedRows:
         found = encode_designs(self.specs, table, self._arguments_beside(columns))
         block = replace(self.block, matrices=found.matrices, offsets=found.offsets)
         block = replace(block, terms=tuple(self._with_random_slopes(table)))
-        return with_offset(block, self.offset)
+        return with_offset(with_smooth_columns(block, smooth_columns(found)), self.offset)
 
     def _with_random_slopes(self, table: Table) -> Iterator[TermRows]:
         """Yield the rows' terms of effects, with the columns that a table gives their slopes."""
@@ -326,15 +328,16 @@ def argument_columns(spec: Spec, role: str) -> set[str]:
 
 def encode_designs(specs: Mapping[str, Spec], table: Table, arguments: Mapping[str, Any]) -> Block:
     """Return the designs of a table's rows. Where a term has no value, the offset is NaN."""
-    matrices, offsets = {}, {}
+    matrices, offsets, smooths = {}, {}, []
     for name, spec in specs.items():
         design, missing = spec.encode(table, **(arguments if name == MEAN else {}))
         matrices[name], offset = design.matrix, design.offset
+        smooths += smooth_rows([design])
         if missing is not None:
             offset = np.where(missing, np.nan, 0.0 if offset is None else offset)
         if offset is not None:
             offsets[name] = offset[None]
-    return Block(np.zeros((1, table.n_rows)), matrices, offsets)
+    return Block(np.zeros((1, table.n_rows)), matrices, offsets, terms=tuple(smooths))
 
 
 def with_offset(block: Block, offset: float | None) -> Block:

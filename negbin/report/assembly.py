@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from negbin.diagnostics.measures import deviance, null_deviance, pearson_chi2
+from negbin.diagnostics.smooths import smooths_table
 from negbin.errors import NegbinError, one_of
 from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
 from negbin.fitting.rows import is_informative
@@ -17,9 +18,19 @@ from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import has_one_intercept, random_sd, random_sd_se
 from negbin.report.group_remarks import all_notices, group_notes
 from negbin.report.summary import Coefficients, FitReport, Parameter, r_summary, standard_summary
-from negbin.tables import BROOM_COLUMNS, Element, EstimateFrame, Summary
+from negbin.tables import BROOM_COLUMNS, Element, EstimateFrame, Summary, Table
 
-EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = ()
+
+def _smooth_tables(fit: Fitted) -> Iterator[Element]:
+    if fit.model.grouping.smooths:
+        table = smooths_table(fit)
+        cramped = table.query("edf > 0.8 * max_edf and k_pvalue < 0.01").index
+        notes = [f"The basis of {label} may be too small; try doubling k." for label in cramped]
+        shown = table[["edf", "max_edf", "statistic", "pvalue"]]
+        yield Table.from_frame(shown, "Smooths:", notes)
+
+
+EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = (_smooth_tables,)
 """Each gives the tables, if any, that a kind of term adds to a summary below the coefficients."""
 
 _RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}

@@ -184,7 +184,7 @@ def _read(saved: Values, functions: Mapping[str, Any], kind: type[Regression]) -
 
 def _read_source(saved: Values, specs: dict[str, Spec], recipe: Recipe | None) -> SavedSource:
     widths, statistics = (
-        {name: len(spec.names) for name, spec in specs.items()},
+        {name: spec.n_columns for name, spec in specs.items()},
         saved["statistics"],
     )
     matrices = {name: Matrix(np.zeros((width, 1))) for name, width in widths.items()}

@@ -131,6 +131,11 @@ class Effects:
         """The indices of the random terms."""
         return [index for index, term in enumerate(self.terms) if term.is_random]
 
+    @property
+    def smooths(self) -> list[int]:
+        """The indices of the smooths, which come last."""
+        return [k for k, term in enumerate(self.terms) if term.prior and not term.is_random]
+
     def factor(self, index: int) -> Floats:
         """Return the matrix that takes a level's spherical effects to those of its own columns."""
         term = self.terms[index]

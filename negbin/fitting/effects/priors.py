@@ -17,6 +17,8 @@ from negbin.parallel import cached_property
 
 # The likelihood is level at a standard deviation of zero, so no climb can start there.
 _LEAST_FIRST_SD = 0.1
+# The standard deviations among which a smooth's first is chosen, over that of its best known part.
+_FIRST_SCALES = np.geomspace(2, 2e4, 28)
 # The first guess weights the levels as would be best if their variance were this.
 _USUAL_VARIANCE = 0.25
 
@@ -74,3 +76,45 @@ class Cholesky:
         identity = np.eye(self.width)
         rows, columns = np.nonzero(identity if self.diagonal else np.tri(self.width))
         return identity[rows, :, None] * identity[columns, None, :]
+
+
+@dataclass(frozen=True, eq=False)
+class Wiggliness:
+    """The prior of a smooth whose penalties are diagonal. A scale is 1 / sqrt(lambda).
+
+    Attributes
+    ----------
+    shares
+        Shape (penalties, effects). An effect's precision is the sum of its shares over rho^2.
+    """
+
+    shares: Floats
+
+    @property
+    def size(self) -> int:
+        return len(self.shares)
+
+    def factor(self, rho: Floats) -> Floats:
+        return np.diag(self._sds(_off_zero(rho)) * ((rho == 0) @ self.shares == 0))
+
+    def jacobian(self, rho: Floats) -> Floats:
+        ratios = np.where(self.shares > 0, self._sds(_off_zero(rho)) / _off_zero(rho)[:, None], 0)
+        return np.asarray((self.shares * ratios**3)[:, :, None] * np.eye(self.shares.shape[1]))
+
+    def start(self, score: Floats, information: Floats) -> Floats:
+        """Take the common scale under which the score is likeliest, were it normal."""
+        values, vectors = np.linalg.eigh(information[:, :, 0])
+        values = abs(values)
+        variances = _FIRST_SCALES[:, None] ** 2 / values.max()
+        inflation = 1 + variances * values
+        gains = (variances * (score[:, 0] @ vectors) ** 2 / inflation - np.log(inflation)).sum(1)
+        return np.full(self.size, np.sqrt(variances[gains.argmax(), 0]))
+
+    def _sds(self, rho: Floats) -> Floats:
+        """Each has the sign of its scales' product, so that it passes through 0 without a kink."""
+        signs = np.where(self.shares > 0, np.sign(rho)[:, None], 1).prod(axis=0)
+        return np.asarray(signs / np.sqrt(rho**-2 @ self.shares))
+
+
+def _off_zero(rho: Floats) -> Floats:
+    return np.where(abs(rho) < 1e-100, 1e-100, rho)

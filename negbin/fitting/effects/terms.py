@@ -23,7 +23,7 @@ import numpy as np
 from scipy.sparse import block_diag, csr_array, eye_array, kron
 
 from negbin.families import MEAN
-from negbin.fitting.effects.priors import Cholesky, Prior
+from negbin.fitting.effects.priors import Cholesky, Prior, Wiggliness
 from negbin.fitting.rows import Block, TermRows
 from negbin.matrix import Floats, Matrix
 from negbin.parallel import cached_property
@@ -75,6 +75,11 @@ class Term:
         basis = np.linalg.inv(triangle) * np.sqrt(columns.shape[1])
         prior = Cholesky(len(columns), diagonal=not correlated)
         return cls(predictor, n_levels, len(columns), prior, integrated=True, basis=basis)
+
+    @classmethod
+    def smooth(cls, predictor: str, shares: Floats) -> Term:
+        """Return the penalised part of a smooth, whose penalties have these diagonals."""
+        return cls(predictor, 1, shares.shape[1], Wiggliness(shares), integrated=True)
 
     @property
     def size(self) -> int:

@@ -16,7 +16,8 @@ from negbin.diagnostics.influence import mean_rank
 from negbin.diagnostics.measures import get_influence
 from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.safety import cumulative_residuals
-from negbin.errors import NegbinError, one_of, whole_number
+from negbin.diagnostics.smooths import smooth_views, smooths_table
+from negbin.errors import NegbinError, one_of, read_names, whole_number
 from negbin.families import MEAN
 from negbin.fitting.rows import is_informative
 from negbin.formula.columns import floats
@@ -31,7 +32,9 @@ from negbin.model.source import MemorySource
 from negbin.prediction.covariates import covariates, distinct_names, variable_names
 from negbin.prediction.estimates import Estimates
 from negbin.prediction.means import emmeans
+from negbin.prediction.terms import fewest_df
 from negbin.report.plots import checks, estimates
+from negbin.report.plots.smooths import smooths as draw_smooths
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -300,10 +303,43 @@ class Plots:
             )
         return checks.acf(correlations, z * errors, periods.order, alpha, ax)
 
+    def smooths(
+        self,
+        names: str | Sequence[str] | None = None,
+        *,
+        residuals: bool = True,
+        alpha: float = 0.05,
+        ax: Any = None,
+    ) -> Any:
+        """Draw each smooth's part of its linear predictor: a curve with a band, or a surface.
+
+        Parameters
+        ----------
+        names
+            Those to draw, as `Results.smooths` names them; by default, all.
+        residuals
+            Whether a curve of the mean shows its partial residuals.
+        ax
+            Axes for each smooth.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ s(age, k=5)", nb.datasets.medpar()).plot.smooths().get_xlabel()
+        'age'
+        """
+        edf = smooths_table(self._fit)["edf"].to_dict()
+        chosen = list(edf) if names is None else read_names("smooth", names, list(edf))
+        if not chosen:
+            raise NegbinError("there is no smooth to draw; name one or more")
+        views, reach = [*smooth_views(self._fit, chosen)], critical_t(alpha, fewest_df(self._fit))
+        one_of("residuals", residuals, (True, False))
+        return draw_smooths(views, edf, alpha, float(reach), ax, residuals=residuals)
+
     def __repr__(self) -> str:
         return (
             "<Plots: .diagnostics(), .rootogram(), .coefficients(), .effect(), .profile(), "
-            ".cure(), .acf()>"
+            ".cure(), .acf(), .smooths()>"
         )
 
     @property

@@ -1,0 +1,134 @@
+"""The table of a fit's smooths: how wiggly each is, its test, and whether its k is enough."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr
+
+from negbin.diagnostics.residuals import pearson, working
+from negbin.errors import UndefinedError
+from negbin.families import MEAN
+from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.leverage import glm_weights
+from negbin.inference.smooths import effective_df, penalised_test, smooth_test
+from negbin.matrix import Floats, Matrix
+from negbin.prediction.delta import DeltaMethod
+from negbin.prediction.terms import smooth_parts
+
+# A curve is drawn at so many points, and a surface at a quarter as many each way.
+_STEPS = 240
+_COLUMNS = ("edf", "statistic", "pvalue", "max_edf", "k_index", "k_pvalue")
+
+
+def smooths_table(fit: Fitted) -> pd.DataFrame:
+    """Return a row for each smooth, with its freedom, its test and the check of its basis."""
+    if not fit.model.grouping.smooths:
+        raise UndefinedError("this fit has no smooths; add one, as in 'y ~ s(x)'")
+    labels = [fit.model.prefix(name) + smooth.label for name, smooth in fit.model.grouping.smooths]
+    return pd.DataFrame(smooth_statistics(fit), labels, list(_COLUMNS), copy=True)
+
+
+@remembered
+def smooth_statistics(fit: Fitted) -> Floats:
+    """Compute the rows of `smooths_table`."""
+    estimate, effects, statistics = fit.estimate, fit.estimate.effects, []
+    assert effects is not None
+    rows, df = estimate.data.collect("smooths"), effective_df(estimate)
+    with np.errstate(all="ignore"):
+        weights = rows.weighted(np.atleast_2d(glm_weights(fit.family, estimate.predictors(rows))))
+        residuals = np.nan_to_num(pearson(estimate, rows))
+    parts = smooth_parts(DeltaMethod.from_fit(fit))
+    for (smooth, part), points, posterior, sampling in zip(
+        parts, covariate_values(fit), df.posterior, df.sampling, strict=True
+    ):
+        design = part.design(rows)
+        n_null = np.count_nonzero(estimate.problem.bases[part.predictor].kept[part.columns])
+        edf = n_null + len(posterior) - np.trace(posterior)
+        if part.is_infinite.any():
+            test = np.nan, np.nan
+        elif smooth.basis.null_size or fit.cov_choice.is_robust:
+            values, vectors = np.linalg.eigh(design.gram(weights)[0])
+            root, rank = (vectors * np.sqrt(values.clip(0))).T, edf + np.trace(sampling)
+            test = smooth_test(root @ part.coefficients, root @ part.covariance @ root.T, rank)
+        else:
+            test = penalised_test(effects.u[effects.slices[part.index or 0]], posterior, sampling)
+        is_used = design.dense.any(axis=0)
+        check = _basis_check(points[:, is_used], residuals[is_used])
+        statistics.append([edf, *test, design.n_columns, *check])
+    return np.array(statistics)
+
+
+def covariate_values(fit: Fitted) -> list[Floats]:
+    """Return each smooth's covariates on the fitted rows, with shape (covariates, rows)."""
+    return [points for design in fit.model.frame.designs for points in design.points]
+
+
+def _basis_check(points: Floats, residuals: Floats) -> tuple[float, float]:
+    """Compare the residuals of neighbours with those of any two rows (Wood, 2017, section 5.9).
+
+    A basis that is too small leaves a pattern, so neighbours are alike and the ratio is under 1.
+    Its p-value is that of a permutation test, by the normal approximation.
+    """
+    from scipy.spatial import KDTree
+
+    # Rows that tie may stand in an order of their own, such as time, which is no fault of k.
+    order = np.random.default_rng(0).permutation(len(residuals))
+    points, residuals = points[:, order], residuals[order] - residuals.mean()
+    if len(points) > 1:
+        order = KDTree((points / np.ptp(points, axis=1)[:, None].clip(1e-300)).T, 1).indices
+    else:
+        order = np.argsort(points[0], kind="stable")
+    residuals, n = residuals[order], len(residuals)
+    with np.errstate(all="ignore"):
+        index = np.mean(np.diff(residuals) ** 2) / 2 / np.var(residuals, ddof=1)
+    return float(index), float(ndtr((index - 1) * np.sqrt(n)))
+
+
+class SmoothView(NamedTuple):
+    """What a plot shows of one smooth.
+
+    Attributes
+    ----------
+    axes
+        The values of each covariate at which it is drawn.
+    values, errors
+        The smooth and its standard error, with a dimension for each covariate.
+    points, residuals
+        The covariates of the rows that bear on it, and their partial residuals if it has any.
+    """
+
+    label: str
+    names: list[str]
+    axes: list[Floats]
+    values: Floats
+    errors: Floats
+    points: Floats
+    residuals: Floats | None
+
+
+def smooth_views(fit: Fitted, labels: Collection[str]) -> Iterator[SmoothView]:
+    """Evaluate the smooths that have these labels, over the range of their covariates."""
+    rows, parts = (
+        fit.estimate.data.collect("plot.smooths()"),
+        smooth_parts(DeltaMethod.from_fit(fit)),
+    )
+    for (smooth, part), points in zip(parts, covariate_values(fit), strict=True):
+        if part.label not in labels:
+            continue
+        design = part.design(rows)
+        points = points[:, (is_used := design.dense.any(axis=0))]
+        axes = [np.linspace(x.min(), x.max(), _STEPS // len(points) ** 2) for x in points]
+        grid = np.meshgrid(*axes, indexing="ij")
+        drawn = part.values(Matrix(smooth.basis.columns(np.reshape(grid, (len(axes), -1)))))
+        residuals = None
+        if part.predictor == MEAN and (smooth.term.by is None or smooth.level is not None):
+            with np.errstate(all="ignore"):
+                fitted = design.predict(part.coefficients[None])[0]
+                residuals = (fitted + working(fit.estimate, rows))[is_used]
+        names = [variable.column or variable.text for variable in smooth.term.covariates]
+        values, errors = drawn.reshape(2, *grid[0].shape)
+        yield SmoothView(part.label, names, axes, values, errors, points, residuals)
