@@ -20,9 +20,8 @@ _STALLED = 1e-9
 _FAST = 1e-2
 # The information is not taken again after the last step, so it is off by as much as that moves.
 _LARGEST_LAST_MOVE = 1e-6
+# A step that overshoots is cut to this share.
 _SHRINK = 0.25
-_SHORTEST_STEP = 1e-12
-_MOST_SHRINKS = math.floor(math.log(_SHORTEST_STEP, _SHRINK))
 # No climb gains more than a few times the Newton decrement, which is twice the predicted gain.
 _MOST_GAIN = 4
 
@@ -73,6 +72,8 @@ class Stop:
         The number of rows and their mean weight, which set the scale of the log-likelihood.
     noise
         A smaller loss of log-likelihood, per unit of weight, is rounding and not overshooting.
+    most_cuts
+        Give up on a step that still overshoots after it has been cut so many times.
     """
 
     maxiter: int = 200
@@ -80,6 +81,7 @@ class Stop:
     n_rows: float = 1
     row_weight: float = 1
     noise: float = 1e-7
+    most_cuts: int = 19
 
     @property
     def same_peak(self) -> float:
@@ -149,7 +151,7 @@ def maximize(
     point = objective.to_point(start)
     climbs, solution = _Climbs(objective, stop, point, objective.propose(point)), None
     near = max(stop.near_decrement, stop.row_weight * _STALLED)
-    safe_passes = min(stop.maxiter, _MOST_SHRINKS) if rival is None else 0
+    safe_passes = min(stop.maxiter, stop.most_cuts) if rival is None else 0
     for passes in itertools.count():
         # Most passes can end no climb, and one comparison shows that.
         if passes >= safe_passes or not _all(climbs.here.decrement > near):
@@ -226,7 +228,8 @@ class _Climbs:
 
     def are_hopeless(self, rival: Floats | None) -> Mask:
         """Tell which have run out of steps, can find no way up, or cannot reach their rival."""
-        hopeless = (self.steps >= self.stop.maxiter) | (self.length < _SHORTEST_STEP)
+        stop = self.stop
+        hopeless = (self.steps >= stop.maxiter) | (self.length < _SHRINK**stop.most_cuts)
         hopeless |= np.isnan(self.here.decrement)  # The start has overflowed.
         if rival is not None:
             hopeless |= self.here.loglik + _MOST_GAIN * self.here.decrement < rival[self.members]

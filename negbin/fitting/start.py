@@ -44,7 +44,8 @@ _PILOT_TOL = 1e-2
 # Distances from the maximum, in the predictors: where X'WX is worth forming on all the rows, and
 # where one pass in full precision can end the fit.
 _NEAR, _ONE_PASS_AWAY = 1e-2, 3e-7
-_ROUGH_STEPS = 5
+# Where a borrowed X'WX needs more steps than this, or overshoots, it is too far off to help.
+_BORROWED_STEPS = 3
 # In single precision, a loss of so much log-likelihood a row may be rounding.
 _SINGLE_NOISE = 1e-5
 
@@ -189,11 +190,13 @@ def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) ->
     exact = objective.likelihood
     if not (isinstance(exact, RowLikelihood) and isinstance(exact.blocks, MemoryBlocks)):
         return pilot.params
-    stop = replace(stop, maxiter=_ROUGH_STEPS, noise=_SINGLE_NOISE * stop.n_rows)
+    stop = replace(stop, noise=_SINGLE_NOISE * stop.n_rows, most_cuts=0)
 
     def climb(start: Floats, tol: float, borrowed: Floats | None = None) -> Solution:
         rough = _RoughLikelihood(exact.family, exact.blocks, exact.layout, borrowed)
-        return maximize(replace(objective, likelihood=rough), start, replace(stop, tol=tol))
+        steps = _PILOT_STEPS if borrowed is None else _BORROWED_STEPS
+        brief = replace(stop, maxiter=steps, tol=tol)
+        return maximize(replace(objective, likelihood=rough), start, brief)
 
     sampling_error = 2 * math.sqrt(exact.layout.size / n_sampled)  # Bai and Yin (1993)
     scaled_up = pilot.information * (stop.n_rows / n_sampled)
@@ -201,7 +204,7 @@ def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) ->
     nearer = climb(near.params, 2 * _NEAR)
     # The X'WX of that last pass is off by about the length of its step.
     error = np.sqrt(nearer.decrement[0] / (stop.row_weight * stop.n_rows))
-    if not error**2 > _ONE_PASS_AWAY:
+    if not (nearer.converged[0] and error**2 > _ONE_PASS_AWAY):
         return nearer.params
     return climb(nearer.params, _ONE_PASS_AWAY / error, nearer.information).params
 
