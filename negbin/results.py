@@ -205,7 +205,7 @@ class Results:
     @property
     def llr(self) -> float:
         """The likelihood ratio statistic against the model of `llnull`."""
-        return 2 * (self.llf - self.llnull)
+        return 2 * (measures.ml_loglik(self._fit) - self.llnull)
 
     @property
     def llr_pvalue(self) -> float:
@@ -758,7 +758,9 @@ class Results:
         fit = self._fit.with_data(data)
         search = Search.from_call(fit.model, scope, direction, k, caller_scope())
         fit.model.refuse_changed_data()
-        model, estimate, path = search.run(fit.model, fit.estimate)
+        model, estimate, path = search.run(fit.model, fit.by_ml)
+        if model is not fit.model and fit.is_restricted:
+            estimate = fit.estimate.refit(model.blocks)
         found = self if model is fit.model else reported(fit.like(model, estimate))
         return replace(found, _path=path)
 
@@ -1292,6 +1294,22 @@ class Results:
         return group_effects.fixef(self._fit)
 
     @property
+    def random(self) -> group_effects.VarianceComponents:
+        """The random terms, by their groups: ``"a"``, ``"a:b"``, ``"zero_a"`` or ``"disp_a"``.
+
+        It prints as a table, and has ``tidy()``. Each entry has ``sd``, ``corr``, ``cov``,
+        ``effects``, ``conf_int()`` and ``test()``.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ died + (1 + died | provnum)", nb.datasets.medpar())
+        >>> fit.random["provnum"].sd.round(2).to_dict()
+        {'Intercept': 0.32, 'died': 0.21}
+        """
+        return group_effects.variance_components(self._fit)
+
+    @property
     def ranef(self) -> pd.DataFrame:
         """Each group's random intercept: its conditional mode, ``estimate``, and its ``sd``.
 
@@ -1304,17 +1322,17 @@ class Results:
         >>> fit.ranef.loc[30001].round(3).to_dict()
         {'estimate': -0.261, 'sd': 0.094}
         """
-        return group_effects.ranef(self._fit)
+        return group_effects.lone_intercept(self._fit, "ranef").effects
 
     @property
     def random_sd(self) -> float:
         """The standard deviation of the random intercepts. At its boundary it is exactly 0."""
-        return group_effects.random_sd(self._fit)
+        return group_effects.lone_intercept(self._fit, "random_sd").sd.item()
 
     @property
     def random_sd_se(self) -> float:
         """The standard error of `random_sd`; NaN where that is 0."""
-        return group_effects.random_sd_se(self._fit)
+        return group_effects.lone_intercept(self._fit, "random_sd_se").sd_se.item()
 
     def random_sd_conf_int(
         self, alpha: float = 0.05, method: str = "profile"
@@ -1351,4 +1369,4 @@ class Results:
         >>> round(fit.test_random().statistic, 2)
         121.02
         """
-        return group_effects.test_random(self._fit)
+        return group_effects.lone_intercept(self._fit, "test_random").test()

@@ -37,6 +37,12 @@ def llnull(fit: Fitted) -> float:
     return null_estimate(fit.estimate, fit.estimate.family, intercept=True).loglik
 
 
+@remembered
+def ml_loglik(fit: Fitted) -> float:
+    """The log-likelihood that can be compared with `llnull`, which a restricted one cannot."""
+    return fit.by_ml.loglik if fit.is_restricted else fit.llf
+
+
 def llr_pvalue(fit: Fitted) -> float:
     """The p-value for the hypothesis that the model of `llnull` is enough."""
     specs, family = fit.model.specs, fit.estimate.family
@@ -47,7 +53,7 @@ def llr_pvalue(fit: Fitted) -> float:
         )
     if not (fit.cov_choice.is_robust or family.is_quasi):
         df = fit.estimate.n_params - len(family.predictors) + len(family.fixed)
-        return upper_pvalue(2 * (fit.llf - llnull(fit)), df)
+        return upper_pvalue(2 * (ml_loglik(fit) - llnull(fit)), df)
     if fit.estimate.effects:
         raise UndefinedError("under a sandwich the groups' effects have no test; use wald_test")
     # Under the hypothesis, each predictor's coefficients are a multiple of its constant.
@@ -107,8 +113,8 @@ def pearson_chi2(fit: Fitted) -> float:
 def pseudo_rsquared(fit: Fitted, kind: str) -> float:
     """Return Cox and Snell's pseudo R-squared (``"cs"``), or McFadden's (``"mcf"``)."""
     if one_of("kind", kind, ("cs", "mcf")) == "mcf":
-        return 1 - fit.llf / llnull(fit)
-    return -math.expm1(2 * (llnull(fit) - fit.llf) / fit.nobs)
+        return 1 - ml_loglik(fit) / llnull(fit)
+    return -math.expm1(2 * (llnull(fit) - ml_loglik(fit)) / fit.nobs)
 
 
 def history(fit: Fitted) -> pd.DataFrame:

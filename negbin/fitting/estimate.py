@@ -319,6 +319,15 @@ class Estimate:
         family, terms = family or self.family, terms or self.problem.terms
         return estimate(family, data, self.problem.stop, start, terms)
 
+    def with_criterion(self, method: str, quadrature: int | None = None) -> Estimate:
+        """Fit the same model by another method, or with another number of quadrature nodes."""
+        assert self.problem.terms is not None
+        terms = replace(self.problem.terms, method=method, quadrature=quadrature)
+        is_plain = not terms.members and method == "ml"
+        return estimate(
+            self.family, self.data, self.problem.stop, None, None if is_plain else terms
+        )
+
     def without_term(self, index: int) -> Estimate:
         """Fit the same rows without one of the terms of effects."""
         assert self.problem.terms is not None

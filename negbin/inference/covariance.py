@@ -13,6 +13,7 @@ from negbin.fitting import Block, Blocks, Estimate
 from negbin.fitting.rows import informative_rows
 from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import bias_reduced, with_absorbed_terms
+from negbin.inference.few_groups import FewGroups
 from negbin.inference.leverage import effective_rows, working_problem
 from negbin.inference.resampling import bootstrap_covariance
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
@@ -22,6 +23,10 @@ from negbin.matrix import Floats
 
 MODEL_BASED = ("nonrobust", "corrected", "quasi")
 """The kinds that take the model's variance as right, at least up to a scale."""
+_FEW_GROUPS = (
+    "A coefficient that rests on few groups has a t test, whose degrees of freedom allow for the "
+    "error of the variance components. cov_type='nonrobust' gives z tests."
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,8 @@ class CovarianceChoice:
     replicates, seed
         For the bootstrap.
     uses_t
-        Whether a sandwich has degrees of freedom, as the defaults of `negbin.fit` do. One that is
-        asked for by name keeps the z tests that other packages give it.
+        Whether a sandwich or a mixed model has degrees of freedom, as by default in `negbin.fit`.
+        A covariance that is asked for by name keeps the z tests that other packages give it.
     notes
         What a summary should say of the choice.
     asked
@@ -108,7 +113,10 @@ def design_effects(estimate: Estimate, robust: Covariance, gradients: Floats) ->
 def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     corrected = ", corrected for degrees of freedom" if choice.kind == "corrected" else ""
     matrix = inverse_information(estimate) * choice.correction(estimate)
-    return Covariance(matrix, f"{choice.information} information{corrected}")
+    description = f"{choice.information} information{corrected}"
+    if choice.uses_t and (groups := FewGroups.from_estimate(estimate, matrix)):
+        return Covariance(matrix, description, groups, is_scaled=True, notes=(_FEW_GROUPS,))
+    return Covariance(matrix, description)
 
 
 def _quasi(estimate: Estimate, choice: CovarianceChoice) -> Covariance:

@@ -282,15 +282,30 @@ class Fitted:
     def by_row(self, values: Callable[[Estimate, Block], Floats]) -> pd.Series[float]:
         return self.model.by_row(partial(values, self.estimate))
 
+    @property
+    def is_restricted(self) -> bool:
+        """Whether `llf` is REML's, which says nothing against that of other coefficients."""
+        return self.model.grouping.method == "reml"
+
+    @property
+    @remembered
+    def by_ml(self) -> Estimate:
+        """The estimate, fitted again by maximum likelihood if it `is_restricted`."""
+        return self.estimate.with_criterion("ml") if self.is_restricted else self.estimate
+
     def to_refit(self, refit_theta: bool | None) -> Estimate:
-        """Return the estimate whose refits treat theta as asked, or as the convention does."""
+        """Return the estimate whose refits treat theta as asked, or as the convention does.
+
+        It is to be compared with fits that have other coefficients, so it is never REML's.
+        """
         if one_of("refit_theta", refit_theta, (None, True, False)) is None:
-            refit_theta = self.model.convention.refit_theta
+            # MASS holds theta, and glmmTMB does not.
+            refit_theta = self.model.convention.refit_theta or bool(self.model.grouping.random)
         elif not refit_theta and DISPERSION in self.model.specs:
             raise NegbinError(
                 "theta varies from row to row, so it cannot be held; leave out refit_theta="
             )
-        return self.estimate if refit_theta else holding_theta(self.estimate)
+        return self.by_ml if refit_theta else holding_theta(self.by_ml)
 
     @property
     def needs_wald(self) -> bool:

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag
 
-from negbin.errors import NegbinError, UndefinedError, one_of
+from negbin.errors import NegbinError, UndefinedError, one_of, quoted
 from negbin.families import MEAN
 from negbin.fitting import Effects, Estimate
+from negbin.formula.learn import distinct_names
+from negbin.formula.spec import RandomSpec
 from negbin.inference.covariance import inverse_information
 from negbin.inference.fitted import Fitted
+from negbin.inference.likelihood_ratio import likelihood_ratio
 from negbin.inference.profile import Profile
-from negbin.inference.wald import TestResult, boundary_pvalue, critical_z
+from negbin.inference.wald import TestResult, critical_z, errors_from
 from negbin.matrix import Floats
+from negbin.tables import BROOM_COLUMNS, Summary, Table
+from negbin.tables.numbers import format_column
 
 # With more rows than this for each effect, theta's bias is under about 3%.
 _LONG_PANEL = 50
 # A step that makes a difference to a standard deviation, on the scale of a log link.
 _FIRST_STEP = 0.25
+# A squared correlation above this is 1 but for rounding, and so at its boundary.
+_PERFECT = 1 - 1e-12
+_DIGITS = 4
 
 
 def fixef(fit: Fitted) -> dict[str, pd.Series[float]]:
@@ -53,45 +66,245 @@ def has_one_intercept(fit: Fitted) -> bool:
     return kinds == [(MEAN, ())]
 
 
-def ranef(fit: Fitted) -> pd.DataFrame:
-    """Each group's random intercept: its conditional mode, ``estimate``, and its ``sd``."""
-    (effects, index), (spec,) = _intercept(fit, "ranef"), fit.model.specs[MEAN].random
-    columns = {"estimate": effects.modes(index)[0], "sd": effects.conditional_sds(index)[0]}
-    return pd.DataFrame(columns, level_index(spec.term.name, spec.levels))
+@dataclass(frozen=True, eq=False, repr=False)
+class RandomEffects:
+    """The random effects of one grouping factor, in one part of a model.
+
+    Terms with the same groups, such as ``(1 | g) + (0 + x | g)``, are one set of effects, with no
+    correlation between the terms.
+    """
+
+    name: str
+    _fit: Fitted
+    _specs: Mapping[int, RandomSpec]
+
+    @property
+    def cov(self) -> pd.DataFrame:
+        """The covariance matrix of one group's effects."""
+        matrix = block_diag(*map(self._fitted.term_covariance, self._specs))
+        return pd.DataFrame(matrix, self._names, self._names)
+
+    @property
+    def sd(self) -> pd.Series[float]:
+        """The standard deviation of each effect. At its boundary it is exactly 0."""
+        return pd.Series(np.sqrt(np.diag(self.cov)), self._names, name="sd")
+
+    @property
+    def sd_se(self) -> pd.Series[float]:
+        """The standard errors of `sd`; NaN where that is 0."""
+        errors = [sd_error(self._fitted, *at, self._fit.covariance.matrix) for at in self._columns]
+        return pd.Series(errors, self._names, name="sd_se")
+
+    @property
+    def corr(self) -> pd.DataFrame:
+        """The correlations of the effects; NaN for an effect that does not vary."""
+        variances = np.diag(self.cov)
+        return (self.cov / np.sqrt(np.outer(variances, variances))).clip(-1, 1)
+
+    @property
+    def effects(self) -> pd.DataFrame:
+        """Each group's conditional modes, ``estimate``, and their conditional ``sd``.
+
+        With several effects, each of the two is a frame with a column for every effect. As in
+        lme4, the standard deviations take the model's parameters as known.
+        """
+        parts = {"estimate": self._fitted.modes, "sd": self._fitted.conditional_sds}
+        values = np.concatenate([of_term(k) for of_term in parts.values() for k in self._specs])
+        columns = pd.MultiIndex.from_product([list(parts), self._names])
+        table = pd.DataFrame(values.T, self.groups, columns)
+        return table if len(self._names) > 1 else table.droplevel(1, axis=1)
+
+    @property
+    def groups(self) -> pd.Index[Any]:
+        """The labels of the groups."""
+        spec = next(iter(self._specs.values()))
+        return level_index(spec.term.name, spec.levels)
+
+    def conf_int(self, alpha: float = 0.05, method: str = "profile") -> pd.DataFrame:
+        """Return an interval for each of `sd`, with columns 0 and 1.
+
+        Parameters
+        ----------
+        alpha : float, default 0.05
+            One less the confidence level.
+        method : {"profile", "wald"}, default "profile"
+            The profile interval may reach 0. Wald's is on the log scale, as glmmTMB's is. It
+            follows the fit's covariance, and is NaN at a standard deviation of 0.
+        """
+        z = critical_z(alpha)
+        if one_of("method", method, ("profile", "wald")) == "profile":
+            limits = [sd_interval(self._fit.estimate, *at, z) for at in self._columns]
+            return pd.DataFrame(limits, self._names)
+        with np.errstate(over="ignore"):
+            factors = np.exp(np.outer(self.sd_se / self.sd, [-z, z]))
+        return pd.DataFrame(factors, self._names).mul(self.sd, axis=0)
+
+    def test(self) -> TestResult:
+        """Test that the groups do not differ, by the likelihood ratio to the fit without them.
+
+        A variance of 0 is on a boundary, so the p-value is that of a mixture of chi-squared
+        distributions. To test one slope, compare two fits with `negbin.anova`.
+        """
+        full = self._fit.estimate
+        without = reduce(Estimate.without_term, reversed(list(self._specs)), full)
+        test = likelihood_ratio(without, full, self._fit.cov_choice.correction(full))
+        title = f"Likelihood ratio test of no variance between the groups of {self.name}"
+        return replace(test, title=title)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a row for each standard deviation and correlation, with its Wald interval.
+
+        The intervals are symmetric in log(sd) and in Fisher's z. Wald's test does not hold at a
+        boundary, so ``statistic`` and ``p_value`` are NaN; see `test`.
+        """
+        sds = np.column_stack([self.sd, self.sd_se, self.conf_int(alpha, "wald")])
+        rows = dict(zip("sd__" + self._names, sds, strict=True))
+        for first, second in self._pairs:
+            value, error = self.corr.to_numpy()[first, second], self._correlation_se(first, second)
+            with np.errstate(all="ignore"):
+                margins = np.array([-1, 1]) * critical_z(alpha) * error / (1 - value**2)
+                limits = np.tanh(np.arctanh(value) + margins)
+            rows[f"cor__{self._names[first]}.{self._names[second]}"] = [value, error, *limits]
+        known = ["estimate", "std_error", "conf_low", "conf_high"]
+        table = pd.DataFrame.from_dict(rows, orient="index", columns=known)
+        table = table.assign(group=self.name, term=table.index).reset_index(drop=True)
+        return table.reindex(columns=["group", "term", *BROOM_COLUMNS])
+
+    def __repr__(self) -> str:
+        return repr(VarianceComponents({self.name: self}))
+
+    @property
+    def _fitted(self) -> Effects:
+        assert self._fit.estimate.effects is not None
+        return self._fit.estimate.effects
+
+    @property
+    def _names(self) -> pd.Index[str]:
+        names = [name for spec in self._specs.values() for name in spec.effects.names]
+        return pd.Index(list(distinct_names(names)), dtype=str)
+
+    @property
+    def _columns(self) -> list[tuple[int, int]]:
+        """The term of each effect, and its place in that term."""
+        return [(k, column) for k in self._specs for column in range(self._fitted.terms[k].width)]
+
+    @property
+    def _pairs(self) -> list[tuple[int, int]]:
+        """The pairs of effects whose correlation is estimated."""
+        terms = [index for index, _ in self._columns]
+        return [
+            (first, second)
+            for first, second in combinations(range(len(terms)), 2)
+            if terms[first] == terms[second] and self._specs[terms[first]].term.correlated
+        ]
+
+    def _correlation_se(self, first: int, second: int) -> float:
+        (index, i), (_, j) = self._columns[first], self._columns[second]
+        cov, slopes = (
+            self._fitted.term_covariance(index),
+            self._fitted.term_covariance_gradient(index),
+        )
+        if not cov[i, j] ** 2 < _PERFECT * cov[i, i] * cov[j, j]:
+            return math.nan
+        gradient = (
+            slopes[i, j] - cov[i, j] * (slopes[i, i] / cov[i, i] + slopes[j, j] / cov[j, j]) / 2
+        )
+        variance = gradient @ self._fit.covariance.matrix @ gradient
+        return float(errors_from(variance / (cov[i, i] * cov[j, j])))
 
 
-def random_sd(fit: Fitted) -> float:
-    """The standard deviation of the random intercepts. At its boundary it is exactly 0."""
-    effects, index = _intercept(fit, "random_sd")
-    return math.sqrt(effects.term_covariance(index)[0, 0])
+@dataclass(frozen=True, eq=False, repr=False)
+class VarianceComponents(Mapping[str, RandomEffects]):
+    """What `Results.random` gives: the `RandomEffects` of each grouping. It prints as a table."""
+
+    _by_name: Mapping[str, RandomEffects]
+
+    def __getitem__(self, name: str) -> RandomEffects:
+        if name not in self._by_name:
+            raise KeyError(f"no random term has the groups {name!r}; the fit has {quoted([*self])}")
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the rows of every grouping's `RandomEffects.tidy`."""
+        return pd.concat([each.tidy(alpha) for each in self.values()], ignore_index=True)
+
+    def summary(self) -> Summary:
+        """Return the table, which has ``as_latex()``, ``as_markdown()`` and ``as_frame()``."""
+        labels, correlations = [], []
+        for name, each in self.items():
+            corr, groups = each.corr.to_numpy(), [name, f"{len(each.groups):,}"]
+            for row, effect in enumerate(each.sd.index):
+                labels.append([*(("", "") if row else groups), effect])
+                earlier = (corr[pair] for pair in each._pairs if pair[1] == row)
+                correlations.append([f"{r:.3f}".replace("nan", "NA") for r in earlier])
+        sds = format_column((sd for each in self.values() for sd in each.sd), _DIGITS)
+        errors = format_column((se for each in self.values() for se in each.sd_se), _DIGITS)
+        width = max(map(len, correlations))
+        rows = [
+            [*label, sd, error, *related, *[""] * (width - len(related))]
+            for label, sd, error, related in zip(labels, sds, errors, correlations, strict=True)
+        ]
+        header = ["", "Groups", "Effect", "Std. Dev.", "Std. Error"]
+        header += [f"Corr. {column + 1}" if width > 1 else "Corr." for column in range(width)]
+        return Summary([Table(rows, header, "lrldd" + "d" * width, title="Random effects:")])
+
+    def as_markdown(self) -> str:
+        """The table as Markdown."""
+        return self.summary().as_markdown()
+
+    def as_frame(self) -> pd.DataFrame:
+        """The cells of the table, as the text that is printed."""
+        return self.summary().as_frame()
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
 
 
-def random_sd_se(fit: Fitted) -> float:
-    """The standard error of `random_sd`; NaN where that is 0."""
-    return sd_error(*_intercept(fit, "random_sd_se"), 0, fit.covariance.matrix)
+def variance_components(fit: Fitted) -> VarianceComponents:
+    """Gather the random terms by their predictor and their groups."""
+    effects, gathered = fit.estimate.effects, dict[tuple[str, str], dict[int, RandomSpec]]()
+    if not (effects and effects.random):
+        raise UndefinedError("this fit has no random term; add one, as in 'y ~ x + (1 | site)'")
+    for index, spec in random_specs(fit).items():
+        gathered.setdefault((effects.terms[index].predictor, spec.term.name), {})[index] = spec
+    names = distinct_names([fit.model.prefix(predictor) + name for predictor, name in gathered])
+    pairs = zip(names, gathered.values(), strict=True)
+    return VarianceComponents({name: RandomEffects(name, fit, specs) for name, specs in pairs})
+
+
+def random_specs(fit: Fitted) -> dict[int, RandomSpec]:
+    """Return what each random term learned, by its index among the terms of effects."""
+    specs = (random for spec in fit.model.specs.values() for random in spec.random)
+    return dict(enumerate(specs, start=len(fit.model.grouping.absorbed)))
+
+
+def lone_intercept(fit: Fitted, feature: str) -> RandomEffects:
+    """Return the fit's one random intercept, or refuse the `feature` that needs it."""
+    if not has_one_intercept(fit):
+        raise UndefinedError(
+            f"{feature} needs a random intercept, and no other random term, as in "
+            "'y ~ x + (1 | site)'" + ("; see fit.random" if fit.model.grouping.random else "")
+        )
+    (found,) = variance_components(fit).values()
+    return found
 
 
 def random_sd_conf_int(fit: Fitted, alpha: float, method: str) -> tuple[float, float]:
-    """Return an interval for `random_sd`."""
-    (_, index), z, sd = _intercept(fit, "random_sd_conf_int"), critical_z(alpha), random_sd(fit)
-    if one_of("method", method, ("profile", "wald")) == "profile":
-        return sd_interval(fit.estimate, index, 0, z)
-    if not sd:
+    """Return an interval for the standard deviation of a lone random intercept."""
+    intercept = lone_intercept(fit, "random_sd_conf_int")
+    low, high = intercept.conf_int(alpha, method).to_numpy()[0].tolist()
+    if method == "wald" and not intercept.sd.item():
         raise NegbinError("random_sd is 0, where Wald's interval fails; use method='profile'")
-    with np.errstate(over="ignore"):
-        low, high = sd * np.exp(np.array([-z, z]) * random_sd_se(fit) / sd)
-    return float(low), float(high)
-
-
-def test_random(fit: Fitted) -> TestResult:
-    """Test that the groups do not differ, by the likelihood ratio to the fit without them."""
-    (_, index), statistic = _intercept(fit, "test_random"), 0.0
-    if random_sd(fit):
-        statistic = 2 * (
-            fit.estimate.varying_loglik - fit.estimate.without_term(index).varying_loglik
-        )
-    title = "Likelihood ratio test of no variance between groups"
-    return TestResult(title, statistic, 1, boundary_pvalue(statistic, 1))
+    return low, high
 
 
 def sd_error(effects: Effects, index: int, column: int, covariance: Floats) -> float:
@@ -120,16 +333,6 @@ def sd_interval(estimate: Estimate, index: int, column: int, z: float) -> tuple[
     centre = math.sqrt(effects.term_covariance(index)[column, column])
     profile = Profile(estimate, refit, centre, scale)
     return 0.0 if not centre or profile.root(0.0) >= -z else profile.limit(-z), profile.limit(z)
-
-
-def _intercept(fit: Fitted, feature: str) -> tuple[Effects, int]:
-    """Return the effects, and the index of their one random term."""
-    if not (fit.estimate.effects and has_one_intercept(fit)):
-        raise UndefinedError(
-            f"{feature} needs a random intercept, and no other random term, as in "
-            "'y ~ x + (1 | site)'"
-        )
-    return fit.estimate.effects, fit.estimate.effects.random[0]
 
 
 def theta_bias(fit: Fitted) -> str | None:

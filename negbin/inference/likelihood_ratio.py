@@ -10,7 +10,7 @@ from negbin.errors import ConvergenceWarning, warn
 from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.covariance import design_effects
-from negbin.inference.wald import Covariance, TestResult, boundary_pvalue, upper_pvalue
+from negbin.inference.wald import Covariance, TestResult, boundary_pvalue
 from negbin.matrix import Floats
 
 LIKELIHOOD_RATIO = "likelihood ratio"
@@ -26,7 +26,7 @@ def likelihood_ratio(
 ) -> TestResult:
     """Test a model within a larger one.
 
-    Where that adds overdispersion or a random intercept, the smaller model lies on its edge. The
+    Where that adds overdispersion or random effects, the smaller model lies on its edge. The
     statistic is divided by `correction`, as in quasi-likelihood. Unless the models are known
     to be nested, a negative statistic is left for the caller to explain.
     """
@@ -49,10 +49,9 @@ def likelihood_ratio(
             "reliable. Refit it with start= at the smaller model's estimates, or simplify it.",
             ConvergenceWarning,
         )
-    gains_sd = _n_scales(larger) > _n_scales(smaller)
     gains_theta = _is_poisson(smaller) and larger.family.estimates_theta
-    is_on_edge = df > 0 and (gains_sd or gains_theta)
-    pvalue = (boundary_pvalue if is_on_edge else upper_pvalue)(statistic, df)
+    n_edges = min(max(_n_variances(larger) - _n_variances(smaller), int(gains_theta)), df)
+    pvalue = boundary_pvalue(statistic, df, n_edges=n_edges) if df > 0 else math.nan
     return TestResult(LIKELIHOOD_RATIO, statistic, df, pvalue)
 
 
@@ -78,8 +77,6 @@ def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:
         return "are not both quasi-Poisson"
     if smaller.family.link != larger.family.link:
         return "have different links"
-    if _n_scales(smaller) > _n_scales(larger):
-        return "are not nested"
     if _is_poisson(smaller):
         is_open = POWER in larger.constants or larger.ranks.get(DISPERSION, 0) > 1
         return "differ by parameters that the Poisson model says nothing of" if is_open else None
@@ -92,9 +89,9 @@ def why_untestable(smaller: Estimate, larger: Estimate) -> str | None:
     return None
 
 
-def _n_scales(estimate: Estimate) -> int:
-    """Count the variances and correlations of the random terms."""
-    return estimate.problem.terms.n_scales if estimate.problem.terms else 0
+def _n_variances(estimate: Estimate) -> int:
+    """Count the variances of the random terms. A correlation of 0 is at no edge."""
+    return sum(term.width for term in estimate.problem.terms or () if term.is_random)
 
 
 def _is_poisson(estimate: Estimate) -> bool:

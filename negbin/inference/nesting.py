@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 from scipy.linalg import null_space
 from scipy.sparse import csr_array, hstack
@@ -42,6 +46,8 @@ def check_same_rows(one: Fitted, other: Fitted) -> None:
 
 def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
     """Say what keeps the larger model from giving every linear predictor that the smaller can."""
+    if not _covariances(smaller.model) <= _covariances(larger.model):
+        return "have random terms that are not nested"
     if not _are_comparable(smaller.model, larger.model):
         return _why_not_nested_by_terms(smaller, larger)
     rows, wide = smaller.model.rows.take(_paired(smaller.model, larger.model)), larger.model.rows
@@ -55,6 +61,58 @@ def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
         if not _is_spanned(left, columns, effects, probe):
             return "are not nested"
     return None
+
+
+def _covariances(model: Regression) -> set[tuple[object, ...]]:
+    """Name each variance and covariance that the random terms estimate.
+
+    Beside an intercept, correlated effects of a factor are the same however it is coded.
+    """
+    found = set[tuple[object, ...]]()
+    for name, term in model.grouping.random:
+        effects = [each.variables for each in term.effects.terms]
+        (spec, *_) = (own.effects for own in model.specs[name].random if own.term == term)
+        has_constant = spec.intercept or (
+            term.correlated and any(e <= spec.levels.keys() for e in effects)
+        )
+        effects += [frozenset()] * has_constant
+        pairs = (
+            product(effects, repeat=2) if term.correlated else zip(effects, effects, strict=True)
+        )
+        found |= {(name, term.grouping.variables, *pair) for pair in pairs}
+    return found
+
+
+def on_one_footing(fits: Sequence[Fitted]) -> Sequence[Fitted]:
+    """Fit again any of some fits whose likelihoods are not of the same kind as the others'.
+
+    REML's compare only under the same coefficients. Quadrature does not compare with Laplace's
+    approximation, whose error would pass for a difference between the models.
+    """
+    first = fits[0]
+    are_restricted = all(fit.is_restricted for fit in fits)
+    if are_restricted and all(_has_same_mean(first, other) for other in fits[1:]):
+        return fits
+    estimates = [fit.by_ml for fit in fits]
+    nodes = {e.effects.nodes for e in estimates if e.effects and e.effects.random}
+    if 1 in nodes:
+        estimates = [
+            e.with_criterion("ml", 1) if e.effects and e.effects.nodes > 1 else e for e in estimates
+        ]
+    pairs = zip(fits, estimates, strict=True)
+    return [fit if e is fit.estimate else replace(fit, estimate=e) for fit, e in pairs]
+
+
+def _has_same_mean(one: Fitted, other: Fitted) -> bool:
+    """A restricted likelihood changes even with the units of a column."""
+    is_same = one.model.specs[MEAN].names == other.model.specs[MEAN].names
+    if not is_same or one.model.grouping.absorbed != other.model.grouping.absorbed:
+        return False
+    sums = (
+        np.append(_offset_sums(rows), abs(rows.matrices[MEAN]).project(1 + rows.y))
+        for rows in (one.model.rows, other.model.rows)
+    )
+    return np.allclose(*sums, rtol=_SAME_SUMS, atol=0)
 
 
 def constraints_between(smaller: Fitted, larger: Fitted) -> tuple[dict[str, Floats], Floats] | None:

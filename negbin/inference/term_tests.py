@@ -28,6 +28,7 @@ from negbin.inference.nesting import (
     check_same_rows,
     constraints_between,
     constraints_to,
+    on_one_footing,
     why_not_nested,
 )
 from negbin.inference.replicates import (
@@ -132,6 +133,7 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
     """Sort fits by their number of parameters, and test each against the one before it."""
     for other in fits[1:]:
         check_same_rows(fits[0], other)
+    fits = on_one_footing(fits)
     order = sorted(range(len(fits)), key=lambda index: fits[index].estimate.n_params)
     fits = [fits[index] for index in order]
     tests = _test_columns([_test_of_fits(*pair, fits[-1]) for pair in pairwise(fits)], order[1:])

@@ -59,14 +59,19 @@ def upper_pvalue(statistic: float, df: float, df_denom: float = math.inf) -> flo
     return float(chdtrc(df, statistic) if df_denom == math.inf else fdtrc(df, df_denom, statistic))
 
 
-def boundary_pvalue(statistic: float, df: int = 1, df_denom: float = math.inf) -> float:
-    """Return the p-value of a likelihood ratio when one of `df` parameters is tested at its edge.
+def boundary_pvalue(
+    statistic: float, df: int = 1, df_denom: float = math.inf, *, n_edges: int = 1
+) -> float:
+    """Return the p-value of a likelihood ratio when some of `df` parameters are at their edges.
 
-    Half the time the estimate would lie past the edge, and that parameter adds nothing (Self and
-    Liang, 1987).
+    Half the time each of those estimates would lie past its edge, and then adds nothing (Self and
+    Liang, 1987). For several edges that takes the estimates as independent.
     """
-    without = upper_pvalue(statistic, df - 1, df_denom) if df > 1 else float(statistic <= 0)
-    return (without + upper_pvalue(statistic, df, df_denom)) / 2
+    tails = (
+        upper_pvalue(statistic, df - lost, df_denom) if df > lost else float(statistic <= 0)
+        for lost in range(n_edges + 1)
+    )
+    return float(sum(math.comb(n_edges, k) * tail for k, tail in enumerate(tails)) / 2**n_edges)
 
 
 def errors_from(variances: Floats) -> Floats:
@@ -190,7 +195,7 @@ class Covariance:
     reference
         Its degrees of freedom: one number, which is infinite for z tests, or a `Reference`.
     is_scaled
-        Whether it is a known matrix times one estimated scale. A joint test is then an ordinary
+        Whether it is a known function of a few estimated scales. A joint test is then an ordinary
         F test, and otherwise Hotelling's.
     notes
         Sentences for the foot of a summary.

@@ -15,8 +15,8 @@ from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
 from negbin.fitting.rows import is_informative
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted, remembered
-from negbin.inference.group_effects import has_one_intercept, random_sd, random_sd_se
-from negbin.report.group_remarks import all_notices, group_notes
+from negbin.inference.group_effects import has_one_intercept, lone_intercept
+from negbin.report.group_remarks import all_notices, group_notes, variance_table
 from negbin.report.summary import Coefficients, FitReport, Parameter, r_summary, standard_summary
 from negbin.tables import BROOM_COLUMNS, Element, EstimateFrame, Summary, Table
 
@@ -30,7 +30,7 @@ def _smooth_tables(fit: Fitted) -> Iterator[Element]:
         yield Table.from_frame(shown, "Smooths:", notes)
 
 
-EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = (_smooth_tables,)
+EXTRA_TABLES: tuple[Callable[[Fitted], Iterable[Element]], ...] = (variance_table, _smooth_tables)
 """Each gives the tables, if any, that a kind of term adds to a summary below the coefficients."""
 
 _RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}
@@ -224,4 +224,5 @@ def parameters(fit: Fitted) -> Iterator[Parameter]:
         if name != DISPERSION:
             yield Parameter(name, fit.constant(name), fit.constant_se(name))
     if has_one_intercept(fit):
-        yield Parameter("random_sd", random_sd(fit), random_sd_se(fit))
+        intercept = lone_intercept(fit, "random_sd")
+        yield Parameter("random_sd", intercept.sd.item(), intercept.sd_se.item())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,9 +16,15 @@ from negbin.families import MEAN
 from negbin.fitting import Block, Effects
 from negbin.fitting.effects import Screening
 from negbin.inference.fitted import Fitted
-from negbin.inference.group_effects import has_one_intercept, theta_bias
+from negbin.inference.group_effects import (
+    has_one_intercept,
+    random_specs,
+    theta_bias,
+    variance_components,
+)
 from negbin.matrix import Mask
 from negbin.report.notices import Notice, listed, notices
+from negbin.tables import Element
 
 
 def all_notices(fit: Fitted) -> tuple[Notice, ...]:
@@ -67,14 +73,15 @@ def _random_notices(fit: Fitted, effects: Effects, index: int, label: str) -> It
         )
     factor = effects.factor(index)
     if not factor.any():
-        advice = " See random_sd_conf_int() for how large it could be." if is_alone else ""
+        interval = "random_sd_conf_int()" if is_alone else "conf_int() of its entry in fit.random"
         yield Notice(
             f"The variance of {label} is at its boundary of 0, so this is the fit without that "
-            f"term.{advice}",
+            f"term. See {interval} for how large it could be.",
             BoundaryWarning,
         )
     elif not factor.any(axis=1).all():
-        names = [n for n, row in zip(_names(fit, index), factor, strict=True) if not row.any()]
+        columns = random_specs(fit)[index].effects.names
+        names = [name for name, row in zip(columns, factor, strict=True) if not row.any()]
         yield Notice(
             f"In {label} the variance of {listed(names)} is at its boundary of 0, so this is the "
             "fit without that effect.",
@@ -103,7 +110,10 @@ def group_notes(fit: Fitted) -> Iterator[str]:
     if effects and effects.random:
         yield from _random_notes(fit, effects)
     if fit.model.grouping.method == "reml":
-        yield "Fitted by REML, whose likelihood cannot compare models with other coefficients."
+        yield (
+            "Fitted by REML, whose likelihood and AIC cannot compare models with other "
+            "coefficients. Likelihood ratio tests of terms and step() therefore refit by ML."
+        )
 
 
 def _absorbed_notes(fit: Fitted, effects: Effects, screening: Screening) -> Iterator[str]:
@@ -132,29 +142,20 @@ def _absorbed_notes(fit: Fitted, effects: Effects, screening: Screening) -> Iter
 
 
 def _random_notes(fit: Fitted, effects: Effects) -> Iterator[str]:
-    nodes, grouping = effects.nodes, fit.model.grouping
+    nodes = effects.nodes
     rule = f"adaptive quadrature with {nodes} nodes" if nodes > 1 else "Laplace's approximation"
-    for index, label in zip(effects.random, grouping.random_labels, strict=True):
-        groups, covariance = (
-            f"{effects.terms[index].n_levels:,} groups",
-            effects.term_covariance(index),
-        )
-        sds = np.sqrt(covariance.diagonal())
-        if has_one_intercept(fit):
-            yield (
-                f"Random intercept for {grouping.sources[index]}: {groups}, standard deviation "
-                f"{sds[0]:.4g}, by {rule}."
-            )
-            return
-        named = (f"{name} {sd:.4g}" for name, sd in zip(_names(fit, index), sds, strict=True))
-        pairs = np.nonzero(np.tril(covariance, -1))
-        correlations = (f"{r:.3f}" for r in covariance[pairs] / (sds[pairs[0]] * sds[pairs[1]]))
-        related = f"; correlation {', '.join(correlations)}" if len(pairs[0]) else ""
-        yield f"Random term {label}: {groups}; standard deviation of {', '.join(named)}{related}."
-    yield f"The random effects are integrated out by {rule}."
+    if not has_one_intercept(fit):
+        yield f"The random effects are integrated out by {rule}."
+        return
+    (intercept,) = variance_components(fit).values()
+    yield (
+        f"Random intercept for {intercept.name}: {len(intercept.groups):,} groups, standard "
+        f"deviation {intercept.sd.item():.4g}, by {rule}."
+    )
 
 
-def _names(fit: Fitted, index: int) -> tuple[str, ...]:
-    """Return the names of a random term's columns."""
-    specs = [random for spec in fit.model.specs.values() for random in spec.random]
-    return specs[index - len(fit.model.grouping.absorbed)].effects.names
+def variance_table(fit: Fitted) -> Sequence[Element]:
+    """Return the table of variance components. A lone intercept is listed with theta instead."""
+    if not fit.model.grouping.random or has_one_intercept(fit):
+        return ()
+    return variance_components(fit).summary().blocks

@@ -123,7 +123,15 @@ NOT_NUMBERS = {"aliased", "dropped", "family", "formula", "separated"}
 
 def refusals(spec):
     """The members that have no meaning for a model."""
-    refused = {"fixef", "ranef", "random_sd", "random_sd_se", "random_sd_conf_int", "test_random"}
+    refused = {
+        "fixef",
+        "random",
+        "ranef",
+        "random_sd",
+        "random_sd_se",
+        "random_sd_conf_int",
+        "test_random",
+    }
     refused.add("steps")
     if not spec.is_glm:
         refused |= {"deviance", "null_deviance", "resid_deviance"}

@@ -141,9 +141,13 @@ class Terms:
         return kinds == [(True, True, MEAN)] and self.method == "ml"
 
     def without(self, index: int) -> Terms | None:
-        """Return the other terms, if there are any, with no scale held."""
+        """Return the other terms, if there are any, with no scale held.
+
+        An intercept that is left alone keeps Laplace's approximation, so that the fits compare.
+        """
         members = (*self.members[:index], *self.members[index + 1 :])
-        return replace(self, members=members, held={}) if members or self.method == "reml" else None
+        others = replace(self, members=members, quadrature=1, held={})
+        return others if members or self.method == "reml" else None
 
     def holding_sd(self, index: int, column: int, sd: float) -> Terms:
         """Return the terms with the standard deviation of one column of a random term given."""
