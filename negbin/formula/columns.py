@@ -388,7 +388,8 @@ def to_pandas(column: Column) -> Any:
 def own_series(values: Any) -> pd.Series[Any] | None:
     """A column as a Series of its own values, where reading it as a `Column` would change them."""
     if isinstance(values, pd.Series):
-        return values if getattr(values.dtype, "isnative", True) else None
+        is_swapped = isinstance(values.dtype, np.dtype) and not values.dtype.isnative
+        return None if is_swapped else values
     if isinstance(values := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
         dtype = values.dtype
         if dtype.is_nested() or dtype.is_decimal() or dtype in (nw.Time, nw.Binary, nw.Object):

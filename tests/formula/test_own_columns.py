@@ -196,5 +196,6 @@ def test_a_column_of_lists_can_be_used_through_a_function(build):
 def test_periods_are_compared_as_periods(build):
     day = pd.Series(pd.date_range("2024-01-01", periods=100))
     table = {"y": range(100), "day": day, "quarter": day.dt.to_period("Q")}
+    assert as_table(table).series("quarter").equals(table["quarter"])
     for test in ("quarter > '2024-03'", "day.dt.to_period('M') == '2024-04-30'"):
         assert build("y ~ 1", table, subset=test).y.tolist() == list(range(91, 100))
