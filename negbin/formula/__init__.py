@@ -4,8 +4,9 @@ A formula passes through these modules in turn:
 
 - `variables` and `parsing` read the text, with no data;
 - `table` and `columns` read the data, from any library;
-- `evaluate` computes each variable, with `functions`, `factors` and `bases`, which keep what they
-  learn in a `state`, and with the caller's `scope`; `groups` reads clusters and other groupings;
+- `evaluate` computes each variable: `expressions` interprets it, on the names in `scope`, with
+  `functions`, `factors` and `bases`, which keep what they learn in a `state`;
+- `groups` reads clusters and other groupings, and `smooths` and `splines` build smooth terms;
 - `frame` drops the incomplete rows, and `checks` refuses bad values in the others;
 - `learn` fixes levels, `contrasts` and names in a `spec`, which encodes any rows;
 - `arrays` does the same without a formula, and `storage` writes a spec as JSON.

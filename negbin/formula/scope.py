@@ -1,20 +1,37 @@
-"""The names outside the data that a formula may use: the caller's, and those of libraries."""
+"""What the names in a formula stand for: columns, the caller's variables, and libraries' code."""
 
 from __future__ import annotations
 
+import ast
 import importlib
 import inspect
 import pickle
 import sys
 from collections import ChainMap
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from negbin.errors import FormulaError
+from negbin.errors import DataError, FormulaError
+from negbin.formula import checks
+from negbin.formula.columns import (
+    Basis,
+    Column,
+    Factor,
+    is_dask,
+    is_narrow,
+    to_pandas,
+    zone_of,
+)
+from negbin.formula.contrasts import Style
+from negbin.formula.functions import CONSTANTS
+from negbin.formula.state import CallState, RemoteData
+from negbin.formula.table import Rows, Table
 
 # After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
 _LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
@@ -117,3 +134,142 @@ class _Lost:
             f"the function {self.name!r} could not be pickled with the fit; define it with def at "
             "the top level of a module, and fit again"
         )
+
+
+@dataclass
+class Environment:
+    """The table and the names on which expressions are evaluated, at the fit or on new rows.
+
+    At the fit (`learning`), every call that does not give a value for each row, such as
+    ``mean(x)``, leaves its value in `state`. New rows take it from there.
+
+    Attributes
+    ----------
+    table
+        The data. Any of the caller's vectors that a variable names become columns of it.
+    kinds
+        What each column that was read held at the fit. New rows are made to agree.
+    kept
+        The caller's other names that were used.
+    remote
+        The whole of the data, if `table` is only a few of its rows.
+    taken_from
+        The user's table, if `table` is that less its rows of weight 0.
+    factors_shown
+        How many times code that is not ours was given a factor, and so could see its levels.
+    """
+
+    table: Table
+    scope: Mapping[str, Any]
+    style: Style
+    state: dict[str, Any] = field(default_factory=dict)
+    learning: bool = True
+    kinds: dict[str, str] = field(default_factory=dict)
+    kept: KeptScope = field(default_factory=KeptScope)
+    remote: RemoteData | None = None
+    unseen: str = "raise"
+    taken_from: Rows | None = None
+    columns: dict[str, Column] = field(default_factory=dict, init=False)
+    factors_shown: int = field(default=0, init=False)
+
+    def column(self, name: str) -> Column:
+        """A column of the data, of the kind that it had at the fit."""
+        if name not in self.columns:
+            column = self.table.column(name)
+            if self.learning:
+                self.kinds[name] = checks.kind_of(column)
+                if isinstance(column, np.ndarray) and (is_narrow(column) or zone_of(column)):
+                    self.state[f"type of {name}"] = zone_of(column) or column.dtype.name
+            elif name in self.kinds:
+                fitted = self.kinds[name], self.state.get(f"type of {name}")
+                given, column = column, checks.same_kind(self.table, name, column, *fitted)
+                if column is not given:
+                    self.table = self.table.with_column(name, column)
+            self.columns[name] = column
+        return self.columns[name]
+
+    def series(self, name: str) -> Any:
+        """A column as other code is given it: a copy of the user's own Series."""
+        if self.learning:
+            self.kinds.setdefault(name, checks.OBJECTS)
+            with suppress(DataError):  # Only other code can use a column of lists, for example.
+                self.column(name)
+        if self.kinds.get(name) != checks.OBJECTS:
+            if isinstance(column := self.column(name), Basis):
+                return to_pandas(column)
+            self.factors_shown += isinstance(column, Factor)
+        series, key = self.table.series(name), f"categories of {name}"
+        if isinstance(series.dtype, pd.CategoricalDtype) and not self.remote:
+            own = series.cat.categories.tolist()
+            if self.learning:
+                self.state.setdefault(key, (own, bool(series.cat.ordered)))
+            fitted, ordered = self.state.get(key, (own, series.cat.ordered))
+            # Codes and comparisons must mean what they did at the fit.
+            if (own, series.cat.ordered) != (fitted, ordered):
+                return series.cat.set_categories(list(dict.fromkeys(fitted + own)), ordered)
+        return series
+
+    def is_column(self, name: str) -> bool:
+        """Whether a name stands for a column of the data."""
+        # New rows may have a column that the fitted ones lacked; it must not hide a constant.
+        is_hidden = not self.learning and (name in self.scope or name in CONSTANTS)
+        return name in self.kinds or (name in self.table and not is_hidden)
+
+    def has_known_owner(self, name: str) -> bool:
+        """Whether a name such as ``day.dt.month`` starts with one that means something."""
+        owners = [name[:at] for at, mark in enumerate(name) if mark == "." and at]
+        spaces = self.table, self.kinds, self.scope, CONSTANTS
+        return any(owner in names for owner in owners for names in spaces)
+
+    def adopt_vector(self, name: str) -> bool:
+        """Make a column of the caller's variable, if it has a value for each row."""
+        value, table = self.scope[name], self.table
+        if is_dask(value):
+            raise FormulaError(f"{name!r} is a Dask collection; assign it to the data as a column")
+        if not self.learning or self.remote or self.taken_from or hasattr(value, "columns"):
+            return False
+        if isinstance(value, pd.Series) and len(value) > table.n_rows:
+            is_vector = table.has_labels and bool(table.index.isin(value.index).all())
+        else:
+            is_vector = (
+                len(value) if isinstance(value, list) else length_of(value)
+            ) == table.n_rows
+        if is_vector:
+            self.table = table.with_column(name, table.align(value, name)[np.arange(table.n_rows)])
+        return is_vector
+
+    def align(self, values: Any, name: str) -> Column:
+        """Pair values from outside the data with the rows of the table that the user gave."""
+        rows = self.taken_from or Rows(self.table, None)
+        return rows.of(rows.table.align(values, name))
+
+    def is_by_row(self, value: Any) -> bool:
+        """Whether a value has one entry for each row."""
+        return length_of(value) == self.table.n_rows
+
+    def need_whole_column(self, text: str) -> None:
+        """Refuse an expression that needs all the rows, if they are not at hand."""
+        if self.remote:
+            raise FormulaError(
+                f"{text} needs all the rows at once, or values from outside the data, and a Dask "
+                "partition has neither; make it a column first, or use mean(), sd(), median(), "
+                "quantile() or scale(), which are learned over all partitions"
+            )
+
+    def forget_since(self, n_known: int) -> None:
+        """Drop the values of intermediate steps, which new rows skip and which may hold rows."""
+        for key in list(self.state)[n_known:]:
+            if key.startswith("value of "):
+                del self.state[key]
+
+    def call_state(self, node: ast.expr) -> CallState:
+        """The slot in the state that belongs to one call."""
+        return CallState(node, self.state, self.style, self.learning, self.remote, self.unseen)
+
+
+def length_of(value: Any) -> int | None:
+    """The number of rows of a column, an array or a table; None for anything else."""
+    if isinstance(value, Factor | Basis):
+        return len(value)
+    shape = getattr(value, "shape", None)
+    return shape[0] if isinstance(shape, tuple) and shape else None

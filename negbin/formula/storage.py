@@ -23,7 +23,8 @@ from negbin.errors import FormulaError, NegbinError, quoted
 from negbin.formula.arrays import ArraySpec
 from negbin.formula.columns import object_array
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Coding
-from negbin.formula.evaluate import FROM_FILE, NEEDED_BY
+from negbin.formula.evaluate import NEEDED_BY
+from negbin.formula.expressions import FROM_FILE
 from negbin.formula.groups import parse_groupings
 from negbin.formula.parsing import SmoothTerm, parse
 from negbin.formula.scope import KeptScope

@@ -9,7 +9,7 @@ import pytest
 
 from negbin.errors import NegbinError
 from negbin.formula import PYTHON_STYLE, R_STYLE, as_table, read_absorb
-from negbin.formula.evaluate import LEARNING_FUNCTIONS
+from negbin.formula.expressions import LEARNING_FUNCTIONS
 from negbin.formula.functions import PLAIN_FUNCTIONS
 
 N_FORMULAS = 800
