@@ -67,7 +67,7 @@ def test_a_bad_value_in_a_row_that_is_left_out_does_no_harm(data, build):
         ("y ~ scale(log(k - 1))", {}, "the value -inf"),
         ("y ~ log(a)", {}, r"in log\(a\): it needs numbers"),
         ("y ~ I(a > 'p')", {}, "ordered factor"),
-        ("y ~ s(x)", {}, r"function s\(\) is not supported"),
+        ("y ~ lo(x)", {}, r"function lo\(\) is not supported"),
         ("y ~ np.log(t, u)", {}, "takes 1 argument"),
         ("y ~ scale(x, robust=TRUE)", {}, "robust"),
         ("y ~ poly(k, 4)", {}, "distinct values, 4"),
