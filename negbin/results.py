@@ -965,11 +965,19 @@ class Results:
         rows = {"offset": offset, "exposure": exposure, "unseen": unseen}
         return evaluate(self._fit, newdata, y, weights, rows)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, keep_values: bool = False) -> None:
         """Write the model as one JSON file that holds no row of the data; `negbin.load` reads it.
 
         If the save fails, an earlier file at `path` is left whole. A warning names any functions
         of your own that the formula uses, since `load` must be given them.
+
+        Parameters
+        ----------
+        path
+            The file to write.
+        keep_values
+            A thin-plate smooth holds its covariate's values, and is refused unless this is true.
+            ``bs="cr"`` and ``te()`` hold only a few knots.
 
         Examples
         --------
@@ -980,7 +988,7 @@ class Results:
         ...     nb.load(path).predict({"hmo": 1}).round(2).tolist()
         [8.67]
         """
-        save(self._fit, path)
+        save(self._fit, path, keep_values)
 
     # Margins, effects and means
 

@@ -42,7 +42,10 @@ MODELS = {
     "hurdle": Kind(nb.hurdle, "y ~ x + g{} | z"),
     "zeroinfl": Kind(nb.zeroinfl, "y ~ x + g{} | z"),
     "absorbed": Kind(nb.fit, "y ~ x + g{}", absorb="site"),
+    "absorbed_clustered": Kind(nb.fit, "y ~ x + g{}", absorb="site + block", cluster="site"),
+    "smooth": Kind(nb.fit, "y ~ x + g{} + s(u, bs='cr', k=4)", knots={"u": (-2, -0.5, 0.5, 2)}),
     "random_intercept": Kind(nb.fit, "y ~ x + g{} + (1 | site)"),
+    "random_slopes": Kind(nb.fit, "y ~ x + g{} + (1 + o | site)", method="reml"),
 }
 
 
@@ -57,6 +60,7 @@ def table(n=150):
     mu = np.exp(1.6 + data["o"] + 0.4 * data["x"] + 0.4 * (data["g"] == "b") + effects)
     is_zero = rng.random(n) < 0.08 * np.exp(0.5 * data["z"])
     data["y"] = np.where(is_zero, 0, rng.negative_binomial(5, 5 / (5 + mu)))
+    data["block"] = np.digitize(data["o"], [0.1, 0.25, 0.4])
     data["twin"] = 1.0 * (data["g"] == "b")
     return data.set_axis(pd.Index([f"row {number}" for number in range(n)]))
 
@@ -88,7 +92,7 @@ def slope(fit):
 CALLS = {
     "add1": lambda fit: fit.add1("u"),
     "delta_method": lambda fit: fit.delta_method(lambda b: np.exp(b[slope(fit)])),
-    "emmeans": lambda fit: [(means := fit.emmeans("g")), means.pairs()],
+    "emmeans": lambda fit: [(means := fit.emmeans("g")), means.pairs("none")],
     "empirical_bayes": lambda fit: fit.empirical_bayes(by="site"),
     "evaluate": lambda fit: fit.evaluate(table()[table()["y"] > 0], weights="w"),
     "f_test": lambda fit: fit.f_test(np.eye(len(fit.params))[:1]),
@@ -103,7 +107,7 @@ CALLS = {
     "predict": lambda fit: [fit.predict(NEW, which) for which in ("mean", "variance", "prob")],
     "resid_quantile": lambda fit: fit.resid_quantile(seed=0),
     "simulate": lambda fit: fit.simulate(2, seed=0, newdata=NEW),
-    "step": lambda fit: fit.step({"lower": ".", "upper": ". ~ . + u"}).llf,
+    "step": lambda fit: fit.step({"lower": ".", "upper": ". ~ . + u"}, k=50).llf,
     "summary": lambda fit: bool(fit.summary().as_text()),
     "t_test": lambda fit: fit.t_test(f"{slope(fit)} = 0.5"),
     "tidy": lambda fit: fit.tidy().set_index("term"),

@@ -19,7 +19,7 @@ from negbin.fitting import Effects, Estimate
 from negbin.formula.learn import distinct_names
 from negbin.formula.spec import RandomSpec
 from negbin.inference.covariance import inverse_information
-from negbin.inference.fitted import Fitted
+from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.likelihood_ratio import likelihood_ratio
 from negbin.inference.profile import Profile
 from negbin.inference.wald import TestResult, critical_z, errors_from
@@ -38,19 +38,30 @@ _DIGITS = 4
 
 def fixef(fit: Fitted) -> dict[str, pd.Series[float]]:
     """The absorbed effects: for each factor, a Series over its levels."""
-    effects, screening = fit.estimate.effects, fit.estimate.problem.screening
-    if not (effects and effects.absorbed and screening):
+    effects, found = fit.estimate.effects, {}
+    if not (effects and effects.absorbed):
         raise UndefinedError(
             "fixef holds the effects of absorb=, and this fit has none; see params"
         )
-    span, found = screening.span, {}
+    for (key, source), at in zip(fit.model.grouping.keyed.items(), effects.slices, strict=False):
+        name = source.replace("`", "")
+        levels = level_index(name, fit.model.groups[key])
+        found[name] = pd.Series(absorbed_effects(fit)[at], levels, name=name, copy=True)
+    return found
+
+
+@remembered
+def absorbed_effects(fit: Fitted) -> Floats:
+    """Return the effects of all the absorbed levels, with later factors' first levels at zero."""
+    effects, screening = fit.estimate.effects, fit.estimate.problem.screening
+    assert effects is not None
+    assert effects.absorbed is not None
+    assert screening is not None
+    span = screening.span
     values = span.normalised(effects.u[: len(span.free)])
     values[span.dummies.sums(span.weights) == 0] = np.nan
     values[effects.absorbed.is_empty | effects.absorbed.runs_off] = -np.inf
-    for (key, source), at in zip(fit.model.grouping.keyed.items(), effects.slices, strict=False):
-        name = source.replace("`", "")
-        found[name] = pd.Series(values[at], level_index(name, fit.model.groups[key]), name=name)
-    return found
+    return values
 
 
 def level_index(name: str, levels: Any) -> pd.Index[Any]:

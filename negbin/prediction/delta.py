@@ -13,7 +13,7 @@ import numpy as np
 from negbin.families import MEAN, Predictors
 from negbin.fitting import Block, Estimate
 from negbin.fitting.safeguards.plateau import NEGLIGIBLE
-from negbin.inference.fitted import Fitted
+from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import row_products
 from negbin.inference.wald import errors_from
@@ -102,10 +102,8 @@ class DeltaMethod:
     @classmethod
     def from_fit(cls, fit: Fitted) -> DeltaMethod:
         """Let the effects of any groups follow the parameters as the chosen information says."""
-        estimate, _ = fit.estimate, fit.covariance  # It is found here, not by each of the blocks.
-        return cls(
-            fit, estimate.under(fit.cov_choice.information) if estimate.effects else estimate
-        )
+        _ = fit.covariance  # It is found here, not by each of the blocks.
+        return cls(fit, informed_estimate(fit) if fit.estimate.effects else fit.estimate)
 
     def covariance(self, functions: Linearised) -> Floats:
         """Return the covariance matrix of some functions."""
@@ -254,10 +252,9 @@ class DeltaMethod:
                 pairs[pair] = pairs[pair] + (2 * shared if name == MEAN else shared)
         return pairs
 
-    @cached_property
+    @property
     def _groups(self) -> GroupErrors:
-        with np.errstate(all="ignore"):
-            return group_errors(self.estimate, self.fit.cov_choice)
+        return effect_errors(self.fit)
 
     @cached_property
     def _jacobians(self) -> dict[str, Floats]:
@@ -300,6 +297,19 @@ class DeltaMethod:
         if (effects := self.estimate.effects) and name in effects.predictors:
             parts.append((Matrix(effects.gradient(block, name)), slice(None)))
         return parts
+
+
+@remembered
+def informed_estimate(fit: Fitted) -> Estimate:
+    """Return the estimate under the information that its covariance uses."""
+    return fit.estimate.under(fit.cov_choice.information)
+
+
+@remembered
+def effect_errors(fit: Fitted) -> GroupErrors:
+    """Return what the effects add to the error of a prediction."""
+    with np.errstate(all="ignore"):
+        return group_errors(informed_estimate(fit), fit.cov_choice)
 
 
 def is_regular(estimate: Estimate) -> bool:

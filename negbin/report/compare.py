@@ -286,7 +286,7 @@ def _descriptions(fits: Sequence[Fitted]) -> dict[str, list[str]]:
 
 def _row_arguments(fit: Fitted) -> dict[str, str]:
     """Return those that a summary names, with the offsets that only the formula would show."""
-    given = dict(assembly.row_arguments(fit))
+    given = dict(fit.model.row_arguments)
     for part, spec in fit.model.specs.items():
         key = f"{fit.model.prefix(part)}offset"
         terms = [term.text.removeprefix("offset(").removesuffix(")") for term in spec.offsets]

@@ -27,7 +27,7 @@ from negbin.fitting.safeguards.plateau import Plateau
 from negbin.fitting.safeguards.separation import Separation, forced_limit
 from negbin.inference.wald import Covariance, StoredDegrees
 from negbin.matrix import Floats
-from negbin.saving.file import floats, plain
+from negbin.saving.file import floats, from_triangle, mask, plain, triangle
 
 Values = Mapping[str, Any]
 
@@ -91,8 +91,7 @@ def read_basis(saved: Values | None, width: int) -> Basis:
     """Return the basis of a design of so many columns."""
     if saved is None:
         return Basis.plain(width)
-    kept = np.ones(width, dtype=bool)
-    kept[saved["left_out"]] = False
+    kept = ~mask(saved["left_out"], width)
     rank = int(kept.sum())
     shapes = {"centre": (rank,), "rotation": (rank, rank), "null_space": (width - rank, width)}
     arrays = (None if saved[k] is None else floats(saved[k], *shape) for k, shape in shapes.items())
@@ -163,16 +162,14 @@ def write_covariance(covariance: Covariance) -> dict[str, Any]:
         "df": plain(covariance.fixed_df),
         "one_scale": covariance.is_scaled,
         "notes": list(covariance.notes),
-        "lower_triangle": [plain(row[: index + 1]) for index, row in enumerate(matrix)],
+        "lower_triangle": triangle(matrix),
     }
 
 
 def read_covariance(saved: Values, jacobian: Floats, degrees: Floats) -> Covariance:
     """Return a covariance, given each coefficient's derivatives and degrees of freedom."""
-    size = jacobian.shape[1]
-    matrix = np.zeros((size, size))
-    for index, row in zip(range(size), saved["lower_triangle"], strict=True):
-        matrix[index, : index + 1] = matrix[: index + 1, index] = floats(row, index + 1)
+    lower = from_triangle(saved["lower_triangle"], jacobian.shape[1])
+    matrix = lower + np.tril(lower, -1).T
     reference = StoredDegrees(jacobian, degrees) if saved["df"] is None else float(saved["df"])
     notes = tuple(map(str, saved["notes"]))
     return Covariance(matrix, str(saved["description"]), reference, bool(saved["one_scale"]), notes)

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import coo_array, csr_array, issparse
 
 from negbin.errors import ModelFileError, running_version
-from negbin.matrix import Floats
+from negbin.matrix import Floats, Mask
 
 FORMAT = "negbin model"
 VERSION = 1
@@ -89,6 +90,48 @@ def floats(values: Any, *shape: int) -> Floats:
     if values is None or not is_shaped:
         raise ValueError(f"an array has the shape {array.shape}, where the model needs {shape}")
     return array
+
+
+def plain_matrix(matrix: Any) -> Any:
+    """Return a dense matrix as its rows, and a sparse one as its entries with their positions."""
+    if not issparse(matrix):
+        return plain(matrix)
+    entries = coo_array(matrix)
+    return {
+        "shape": list(entries.shape),
+        "rows": entries.row.tolist(),
+        "columns": entries.col.tolist(),
+        "values": plain(entries.data),
+    }
+
+
+def matrix(saved: Any, n_rows: int, n_columns: int) -> Any:
+    """Read what `plain_matrix` wrote. A sparse matrix may have any number of rows, for -1."""
+    if not isinstance(saved, dict):
+        return floats(saved, n_rows, n_columns)
+    shape = (saved["shape"][0] if n_rows < 0 else n_rows, n_columns)
+    places = tuple(np.array(saved[key], dtype=np.intp) for key in ("rows", "columns"))
+    return csr_array((floats(saved["values"], -1), places), shape=shape)
+
+
+def triangle(square: Floats) -> list[Any]:
+    """Return the rows of a matrix as far as its diagonal."""
+    return [plain(row[: index + 1]) for index, row in enumerate(square)]
+
+
+def from_triangle(saved: Any, size: int) -> Floats:
+    """Return the lower triangular matrix that `triangle` wrote."""
+    rows = [floats(row, index + 1) for index, row in zip(range(size), saved, strict=True)]
+    lower = np.zeros((size, size))
+    lower[np.tril_indices(size)] = np.concatenate([[], *rows])
+    return lower
+
+
+def mask(positions: Any, size: int) -> Mask:
+    """Return the mask that is true at some positions."""
+    chosen = np.zeros(size, dtype=bool)
+    chosen[np.array(positions, dtype=np.intp)] = True
+    return chosen
 
 
 def _checksum(model: object) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,32 +14,38 @@ import pandas as pd
 
 from negbin.conventions import STANDARD, R
 from negbin.diagnostics import measures
-from negbin.errors import ModelFileError, NegbinError, quoted, warn
+from negbin.diagnostics.smooths import smooth_statistics
+from negbin.errors import ModelFileError, NegbinError, one_of, quoted, warn
 from negbin.families import MEAN, Family
-from negbin.fitting import Block, Estimate, Problem, Stop
+from negbin.fitting import Block, Estimate, Problem, Stop, TermRows, Terms
 from negbin.fitting.likelihood import Layout
-from negbin.formula import Spec, parse, spec_from_json, spec_to_json
+from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import theta_df
-from negbin.matrix import Matrix
+from negbin.matrix import Floats, Matrix
 from negbin.model import Regression
 from negbin.model.recipe import Recipe
 from negbin.prediction.targets import largest_count
 from negbin.report import assembly
-from negbin.saving import estimates, file
+from negbin.saving import effects, estimates, file
 from negbin.saving.estimates import Values
 from negbin.saving.file import floats, plain
-from negbin.saving.source import Absent, AbsentBlocks, Anonymous, SavedSource
+from negbin.saving.source import AbsentBlocks, Anonymous, SavedSource, absent
 
 _CONVENTIONS = {"fit": STANDARD, "glm_nb": R}
 
-# What needs the rows, and so is stored: its name in the file, and the `remembered` function.
-_STATISTICS: dict[str, Any] = {
-    "observations": Fitted.nobs.fget,  # type: ignore[attr-defined]
-    "log_likelihood": Fitted.llf.fget,  # type: ignore[attr-defined]
-    "bic": Fitted.bic.fget,  # type: ignore[attr-defined]
-    "scale": Fitted.scale.fget,  # type: ignore[attr-defined]
+# The numbers that need the rows, by their names in the file. Each is `remembered`: first the
+# attributes of a fit, and then the functions of one.
+_ATTRIBUTES = {
+    "observations": "nobs",
+    "log_likelihood": "llf",
+    "parameters": "n_params",
+    "df_resid": "df_resid",
+    "bic": "bic",
+    "scale": "scale",
+}
+_STATISTICS: dict[str, Callable[[Fitted], float]] = {
     "theta_df": theta_df,
     "null_log_likelihood": measures.llnull,
     "deviance": measures.deviance,
@@ -52,10 +58,15 @@ _STATISTICS: dict[str, Any] = {
 _SAME = 1e-8
 
 
-def save(fit: Fitted, path: str | os.PathLike[str]) -> None:
+def save(fit: Fitted, path: str | os.PathLike[str], keep_values: bool) -> None:
     """Write a fit, and name what `load` will have to be given."""
-    if not fit.model.grouping.is_plain:
-        raise NegbinError("a model with absorbed or random effects cannot be saved; pickle it")
+    thin_plate = [smooth.label for _, smooth in fit.model.grouping.smooths if "tp" in smooth.kinds]
+    if not one_of("keep_values", keep_values, (False, True)) and thin_plate:
+        raise NegbinError(
+            f"{thin_plate[0]} is a thin-plate spline, whose basis holds the covariate's values in "
+            'the fitted rows. Fit it with bs="cr", or a surface with te(), which hold only a few '
+            "knots; or pass keep_values=True to write those values to the file"
+        )
     saved = _write(fit)
     file.write(saved, path)
     designs = (predictor["design"] for predictor in saved["predictors"] if predictor["design"])
@@ -86,11 +97,6 @@ def load(
 
 def _write(fit: Fitted) -> dict[str, Any]:
     model, estimate, recipe = fit.model, fit.estimate, fit.model.recipe
-    statistics = {}
-    for name, statistic in _STATISTICS.items():
-        with suppress(NegbinError):  # A model may have no deviance, for example.
-            value = statistic(fit)
-            statistics[name] = value if isinstance(value, int) else plain(value)
     columns = {"estimate": fit.coefficients, "std_error": fit.standard_errors, "df": fit.df}
     warnings, notes = _remarks(fit)
     return {
@@ -98,6 +104,7 @@ def _write(fit: Fitted) -> dict[str, Any]:
         "family": estimates.write_family(model.family),
         "formula": fit.formula,
         "dispersion": recipe and recipe.dispersion,
+        "method": model.grouping.method,
         "response": model.endog_names,
         "arguments": model.row_arguments,
         "coefficients": [
@@ -111,11 +118,9 @@ def _write(fit: Fitted) -> dict[str, Any]:
             **estimates.write_covariance(fit.covariance),
         },
         **estimates.write_edges(estimate),
-        "statistics": {
-            **statistics,
-            "rows_dropped": model.source.n_dropped,
-            "rows_without_weight": model.source.n_weightless,
-        },
+        "effects": effects.write_effects(fit),
+        "statistics": _write_statistics(fit),
+        "smooths": plain(smooth_statistics(fit)) if model.grouping.smooths else None,
         "converged": estimate.converged,
         "iterations": estimate.iterations,
         "warnings": warnings,
@@ -123,12 +128,22 @@ def _write(fit: Fitted) -> dict[str, Any]:
     }
 
 
+def _write_statistics(fit: Fitted) -> dict[str, Any]:
+    found = {name: getattr(fit, attribute) for name, attribute in _ATTRIBUTES.items()}
+    for name, statistic in _STATISTICS.items():
+        with suppress(NegbinError):  # A model may have no deviance, for example.
+            found[name] = statistic(fit)
+    found["rows_dropped"] = fit.model.source.n_dropped
+    found["rows_without_weight"] = fit.model.source.n_weightless
+    return {name: value if type(value) is int else plain(value) for name, value in found.items()}
+
+
 def _write_predictor(fit: Fitted, name: str) -> dict[str, Any]:
     spec, problem = fit.model.specs.get(name), fit.estimate.problem
     return {
         "name": name,
         "parameters": plain(fit.estimate.params[problem.layout.slices[name]]),
-        "design": spec and spec_to_json(spec),
+        "design": spec and spec_to_json(spec, fit.model.grouping.absorbed if name == MEAN else ()),
         "basis": spec and estimates.write_basis(problem.bases[name]),
         "separation": estimates.write_separation(problem.separations.get(name)),
     }
@@ -154,93 +169,106 @@ def _read(saved: Values, functions: Mapping[str, Any], kind: type[Regression]) -
         for predictor in saved["predictors"]
         if predictor["design"] is not None
     }
-    recipe = None
-    if saved["formula"] is not None:
-        dispersion = saved["dispersion"] and str(saved["dispersion"])
-        recipe = Recipe(parse(saved["formula"]), family, convention.style, dispersion, {}, {})
-    source = _read_source(saved, specs, recipe)
+    source = _read_source(saved, specs, family, convention.style)
     choice = CovarianceChoice(*(str(saved["covariance"][key]) for key in ("information", "type")))
-    estimate = _read_estimate(saved, family, source)
+    estimate = _read_estimate(saved, _read_problem(saved, family, source))
     fit = Fitted(kind.from_source(family, convention, source), estimate, choice)
-    vars(fit.model)["row_arguments"] = {key: str(text) for key, text in saved["arguments"].items()}
     listed = pd.DataFrame(saved["coefficients"]).reindex(columns=["estimate", "df"]).astype(float)
-    covariance = estimates.read_covariance(
-        saved["covariance"], fit.jacobian, listed["df"].to_numpy()
-    )
-    fit.known.update(
-        {
-            known.__name__: _number(saved["statistics"][name])
-            for name, known in _STATISTICS.items()
-            if name in saved["statistics"]
-        },
-        covariance=covariance,
-        remarks=assembly.Remarks(*(list(map(str, saved[key])) for key in ("warnings", "notes"))),
-    )
+    _recall(fit, saved, listed["df"].to_numpy())
     scale = _SAME * np.nan_to_num(fit.standard_errors)
     if not np.allclose(fit.coefficients, listed["estimate"], _SAME, scale, equal_nan=True):
         raise ValueError("its coefficients are not those of its parameters")
     return fit
 
 
-def _read_source(saved: Values, specs: dict[str, Spec], recipe: Recipe | None) -> SavedSource:
-    widths, statistics = (
-        {name: spec.n_columns for name, spec in specs.items()},
-        saved["statistics"],
-    )
+def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
+    """Give a loaded fit all that it would have worked out from the rows."""
+    known, statistics = fit.known, saved["statistics"]
+    known.update({attribute: _number(statistics[name]) for name, attribute in _ATTRIBUTES.items()})
+    for name in _STATISTICS.keys() & statistics.keys():
+        known[_STATISTICS[name].__name__] = _number(statistics[name])
+    known["covariance"] = estimates.read_covariance(saved["covariance"], fit.jacobian, degrees)
+    texts = (list(map(str, saved[key])) for key in ("warnings", "notes"))
+    known[assembly.remarks.__name__] = assembly.Remarks(*texts)
+    if smooths := fit.model.grouping.smooths:
+        known[smooth_statistics.__name__] = floats(saved["smooths"], len(smooths), -1)
+    if saved["effects"] is not None:
+        effects.recall_errors(fit, saved["effects"])
+    vars(fit.model)["row_arguments"] = {key: str(text) for key, text in saved["arguments"].items()}
+
+
+def _read_source(
+    saved: Values, specs: dict[str, Spec], family: Family, style: Style
+) -> SavedSource:
+    levels, terms, recipe = {}, (), None
+    if saved["effects"] is not None:
+        levels, terms = effects.read_levels(saved["effects"]), effects.read_terms(saved["effects"])
+    if saved["formula"] is not None:
+        dispersion, method = (saved[key] and str(saved[key]) for key in ("dispersion", "method"))
+        recipe = Recipe(
+            parse(saved["formula"]), family, style, dispersion, {}, {}, tuple(levels), method=method
+        )
+    widths = {name: spec.n_columns for name, spec in specs.items()}
     matrices = {name: Matrix(np.zeros((width, 1))) for name, width in widths.items()}
+    in_terms = tuple(TermRows(np.zeros(1, np.intp), np.zeros((term.width, 1))) for term in terms)
     return SavedSource(
         specs=specs,
-        groups={},
+        groups={key: levels[text] for key, text in recipe.grouping.keyed.items()} if recipe else {},
         response=saved["response"] and str(saved["response"]),
         recipe=recipe,
         blocks=AbsentBlocks(0, widths),
-        specimen=Block(np.zeros((1, 1)), matrices),
+        specimen=Block(np.zeros((1, 1)), matrices, terms=in_terms),
         has_weights="weights" in saved["arguments"],
-        n_dropped=int(statistics["rows_dropped"]),
-        n_weightless=int(statistics["rows_without_weight"]),
+        n_dropped=int(saved["statistics"]["rows_dropped"]),
+        n_weightless=int(saved["statistics"]["rows_without_weight"]),
     )
 
 
-def _read_estimate(saved: Values, family: Family, source: SavedSource) -> Estimate:
+def _read_problem(saved: Values, family: Family, source: SavedSource) -> Problem:
     predictors = {predictor["name"]: predictor for predictor in saved["predictors"]}
-    rows, widths = source.blocks, source.blocks.widths
+    rows, widths, terms, screening = source.blocks, source.blocks.widths, None, None
     bases = {name: estimates.read_basis(predictors[name]["basis"], widths[name]) for name in widths}
     separations = {
         name: estimates.read_separation(predictor["separation"], widths[name])
         for name, predictor in predictors.items()
         if predictor["separation"] is not None
     }
-    layout = Layout.from_widths(family, {name: basis.rank for name, basis in bases.items()})
-    if (
-        list(predictors) != list(layout.slices)
-        or set(predictors) != set(family.predictors)
-        or MEAN not in bases
-    ):
+    if of_effects := saved["effects"]:
+        terms = Terms(effects.read_terms(of_effects), saved["method"] or "ml")
+        screening = of_effects["absorbed"] and absent(rank=int(of_effects["absorbed"]["rank"]))
+    ranks = {name: basis.rank for name, basis in bases.items()}
+    layout = Layout.from_widths(family, ranks, terms.n_scales if terms else 0)
+    if list(predictors) != list(layout.slices) or not {MEAN} <= {*bases} <= {*family.predictors}:
         raise ValueError("its predictors are not those of its family")
-    params = [
-        floats(predictors[n]["parameters"], at.stop - at.start) for n, at in layout.slices.items()
-    ]
-    absent: Any = Absent()
-    problem = Problem(
+    return Problem(
         family=family,
         rows=rows,
         bases=bases,
         separations=separations,
         layout=layout,
-        moments=absent,
+        moments=absent(),
         stop=Stop(),
         pilot=rows,
         grams={},
+        terms=terms,
+        screening=screening,
     )
+
+
+def _read_estimate(saved: Values, problem: Problem) -> Estimate:
+    layout, width = problem.layout, problem.rows.widths[MEAN]
+    places = zip(saved["predictors"], layout.slices.values(), strict=True)
+    params = np.concatenate([floats(own["parameters"], at.stop - at.start) for own, at in places])
     estimate = Estimate(
-        data=rows,
+        data=problem.rows,
         problem=problem,
-        params=np.concatenate(params),
-        information=absent,
+        params=params,
+        information=absent(),
         varying_loglik=math.nan,
         converged=bool(saved["converged"]),
         iterations=int(saved["iterations"]),
-        history=absent,
+        history=absent(),
+        effects=saved["effects"] and effects.read_effects(saved["effects"], layout, params, width),
         **estimates.read_edges(saved, layout),
     )
     statistics = saved["statistics"]

@@ -26,9 +26,14 @@ def _refuse(*arguments: object, **keywords: object) -> NoReturn:
     raise needs_rows()
 
 
-class Absent:
-    """Stands for a sum over the rows that a file does not keep. Any use of it is refused."""
+def absent(**kept: object) -> Any:
+    """Return a stand-in for sums over the rows, of which a file has only these attributes."""
+    stand_in = _Absent()
+    vars(stand_in).update(kept)
+    return stand_in
 
+
+class _Absent:
     __array__ = __getitem__ = __iter__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:

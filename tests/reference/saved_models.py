@@ -22,6 +22,10 @@ data = table().reset_index(drop=True)
 calls = {name: (kind, data) for name, kind in MODELS.items()}
 terms = "y ~ ns(x, 3) + poly(z, 2) + scale(u) + C(g, Sum) + cut(w, 2) + offset(o)"
 calls["learned_terms"] = Kind(nb.fit, terms, exposure="w"), data
+calls["smooths"] = (
+    Kind(nb.hurdle, "y ~ s(x, by=g, k=4) + g + te(u, z, k=3) | s(z, bs='ps', k=5)"),
+    data,
+)
 calls["aliased"] = Kind(nb.glm_nb, "y ~ I(x + 1e5) + g + twin"), data
 calls["separated"] = MODELS["nb2"], data.assign(y=data["y"].where(data["g"] != "c", 0))
 calls["poisson_limit"] = MODELS["nb2"], data.assign(y=np.round(5 + data["x"]))
@@ -39,7 +43,7 @@ expected = json.loads(listing.read_text()) if listing.exists() else {}
 for name in calls.keys() - expected.keys():
     kind, rows = calls[name]
     fit = kind.fit(rows)
-    fit.save(folder / f"{name}.model.json")
+    fit.save(folder / f"{name}.model.json", keep_values=True)
     prediction = fit.get_prediction(NEW)
     numbers = {name: getattr(fit, name) for name in ("params", "bse", "pvalues")}
     numbers |= {"mean": prediction.predicted, "mean_se": prediction.se}
