@@ -16,6 +16,7 @@ nav:
       - Grouped data: groups.md
       - Many responses: many.md
       - Dask and tensors: scale.md
+      - Saving and serving: saving.md
       - scikit-learn: sklearn.md
   - The mathematics: method.md
   - The method for many responses: method-many.md

@@ -212,7 +212,7 @@ def leverage(estimate: Estimate) -> Callable[[Block], Floats]:
 
     def of_block(block: Block) -> Floats:
         weights = _row_weights(estimate, block)
-        values = weights * block.prior_weights[0] * spread(block)
+        values = weights * block.prior_weights[0] * abs(spread(block))  # A zero may round below.
         return np.where(is_informative(block) & (weights > 0), values, 0.0)
 
     return of_block
