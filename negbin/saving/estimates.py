@@ -25,7 +25,8 @@ from negbin.fitting.safeguards.basis import Basis
 from negbin.fitting.safeguards.bounded import Edge
 from negbin.fitting.safeguards.plateau import Plateau
 from negbin.fitting.safeguards.separation import Separation, forced_limit
-from negbin.inference.wald import Covariance, StoredDegrees
+from negbin.inference.few_groups import FewGroups
+from negbin.inference.wald import Covariance, Reference, StoredDegrees
 from negbin.matrix import Floats
 from negbin.saving.file import floats, from_triangle, mask, plain, triangle
 
@@ -40,6 +41,7 @@ _COUNTS: dict[str, Any] = {
 _ZEROS: dict[str, Any] = {"truncated": Truncated, "hurdle": Hurdle, "inflated": ZeroInflated}
 # The arguments of each family beside its link. They are numbers, or "estimate".
 _ARGUMENTS = {"nb2": ("theta",), "nbp": ("theta", "power")}
+_FEW_GROUPS = "few groups"
 # A vector of unit length lies in a cone if it is this near to it.
 _IN_CONE = 1e-10
 
@@ -159,17 +161,23 @@ def write_covariance(covariance: Covariance) -> dict[str, Any]:
     matrix = (covariance.matrix + covariance.matrix.T) / 2
     return {
         "description": covariance.description,
-        "df": plain(covariance.fixed_df),
+        "df": _FEW_GROUPS
+        if isinstance(covariance.reference, FewGroups)
+        else plain(covariance.fixed_df),
         "one_scale": covariance.is_scaled,
         "notes": list(covariance.notes),
         "lower_triangle": triangle(matrix),
     }
 
 
-def read_covariance(saved: Values, jacobian: Floats, degrees: Floats) -> Covariance:
-    """Return a covariance, given each coefficient's derivatives and degrees of freedom."""
-    lower = from_triangle(saved["lower_triangle"], jacobian.shape[1])
+def read_covariance(saved: Values, estimate: Estimate, by_coefficient: StoredDegrees) -> Covariance:
+    """Return a covariance, whose degrees of freedom may be those of each coefficient."""
+    lower = from_triangle(saved["lower_triangle"], estimate.layout.size)
     matrix = lower + np.tril(lower, -1).T
-    reference = StoredDegrees(jacobian, degrees) if saved["df"] is None else float(saved["df"])
+    reference: Reference | float = by_coefficient
+    if saved["df"] == _FEW_GROUPS:
+        reference = FewGroups.from_estimate(estimate, matrix) or by_coefficient
+    elif saved["df"] is not None:
+        reference = float(saved["df"])
     notes = tuple(map(str, saved["notes"]))
     return Covariance(matrix, str(saved["description"]), reference, bool(saved["one_scale"]), notes)

@@ -23,9 +23,11 @@ from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import theta_df
+from negbin.inference.wald import StoredDegrees
 from negbin.matrix import Floats, Matrix
 from negbin.model import Regression
 from negbin.model.recipe import Recipe
+from negbin.prediction.delta import informed_estimate
 from negbin.prediction.targets import largest_count
 from negbin.report import assembly
 from negbin.saving import effects, estimates, file
@@ -187,13 +189,17 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
     known.update({attribute: _number(statistics[name]) for name, attribute in _ATTRIBUTES.items()})
     for name in _STATISTICS.keys() & statistics.keys():
         known[_STATISTICS[name].__name__] = _number(statistics[name])
-    known["covariance"] = estimates.read_covariance(saved["covariance"], fit.jacobian, degrees)
     texts = (list(map(str, saved[key])) for key in ("warnings", "notes"))
     known[assembly.remarks.__name__] = assembly.Remarks(*texts)
     if smooths := fit.model.grouping.smooths:
         known[smooth_statistics.__name__] = floats(saved["smooths"], len(smooths), -1)
     if saved["effects"] is not None:
         effects.recall_errors(fit, saved["effects"])
+    informed, stored = (
+        known.get(informed_estimate.__name__, fit.estimate),
+        StoredDegrees(fit.jacobian, degrees),
+    )
+    known["covariance"] = estimates.read_covariance(saved["covariance"], informed, stored)
     vars(fit.model)["row_arguments"] = {key: str(text) for key, text in saved["arguments"].items()}
 
 

@@ -61,7 +61,8 @@ def test_a_loaded_model_gives_the_numbers_of_its_fit_or_asks_for_the_rows(model,
     found = answers(copy)
     asks = {name for name in found if "a saved model holds none" in str(found[name])}
     expected = answers(fit, [name for name in found if name in PROMISED or name not in asks])
-    if np.ptp(fit.df.dropna().clip(upper=1e99)):  # These use the smallest degrees of freedom.
+    if json.loads(path.read_text())["model"]["covariance"]["df"] is None:
+        # These use the smallest degrees of freedom.
         assert_allclose(copy.get_prediction(NEW).se, fit.get_prediction(NEW).se, 1e-10)
         for name in ("get_prediction", "wald_test_terms", "llr_pvalue", "drop1"):
             expected.pop(name, None)
