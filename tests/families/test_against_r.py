@@ -20,7 +20,9 @@ def fitted(name):
     data = load(entry["data"])
     if entry["kind"] == "truncated":
         data = data[data[entry["formula"].split()[0]] > 0]
-    return getattr(nb, entry["kind"])(entry["formula"], data, **entry["options"])
+    return getattr(nb, entry["kind"])(
+        entry["formula"], data, cov_type="nonrobust", **entry["options"]
+    )
 
 
 @pytest.mark.parametrize("name", REFERENCE)

@@ -24,7 +24,9 @@ def fit(case, function=nb.fit):
     options = {name: case[name] for name in ("link", "weights", "offset")}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", nb.NegbinWarning)
-        return function(case["formula"], data, **options), {it.category for it in caught}
+        return function(case["formula"], data, cov_type="nonrobust", **options), {
+            it.category for it in caught
+        }
 
 
 def estimable(expected, field):

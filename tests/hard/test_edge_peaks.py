@@ -67,7 +67,7 @@ def test_a_fit_is_no_lower_than_a_model_within_it(level_of_zeros):
 def test_a_negative_likelihood_ratio_warns(level_of_zeros, table):
     formula, arguments = ("y ~ g", ["x"]) if table == "add1" else ("y ~ g + x", [])
     with one_climb():
-        result = nb.fit(formula, level_of_zeros, link="identity", weights="w")
+        result = nb.fit(formula, level_of_zeros, link="identity", weights="w", cov_type="nonrobust")
         with pytest.warns(nb.ConvergenceWarning, match="statistic is negative"):
             assert getattr(result, table)(*arguments).loc["x", "statistic"] < -1
 

@@ -1,13 +1,9 @@
 """A quick slice of benchmarks/studies/levels.py: the defaults reject about 5% of true nulls."""
 
-import sys
-
 import numpy as np
 import pytest
 from scipy import stats
-from support import TESTS
 
-sys.path.insert(0, str(TESTS.parent))
 from benchmarks.studies.levels import CASES, rates
 
 DATA_SETS = 150
