@@ -262,6 +262,11 @@ class Family(ABC):
         """Return the part that depends on the count and on log(theta) alone."""
         return Derivatives(0 * y, {}, {})
 
+    @property
+    def has_count_terms(self) -> bool:
+        """Whether the family, or the one that it wraps, defines `count_terms`."""
+        return type(self.count_family).count_terms is not Family.count_terms
+
     def constant_term(self, y: Array) -> Array:
         """Return the part that depends on the count alone."""
         return poisson_saturated(y)

@@ -15,7 +15,7 @@ from negbin.fitting.effects import Effects, Term, Terms
 from negbin.fitting.estimate import Estimate, estimate
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.irls import RowLikelihood, solve_uphill
-from negbin.fitting.likelihood import Expansion, Layout, Penalty, constant_loglik
+from negbin.fitting.likelihood import SCALES, Expansion, Layout, Penalty, constant_loglik
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import (
     FREQUENCY,
@@ -39,6 +39,7 @@ __all__ = [
     "FAR",
     "FREQUENCY",
     "NEGLIGIBLE",
+    "SCALES",
     "Basis",
     "Block",
     "Blocks",

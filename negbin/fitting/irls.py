@@ -36,6 +36,8 @@ _LONGEST_PHI_STEP = 2.0
 _LONGEST_PREDICTOR_STEP = 3.0
 # Curvature below this share of the largest is rounding.
 _LEAST_CURVATURE = 1e-14
+# On so many systems of so few equations, calling LAPACK for each costs more than solving it.
+_MANY_SYSTEMS, _SMALL_SYSTEM = 100, 8
 # Keeps 0 / 0 out of a step whose slope and curvature have both vanished.
 _TINY = 1e-300
 
@@ -105,10 +107,9 @@ def accumulate_counts(
     sums: Expansion, family: Family, eta: Predictors, block: Block, layout: Layout
 ) -> None:
     """Add the family's gamma functions, on the distinct counts alone if theta is a constant."""
-    if type(family.count_family).count_terms is Family.count_terms:  # It has none.
-        return
-    counts = block if DISPERSION in block.matrices else block.tally
-    accumulate(sums, family.count_terms(counts.y, eta), counts, layout)
+    if family.has_count_terms:
+        counts = block if DISPERSION in block.matrices else block.tally
+        accumulate(sums, family.count_terms(counts.y, eta), counts, layout)
 
 
 def update_beta(
@@ -205,12 +206,12 @@ class Irls:
         return self._proposal(point, sums, u, v)
 
     def _proposal(self, point: Floats, sums: Expansion, u: Floats, v: Floats) -> Proposal:
+        """Add the step in theta to that in beta. The lasso finds its u and v in another way."""
         layout, step = self.layout, np.zeros(point.shape)
         decrement = np.vecdot(sums.score[:, layout.beta], u)
         if self.moves_theta:
-            theta_step = update_theta(
-                sums, layout, u, v, point[:, layout.log_theta], self._least_phi
-            )
+            phi = point[:, layout.log_theta]
+            theta_step = update_theta(sums, layout, u, v, phi, self._least_phi)
             step[:, layout.log_theta] = theta_step.phi
             u = u - v * theta_step.log_theta[:, None]
             decrement += theta_step.decrement
@@ -279,6 +280,9 @@ def solve_uphill(information: Floats, sides: Floats) -> Floats:
         _, solved, failure = dposv(information[0], sides[0])
         if not failure:
             return np.asarray(solved[None])
+    elif information.shape[-1] <= _SMALL_SYSTEM and len(sides) >= _MANY_SYSTEMS:
+        if (eliminated := _eliminate(information, sides)) is not None:
+            return eliminated
     else:
         with suppress(np.linalg.LinAlgError):
             np.linalg.cholesky(information)
@@ -288,3 +292,17 @@ def solve_uphill(information: Floats, sides: Floats) -> Floats:
     values, vectors = np.linalg.eigh(np.nan_to_num(information / (scale * scale.mT)))
     values = np.maximum(abs(values), _LEAST_CURVATURE)[:, :, None]
     return np.asarray(vectors @ (vectors.mT @ (sides / scale) / values) / scale)
+
+
+def _eliminate(information: Floats, sides: Floats) -> Floats | None:
+    """Do Gauss-Jordan elimination on all the systems at once; None unless all are definite."""
+    count, size, _ = sides.shape
+    table = np.empty((size, size + sides.shape[2], count))
+    table[:, :size], table[:, size:] = information.transpose(1, 2, 0), sides.transpose(1, 2, 0)
+    for j in range(size):
+        if (table[j, j] <= 0).any():
+            return None
+        row = table[j, j + 1 :] / table[j, j]
+        table[:, j + 1 :] -= table[:, j, None] * row
+        table[j, j + 1 :] = row
+    return table[:, size:].transpose(2, 0, 1)

@@ -115,9 +115,10 @@ class Block:
 
     def total(self, values: Array) -> Array:
         """Return the weighted sum of per-row values, for each response."""
-        if self.weights is None:
-            return np.add.reduce(values, -1)
-        return np.vecdot(self.weights, values)
+        if self.weights is not None:
+            return np.vecdot(self.weights, values)
+        # NumPy's sum is slow on many short rows.
+        return np.add.reduce(values, -1) if len(values) == 1 else values @ np.ones(values.shape[-1])
 
     def take(self, rows: slice | Indices) -> Block:
         """Return some of the rows."""

@@ -12,8 +12,7 @@ import pandas as pd
 from scipy.sparse import csc_array, csr_array, vstack
 
 from negbin.errors import DataError
-from negbin.fitting import Block, Blocks
-from negbin.fitting.rows import crossed_codes, informative_rows
+from negbin.fitting import Block, Blocks, crossed_codes, informative_rows
 from negbin.matrix import Floats, Indices, Matrix
 
 # Codes that span at most so many times their number index a table, which is quicker than hashing.

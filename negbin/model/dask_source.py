@@ -23,8 +23,7 @@ from negbin.dask.frame import (
 from negbin.dask.partitions import Carried, Partitions, detached, within
 from negbin.errors import MOST_LISTED, DataError
 from negbin.families import Family
-from negbin.fitting import Block, Blocks, MemoryBlocks
-from negbin.fitting.rows import add
+from negbin.fitting import Block, Blocks, MemoryBlocks, add
 from negbin.formula import Frame, Spec, as_table, parse
 from negbin.formula.columns import is_dask
 from negbin.formula.frame import Request

@@ -14,8 +14,7 @@ import pandas as pd
 from negbin.dask.shipping import NotSerialised
 from negbin.errors import DataError
 from negbin.families import MEAN
-from negbin.fitting import Block, Blocks, MemoryBlocks
-from negbin.fitting.rows import FREQUENCY, crossed_codes
+from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, crossed_codes
 from negbin.formula import Factor, Frame, Spec, Table, as_table, build_frame, parse
 from negbin.formula.checks import holding_cautions
 from negbin.formula.table import bare_index

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from negbin.families import DISPERSION, MEAN, NegativeBinomial
 from negbin.fitting import Block, MemoryBlocks, Problem, Stop, fit
-from negbin.fitting.irls import update_beta
+from negbin.fitting.irls import solve_uphill, update_beta
 from negbin.matrix import Matrix
 
 rng = np.random.default_rng(5)
@@ -68,3 +68,13 @@ def test_a_theta_that_is_held_stays_where_it_starts(log_theta):
     start = model.start({DISPERSION: np.array([log_theta])})
     params = fit(model, start, hold_theta=True).solution.params
     assert params[0, model.layout.log_theta] == log_theta
+
+
+@pytest.mark.parametrize("count", [1, 5, 200])
+@pytest.mark.parametrize("last_sign", [1, -1])
+def test_any_number_of_systems_is_solved_uphill(count, last_sign):
+    roots = rng.normal(size=(count, 4, 9))
+    information, sides = roots @ roots.mT, rng.normal(size=(count, 4, 2))
+    expected = np.linalg.solve(information, sides)
+    information[-1] *= last_sign
+    assert_allclose(solve_uphill(information, sides), expected, rtol=1e-9)

@@ -1,4 +1,9 @@
-"""The search for the global maximum: a second peak in theta, the Poisson limit, other starts."""
+"""The search for the global maximum: a second peak in theta, the Poisson limit, other starts.
+
+Even NB2's profile in theta can have two peaks. Other families can have more: a zero may be
+structural or a small count, and a large count may come from a high mean or a low theta. Where the
+data say little, each way of explaining them can be a peak.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,21 @@ _GRID_SPACING = 0.6
 _GRID_TOL = 1e-3
 # A climb that ends this near the ceiling of log(theta) was stopped by it.
 _AT_CEILING = 1e-6
+
+# A peak is taken as the only one if no predictor's root mean square error exceeds this.
+_WELL_DETERMINED = 0.5
+# On fewer rows, a handful of zeros at the rim of the design can make a peak of their own.
+_FEW_ROWS, _WELL_DETERMINED_ON_FEW = 1_000, 0.4
+# The starts times the rows that a search may cost, and bounds on the number of starts.
+_BUDGET = 30_000
+_FEWEST_STARTS, _MOST_STARTS = 3, 64
+# The predictors' levels, and their changes over one standard deviation of the design.
+_LEVELS = (-3.0, 0.0, 3.0)
+_SLOPES = (1.5, 4.0, 12.0)
+# Every start climbs until it has about this much left to gain, and the best few go on.
+_ROUGH_DECREMENT = 1e-3
+_ROUGH_STEPS = 40
+_FINALISTS = 4
 
 
 def global_maximum(
@@ -132,22 +152,6 @@ def scan_profile(objective: Irls, best: Solution, largest_count: Floats, stop: S
         members, first = np.unique(owner[peaks[winners]], return_index=True)
         best.put(members, rivals.take(winners[first]))
     return best
-
-
-# A peak is taken as the only one if no predictor's root mean square error exceeds this.
-_WELL_DETERMINED = 0.5
-# On fewer rows, a handful of zeros at the rim of the design can make a peak of their own.
-_FEW_ROWS, _WELL_DETERMINED_ON_FEW = 1_000, 0.4
-# The starts times the rows that a search may cost, and bounds on the number of starts.
-_BUDGET = 30_000
-_FEWEST_STARTS, _MOST_STARTS = 3, 64
-# The predictors' levels, and their changes over one standard deviation of the design.
-_LEVELS = (-3.0, 0.0, 3.0)
-_SLOPES = (1.5, 4.0, 12.0)
-# Every start climbs until it has about this much left to gain, and the best few go on.
-_ROUGH_DECREMENT = 1e-3
-_ROUGH_STEPS = 40
-_FINALISTS = 4
 
 
 def highest_from_other_starts(problem: Problem, objective: Irls, best: Solution) -> Solution:
