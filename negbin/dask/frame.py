@@ -20,7 +20,7 @@ from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.formula import Factor, Formula, Frame, Spec, Style
 from negbin.formula.bases import EXTRAPOLATED
 from negbin.formula.checks import Caution, holding_cautions
-from negbin.formula.columns import Basis, Column, as_factor, is_same
+from negbin.formula.columns import BasisColumns, Column, as_factor, is_same
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.frame import (
     Request,
@@ -322,5 +322,5 @@ def _rows_to_sample(
             if column is not None and (is_factor(column) or variable.is_factor_of(name)):
                 factors["column", name] = column
     for topic, column in factors.items():
-        if not isinstance(column, Basis):
+        if not isinstance(column, BasisColumns):
             yield topic, first_of_each_level(as_factor(found.rows.of(column)))

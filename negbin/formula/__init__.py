@@ -17,7 +17,7 @@ from negbin.formula.columns import MISSING, UNSEEN, Factor
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Style
 from negbin.formula.frame import Frame, Listing, build_frame
 from negbin.formula.groups import read_absorb, read_grouping
-from negbin.formula.parsing import Formula, Part, RandomTerm, Term, parse
+from negbin.formula.parsing import Formula, FormulaPart, FormulaTerm, RandomTerm, parse
 from negbin.formula.scope import caller_scope
 from negbin.formula.spec import (
     Design,
@@ -29,28 +29,28 @@ from negbin.formula.spec import (
     TermColumns,
 )
 from negbin.formula.storage import spec_from_json, spec_to_json, value_from_json, value_to_json
-from negbin.formula.table import Table, as_table, labels_of
+from negbin.formula.table import DataTable, as_table, labels_of
 
 __all__ = [
     "MISSING",
     "PYTHON_STYLE",
     "R_STYLE",
     "UNSEEN",
+    "DataTable",
     "Design",
     "EventStudy",
     "Factor",
     "Formula",
+    "FormulaPart",
+    "FormulaTerm",
     "Frame",
     "Listing",
-    "Part",
     "Predictor",
     "RandomDesign",
     "RandomSpec",
     "RandomTerm",
     "Spec",
     "Style",
-    "Table",
-    "Term",
     "TermColumns",
     "as_table",
     "build_frame",

@@ -16,9 +16,9 @@ from negbin.formula.columns import Column, Factor, floats, refuse_dask
 from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.frame import NO_GROUPINGS, Frame, Request, assemble
-from negbin.formula.parsing import Part, Term
+from negbin.formula.parsing import FormulaPart, FormulaTerm
 from negbin.formula.spec import Spec, TermColumns
-from negbin.formula.table import Table, as_table, labels_of
+from negbin.formula.table import DataTable, as_table, labels_of
 from negbin.formula.variables import column_variable
 
 
@@ -26,7 +26,7 @@ from negbin.formula.variables import column_variable
 class ArraySpec(Spec):
     """A design that was given as columns. New rows come as a frame by name, or as an array."""
 
-    def table_of(self, data: Any) -> Table:
+    def table_of(self, data: Any) -> DataTable:
         """New rows as a table."""
         refuse_dask(data, "the data")
         if _has_names(data) or _is_record(data, self.names):
@@ -76,8 +76,8 @@ def frame_from_arrays(
         table = table.assign({key: table.align(endog, name)}).beside(labels_of(endog), name)
     response = None if endog is None else replace(column_variable(key), text=name)
     variables = tuple(map(column_variable, names))
-    part = Part(
-        False, tuple(Term((v,), (v,), frozenset({v.key})) for v in variables), (), variables
+    part = FormulaPart(
+        False, tuple(FormulaTerm((v,), (v,), frozenset({v.key})) for v in variables), (), variables
     )
     given = {
         "weights": weights,
@@ -106,7 +106,7 @@ def frame_from_arrays(
 
 
 def _has_names(data: Any) -> bool:
-    return isinstance(data, Table | Mapping) or hasattr(data, "columns")
+    return isinstance(data, DataTable | Mapping) or hasattr(data, "columns")
 
 
 def _is_record(data: Any, names: Sequence[str]) -> bool:
@@ -116,7 +116,7 @@ def _is_record(data: Any, names: Sequence[str]) -> bool:
     return isinstance(data, list) and any(isinstance(record, Mapping) for record in data[:1])
 
 
-def _exog_table(exog: Any) -> Table:
+def _exog_table(exog: Any) -> DataTable:
     if isinstance(exog, pd.Series):
         exog = exog.to_frame("x1" if exog.name is None else exog.name)
     if _has_names(exog):
@@ -141,7 +141,7 @@ def _columns(array: Any) -> list[Any]:
     return [array] if array.ndim == 1 else list(array.T)
 
 
-def _numeric(table: Table, names: Sequence[str]) -> Table:
+def _numeric(table: DataTable, names: Sequence[str]) -> DataTable:
     """Without a formula, a logical is a 0 or a 1, and nothing is a factor."""
     converted: dict[str, Column] = {}
     for name in names:

@@ -13,7 +13,7 @@ from formulaic import transforms  # type: ignore[import-untyped]
 
 from negbin.errors import DataError, FormulaError
 from negbin.formula.checks import Caution
-from negbin.formula.columns import Basis
+from negbin.formula.columns import BasisColumns
 from negbin.formula.functions import apply, numbers
 from negbin.formula.state import CallState, Sample
 from negbin.matrix import Floats
@@ -58,7 +58,7 @@ def _standardize(
 
 def poly(
     call: CallState, x: Any, *others: Any, degree: int | None = None, raw: bool = False
-) -> Basis:
+) -> BasisColumns:
     """R's ``poly``, of one variable or of several."""
     if len(others) == 1 and np.ndim(others[0]) == 0:
         if degree is not None:
@@ -80,7 +80,9 @@ def poly(
         math.prod(power[j] for power, j in zip(powers, exponents, strict=True) if j)
         for exponents in grid
     )
-    return Basis.from_columns(map(np.asarray, products), (".".join(map(str, row)) for row in grid))
+    return BasisColumns.from_columns(
+        map(np.asarray, products), (".".join(map(str, row)) for row in grid)
+    )
 
 
 def _exponents(n_variables: int, degree: int) -> Iterable[tuple[int, ...]]:
@@ -134,7 +136,7 @@ def bs(
     include_intercept: bool = False,
     lower_bound: float | None = None,
     upper_bound: float | None = None,
-) -> Basis:
+) -> BasisColumns:
     """B-splines, with R's arguments or patsy's. Past the boundary the end pieces continue."""
     values, intercept = numbers(x), bool(intercept or include_intercept)
     degree = _count("degree", degree, 0)
@@ -149,9 +151,9 @@ def bs(
     # A knot on the boundary adds a B-spline that is 0 everywhere, which SciPy must not be shown.
     inside = inner[(low < inner) & (inner < high)]
     all_knots = np.concatenate([[low] * (degree + 1), inside, [high] * (degree + 1)])
-    n_splines, n_before = len(inner) + degree + 1, np.count_nonzero(inner == low)
+    n_splines, n_before = len(inner) + degree + 1, int((inner == low).sum())
     coefficients = np.eye(len(inside) + degree + 1, n_splines, n_before)[:, 0 if intercept else 1 :]
-    return Basis.from_columns(_spline(all_knots, coefficients, degree)(values).T)
+    return BasisColumns.from_columns(_spline(all_knots, coefficients, degree)(values).T)
 
 
 def ns(
@@ -161,7 +163,7 @@ def ns(
     knots: Any = None,
     intercept: bool = False,
     boundary_knots: Any = (None, None),
-) -> Basis:
+) -> BasisColumns:
     """R's natural cubic splines: B-splines with no curvature at or past the boundary."""
 
     def learn(column: Sample) -> tuple[Floats, Floats, Floats]:
@@ -178,7 +180,7 @@ def ns(
     columns = _spline(all_knots, natural, 3)(nearest).T
     if (beyond := values - nearest).any():
         columns += beyond * np.where(beyond < 0, slopes[0, :, None], slopes[1, :, None])
-    return Basis.from_columns(columns)
+    return BasisColumns.from_columns(columns)
 
 
 def _spline(knots: Floats, coefficients: Floats, degree: int) -> Any:
@@ -226,7 +228,7 @@ def _regression_spline(
     lower_bound: float | None = None,
     upper_bound: float | None = None,
     constraints: Any = None,
-) -> Basis:
+) -> BasisColumns:
     """The ``cr`` and ``cc`` of patsy."""
     values = numbers(x)
     df = None if df is None else _count("df", df, 1)
@@ -245,7 +247,7 @@ def _regression_spline(
 
     state, missing = dict(call.remember(learn, values)), np.isnan(values)
     pieces = spline(np.where(missing, 0.0, values), df, **options, _state=state)
-    return Basis.from_columns(np.where(missing, np.nan, piece) for piece in pieces.values())
+    return BasisColumns.from_columns(np.where(missing, np.nan, piece) for piece in pieces.values())
 
 
 def _count(name: str, value: float, least: int) -> int:

@@ -17,7 +17,7 @@ from scipy import special
 
 from negbin.errors import DataError, DataWarning, warn
 from negbin.formula.columns import (
-    Basis,
+    BasisColumns,
     Column,
     Factor,
     as_factor,
@@ -29,7 +29,7 @@ from negbin.formula.columns import (
     with_missing,
     zone_of,
 )
-from negbin.formula.table import Rows, Table
+from negbin.formula.table import DataTable, Rows
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Mask
 
@@ -137,7 +137,7 @@ def vector(role: str, name: str, column: Column, rows: Rows) -> Floats:
     """A new float64 vector of these rows."""
     if isinstance(column, Factor):
         raise DataError(f"{called(role, name)} must be numbers, but {text_fault(column)}")
-    if isinstance(column, Basis):
+    if isinstance(column, BasisColumns):
         raise DataError(
             f"{called(role, name)} must be one column, but it has {len(column.columns)}"
         )
@@ -274,7 +274,7 @@ def finite_covariates(
             continue
         if isinstance(value, Factor):
             value = cast(Floats, value.multiplier)
-        for column in value.columns if isinstance(value, Basis) else [value]:
+        for column in value.columns if isinstance(value, BasisColumns) else [value]:
             if (row := rows.first(np.isinf(column))) is not None:
                 hint = (
                     " (the log of 0 is -inf)"
@@ -354,7 +354,7 @@ def kind_of(column: Column) -> str:
     """What a column holds, as far as new rows must agree with the fitted ones."""
     if isinstance(column, Factor):
         return "categories" if column.declared else "text"
-    if isinstance(column, Basis):
+    if isinstance(column, BasisColumns):
         return f"{len(column.columns)} columns"
     if column.dtype.kind == "M":
         return "dates" if is_date(column) else "times"
@@ -371,7 +371,7 @@ def _first(values: Floats, bad: Mask, rows: Rows) -> str:
     return f"is {values[row]:.15g} in row {rows.table.label(rows.position(row))}"
 
 
-def same_kind(table: Table, name: str, column: Column, kind: str, detail: Any = None) -> Column:
+def same_kind(table: DataTable, name: str, column: Column, kind: str, detail: Any = None) -> Column:
     """Give a column of new rows the kind that it had at the fit, or refuse it.
 
     The `detail` is the fitted column's time zone, or its type if that was a narrow float.
@@ -389,7 +389,7 @@ def same_kind(table: Table, name: str, column: Column, kind: str, detail: Any = 
 
 def _converted(name: str, column: Column, kind: str, *, is_ours: bool) -> Column:
     found = kind_of(column)
-    if kind in ("categories", "text") and not isinstance(column, Basis):
+    if kind in ("categories", "text") and not isinstance(column, BasisColumns):
         return replace(as_factor(column), declared=kind == "categories")
     if isinstance(column, Factor) and kind in ("numbers", "logicals"):
         column = read_column(column.values(), name)

@@ -93,14 +93,14 @@ class Factor:
 
 
 @dataclass(frozen=True, eq=False)
-class Basis:
+class BasisColumns:
     """A variable of several columns, such as a spline, and the suffixes that R gives them."""
 
     columns: Floats
     suffixes: tuple[str, ...]
 
     @classmethod
-    def from_columns(cls, columns: Iterable[Array], suffixes: Iterable[str] = ()) -> Basis:
+    def from_columns(cls, columns: Iterable[Array], suffixes: Iterable[str] = ()) -> BasisColumns:
         """Stack columns, which are numbered from 1 unless they have names."""
         rows = columns if isinstance(columns, np.ndarray) else list(columns)
         stacked = np.array(rows, dtype=np.float64, order="C")
@@ -109,8 +109,8 @@ class Basis:
     def __len__(self) -> int:
         return int(self.columns.shape[1])
 
-    def __getitem__(self, rows: Indices | Mask | slice) -> Basis:
-        return Basis(self.columns[:, rows], self.suffixes)
+    def __getitem__(self, rows: Indices | Mask | slice) -> BasisColumns:
+        return BasisColumns(self.columns[:, rows], self.suffixes)
 
 
 class ZonedTimes(np.ndarray[Any, Any]):
@@ -140,14 +140,14 @@ def zone_of(column: object) -> tzinfo | None:
     return column.zone if isinstance(column, ZonedTimes) else None
 
 
-Column: TypeAlias = Array | Factor | Basis
+Column: TypeAlias = Array | Factor | BasisColumns
 
 
 def read_column(values: Any, name: str) -> Column:
     """Read a Series of any library, an array or a list, sharing its memory where possible."""
     if isinstance(values, (pd.Series, pd.Index)):
         values = values.values if isinstance(values.dtype, np.dtype) else values.array
-    elif isinstance(values, (Factor, Basis)):
+    elif isinstance(values, (Factor, BasisColumns)):
         return values
     if isinstance(values, np.ndarray):
         return _from_numpy(values, name)
@@ -195,7 +195,7 @@ def _from_numpy(values: Array, name: str) -> Column:
     if values.ndim == 2 and values.shape[1] == 1:
         values = np.ravel(values)
     if values.ndim == 2 and values.dtype.kind in "biuf":
-        return Basis.from_columns(floats(values).T)
+        return BasisColumns.from_columns(floats(values).T)
     if values.ndim != 1:
         raise DataError(f"{name!r} must have one value a row, but its shape is {values.shape}")
     if values.dtype.kind in "biu":
@@ -313,7 +313,7 @@ def is_missing(column: Column) -> Mask:
     """Which rows have no value."""
     if isinstance(column, Factor):
         return column.codes < 0
-    if isinstance(column, Basis):
+    if isinstance(column, BasisColumns):
         return np.asarray(np.isnan(column.columns).any(axis=0))
     return np.isnan(column) if column.dtype.kind in "fMm" else np.ma.getmaskarray(column)
 
@@ -328,7 +328,7 @@ def is_same(first: Column, second: Column) -> bool:
         )
     if isinstance(first, Factor) or isinstance(second, Factor):
         return bool(is_missing(first).all() and is_missing(second).all())
-    left, right = (s.columns if isinstance(s, Basis) else floats(s) for s in (first, second))
+    left, right = (s.columns if isinstance(s, BasisColumns) else floats(s) for s in (first, second))
     return left.shape == right.shape and np.allclose(left, right, atol=0, equal_nan=True)
 
 
@@ -365,7 +365,7 @@ def _factorized(values: Array) -> tuple[Indices, Array]:
 
 def to_pandas(column: Column) -> Any:
     """A copy of the column as a Series, or of a basis as an array."""
-    if isinstance(column, Basis):
+    if isinstance(column, BasisColumns):
         return column.columns.T.copy()
     if isinstance(column, Factor) and not column.declared:
         return pd.Series(column.values())

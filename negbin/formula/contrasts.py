@@ -12,7 +12,7 @@ import numpy as np
 from formulaic.transforms import ContrastsRegistry  # type: ignore[import-untyped]
 
 from negbin.errors import FormulaError, quoted
-from negbin.formula.columns import Basis, Factor
+from negbin.formula.columns import BasisColumns, Factor
 from negbin.formula.variables import r_number
 from negbin.matrix import Floats, Indices
 from negbin.parallel import cached_property
@@ -328,7 +328,7 @@ class Custom:
         given = self.given
         if hasattr(given, "code_without_intercept"):
             given = given.code_without_intercept(list(levels))
-        if isinstance(given, Basis):
+        if isinstance(given, BasisColumns):
             given = given.columns.T
         matrix = np.array(getattr(given, "matrix", given), dtype=np.float64).T
         if matrix.ndim != 2 or matrix.shape[1] != len(levels) or not np.isfinite(matrix).all():

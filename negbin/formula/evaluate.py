@@ -12,7 +12,7 @@ import numpy as np
 from negbin.errors import FormulaError, NegbinError
 from negbin.formula import checks
 from negbin.formula.columns import (
-    Basis,
+    BasisColumns,
     Column,
     Factor,
     floats,
@@ -145,7 +145,7 @@ def _telling_rows(columns: list[Column], n_rows: int, *, gaps_only: bool) -> Ite
         yield np.unique(n_rows * np.array([2, 3, 4]) // 5)
     for column in columns:
         missing = is_missing(column)
-        if isinstance(column, Basis) or missing.all() or (gaps_only and not missing.any()):
+        if isinstance(column, BasisColumns) or missing.all() or (gaps_only and not missing.any()):
             continue
         if isinstance(column, Factor):
             sizes = np.where(missing, np.nan, np.bincount(column.codes + 1)[column.codes + 1])

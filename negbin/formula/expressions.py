@@ -24,7 +24,7 @@ from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.formula import functions
 from negbin.formula.bases import BASIS_FUNCTIONS
 from negbin.formula.columns import (
-    Basis,
+    BasisColumns,
     Column,
     Factor,
     is_narrow,
@@ -98,13 +98,13 @@ class Interpreter:
                 f"cannot evaluate {variable.text}: {type(error).__name__}: {error}"
             ) from error
         is_vector = isinstance(value, pd.Series | list) or getattr(value, "ndim", 0) > 0
-        if is_vector and not isinstance(value, Factor | Basis):
+        if is_vector and not isinstance(value, Factor | BasisColumns):
             self.env.need_whole_column(variable.text)
             return self.env.align(value, variable.text)
         for name in sorted(variable.names - RESERVED.keys()):
             if name not in self.env.table and not self.read:
                 raise self.env.table.no_column(name)
-        found = f"has {len(value):,}" if isinstance(value, Factor | Basis) else f"is {value}"
+        found = f"has {len(value):,}" if isinstance(value, Factor | BasisColumns) else f"is {value}"
         raise FormulaError(f"{variable.text} must give a value for each row, but it {found}")
 
     def evaluate(self, node: ast.expr, *, widen: bool = True) -> Any:
@@ -123,7 +123,7 @@ class Interpreter:
         if isinstance(value, _DataColumn):
             return self.env.series(value.name)
         self.env.factors_shown += isinstance(value, Factor)
-        if isinstance(value, Basis):
+        if isinstance(value, BasisColumns):
             return to_pandas(value)
         is_vector = isinstance(value, np.ndarray) and value.shape == (self.env.table.n_rows,)
         if is_vector or (isinstance(value, Factor) and self.env.is_by_row(value)):

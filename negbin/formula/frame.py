@@ -17,11 +17,11 @@ from negbin.formula.columns import Column, Factor, is_missing, read_column
 from negbin.formula.contrasts import Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.groups import evaluate_grouping, warn_of_near_labels
-from negbin.formula.learn import FittedRows, learn_spec
-from negbin.formula.parsing import Formula, Part
+from negbin.formula.learn import TrainingRows, learn_spec
+from negbin.formula.parsing import Formula, FormulaPart
 from negbin.formula.smooths import SmoothRows, read_knots, with_smooths_apart
 from negbin.formula.spec import Design, RandomDesign, Spec, encode, find_missing
-from negbin.formula.table import Rows, Table, as_table, bare_index, labels_of
+from negbin.formula.table import DataTable, Rows, as_table, bare_index, labels_of
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask
 from negbin.parallel import cached_property
@@ -36,7 +36,7 @@ class Listing(NamedTuple):
     Results for each row list both kinds, so that they line up with the data, as they do in R.
     """
 
-    index: pd.Index[Any]
+    labels: pd.Index[Any]
     is_kept: Mask
 
 
@@ -67,7 +67,7 @@ class Frame:
     offset: Floats | None = field(repr=False)
     exposure: Floats | None = field(repr=False)
     groupings: Mapping[str, Factor] = field(repr=False)
-    table: Table
+    table: DataTable
     rows: Indices | None = field(repr=False)
     dropped_rows: Indices = field(repr=False)
     scope: Mapping[str, Any] = field(repr=False)
@@ -88,7 +88,7 @@ class Frame:
     @property
     def n_weightless(self) -> int:
         """The number of rows left out for a weight of 0."""
-        return 0 if self.listing is None else len(self.listing.index) - self.n_rows
+        return 0 if self.listing is None else len(self.listing.labels) - self.n_rows
 
     @cached_property
     def index(self) -> pd.Index[Any]:
@@ -163,7 +163,7 @@ class Frame:
 
 def build_frame(
     formula: Formula,
-    table: Table,
+    table: DataTable,
     *,
     scope: Mapping[str, Any],
     style: Style,
@@ -220,8 +220,8 @@ def build_frame(
 
 
 def expanded(
-    formula: Formula, extra_parts: Sequence[Formula], table: Table
-) -> tuple[Variable | None, list[Part]]:
+    formula: Formula, extra_parts: Sequence[Formula], table: DataTable
+) -> tuple[Variable | None, list[FormulaPart]]:
     """Return the response and every part, with each ``.`` spelled out."""
     formula = formula.expand(table)
     parts = list(formula.parts)
@@ -249,7 +249,7 @@ def assemble(request: Request, evaluator: Evaluator, n_rows: int | None = None) 
         warn_of_near_labels(name_of(key, source), found.groupings[key])
     for name, groups in found.random_groups.items():
         warn_of_near_labels(name, groups)
-    fitted = FittedRows(evaluator, found.rows, n_rows or len(found.rows), found.random_groups)
+    fitted = TrainingRows(evaluator, found.rows, n_rows or len(found.rows), found.random_groups)
     # offset=, exposure= and absorb= belong to the first part alone.
     absorbed = [found.groupings[key] for key in request.absorbed]
     specs = [learn_spec(request.parts[0], fitted, request.offsets, absorbed)]
@@ -307,7 +307,11 @@ def _design(spec: Spec, found: Screened) -> Design:
 
 
 def _with_smooths(
-    design: Design, part: Part, evaluator: Evaluator, found: Screened, knots: Mapping[str, Floats]
+    design: Design,
+    part: FormulaPart,
+    evaluator: Evaluator,
+    found: Screened,
+    knots: Mapping[str, Floats],
 ) -> Design:
     """Learn a part's smooths. That gives their columns too, which are slow to evaluate twice."""
     spec, rows = design.spec, found.rows
@@ -333,7 +337,7 @@ class Request:
     """What a frame is to hold: expanded parts, and the per-row arguments that are `given`."""
 
     response: Variable | None
-    parts: Sequence[Part]
+    parts: Sequence[FormulaPart]
     given: Mapping[str, Any]
     subset: Any
     groupings: Mapping[str, object]
@@ -481,7 +485,7 @@ def name_of(role: str, source: object) -> str:
     return source if isinstance(source, str) else role
 
 
-def _refuse_different_orders(table: Table, arguments: Mapping[str, object]) -> None:
+def _refuse_different_orders(table: DataTable, arguments: Mapping[str, object]) -> None:
     """Beside data without labels, each Series is taken by position, so their labels must agree."""
     labelled = [(n, v.index) for n, v in arguments.items() if isinstance(v, pd.Series)]
     for (name, labels), (other, others) in pairwise(labelled):

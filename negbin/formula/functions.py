@@ -22,7 +22,7 @@ from negbin.formula.checks import text_fault
 from negbin.formula.columns import (
     EXACT_INTEGERS,
     Array,
-    Basis,
+    BasisColumns,
     Factor,
     floats,
     is_date,
@@ -81,7 +81,7 @@ CONTRAST_NICKNAMES = ("treatment", "sum", "helmert", "poly", "SAS")
 
 def numbers(value: Any) -> Floats:
     """A column or a constant as float64. A basis has shape (columns, rows)."""
-    if isinstance(value, Basis):
+    if isinstance(value, BasisColumns):
         return value.columns
     if isinstance(value, date | timedelta):
         value = read_column([value], "a time")[0]  # type: ignore[index]
@@ -96,8 +96,8 @@ def numbers(value: Any) -> Floats:
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply a function of floats to each row."""
     result = function(*map(numbers, operands))
-    basis = next((operand for operand in operands if isinstance(operand, Basis)), None)
-    return result if basis is None else Basis(result, basis.suffixes)
+    basis = next((operand for operand in operands if isinstance(operand, BasisColumns)), None)
+    return result if basis is None else BasisColumns(result, basis.suffixes)
 
 
 def arithmetic(function: np.ufunc, *operands: Any, widen: bool = True) -> Any:
@@ -122,7 +122,9 @@ def _is_integer(value: Any) -> bool:
 
 def _in_own_precision(*operands: Any) -> list[Array]:
     """Round constants as the float32 columns beside them were; empty if there are others."""
-    columns = [value for value in operands if isinstance(value, Factor | Basis) or np.ndim(value)]
+    columns = [
+        value for value in operands if isinstance(value, Factor | BasisColumns) or np.ndim(value)
+    ]
     if not columns or not all(map(is_narrow, columns)):
         return []
     return [numbers(value).astype(np.result_type(*columns)) for value in operands]
@@ -221,7 +223,7 @@ def is_in(value: Any, choices: Any) -> Mask:
     """R's ``%in%``, which is never missing and matches numbers with their text."""
     choices = constants(choices)
     if isinstance(value, pd.Series):
-        return np.logical_or.reduce([np.asarray(value == choice) for choice in choices])
+        return np.asarray(np.any([value == choice for choice in choices], axis=0))
     if isinstance(value, Factor):
         texts = {r_text(choice) for choice in choices if choice == choice}
         found = [r_text(level) in texts for level in value.levels.tolist()]

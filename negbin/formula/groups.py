@@ -8,16 +8,16 @@ from typing import Any
 
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.formula.checks import warn_of_near_levels
-from negbin.formula.columns import Basis, Column, Factor, as_factor
+from negbin.formula.columns import BasisColumns, Column, Factor, as_factor
 from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.factors import cross
-from negbin.formula.parsing import Term, expand_groupings
-from negbin.formula.table import Table
+from negbin.formula.parsing import FormulaTerm, expand_groupings
+from negbin.formula.table import DataTable
 from negbin.formula.variables import Variable, tokenize
 
 
-def read_absorb(absorb: Any, table: Table) -> tuple[str, ...]:
+def read_absorb(absorb: Any, table: DataTable) -> tuple[str, ...]:
     """Return the text of each factor in ``"firm + firm^year"``, or in a list of such texts."""
     if absorb is None:
         return ()
@@ -31,7 +31,7 @@ def read_absorb(absorb: Any, table: Table) -> tuple[str, ...]:
     return tuple(dict.fromkeys(sources))
 
 
-def read_grouping(table: Table, source: Any, name: str = "grouping") -> Factor:
+def read_grouping(table: DataTable, source: Any, name: str = "grouping") -> Factor:
     """Read a column's name, an interaction such as ``"firm:year"``, or a value for each row.
 
     The levels are sorted; those of an interaction are tuples. A missing value has the code -1.
@@ -41,8 +41,8 @@ def read_grouping(table: Table, source: Any, name: str = "grouping") -> Factor:
 
 
 def evaluate_grouping(evaluator: Evaluator, source: Any, name: str) -> Factor:
-    """Read a grouping with the names that a formula knows. It may be the `Term` after a bar."""
-    if isinstance(source, Term):
+    """Read a grouping with the names that a formula knows. It may be the term after a bar."""
+    if isinstance(source, FormulaTerm):
         return _crossed(evaluator, source.written)
     if not isinstance(source, str):
         return _as_groups(evaluator.table.align(source, name), name)
@@ -61,7 +61,7 @@ def warn_of_near_labels(name: str, groups: Factor) -> None:
 
 
 @lru_cache(maxsize=64)
-def parse_groupings(text: str) -> list[Term]:
+def parse_groupings(text: str) -> list[FormulaTerm]:
     """Read text such as ``"firm + firm^year"``."""
     tokens = tokenize(text.strip().removeprefix("~"))
     if any(token.text in ("~", "|") for token in tokens):
@@ -75,6 +75,6 @@ def _crossed(evaluator: Evaluator, variables: Sequence[Variable]) -> Factor:
 
 
 def _as_groups(column: Column, name: str) -> Factor:
-    if isinstance(column, Basis):
+    if isinstance(column, BasisColumns):
         raise DataError(f"{name!r} must be one column, but it has {len(column.columns)}")
     return PYTHON_STYLE.sort(as_factor(column))

@@ -12,7 +12,7 @@ import numpy as np
 
 from negbin.errors import DataError, FormulaError
 from negbin.formula import checks
-from negbin.formula.columns import Basis, Column, Factor, as_factor, is_date, is_same
+from negbin.formula.columns import BasisColumns, Column, Factor, as_factor, is_date, is_same
 from negbin.formula.contrasts import (
     Coding,
     Contrast,
@@ -23,7 +23,7 @@ from negbin.formula.contrasts import (
     all_dummies,
 )
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.parsing import Part, Term
+from negbin.formula.parsing import FormulaPart, FormulaTerm
 from negbin.formula.spec import (
     MAX_DENSE_DUMMIES,
     CodedTerm,
@@ -46,7 +46,7 @@ _TREATMENT = Treatment()
 
 
 @dataclass(frozen=True)
-class FittedRows:
+class TrainingRows:
     """What a design is learned from.
 
     Attributes
@@ -64,8 +64,8 @@ class FittedRows:
 
 
 def learn_spec(
-    part: Part,
-    fitted: FittedRows,
+    part: FormulaPart,
+    fitted: TrainingRows,
     arguments: Mapping[str, str | None],
     absorbed: Sequence[Factor] = (),
 ) -> Spec:
@@ -125,7 +125,7 @@ def is_factor(value: Column) -> bool:
     return isinstance(value, Factor) or (isinstance(value, np.ndarray) and value.dtype.kind == "b")
 
 
-def _model_levels(variable: Variable, fitted: FittedRows) -> tuple[Any, ...]:
+def _model_levels(variable: Variable, fitted: TrainingRows) -> tuple[Any, ...]:
     """The levels that occur in the fitted rows. As in R, a logical always has both."""
     value, style = fitted.evaluator.value(variable), fitted.evaluator.style
     if not isinstance(value, Factor):
@@ -155,7 +155,7 @@ def _model_levels(variable: Variable, fitted: FittedRows) -> tuple[Any, ...]:
 
 
 def _without_contrasts(
-    part: Part, values: Mapping[str, Column], levels: Mapping[str, object]
+    part: FormulaPart, values: Mapping[str, Column], levels: Mapping[str, object]
 ) -> list[set[str]]:
     """The factors, by term, that get a column for every level.
 
@@ -176,7 +176,9 @@ def _without_contrasts(
     return full
 
 
-def _keeps_reference(term: Term, key: str, fitted: FittedRows, absorbed: Sequence[Factor]) -> bool:
+def _keeps_reference(
+    term: FormulaTerm, key: str, fitted: TrainingRows, absorbed: Sequence[Factor]
+) -> bool:
     """Whether a factor's chosen reference counts, because the rest of its term is absorbed.
 
     In ``C(year, Treatment(2)):treated``, effects for each unit stand for ``treated``. With a
@@ -203,7 +205,7 @@ def _indicators(value: Column) -> Indicators | None:
 
 
 def _coded_term(
-    term: Term,
+    term: FormulaTerm,
     values: Mapping[str, Column],
     levels: Mapping[str, tuple[Any, ...]],
     full: Collection[str],
@@ -213,7 +215,9 @@ def _coded_term(
     for variable in term.factors:
         key, value = variable.key, values[variable.key]
         if key not in levels:
-            pieces.append(CodedVariable(key, len(value.columns) if isinstance(value, Basis) else 1))
+            pieces.append(
+                CodedVariable(key, len(value.columns) if isinstance(value, BasisColumns) else 1)
+            )
             continue
         try:
             coding = _coding(value, levels[key], style, is_full=key in full)
@@ -238,7 +242,7 @@ def _contrast(value: Column, style: Style) -> Contrast:
     return value.contrast or (Poly() if is_polynomial else _TREATMENT)
 
 
-def _check_size(part: Part, blocks: Sequence[CodedTerm], n_rows: int, n_held: int) -> None:
+def _check_size(part: FormulaPart, blocks: Sequence[CodedTerm], n_rows: int, n_held: int) -> None:
     n_columns = part.intercept + sum([block.width for block in blocks])
     stored = [
         block.width // block.n_dummies if block.is_sparse else block.width for block in blocks
@@ -261,7 +265,9 @@ def _check_size(part: Part, blocks: Sequence[CodedTerm], n_rows: int, n_held: in
     )
 
 
-def _names(term: Term, block: CodedTerm, values: Mapping[str, Column], style: Style) -> list[str]:
+def _names(
+    term: FormulaTerm, block: CodedTerm, values: Mapping[str, Column], style: Style
+) -> list[str]:
     """R names a term's variables in the formula's order, and patsy in the term's own."""
     labels = []
     for variable, piece in zip(term.factors, block.pieces, strict=False):
@@ -270,7 +276,7 @@ def _names(term: Term, block: CodedTerm, values: Mapping[str, Column], style: St
         if piece.coding is not None:
             prefix = "" if _indicators(value) else name
             labels.append([prefix + suffix for suffix in piece.coding.suffixes])
-        elif isinstance(value, Basis) and piece.width > 1:
+        elif isinstance(value, BasisColumns) and piece.width > 1:
             numbered = (f"[{position}]" for position in range(piece.width))
             labels.append([name + end for end in style.spell(tuple(numbered), value.suffixes)])
         else:
@@ -318,7 +324,7 @@ def _event_studies(
 
 
 def _predictors(
-    variables: Sequence[Variable], levels: Mapping[str, tuple[Any, ...]], fitted: FittedRows
+    variables: Sequence[Variable], levels: Mapping[str, tuple[Any, ...]], fitted: TrainingRows
 ) -> dict[str, Predictor]:
     evaluator, rows = fitted.evaluator, fitted.rows
     readers = defaultdict(list)

@@ -17,7 +17,7 @@ from formulaic.errors import FormulaSyntaxError  # type: ignore[import-untyped]
 from formulaic.parser import algos, types  # type: ignore[import-untyped]
 
 from negbin.errors import FormulaError
-from negbin.formula.table import Table
+from negbin.formula.table import DataTable
 from negbin.formula.variables import (
     Token,
     Tokens,
@@ -54,7 +54,7 @@ _Terms = dict[frozenset[str], tuple[str, ...]]
 
 
 @dataclass(frozen=True)
-class Term:
+class FormulaTerm:
     """A variable, or the interaction of several.
 
     Attributes
@@ -81,7 +81,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Part:
+class FormulaPart:
     """The terms of one linear predictor.
 
     Attributes
@@ -96,7 +96,7 @@ class Part:
     """
 
     intercept: bool
-    terms: tuple[Term, ...]
+    terms: tuple[FormulaTerm, ...]
     offsets: tuple[Variable, ...] = ()
     variables: tuple[Variable, ...] = field(default=(), compare=False)
     random: tuple[RandomTerm, ...] = ()
@@ -114,7 +114,7 @@ class Part:
         fixed = fixed if words else str(int(self.intercept))
         return " + ".join([fixed, *(term.label for term in self.random)])
 
-    def without_random(self) -> Part:
+    def without_random(self) -> FormulaPart:
         """The same part with only its fixed terms."""
         return replace(self, random=())
 
@@ -133,8 +133,8 @@ class RandomTerm:
         Whether the effects of a group have a full covariance, as after ``|`` but not ``||``.
     """
 
-    effects: Part
-    grouping: Term
+    effects: FormulaPart
+    grouping: FormulaTerm
     correlated: bool = True
 
     @property
@@ -239,7 +239,7 @@ _OPERATORS = _Operators()
 
 def expand_part(
     tokens: Tokens, response: Variable | None = None, dot: Sequence[Variable] = ()
-) -> Part:
+) -> FormulaPart:
     """Return the part that `tokens` describe."""
     expansion = _Expansion(dot, {response.key: response} if response else {})
     try:
@@ -261,7 +261,7 @@ def expand_part(
     position = {key: index for index, key in enumerate(known)}
     offsets = {key: variable for key, variable in known.items() if variable.is_offset}
     terms = tuple(
-        Term(
+        FormulaTerm(
             tuple(known[key] for key in sorted(written, key=position.__getitem__)),
             tuple(known[key] for key in written),
             keys,
@@ -271,12 +271,12 @@ def expand_part(
     )
     variables = [variable for variable in known.values() if variable is not response]
     variables += [v for term in random for v in (*term.effects.variables, *term.grouping.factors)]
-    return Part(
+    return FormulaPart(
         expansion.intercept, terms, tuple(offsets.values()), tuple(variables), tuple(random)
     )
 
 
-def expand_groupings(tokens: Tokens) -> list[Term]:
+def expand_groupings(tokens: Tokens) -> list[FormulaTerm]:
     """Return the factors and interactions that `tokens` name, in the order in which they do.
 
     ``a/b`` is ``a + a:b``, as in lme4, and ``a^b`` is ``a:b``, as in fixest.
@@ -521,7 +521,7 @@ class Formula:
 
     text: str
     left: Variable | None
-    parts: tuple[Part, ...]
+    parts: tuple[FormulaPart, ...]
     has_dot: bool
 
     def __str__(self) -> str:
@@ -545,7 +545,7 @@ class Formula:
         return replace(self, parts=(*self.parts, *repeats))
 
     def expand(
-        self, table: Table, response: Variable | None = None, groups: Sequence[str] = ()
+        self, table: DataTable, response: Variable | None = None, groups: Sequence[str] = ()
     ) -> Formula:
         """Replace ``.`` with every column that is not the response's, or one of the `groups`.
 

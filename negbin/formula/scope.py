@@ -20,7 +20,7 @@ import pandas as pd
 from negbin.errors import DataError, FormulaError
 from negbin.formula import checks
 from negbin.formula.columns import (
-    Basis,
+    BasisColumns,
     Column,
     Factor,
     is_dask,
@@ -31,7 +31,7 @@ from negbin.formula.columns import (
 from negbin.formula.contrasts import Style
 from negbin.formula.functions import CONSTANTS
 from negbin.formula.state import CallState, RemoteData
-from negbin.formula.table import Rows, Table
+from negbin.formula.table import DataTable, Rows
 
 # After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
 _LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
@@ -159,7 +159,7 @@ class Environment:
         How many times code that is not ours was given a factor, and so could see its levels.
     """
 
-    table: Table
+    table: DataTable
     scope: Mapping[str, Any]
     style: Style
     state: dict[str, Any] = field(default_factory=dict)
@@ -195,7 +195,7 @@ class Environment:
             with suppress(DataError):  # Only other code can use a column of lists, for example.
                 self.column(name)
         if self.kinds.get(name) != checks.OBJECTS:
-            if isinstance(column := self.column(name), Basis):
+            if isinstance(column := self.column(name), BasisColumns):
                 return to_pandas(column)
             self.factors_shown += isinstance(column, Factor)
         series, key = self.table.series(name), f"categories of {name}"
@@ -269,7 +269,7 @@ class Environment:
 
 def length_of(value: Any) -> int | None:
     """The number of rows of a column, an array or a table; None for anything else."""
-    if isinstance(value, Factor | Basis):
+    if isinstance(value, Factor | BasisColumns):
         return len(value)
     shape = getattr(value, "shape", None)
     return shape[0] if isinstance(shape, tuple) and shape else None

@@ -20,7 +20,7 @@ from negbin.formula.checks import Caution
 from negbin.formula.columns import Array
 from negbin.formula.contrasts import all_dummies
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.parsing import Part, SmoothTerm
+from negbin.formula.parsing import FormulaPart, SmoothTerm
 from negbin.formula.scope import is_from_library
 from negbin.formula.splines import SmoothBasis, Spline
 from negbin.formula.variables import Variable
@@ -78,7 +78,7 @@ class Smooth:
         return values if self.level is None else values == self.level
 
 
-def with_smooths_apart(part: Part, scope: Mapping[str, Any]) -> Part:
+def with_smooths_apart(part: FormulaPart, scope: Mapping[str, Any]) -> FormulaPart:
     """Move the calls of ``s()`` and ``te()`` out of the terms, unless the caller defines them."""
     if not part.smooth_calls:
         return part
@@ -107,12 +107,12 @@ def with_smooths_apart(part: Part, scope: Mapping[str, Any]) -> Part:
     )
 
 
-def smoothed_names(part: Part) -> list[str]:
+def smoothed_names(part: FormulaPart) -> list[str]:
     """Return the covariates of a part's smooths, as ``knots=`` names them."""
     return [_name(variable) for term in part.smooths for variable in term.covariates]
 
 
-def read_knots(knots: Any, parts: Sequence[Part]) -> dict[str, Floats]:
+def read_knots(knots: Any, parts: Sequence[FormulaPart]) -> dict[str, Floats]:
     """Check ``knots=``, which gives numbers for some of the smooths' covariates."""
     if not isinstance(knots, Mapping):
         raise NegbinError(f"knots must be a dict such as {{'month': (0.5, 12.5)}}, not {knots!r}")

@@ -19,7 +19,7 @@ from negbin.formula.columns import (
     MISSING,
     UNSEEN,
     Array,
-    Basis,
+    BasisColumns,
     Column,
     Factor,
     as_factor,
@@ -32,7 +32,7 @@ from negbin.formula.evaluate import Evaluator
 from negbin.formula.groups import evaluate_grouping
 from negbin.formula.parsing import RandomTerm
 from negbin.formula.smooths import Smooth
-from negbin.formula.table import Rows, Table, as_table
+from negbin.formula.table import DataTable, Rows, as_table
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
 from negbin.parallel import for_each
@@ -196,7 +196,7 @@ def find_missing(columns: Mapping[str, Column], n_rows: int) -> tuple[Mask | Non
                 suspects.add(key)
             if column.multiplier is not None:
                 vectors[key] = column.multiplier
-        elif isinstance(column, Basis):
+        elif isinstance(column, BasisColumns):
             vectors[key] = column.columns.T
         elif column.dtype.kind == "f":
             vectors[key] = column
@@ -300,12 +300,12 @@ class RandomSpec:
     effects: Spec
     levels: Array = field(repr=False)
 
-    def encode(self, table: Table, unseen: str = "raise") -> tuple[Floats, Mask | None]:
+    def encode(self, table: DataTable, unseen: str = "raise") -> tuple[Floats, Mask | None]:
         """Return the columns of new rows, and which rows lack a value. It reads no group."""
         design, missing = self.effects.encode(table, unseen=unseen)
         return design.matrix.to_numpy().T, missing
 
-    def read_groups(self, table: Table) -> Factor:
+    def read_groups(self, table: DataTable) -> Factor:
         """Return the groups of new rows. ``codes_in(levels)`` of these are the fit's codes."""
         return self.effects.read_grouping(table, self.term.grouping)
 
@@ -410,23 +410,23 @@ class Spec:
             design = design.with_smooths([s.columns(arrays, is_complete) for s in self.smooths])
         return design, missing
 
-    def read_grouping(self, table: Table, source: Any) -> Factor:
+    def read_grouping(self, table: DataTable, source: Any) -> Factor:
         """Read a grouping of new rows, with the functions and the state of the fit."""
         with np.errstate(all="ignore"):
             return evaluate_grouping(self._evaluator(table), source, "grouping")
 
-    def read_argument(self, table: Table, role: str, source: Any) -> Column:
+    def read_argument(self, table: DataTable, role: str, source: Any) -> Column:
         """Read a column, an expression or values that go with new rows, such as their counts."""
         with np.errstate(all="ignore"):
             return self._evaluator(table).argument(role, source)
 
-    def table_of(self, data: Any) -> Table:
+    def table_of(self, data: Any) -> DataTable:
         """New rows as a table. A Series is one row, unless it is the one column that is read."""
         if isinstance(data, pd.Series) and [data.name] == list(self.reads):
             return as_table(data if data.name in data.index else data.to_frame())
         return as_table(data)
 
-    def _evaluator(self, table: Table, unseen: str = "raise") -> Evaluator:
+    def _evaluator(self, table: DataTable, unseen: str = "raise") -> Evaluator:
         kinds = dict(self.reads)
         return Evaluator(table, self.scope, self.style, self.state, False, kinds, unseen=unseen)
 
@@ -487,7 +487,7 @@ class Spec:
 
     def _to_array(self, variable: Variable, value: Column, rows: Rows) -> Array:
         levels = self.levels.get(variable.key)
-        if isinstance(value, Basis):
+        if isinstance(value, BasisColumns):
             if levels is not None:
                 raise DataError(f"{variable.text!r} was a factor in the fit, but is now a matrix")
             return value.columns

@@ -30,7 +30,7 @@ _Column = TypeVar("_Column", bound=Column)
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class DataTable:
     """Named columns of equal length, each read only when it is asked for.
 
     A table shares memory with the data that it was made from. See `as_table`.
@@ -97,10 +97,10 @@ class Table:
             raise DataError(f"the data has more than one column {name!r}; drop or rename one")
         return self._source[self._keys[name]]
 
-    def copy(self, names: Iterable[str]) -> Table:
+    def copy(self, names: Iterable[str]) -> DataTable:
         """A table that has these columns, and no trace of any other column or row."""
         columns = {name: self._copied(name) for name in names}
-        table = Table(
+        table = DataTable(
             self.n_rows, columns, {name: name for name in columns}, bare_index(self.index)
         )
         return replace(table, _are_positions=not self.has_labels, _is_copy=True)
@@ -112,7 +112,7 @@ class Table:
         column = self.column(name)[np.arange(self.n_rows)]
         return column.drop_unused() if isinstance(column, Factor) else column
 
-    def take(self, positions: Indices | None) -> Table:
+    def take(self, positions: Indices | None) -> DataTable:
         """The rows at these positions; None takes them all."""
         if positions is None:
             return self
@@ -125,13 +125,13 @@ class Table:
             _assigned={name: column[positions] for name, column in self._assigned.items()},
         )
 
-    def assign(self, columns: Mapping[str, object]) -> Table:
+    def assign(self, columns: Mapping[str, object]) -> DataTable:
         """A table with these columns added or replaced. A single value fills its column."""
         in_order = replace(self, _reordered=None) if self._reordered else self
         added = {name: in_order.align(values, name) for name, values in columns.items()}
         return replace(self, _assigned={**self._assigned, **added})
 
-    def with_column(self, name: str, column: Column) -> Table:
+    def with_column(self, name: str, column: Column) -> DataTable:
         """A table with one more column, whose rows are already in the table's order."""
         return replace(self, _assigned={**self._assigned, name: column})
 
@@ -182,7 +182,7 @@ class Table:
             "data's index, or use .to_numpy() to match by position"
         )
 
-    def beside(self, labels: pd.Index[Any] | None, name: str) -> Table:
+    def beside(self, labels: pd.Index[Any] | None, name: str) -> DataTable:
         """The table as one half of the data, whose other half, such as the counts, has `labels`.
 
         A table without labels takes these. If the two halves are in different orders, an argument
@@ -229,7 +229,7 @@ class Table:
 class Rows:
     """Some rows of a table: those at `positions`, or else all."""
 
-    table: Table
+    table: DataTable
     positions: Indices | None
 
     def __len__(self) -> int:
@@ -264,7 +264,7 @@ def labels_of(values: object) -> pd.Index[Any] | None:
     return values.index if isinstance(values, pd.Series | pd.DataFrame) else None
 
 
-def as_table(data: Any) -> Table:
+def as_table(data: Any) -> DataTable:
     """Wrap a pandas, polars or pyarrow table, or a dict of arrays, without copying its values.
 
     A Series, or a dict of single values, is one row. A list of dicts has a row for each.
@@ -274,7 +274,7 @@ def as_table(data: Any) -> Table:
     >>> as_table({"x": [1.0, 2.0], "g": "a"}).names
     ('x', 'g')
     """
-    if isinstance(data, Table):
+    if isinstance(data, DataTable):
         return data
     if isinstance(data, pd.DataFrame):
         keys = data.columns.to_numpy(object).tolist()
@@ -304,29 +304,31 @@ def as_table(data: Any) -> Table:
     )
 
 
-def _table(source: Any, keys: list[Any], n_rows: int, labels: pd.Index[Any] | None = None) -> Table:
+def _table(
+    source: Any, keys: list[Any], n_rows: int, labels: pd.Index[Any] | None = None
+) -> DataTable:
     by_name = dict(zip(map(str, keys), keys, strict=True))
     if len(by_name) == len(keys):
-        return Table(n_rows, source, by_name, labels)
+        return DataTable(n_rows, source, by_name, labels)
     names = pd.Index(map(str, keys))
-    return Table(n_rows, source, by_name, labels, frozenset(names[names.duplicated()]))
+    return DataTable(n_rows, source, by_name, labels, frozenset(names[names.duplicated()]))
 
 
-def _from_mapping(data: Mapping[Any, Any]) -> Table:
+def _from_mapping(data: Mapping[Any, Any]) -> DataTable:
     vectors = {key: values for key, values in data.items() if not _is_single(values)}
     indexes = {key: v.index for key, v in vectors.items() if isinstance(v, pd.Series)}
     sized = [values for values in (indexes or vectors).values() if not is_dask(values)]
     n_rows = len(sized[0]) if sized else 1
-    blank = Table(n_rows, {}, {})
+    blank = DataTable(n_rows, {}, {})
     for key, labels in indexes.items():
         blank = blank.beside(labels, str(key))
     table = _table(_Aligned(dict(data), blank), list(data), n_rows, blank._labels)
     return replace(table, _reordered=blank._reordered) if blank._reordered else table
 
 
-def _from_record(record: pd.Series[Any]) -> Table:
+def _from_record(record: pd.Series[Any]) -> DataTable:
     keys = record.index.tolist()
-    values = _Aligned(dict(zip(keys, record.to_numpy(object), strict=True)), Table(1, {}, {}))
+    values = _Aligned(dict(zip(keys, record.to_numpy(object), strict=True)), DataTable(1, {}, {}))
     return _table(values, keys, 1, None if record.name is None else pd.Index([record.name]))
 
 
@@ -335,7 +337,7 @@ class _Aligned:
     """A dict whose values are matched to the rows when read, so that unused ones do no harm."""
 
     values: dict[Any, Any]
-    rows: Table
+    rows: DataTable
 
     def __getitem__(self, key: object) -> Any:
         values = self.values[key]

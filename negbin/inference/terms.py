@@ -10,7 +10,7 @@ import pandas as pd
 
 from negbin.errors import NegbinError, unknown_name
 from negbin.families import MEAN
-from negbin.formula import Formula, Term, parse
+from negbin.formula import Formula, FormulaTerm, parse
 from negbin.matrix import Mask
 from negbin.model import Regression
 
@@ -29,7 +29,7 @@ class Move(NamedTuple):
 
     sign: str
     predictor: str
-    term: Term
+    term: FormulaTerm
 
     def label(self, model: Regression) -> str:
         """Return the term's name in a table."""
@@ -43,7 +43,7 @@ class Move(NamedTuple):
         return f". ~ {' | '.join(parts)}"
 
 
-Scope = Mapping[str, Sequence[Term]]
+Scope = Mapping[str, Sequence[FormulaTerm]]
 """Terms for each predictor that the formula describes."""
 
 

@@ -9,9 +9,9 @@ from negbin.families import MEAN, NegativeBinomial
 from negbin.fitting import Stop
 from negbin.formula import (
     PYTHON_STYLE,
+    DataTable,
     Formula,
     Frame,
-    Table,
     as_table,
     build_frame,
     caller_scope,
@@ -103,7 +103,7 @@ def fit_many(Y: Any, formula: str, data: Any = None, **options: Unpack[ManyOptio
     )
 
 
-def _read_terms(formula: str, table: Table) -> Formula:
+def _read_terms(formula: str, table: DataTable) -> Formula:
     terms = parse(formula)
     if terms.response is not None or terms.random or len(terms.parts) > 1:
         raise FormulaError(
@@ -113,7 +113,7 @@ def _read_terms(formula: str, table: Table) -> Formula:
 
 
 def _read_responses(
-    Y: ResponseColumns, terms: Formula, table: Table, options: ManyOptions, scope: Any
+    Y: ResponseColumns, terms: Formula, table: DataTable, options: ManyOptions, scope: Any
 ) -> tuple[Responses, Frame]:
     """Return the counts with their design, and the frame that the design was made from."""
     theta = options.get("theta")

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from negbin.errors import DataError, DataWarning, NegbinError, quoted, warn
 from negbin.families.arrays import Array
-from negbin.formula import Table, as_table, labels_of
+from negbin.formula import DataTable, as_table, labels_of
 from negbin.formula.checks import WHOLE_TOLERANCE
 from negbin.formula.columns import refuse_dask
 from negbin.many.batches import dense, is_sparse, slices
@@ -70,7 +70,7 @@ class ResponseColumns:
         """Return how a message names a row."""
         return row if self.index is None else self.index[int(row)]
 
-    def rows_for(self, table: Table) -> Indices:
+    def rows_for(self, table: DataTable) -> Indices:
         """Return the row of this matrix that goes with each row of the data."""
         n_rows, n_columns = self.values.shape
         try:
@@ -218,7 +218,7 @@ def is_matrix(argument: Any) -> bool:
 
 
 def read_offsets(
-    columns: ResponseColumns, Y: ResponseColumns, table: Table, kept: Indices | slice
+    columns: ResponseColumns, Y: ResponseColumns, table: DataTable, kept: Indices | slice
 ) -> Floats:
     """Copy the kept rows of a matrix of offsets or exposures, as offsets, transposed.
 

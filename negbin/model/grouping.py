@@ -13,7 +13,7 @@ from negbin.errors import DataError, NegbinError, one_of, whole_number
 from negbin.families import MEAN, Family
 from negbin.fitting import Term, TermRows, Terms
 from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
-from negbin.formula import MISSING, UNSEEN, Design, Factor, Frame, Spec, Table
+from negbin.formula import MISSING, UNSEEN, DataTable, Design, Factor, Frame, Spec
 from negbin.formula.parsing import RandomTerm
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomDesign, RandomSpec
@@ -153,7 +153,13 @@ class Grouping:
         return tuple(rows)
 
     def new_rows(
-        self, specs: Mapping[str, Spec], levels: Levels, table: Table, unseen: str, *, typical: bool
+        self,
+        specs: Mapping[str, Spec],
+        levels: Levels,
+        table: DataTable,
+        unseen: str,
+        *,
+        typical: bool,
     ) -> Iterator[tuple[TermRows, Mask | None]]:
         """Give each term's part of new rows, and which of those lack a value that it needs.
 
@@ -204,7 +210,7 @@ def _random_term(predictor: str, design: RandomDesign) -> Term:
 
 
 def _absorbed_rows(
-    spec: Spec, source: str, levels: list[Any], table: Table, unseen: str
+    spec: Spec, source: str, levels: list[Any], table: DataTable, unseen: str
 ) -> tuple[TermRows, Mask | None]:
     given = spec.read_grouping(table, source)
     codes = given.codes_in(levels)
@@ -220,7 +226,7 @@ def _absorbed_rows(
     return TermRows(np.where(missing, 0, codes)), missing if missing.any() else None
 
 
-def _random_codes(spec: RandomSpec, table: Table) -> Indices:
+def _random_codes(spec: RandomSpec, table: DataTable) -> Indices:
     try:
         given = spec.read_groups(table)
     except DataError as error:

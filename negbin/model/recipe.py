@@ -13,7 +13,7 @@ import numpy as np
 from negbin.conventions import Convention
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
-from negbin.formula import Formula, Frame, Style, Table, build_frame, parse, read_absorb
+from negbin.formula import DataTable, Formula, Frame, Style, build_frame, parse, read_absorb
 from negbin.formula.smooths import smoothed_names, with_smooths_apart
 from negbin.model.grouping import Grouping
 from negbin.model.options import RowOptions, copied, only, unit_groupings
@@ -40,7 +40,7 @@ class Recipe:
     def from_call(
         cls,
         formula: str,
-        table: Table,
+        table: DataTable,
         family: Family,
         convention: Convention,
         options: Mapping[str, Any],
@@ -112,7 +112,7 @@ class Recipe:
         return replace(self, rows=self.rows | {"subset": subset})
 
     def build(
-        self, table: Table, scope: Mapping[str, Any], builder: Callable[..., Any] = build_frame
+        self, table: DataTable, scope: Mapping[str, Any], builder: Callable[..., Any] = build_frame
     ) -> Any:
         """Return the frame that `builder` makes of a table."""
         formula = self._with_every_part()

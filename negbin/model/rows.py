@@ -75,7 +75,7 @@ class MemoryRows(NewRows):
         """Give the values of the rows, along the last axis, their places in a listing."""
         if self.listing is None or self.blank is None:
             return values
-        listed = np.full((*values.shape[:-1], len(self.listing.index)), self.blank)
+        listed = np.full((*values.shape[:-1], len(self.listing.labels)), self.blank)
         listed[..., self.listing.is_kept] = values
         return listed
 
@@ -90,7 +90,7 @@ class MemoryRows(NewRows):
             found = self.blocks.map(values)
         if self.missing is not None:
             found = np.where(self.missing, np.nan, found)
-        labels = self.index if self.listing is None or self.blank is None else self.listing.index
+        labels = self.index if self.listing is None or self.blank is None else self.listing.labels
         found, index = self.spread(found), labels.view()  # Its name is the caller's to change.
         if columns is None:
             return pd.Series(found, index=index, copy=False)

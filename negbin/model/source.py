@@ -15,7 +15,7 @@ from negbin.dask.shipping import NotSerialised
 from negbin.errors import DataError
 from negbin.families import MEAN
 from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, crossed_codes
-from negbin.formula import Factor, Frame, Spec, Table, as_table, build_frame, parse
+from negbin.formula import DataTable, Factor, Frame, Spec, as_table, build_frame, parse
 from negbin.formula.checks import holding_cautions
 from negbin.formula.table import bare_index
 from negbin.matrix import Floats, Indices, Mask
@@ -272,7 +272,7 @@ class MemorySource(NotSerialised):
     def _origin(self) -> Origin:
         return self.origin or (self.frame.table.n_rows, self.frame.rows)
 
-    def _rows_in(self, table: Table) -> Indices | None:
+    def _rows_in(self, table: DataTable) -> Indices | None:
         """Find the kept rows in a table that has all the rows of the data, or just those."""
         own, (n_rows, positions) = self.frame.table.take(self.frame.rows), self._origin
         if table.n_rows == n_rows:

@@ -17,7 +17,14 @@ from negbin.errors import NegbinError, quoted, read_names
 from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Factor, Frame, Spec
-from negbin.formula.columns import Basis, Column, as_factor, floats, object_array, read_column
+from negbin.formula.columns import (
+    BasisColumns,
+    Column,
+    as_factor,
+    floats,
+    object_array,
+    read_column,
+)
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices
 from negbin.prediction.scenarios import FittedRows, column_names, offset_columns
@@ -200,7 +207,7 @@ def _summarise_frame(specs: Mapping[str, Spec], frame: Frame, block: Block) -> d
 def _summary(
     name: str, kind: str, levels: tuple[Any, ...] | None, column: Column, weights: Floats
 ) -> Covariate:
-    if isinstance(column, Basis):
+    if isinstance(column, BasisColumns):
         raise NegbinError(
             f"{name!r} is a matrix, which has no value to vary; give its columns their own names"
         )

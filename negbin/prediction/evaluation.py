@@ -12,7 +12,7 @@ import pandas as pd
 from negbin.errors import DataError, UndefinedError
 from negbin.families import MEAN, Poisson
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
-from negbin.formula import Table, checks
+from negbin.formula import DataTable, checks
 from negbin.formula.columns import is_missing
 from negbin.formula.table import Rows
 from negbin.inference.fitted import Fitted
@@ -68,7 +68,7 @@ def evaluate(
 
 
 def _outcomes(
-    fit: Fitted, table: Table, y: Any, weights: Any, is_predicted: Mask
+    fit: Fitted, table: DataTable, y: Any, weights: Any, is_predicted: Mask
 ) -> tuple[Floats, Floats, Mask]:
     """Return the counts and weights, which are 0 in incomplete rows, and which are complete."""
     named = fit.model.row_arguments

@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block
-from negbin.formula import Spec, Table, as_table
+from negbin.formula import DataTable, Spec, as_table
 from negbin.formula.columns import Column, as_factor
 from negbin.formula.smooths import Smooth
 from negbin.inference.fitted import Fitted, remembered
@@ -252,7 +252,7 @@ def combinations(lengths: Sequence[int]) -> Indices:
     return np.indices(lengths[::-1]).reshape(len(lengths), math.prod(lengths))[::-1]
 
 
-def _table(columns: Columns) -> Table:
+def _table(columns: Columns) -> DataTable:
     """Make a table of assigned columns, whose times are read as UTC under any zone of the fit."""
     return as_table(columns).assign(columns)
 

@@ -18,7 +18,7 @@ from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
 from negbin.fitting.rows import TermRows
-from negbin.formula import Frame, Spec, Table
+from negbin.formula import DataTable, Frame, Spec
 from negbin.formula.checks import Caution, holding_cautions
 from negbin.formula.columns import Column
 from negbin.formula.variables import parse_variable
@@ -136,7 +136,7 @@ class FittedRows:
     """
 
     specs: Mapping[str, Spec]
-    table: Table
+    table: DataTable
     block: Block
     arguments: Mapping[str, Floats]
     weights: Floats
@@ -188,7 +188,7 @@ class FittedRows:
         block = replace(block, terms=tuple(self._with_random_slopes(table)))
         return with_offset(with_smooth_columns(block, smooth_columns(found)), self.offset)
 
-    def _with_random_slopes(self, table: Table) -> Iterator[TermRows]:
+    def _with_random_slopes(self, table: DataTable) -> Iterator[TermRows]:
         """Yield the rows' terms of effects, with the columns that a table gives their slopes."""
         slopes = (t for spec in self.specs.values() for t in spec.random if t.effects.reads)
         for term in self.block.terms:
@@ -326,7 +326,9 @@ def argument_columns(spec: Spec, role: str) -> set[str]:
         return {source}
 
 
-def encode_designs(specs: Mapping[str, Spec], table: Table, arguments: Mapping[str, Any]) -> Block:
+def encode_designs(
+    specs: Mapping[str, Spec], table: DataTable, arguments: Mapping[str, Any]
+) -> Block:
     """Return the designs of a table's rows. Where a term has no value, the offset is NaN."""
     matrices, offsets, smooths = {}, {}, []
     for name, spec in specs.items():
