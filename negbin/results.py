@@ -29,7 +29,7 @@ from negbin.inference import adequacy, group_effects, hypotheses, intervals, ter
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
-from negbin.inference.stepwise import Search, Step
+from negbin.inference.terms import Search, Step
 from negbin.inference.wald import (
     TestResult,
 )

@@ -26,7 +26,7 @@ from negbin.fitting import Block, Estimate
 from negbin.formula import Frame, Spec
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.leverage import leverage
-from negbin.inference.null_model import null_estimate
+from negbin.inference.submodels import null_estimate
 from negbin.inference.wald import upper_pvalue
 from negbin.matrix import Floats
 

@@ -11,11 +11,11 @@ import numpy as np
 from negbin.errors import DataWarning, warn
 from negbin.fitting import Block, Blocks, Estimate
 from negbin.fitting.rows import informative_rows
+from negbin.inference.bootstrap import bootstrap_covariance
 from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import bias_reduced, with_absorbed_terms
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.leverage import effective_rows, working_problem
-from negbin.inference.resampling import bootstrap_covariance
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from negbin.errors import DataError, NegbinError, one_of, warn
+from negbin.inference.bootstrap import read_replicates, refuse_bootstrap_options
 from negbin.inference.clusters import Clusters, crossed_terms, is_nested
 from negbin.inference.covariance import KINDS, MODEL_BASED, CovarianceChoice
-from negbin.inference.replicates import read_replicates, refuse_bootstrap_options
 from negbin.inference.sandwich import Survey
 from negbin.inference.seeds import read_seed
 from negbin.inference.series import Periods, read_periods
@@ -30,6 +30,8 @@ _MOST_CR2_COLUMNS = 1_000
 # It writes out the dummies of absorbed factors that cross the clusters, such as years.
 _MOST_CROSSED_LEVELS = 100
 
+# A quasi-likelihood's scale goes with its family, and is not asked for by name.
+_COV_TYPES = tuple(kind for kind in KINDS if kind != "quasi")
 # The keywords that only some kinds use, and those kinds.
 _USED_BY = {
     "cluster": ("CR2", "cluster", "survey", "bootstrap"),
@@ -46,7 +48,7 @@ def choose_covariance(model: Regression, options: Mapping[str, Any]) -> Covarian
     if not groupings and "cov_type" not in asked and _has_sampling_weights(model):
         groupings = _outermost_groups(model)
     kind = asked["cov_type"] if "cov_type" in asked else _default_kind(model, asked, groupings)
-    _check_keywords(one_of("cov_type", kind, tuple(KINDS)), asked, groupings)
+    _check_keywords(one_of("cov_type", kind, _COV_TYPES), asked, groupings)
     _check_random_terms(model, kind, groupings)
     units, notes = _units(model, kind, groupings, asked.get("maxlags")), _weight_notes(model, kind)
     if kind == "CR2" and isinstance(units, Clusters) and (reason := _why_not_cr2(model, units)):

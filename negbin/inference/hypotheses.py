@@ -81,7 +81,8 @@ def wald_test_terms(fit: Fitted) -> pd.DataFrame:
     covariance, rows = fit.covariance, {}
     for term in fitted_terms(fit.model):
         is_aliased = fit.is_aliased[fit.model.slices[term.predictor]]
-        matrix = np.eye(len(is_aliased))[term.columns][~is_aliased[term.columns]]
+        units = np.eye(len(is_aliased), fit.model.specs[term.predictor].n_columns)
+        matrix = units[term.columns][~is_aliased[term.columns]]
         test = zero_test(fit.estimate, covariance, {term.predictor: matrix})
         rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
     table = pd.DataFrame(list(rows.values()), list(rows), ["df", "statistic", "pvalue", "df_denom"])

@@ -1,4 +1,4 @@
-"""An estimate's own model, fitted again with some of its parameters held."""
+"""An estimate's own model, with some of its parameters held or left out."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from negbin.families import DISPERSION, Family
-from negbin.fitting import Block, Estimate
-from negbin.matrix import Mask
+import numpy as np
+
+from negbin.families import DISPERSION, MEAN, Family
+from negbin.fitting import Block, Estimate, MemoryBlocks, estimate
+from negbin.matrix import Mask, Matrix
 
 # An error of this size in a likelihood ratio statistic changes no interval and no p-value.
 _SETTLED = 1e-7
@@ -49,3 +51,22 @@ def with_columns(keep: Mapping[str, Mask], block: Block) -> Block:
 def restricted(estimate: Estimate, keep: Mapping[str, Mask]) -> Estimate:
     """Fit the same rows with only some of the columns of some predictors."""
     return estimate.refit(estimate.data.apply(partial(with_columns, keep)))
+
+
+def null_estimate(full: Estimate, family: Family, *, intercept: bool) -> Estimate:
+    """Fit the same rows, weights and offsets with at most an intercept for the mean."""
+    data, widths = full.data, dict.fromkeys(full.data.widths, 1) | {MEAN: int(intercept)}
+    tallies, n_untallied = data.reduce(_tally)
+    if not n_untallied:
+        data = MemoryBlocks.from_rows(Block.joined(tallies))
+    return estimate(family, data.apply(partial(_with_ones, widths)), full.problem.stop)
+
+
+def _tally(block: Block) -> tuple[list[Block], int]:
+    """Without offsets, rows differ in their counts alone, so a table of those stands for them."""
+    return ([], 1) if block.offsets or block.tally is block else ([block.tally], 0)
+
+
+def _with_ones(widths: dict[str, int], block: Block) -> Block:
+    ones = {name: np.ones((width, block.n_rows)) for name, width in widths.items()}
+    return replace(block, matrices={name: Matrix(columns) for name, columns in ones.items()})

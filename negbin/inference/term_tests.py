@@ -15,6 +15,11 @@ import pandas as pd
 from negbin.errors import NegbinError, one_of, warn
 from negbin.families import DISPERSION
 from negbin.fitting import Estimate
+from negbin.inference.bootstrap import (
+    read_replicates,
+    refuse_bootstrap_options,
+    simulated_pvalue,
+)
 from negbin.inference.covariance import covariance, pearson_dispersion
 from negbin.inference.fitted import Fitted
 from negbin.inference.hypotheses import zero_test
@@ -31,12 +36,7 @@ from negbin.inference.nesting import (
     on_one_footing,
     why_not_nested,
 )
-from negbin.inference.replicates import (
-    read_replicates,
-    refuse_bootstrap_options,
-)
 from negbin.inference.seeds import Seed, read_seed
-from negbin.inference.simulated_ratio import simulated_pvalue
 from negbin.inference.submodels import estimates_one_theta, restricted, with_columns
 from negbin.inference.terms import (
     FittedTerm,

@@ -121,7 +121,7 @@ class Grouping:
 
     def with_unit_weights(self, frame: Frame) -> Frame:
         """Scale sampling weights to a mean of 1 where their scale would move the estimates."""
-        if frame.weights is None:
+        if self.is_plain or frame.weights is None:
             return frame
         if not (self.random or self.method == "reml" or any(d.penalised for d in frame.designs)):
             return frame

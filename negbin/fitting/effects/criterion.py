@@ -231,7 +231,7 @@ class Criterion:
                 large, small = params.copy(), params.copy()
                 large[at], small[at] = _LARGE_SD, _SMALL_SHARE * params[at]
                 starts += [large, small] if abs(params[at]).max() > _AT_ZERO else [large]
-        return np.reshape(starts, (-1, len(params)))
+        return np.reshape(starts, (len(starts), len(params)))
 
     def moving(self, params: Floats) -> Mask:
         """Tell which parameters are estimated, and finite."""
