@@ -115,7 +115,7 @@ def learn_spec(
         state=evaluator.state,
         scope=evaluator.kept,
         time_units=_time_units([v for term in part.terms for v in term.factors], values),
-        event_studies=tuple(_event_studies(terms, blocks, values, levels)),
+        event_studies=tuple(_event_studies(terms, blocks, values, levels)) if levels else (),
         random=random,
     )
 
@@ -164,7 +164,7 @@ def _without_contrasts(
     """
     full: list[set[str]] = [set() for _ in part.terms]
     needs_constant = not part.intercept
-    for index, term in enumerate(part.terms):
+    for index, term in enumerate(part.terms if levels else ()):
         for key in (variable.key for variable in term.factors if variable.key in levels):
             if (indicators := _indicators(values[key])) and not indicators.spans_constant:
                 continue

@@ -20,7 +20,7 @@ from negbin.diagnostics.smooths import smooth_views, smooths_table
 from negbin.errors import NegbinError, one_of, read_names, whole_number
 from negbin.families import MEAN
 from negbin.fitting.rows import is_informative
-from negbin.formula.columns import floats
+from negbin.formula.columns import floats, read_column
 from negbin.formula.spec import EventStudy
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import conf_int, named_profile
@@ -410,8 +410,8 @@ def _observed(
     table, rows = source.frame.table.take(source.frame.rows), source.rows
 
     def numbers(name: str) -> tuple[Floats, Floats]:
-        grid = known[name].column(drawn[name], np.arange(len(drawn[name])))
-        return floats(np.asarray(table.column(name))), floats(np.asarray(grid))
+        column, grid = np.asarray(table.column(name)), np.asarray(read_column(drawn[name], name))
+        return floats(column), floats(grid.astype(column.dtype) if grid.dtype.kind == "M" else grid)
 
     def codes(name: str) -> Indices:
         return source.frame.grouping(name).codes_in(drawn[name])
