@@ -9,9 +9,7 @@ Examples
 """
 
 from negbin import datasets, families
-from negbin.api.comparison import anova, compare, pool
-from negbin.api.fit import fit, glm_nb, hurdle, load, truncated, zeroinfl
-from negbin.api.model import Model
+from negbin.api import Model, anova, compare, fit, glm_nb, hurdle, load, pool, truncated, zeroinfl
 from negbin.errors import (
     BoundaryWarning,
     ConvergenceWarning,

@@ -10,6 +10,8 @@ from numbers import Integral
 from types import FrameType, ModuleType
 from typing import TypeVar, cast
 
+import numpy as np
+
 _Option = TypeVar("_Option")
 
 MOST_LISTED = 10
@@ -80,6 +82,13 @@ def one_of(argument: str, value: _Option, options: Collection[object]) -> _Optio
         listed = ", ".join(map(repr, options))
         raise NegbinError(f"{argument}={value!r} is not known; use one of {listed}")
     return value
+
+
+def flag(argument: str, value: object) -> bool:
+    """Return a switch as a bool, or refuse a value such as ``"no"``, which would count as true."""
+    if not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
+        raise NegbinError(f"{argument} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def whole_number(argument: str, value: object, least: int, most: int | None = None) -> int:

@@ -44,7 +44,7 @@ from negbin.report import assembly
 from negbin.report.group_remarks import all_notices
 from negbin.report.plots import Plots
 from negbin.report.statsmodels import statsmodels_member
-from negbin.saving.model import save
+from negbin.saving import save
 from negbin.tables import EstimateFrame, Summary
 
 

@@ -1,6 +1,6 @@
 """Rows that stay in the partitions of a Dask DataFrame.
 
-- `partitions` runs a function on each, and `shipping` sends that function to the workers;
+- `partitions` sends a function to the workers, and runs it on each;
 - `learning` fixes centres and knots, and `frame` levels and names, with the formula layer;
 - `blocks` gives the engine its passes.
 

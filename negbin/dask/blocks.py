@@ -13,8 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from negbin.dask.frame import needs_memory
-from negbin.dask.partitions import Reduction
-from negbin.dask.shipping import NotSerialised
+from negbin.dask.partitions import NotSerialised, Reduction
 from negbin.fitting import Block, MemoryBlocks, add
 from negbin.formula import Factor
 from negbin.formula.contrasts import r_text

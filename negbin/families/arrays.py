@@ -30,7 +30,10 @@ def as_floats(*values: Any) -> tuple[Array, ...]:
     values = _aligned(values)
     foreign = [value for value in values if is_torch_array(value) or is_jax_array(value)]
     if not foreign:
-        return tuple(np.asarray(value, dtype=np.float64) for value in values)
+        try:
+            return tuple(np.asarray(value, dtype=np.float64) for value in values)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"the counts, means and weights must be numbers: {error}") from None
     xp = namespace(foreign[0])
     floating = [value for value in foreign if xp.isdtype(value.dtype, "real floating")]
     template = max(floating or [foreign[0] * 1.0], key=lambda value: xp.finfo(value.dtype).bits)

@@ -44,6 +44,8 @@ def evaluate_grouping(evaluator: Evaluator, source: Any, name: str) -> Factor:
     """Read a grouping with the names that a formula knows. It may be the term after a bar."""
     if isinstance(source, FormulaTerm):
         return _crossed(evaluator, source.written)
+    if not hasattr(source, "__len__"):
+        raise DataError(f"{name}= takes a column's name or a value for each row, not {source!r}")
     if not isinstance(source, str):
         return _as_groups(evaluator.table.align(source, name), name)
     if source in evaluator.table or not any(mark in source for mark in ":^(`~."):

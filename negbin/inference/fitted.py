@@ -301,6 +301,8 @@ class Fitted:
         if one_of("refit_theta", refit_theta, (None, True, False)) is None:
             # MASS holds theta, and glmmTMB does not.
             refit_theta = self.model.convention.refit_theta or bool(self.model.grouping.random)
+        elif refit_theta and DISPERSION in self.model.family.fixed:
+            raise NegbinError("theta was given, so no refit estimates it; leave out refit_theta=")
         elif not refit_theta and DISPERSION in self.model.specs:
             raise NegbinError(
                 "theta varies from row to row, so it cannot be held; leave out refit_theta="

@@ -87,6 +87,8 @@ def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Pr
     """Return the profile of a coefficient, or for ``"theta"`` that of log(theta)."""
     known = fit.model.exog_names
     if name == "theta" and name not in known:
+        if refit_theta is not None:
+            raise NegbinError("refit_theta= is for the profile of a coefficient; leave it out")
         _check_one_theta(fit)
         return _theta_profile(fit)
     position = known.index(fit.chosen(name)[0])

@@ -81,7 +81,8 @@ def drop1(
     if not is_simulated:
         refuse_bootstrap_options("test", replicates, seed)
     replicates, seed = read_replicates(replicates), read_seed(seed) if is_simulated else 0
-    refit_theta = True if is_simulated and refit_theta is None else refit_theta
+    if is_simulated and refit_theta is None and fit.model.family.estimates_theta:
+        refit_theta = True
     full, terms = fit.to_refit(refit_theta), terms_to_drop(fit.model, scope)
     is_wald, nulls, tests = test == "wald" or (test is None and fit.needs_wald), [], []
     if not is_wald:

@@ -4,7 +4,14 @@ from typing import Annotated, Any, TypedDict, Unpack
 
 import numpy as np
 
-from negbin.errors import ConvergenceWarning, DataError, FormulaError, NegbinError, one_of, warn
+from negbin.errors import (
+    ConvergenceWarning,
+    DataError,
+    FormulaError,
+    NegbinError,
+    flag,
+    warn,
+)
 from negbin.families import MEAN, NegativeBinomial
 from negbin.fitting import Stop
 from negbin.formula import (
@@ -160,7 +167,7 @@ def _check_cells(responses: Responses, frame: Frame, Y: ResponseColumns, *, may_
 
 def _prior(plan: BatchPlan, shrink: bool) -> ThetaPrior | None:
     """Return the prior of the dispersions, if they are to be estimated and shrunk."""
-    one_of("shrink", shrink, (True, False, np.True_, np.False_))
+    flag("shrink", shrink)
     family = plan.responses.family
     if not (family.estimates_theta and plan.mean_count.any()):
         return None

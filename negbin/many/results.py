@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from negbin.api.model import Model
+from negbin.api import Model
 from negbin.conventions import STANDARD
 from negbin.errors import ConvergenceWarning, NegbinError, unknown_name, warn
 from negbin.families import DISPERSION, MEAN

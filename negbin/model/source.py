@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 import pandas as pd
 
-from negbin.dask.shipping import NotSerialised
+from negbin.dask.partitions import NotSerialised
 from negbin.errors import DataError
 from negbin.families import MEAN
 from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, crossed_codes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from negbin.errors import DataWarning, NegbinError, one_of, warn
+from negbin.errors import DataWarning, NegbinError, flag, one_of, warn
 from negbin.formula.checks import holding_cautions
 from negbin.formula.columns import Column, floats
 from negbin.inference.fitted import Fitted
@@ -241,7 +241,10 @@ def get_margeff(
         raise NegbinError(f"at= takes one value for {several[0]!r}; make a call for each")
     if weights is not None and place != "overall":
         raise NegbinError("weights= is for an average over the rows; use at='overall'")
-    changes, fixed = _read_changes(fit, variables, dummy), {n: v[0] for n, v in given.items()}
+    changes, fixed = (
+        _read_changes(fit, variables, flag("dummy", dummy)),
+        {n: v[0] for n, v in given.items()},
+    )
     total = read_offset(fit, offset, exposure, {*given, *(change.name for change in changes)})
     target = read_target(fit, which)
     if one_of("method", method, METHODS).startswith("ey"):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from negbin.errors import NegbinError, one_of
+from negbin.errors import NegbinError, flag, one_of
 from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons, check_family
 from negbin.inference.wald import Wald, errors_from
 from negbin.matrix import Floats, Indices, slices_of
@@ -242,7 +242,9 @@ class Estimates:
         kind = ("link" if is_poly else self.default_contrast) if scale is None else scale
         taken_on, sign = _CONTRASTS[one_of("scale", kind, _CONTRASTS)]
         joint = self._on_scale(taken_on or self.scale, kind)
-        found = plan_contrasts(self.index, self.compared, method, sign, ref=ref, reverse=reverse)
+        found = plan_contrasts(
+            self.index, self.compared, method, sign, ref=ref, reverse=flag("reverse", reverse)
+        )
         adjust = found.adjust if adjust is None else one_of("adjust", adjust, ADJUSTMENTS)
         if adjust in ("tukey", "dunnett") and adjust != found.adjust:
             raise NegbinError(f"adjust={adjust!r} does not hold for these contrasts; use 'mvt'")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from negbin.errors import DataWarning, NegbinError, one_of, warn, whole_number
+from negbin.errors import DataWarning, NegbinError, flag, one_of, warn, whole_number
 from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Spec
@@ -113,7 +113,7 @@ class Prediction:
 
     def _check(self, alpha: float, obs: bool) -> None:
         critical_z(alpha)
-        if obs and self.which != "mean":
+        if flag("obs", obs) and self.which != "mean":
             raise NegbinError(
                 f"obs=True gives an interval for a count, which goes with which='mean', "
                 f"not {self.which!r}"
@@ -186,7 +186,7 @@ def get_prediction(
         return TermPredictions.from_fit(fit, rows)
     targets = read_targets(fit, which, y_values, 1 if average else rows.blocks.n_rows)
     delta = DeltaMethod.from_fit(fit)
-    if not one_of("average", average, (True, False)):
+    if not flag("average", average):
         return Prediction(which, delta, targets, rows)
     given = [
         f"{role}={spell(value) if np.isscalar(value) else '(an array)'}"

@@ -10,7 +10,7 @@ import pandas as pd
 
 from negbin.diagnostics.measures import deviance, null_deviance, pearson_chi2
 from negbin.diagnostics.smooths import smooths_table
-from negbin.errors import NegbinError, one_of
+from negbin.errors import NegbinError, flag
 from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
 from negbin.fitting.rows import is_informative
 from negbin.inference.covariance import CovarianceChoice
@@ -39,7 +39,7 @@ _RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}
 def summary(fit: Fitted, alpha: float | None, irr: bool) -> Summary:
     """Return the summary, which prints as text and shows as HTML in a notebook."""
     layout = r_summary if fit.model.convention.prints_as_r else standard_summary
-    if one_of("irr", irr, (True, False)) and alpha is None:
+    if flag("irr", irr) and alpha is None:
         alpha = 0.05
     return layout(fit_report(fit, alpha, irr))
 

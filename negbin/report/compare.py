@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from pandas.api.types import is_list_like
 
-from negbin.errors import NegbinError, one_of, unknown_name, whole_number
+from negbin.errors import NegbinError, flag, unknown_name, whole_number
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import critical_z
 from negbin.report import assembly
@@ -76,7 +76,7 @@ class CellFormat:
             whole_number("digits", digits, 0, _MOST_DIGITS),
             tuple(sorted(levels, reverse=True)),
             ci,
-            one_of("irr", irr, (True, False)),
+            flag("irr", irr),
         )
 
     @property

@@ -47,6 +47,7 @@ class Term:
         Whether they are integrated out of the likelihood, and not merely maximised.
     basis
         The matrix that takes the effects of which `prior` speaks to those of the user's columns.
+        A random term of one column that has no basis is an intercept.
     """
 
     predictor: str
@@ -137,7 +138,7 @@ class Terms:
     @property
     def is_lone_intercept(self) -> bool:
         """Whether the likelihood is a product of integrals over one intercept of the mean each."""
-        kinds = [(term.is_random, term.basis is None, term.predictor) for term in self]
+        kinds = [(t.is_random, t.width == 1 and t.basis is None, t.predictor) for t in self]
         return kinds == [(True, True, MEAN)] and self.method == "ml"
 
     def without(self, index: int) -> Terms | None:

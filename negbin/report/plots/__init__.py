@@ -17,7 +17,7 @@ from negbin.diagnostics.measures import get_influence
 from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.safety import cumulative_residuals
 from negbin.diagnostics.smooths import smooth_views, smooths_table
-from negbin.errors import NegbinError, one_of, read_names, whole_number
+from negbin.errors import NegbinError, flag, one_of, read_names, whole_number
 from negbin.families import MEAN
 from negbin.fitting.rows import is_informative
 from negbin.formula.columns import floats, read_column
@@ -140,7 +140,11 @@ class Plots:
         'Rate ratio (95% interval)'
         """
         fit, model = self._fit, self._fit.model
-        if exponentiate and fit.family.link.is_bounded:
+        if (
+            exponentiate is not None
+            and flag("exponentiate", exponentiate)
+            and fit.family.link.is_bounded
+        ):
             raise NegbinError(
                 f"under the {fit.family.link} link a coefficient is no log of a ratio"
             )
@@ -203,8 +207,10 @@ class Plots:
         is_curve = covariates(fit)[variable].is_continuous
         if one_of("rug", rug, (None, True, False)) and not is_curve:
             raise NegbinError(f"{variable!r} has levels, so it has no rug; use points=True")
-        if not one_of("points", points, (True, False)) and rug is None:
+        if not flag("points", points) and rug is None:
             rug = is_curve and isinstance(fit.model.source, MemorySource)
+        if not isinstance(at, Mapping | None):
+            raise NegbinError(f"at must be a dict such as {{'age': 40}}, not {at!r}")
         given = _curve_values(fit, variable, by, at or {})
         means = emmeans(fit, names, at=given, weights="outer", offset=offset, exposure=exposure)
         values, curves = _curves(means, names, alpha)
@@ -333,7 +339,7 @@ class Plots:
         if not chosen:
             raise NegbinError("there is no smooth to draw; name one or more")
         views, reach = [*smooth_views(self._fit, chosen)], critical_t(alpha, fewest_df(self._fit))
-        one_of("residuals", residuals, (True, False))
+        flag("residuals", residuals)
         return draw_smooths(views, edf, alpha, float(reach), ax, residuals=residuals)
 
     def __repr__(self) -> str:
