@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Mapping
+from copy import copy
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -33,7 +34,7 @@ from negbin.parallel import for_each
 
 require("sklearn", "sklearn")
 
-from sklearn.base import BaseEstimator, RegressorMixin, clone  # noqa: E402
+from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
 from sklearn.feature_selection import RFE, SelectorMixin, SequentialFeatureSelector  # noqa: E402
 from sklearn.pipeline import Pipeline  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
@@ -125,6 +126,10 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
     array([0.1 , 0.46, 0.  , 0.  ])
     """
 
+    _coef: Floats
+    intercept_: float
+    theta_: float
+
     # Under metadata routing, an exposure is wanted wherever one is passed.
     __metadata_request__fit: ClassVar = {"exposure": True}
     __metadata_request__predict: ClassVar = {"exposure": True}
@@ -170,6 +175,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
     @property
     def coef_(self) -> Floats:
         """The coefficients. To a selector of features, an exposure column's is the largest."""
+        check_is_fitted(self)
         if self._exposure_at is None or not _calling_selector():
             return self._coef
         # Selectors rank by coef_ and drop the smallest, and have no way to protect a column.
@@ -186,7 +192,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         from the least alpha that makes every coefficient zero to a thousandth of it, or to a
         hundredth if `X` has more columns than rows.
         """
-        data = clone(self)._training_data(X, y, sample_weight, exposure)
+        data = copy(self)._training_data(X, y, sample_weight, exposure)
         problem = data.problem()
         alphas = _read_alphas(alphas, problem)
         fits = map(data.estimates, problem.path(alphas), alphas)

@@ -147,8 +147,11 @@ def _net(
 
     def ours(data: dict[str, Any]) -> Callable[[], Any]:
         regressor = import_module("negbin.sklearn").NegativeBinomialRegressor
-        model, X = regressor(l1_ratio=l1_ratio, theta=theta), _columns(data)
-        return lambda: model.path(X, data["y"], alphas=data[penalties]).coefs[-1]
+        alphas, X = data[penalties], _columns(data)
+        model = regressor(alpha=alphas[0], l1_ratio=l1_ratio, theta=theta)
+        if len(alphas) == 1:
+            return lambda: model.fit(X, data["y"]).coef_
+        return lambda: model.path(X, data["y"], alphas=alphas).coefs[-1]
 
     def glum(form: Callable[[dict[str, Any]], Any], data: dict[str, Any]) -> Callable[[], Any]:
         alphas, X = data[penalties].tolist(), form(data)

@@ -266,6 +266,8 @@ class ProximalNewton(Irls):
     def _working_set(self, beta: Floats, score: Floats) -> Mask:
         working: Mask = (beta != 0) | (self.l1 == 0)
         waiting = np.flatnonzero(~working & (abs(score) > _NEARLY_ACTIVE * self.l1))
+        if not len(waiting):
+            return working
         size = np.count_nonzero(working)
         most = max(_FEWEST_NEW, size)
         if not self.l2.any():  # The lasso alone keeps no more columns than there are rows.
