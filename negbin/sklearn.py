@@ -179,7 +179,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         if self._exposure_at is None or not _calling_selector():
             return self._coef
         # Selectors rank by coef_ and drop the smallest, and have no way to protect a column.
-        ranked = self._coef.copy()
+        ranked: Floats = self._coef.copy()
         ranked[self._exposure_at] = 2 * abs(ranked).max() or 1
         return ranked
 
@@ -205,7 +205,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         that was given `exposure` needs it here.
         """
         rates, exposure = self._rates(X, exposure)
-        return rates * exposure
+        return np.asarray(rates * exposure)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None) -> float:
         """Return D^2, the share of the Poisson deviance of a constant rate that is explained.

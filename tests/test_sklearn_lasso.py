@@ -120,6 +120,13 @@ def test_a_fit_that_runs_out_of_steps_says_so():
         NegativeBinomialRegressor(alpha=0.01, l1_ratio=1, theta=2, max_iter=1).fit(*data(40, 90))
 
 
+def test_linear_solves_that_stop_short_do_not_pass_for_convergence(monkeypatch):
+    monkeypatch.setattr("negbin.fitting.lasso._MOST_FORMED", 0)
+    monkeypatch.setattr("negbin.fitting.lasso._MOST_CG_STEPS", 1)
+    with pytest.warns(nb.ConvergenceWarning):
+        NegativeBinomialRegressor(theta=2, tol=0.1, max_iter=20).fit(*data(200, 250))
+
+
 @pytest.mark.parametrize(
     ("l1_ratio", "alphas", "message"),
     [(1.5, 5, "from 0 to 1"), (0, 5, "list alphas="), (1, [1, 0], "above 0"), (1, 0.1, "whole")],

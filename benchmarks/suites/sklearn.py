@@ -91,7 +91,7 @@ def _estimator(module: str, name: str, **settings: Any) -> Python:
         estimator = getattr(import_module(module), name)
         return lambda: estimator(**settings).fit(data["X"], data["y"])
 
-    return Python(lambda fit: fit(), lambda fit: np.linalg.norm(fit.coef_), prepare)
+    return Python(lambda fit: fit(), lambda fit: float(np.linalg.norm(fit.coef_)), prepare)
 
 
 _ours = partial(_estimator, "negbin.sklearn", "NegativeBinomialRegressor")
@@ -188,7 +188,7 @@ _LASSO_DATA = {
     "sparse": partial(few_effects, 50_000, 5_000, 0.002),
 }
 _POLICY_DATA = {
-    "narrow": policies,
+    "narrow": partial(policies),
     "wide": partial(policies, (0, 1), (1, 4), (3, 4), (0, 6)),
 }
 _SHAPES = {"small": (1_000, 10), "large": (300_000, 30)}

@@ -33,6 +33,7 @@ _COLUMNS_A_ROW = 2
 _MOST_ROWS = 3_000
 # A row with less than this share of its sum of squares new would be lost in the rounding of XX'.
 _LEAST_OWN_SHARE = 1e-6
+# Sparse rows are cut into blocks from so many rows a column.
 _FEWEST_ROWS_A_COLUMN = 100
 # From this distance in the predictors, an exact step is usually the last.
 _NEAR, _ROUGH_STEPS = 3e-4, 8
