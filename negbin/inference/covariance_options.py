@@ -30,8 +30,6 @@ _MOST_CR2_COLUMNS = 1_000
 # It writes out the dummies of absorbed factors that cross the clusters, such as years.
 _MOST_CROSSED_LEVELS = 100
 
-# A quasi-likelihood's scale goes with its family, and is not asked for by name.
-_COV_TYPES = tuple(kind for kind in KINDS if kind != "quasi")
 # The keywords that only some kinds use, and those kinds.
 _USED_BY = {
     "cluster": ("CR2", "cluster", "survey", "bootstrap"),
@@ -48,7 +46,9 @@ def choose_covariance(model: Regression, options: Mapping[str, Any]) -> Covarian
     if not groupings and "cov_type" not in asked and _has_sampling_weights(model):
         groupings = _outermost_groups(model)
     kind = asked["cov_type"] if "cov_type" in asked else _default_kind(model, asked, groupings)
-    _check_keywords(one_of("cov_type", kind, _COV_TYPES), asked, groupings)
+    # A quasi-likelihood's scale goes with its family, and is not asked for by name.
+    cov_types = tuple(kind for kind in KINDS if kind != "quasi")
+    _check_keywords(one_of("cov_type", kind, cov_types), asked, groupings)
     _check_random_terms(model, kind, groupings)
     units, notes = _units(model, kind, groupings, asked.get("maxlags")), _weight_notes(model, kind)
     if kind == "CR2" and isinstance(units, Clusters) and (reason := _why_not_cr2(model, units)):
