@@ -30,7 +30,9 @@ from negbin.matrix import Floats, Mask
 from negbin.parallel import cached_property
 
 # The modes are sought to this Newton decrement. What is left is allowed for to first order.
-_NEAR, _EXACT = 1e-8, 1e-14
+_ROUGH, _NEAR, _EXACT = 1e-2, 1e-8, 1e-14
+# It may be this share of the last step's, so long as it is under this share of the next one's.
+_SHARE_OF_STEP, _SHARE_OF_GAIN = 1e-6, 0.05
 # The more rows, the less the information changes over a last step of a given length.
 _TOL_A_ROW, _FEW_ROWS, _ROUGHEST_TOL = 2e-9, 500, 3e-5
 # Third derivatives are differences of second ones, over this step in a predictor.
@@ -39,6 +41,8 @@ _PREDICTOR_STEP = 1e-6
 _SCORE_STEP = 1e-4
 # On so many rows, an information on the coefficients that is within this share is good enough.
 _MANY_ROWS, _GOOD_ENOUGH = 10_000, 0.01
+# The approximation leaves out about one part in this many of the information of a smooth's fit.
+_MANY_ROWS_AN_EFFECT = 1_000
 _MOST_TILTS = 50
 # After a longer step in a scale or log(theta), what the last point taught is forgotten.
 _LOCAL = 0.5
@@ -119,7 +123,30 @@ class Laplace(Criterion):
         return min(_TOL_A_ROW * (self.joint.rows.n_rows + _FEW_ROWS), _ROUGHEST_TOL)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
-        if not (found := self._marginal(params, near, _NEAR)):
+        """Seek the modes only as closely as the step that is likely to follow needs."""
+        weight, decrement = self.joint.row_weight, _ROUGH
+        if near:
+            decrement = min(_ROUGH, _NEAR + _SHARE_OF_STEP * _length(near, params) / weight)
+        visit = self._visit(params, near, decrement)
+        if (
+            visit
+            and decrement > 2 * _NEAR
+            and decrement * weight > _SHARE_OF_GAIN * self._gain(visit)
+        ):
+            return self._visit(params, replace(visit, secant=None), _NEAR)
+        return visit
+
+    def _gain(self, visit: Visit) -> float:
+        """Return a Newton decrement that counts only what is sure to be moved."""
+        if not visit.secant:
+            return 0.0
+        (score, approximate, _), moving = visit.secant, self._differenced(visit.params)
+        moving[self.layout.beta.stop :] = False
+        gains = score[moving] ** 2 / abs(approximate.diagonal()[moving])
+        return float(gains.max(initial=0))
+
+    def _visit(self, params: Floats, near: Visit | None, decrement: float) -> Visit | None:
+        if not (found := self._marginal(params, near, decrement)):
             return None
         mode, score, drifts = found.mode, found.score, found.mode.profile.drifts
         modes, approximate = mode.u + found.step, self._approximate_information(found)
@@ -147,7 +174,7 @@ class Laplace(Criterion):
             visit = self.nearest(best.params[0])
             if not (visit and self._is_close(visit, best.params[0])):
                 visit = self.visit(best.params[0])
-            if visit.secant is None or not visit.is_sound:
+            if not (visit.secant and visit.is_sound) or self._has_many_rows_an_effect:
                 break
             self.visits = [visit := self._with_exact_information(visit)]
             if best.converged[0]:
@@ -158,7 +185,7 @@ class Laplace(Criterion):
             if not best.converged[0] or self._is_close(visit, best.params[0]):
                 break
         params = self.on_boundary(best)
-        if not (found := self._marginal(params, self.nearest(params), _EXACT)):
+        if not (found := self._marginal(params, self.nearest(params), _NEAR)):
             raise overflow_error()
         best.converged[0] &= visit.is_sound
         self.final = self._final(found)._replace(is_settled=visit.is_sound)
@@ -353,16 +380,21 @@ class Laplace(Criterion):
         return bool(change[scales.start :].max(initial=0) < _LOCAL / 2)
 
     def _is_close(self, visit: Visit, params: Floats) -> bool:
-        step = np.where(params == visit.params, 0, params - visit.params)
-        length = abs(step @ visit.expansion.information[0] @ step)
         reach = max(_SAME_INFORMATION, 4 * self.joint.rows.n_rows * self.least_tol**2)
-        return bool(length < reach * self.joint.row_weight)
+        return _length(visit, params) < reach * self.joint.row_weight
 
     def _differenced(self, params: Floats) -> Mask:
         """Tell in which of the parameters the information is not known exactly."""
         moving = self.moving(params)
         moving[self.layout.slices[MEAN]] &= not self._coefficients
         return moving
+
+    @property
+    def _has_many_rows_an_effect(self) -> bool:
+        """Whether smooths have so many rows that the approximate information is as good."""
+        rows, size = self.joint.rows, self.joint.matrix.size
+        is_dense = all(term.codes is None for term in rows.terms)
+        return is_dense and rows.n_rows > _MANY_ROWS_AN_EFFECT * max(size, 10)
 
     @cached_property
     def _coefficients(self) -> slice | None:
@@ -383,6 +415,12 @@ class Laplace(Criterion):
         if len(members) == len(matrix.terms):
             return self.joint.elimination
         return Elimination(Pattern.from_matrix(matrix, members))
+
+
+def _length(visit: Visit, params: Floats) -> float:
+    """Return the square of the distance from a visit, in standard errors."""
+    step = np.where(params == visit.params, 0, params - visit.params)
+    return float(np.fmin(abs(step @ visit.expansion.information[0] @ step), np.inf))
 
 
 def _net_of(mode: Mode, by_row: dict[str, Floats], change: Floats) -> dict[str, Floats]:

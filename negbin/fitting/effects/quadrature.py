@@ -36,7 +36,7 @@ MOST_NODES = _RULES[-1]
 # Two rules agree if they differ by less than this in log-likelihood, and in standard errors.
 _AGREEMENT = 1e-4
 # The Newton decrement of each group's mode. With few nodes, its error counts at first order.
-_DECREMENT = 1e-17
+_DECREMENT, _DECREMENT_WITH_MANY = 1e-17, 1e-12
 # Each row is evaluated at a dozen nodes or so.
 _RUN_ROWS = 4_096
 # The stencil's half width, in units of s. Truncation and rounding are then both near 1e-8.
@@ -90,7 +90,8 @@ class Quadrature(Criterion):
         self, params: Floats, near: Visit | None
     ) -> tuple[Mode, Expansion, _Groups] | None:
         joint, size = self.joint, self.joint.matrix.size
-        mode = joint.mode(params, self.predicted(params, near), decrement=_DECREMENT * size)
+        each = _DECREMENT if self.nodes < _RULES[0] else _DECREMENT_WITH_MANY
+        mode = joint.mode(params, self.predicted(params, near), decrement=each * size)
         if not mode.is_reached:
             return None
         modes, widths = (
