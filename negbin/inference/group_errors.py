@@ -130,9 +130,8 @@ class Sandwich:
                 pairs.append((eye_array(scores.shape[1]), factor * (scores.T @ scores)))
             else:
                 pairs.append((scores, factor * scores))
-        left, right = (csr_array(vstack(side)) for side in zip(*pairs, strict=True))
-        left.resize((left.shape[0], system.size))
-        right.resize(left.shape)
+        padded: Any = eye_array(pairs[0][0].shape[1], system.size)  # REML adds the coefficients.
+        left, right = (csr_array(vstack(side) @ padded) for side in zip(*pairs, strict=True))
         return cls(system, left, right)
 
     def solve(self, sides: Floats) -> Floats:

@@ -200,7 +200,7 @@ def _random_term(predictor: str, design: RandomDesign) -> Term:
     lengths = np.linalg.norm(design.columns, axis=1)
     own = np.zeros(len(lengths)) if term.correlated else lengths
     if term.correlated:
-        own[: design.columns.shape[1]] = abs(np.linalg.qr(design.columns.T, mode="r").diagonal())
+        own[: design.columns.shape[1]] = abs(np.diagonal(np.linalg.qr(design.columns.T, mode="r")))
     for column in np.flatnonzero(own <= _ALIASED * lengths):
         raise DataError(
             f"in {term.label}, the column {design.spec.effects.names[column]!r} is zero or a "

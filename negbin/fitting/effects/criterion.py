@@ -201,7 +201,7 @@ class Criterion:
         """Return a start with a guess for each scale that is 0, where no climb can begin."""
         if not self.terms.n_scales:
             return params
-        joint, params = self.joint, params[0].copy()
+        joint, params = self.joint, np.array(params[0])
         scales = params[joint.scales]
         if not scales.any() or joint.scaling(params).at_boundary().any():
             mode = joint.at(params, joint.scaling(params), np.zeros(joint.matrix.size))
@@ -222,7 +222,7 @@ class Criterion:
         moving = self.moving(params)
         units = np.eye(len(params))[np.ix_(moving, self._is_scale)]
         information = best.information[:, moving][:, :, moving] / joint.row_weight
-        variances = np.vecdot(units, solve_uphill(information, units[None])[0], axis=0)
+        variances = (units * solve_uphill(information, units[None])[0]).sum(axis=0)
         is_weak = self._is_sd & ~(params[joint.scales] ** 2 > _WEAK**2 * variances)
         for _, _, _, own in joint.scaling(params).priors:
             at = joint.scales.start + own.start + np.flatnonzero(is_weak[own])
@@ -243,7 +243,7 @@ class Criterion:
 
     def on_boundary(self, best: Solution) -> Floats:
         """Return the parameters with 0 for the scales that the climb has taken to a boundary."""
-        joint, params = self.joint, best.params[0].copy()
+        joint, params = self.joint, np.array(best.params[0])
         errors = abs(params) * np.sqrt(abs(best.information[0].diagonal()) / joint.row_weight)
         params[self._is_scale & self.moving(params) & (errors < _AT_ZERO)] = 0
         scales = params[joint.scales]
@@ -251,7 +251,7 @@ class Criterion:
         if (params == best.params[0]).all():
             return params
         loss = best.loglik[0] - self.visit(params).expansion.loglik[0]
-        return params if loss < _NO_LOSS * joint.row_weight else best.params[0]
+        return params if loss < _NO_LOSS * joint.row_weight else np.array(best.params[0])
 
     @cached_property
     def _is_scale(self) -> Mask:

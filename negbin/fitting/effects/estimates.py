@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from negbin.families import MEAN, Predictors
 from negbin.fitting.effects.absorbed import NullDirection, Screening, Within, equations
@@ -339,7 +338,7 @@ class Effects:
         return gradient
 
     @cached_property
-    def _root(self) -> csr_array[np.float64]:
+    def _root(self) -> Any:
         """Lambda, with columns of zeros for what REML has added to the `system`."""
         root = self.scaling.to_sparse()
         root.resize((len(self.u), self.system.size))
@@ -371,7 +370,8 @@ class Effects:
         """Return the columns of a new group's spherical effects, with shape (rows, width)."""
         codes, columns = matrix.rows[index]
         is_new = (codes == NEW)[:, None]
-        return (is_new if columns is None else is_new * columns.T) @ self.scaling.factors[index]
+        own = is_new if columns is None else is_new * columns.T
+        return np.asarray(own @ self.scaling.factors[index])
 
 
 def _absorbed_levels(screening: Screening, final: Final) -> AbsorbedLevels:

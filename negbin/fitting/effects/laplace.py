@@ -171,9 +171,8 @@ class Laplace(Criterion):
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
         for _ in range(_MOST_REFINEMENTS):
-            visit = self.nearest(best.params[0])
-            if not (visit and self._is_close(visit, best.params[0])):
-                visit = self.visit(best.params[0])
+            near = self.nearest(params := best.params[0])
+            visit = near if near and self._is_close(near, params) else self.visit(params)
             if not (visit.secant and visit.is_sound) or self._has_many_rows_an_effect:
                 break
             self.visits = [visit := self._with_exact_information(visit)]
@@ -210,7 +209,7 @@ class Laplace(Criterion):
             found = self._at_mode(mode, tilt)
             if self._integrated is self.joint.elimination:
                 return found
-            gap = found.tilt - tilt
+            gap = np.asarray(found.tilt - tilt)
             shift = mode.system.solve(gap)
             if gap @ shift <= decrement * self.joint.row_weight:
                 return found
@@ -283,7 +282,7 @@ class Laplace(Criterion):
     def _approximate_information(self, found: Marginal) -> Floats:
         mode, scales = found.mode, self.joint.scales
         _, score, information = mode.profile.expansion
-        information = information[0].copy()
+        information = np.array(information[0])
         information[scales] /= 2
         information[:, scales] = information[scales].T
         information[scales, scales] += _bending(mode.scaling, found.by_factor)

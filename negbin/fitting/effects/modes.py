@@ -15,6 +15,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from negbin.families import DISPERSION, MEAN, Derivatives, Family, Predictors
+from negbin.families.arrays import Array
 from negbin.fitting.effects.pattern import PairValues, Tables
 from negbin.fitting.effects.system import EXACT, Elimination, System
 from negbin.fitting.effects.terms import Scaling, TermMatrix, consecutive
@@ -92,10 +93,10 @@ class JointLikelihood:
                 terms = terms.plus(self.family.count_terms(y, own))
             return [terms._replace(value=self._total(terms.value, at))]
 
-        def joined(values: list[Floats]) -> Floats:
+        def joined(values: list[Floats]) -> Array:
             return self.rows.weighted(np.concatenate(values, axis=1))
 
-        runs = fold(of_run, self.runs, add)
+        runs: list[Derivatives] = fold(of_run, self.runs, add)
         if len(runs) == 1 and self.rows.weights is None:
             return runs[0]
         return Derivatives(

@@ -49,7 +49,7 @@ class Part:
     at: slice | Indices
     n_levels: int
     width: int
-    codes: Indices | None
+    codes: Any
     columns: list[Floats]
 
     @classmethod
@@ -84,7 +84,7 @@ class Part:
     def factor(self, scaling: Scaling) -> Floats | None:
         """Return one level's block of Lambda. None stands for the identity."""
         if len(self.members) == 1:
-            return scaling.factors.get(*self.members)
+            return scaling.factors.get(next(iter(self.members)))
         factor = np.eye(self.width)
         for index, own in self.members.items():
             factor[own, own] = scaling.factors.get(index, factor[own, own])
@@ -144,7 +144,6 @@ class Cells:
 
 def _parents(inner: Part, outer: Part) -> Indices | None:
     """Return the outer level of each inner level, if the one part is nested in the other."""
-    assert inner.codes is not None
     parents = np.zeros(inner.n_levels, dtype=np.intp)
     parents[inner.codes] = outer.codes
     return parents if (parents.take(inner.codes) == outer.codes).all() else None
@@ -281,22 +280,22 @@ def flipped(table: Floats) -> Floats:
 
 def diagonal(table: Floats) -> Floats:
     """Return a view of each cell's diagonal that can be written to, with shape (width, cells)."""
-    return table[0] if len(table) == 1 else np.einsum("iic->ic", table)
+    return np.asarray(table[0] if len(table) == 1 else np.einsum("iic->ic", table))
 
 
 def products(left: Floats, right: Floats) -> Floats:
     """Multiply two tables' matrices, cell by cell."""
-    return left * right if len(right) == 1 else np.einsum("ikc,kjc->ijc", left, right)
+    return np.asarray(left * right if len(right) == 1 else np.einsum("ikc,kjc->ijc", left, right))
 
 
 def summed_products(left: Floats, right: Floats, groups: Indices, n_groups: int) -> Floats:
     """Sum `products` over the cells of each group."""
     if n_groups == 1:
         by_cell = flipped(right).reshape(right.shape[1], -1)
-        return np.dot(left.reshape(len(left), -1), by_cell.T)[:, :, None]
+        return np.asarray(np.dot(left.reshape(len(left), -1), by_cell.T))[:, :, None]
     table = products(left, right)
     sums = [np.bincount(groups, line, n_groups) for line in table.reshape(-1, len(groups))]
-    return np.array(sums).reshape(*table.shape[:2], n_groups)
+    return np.array(sums, dtype=float).reshape(*table.shape[:2], n_groups)
 
 
 def _scaled(left: Floats | None, table: Floats, right: Floats | None) -> Floats:

@@ -68,7 +68,7 @@ class Cholesky:
         excess = np.vecdot(weights, score**2 - expected) / np.vecdot(weights, expected**2)
         # That is the variance of exp(b), as a share of its squared mean.
         sds = np.fmax(np.sqrt(np.log1p(np.fmax(excess, 0))), _LEAST_FIRST_SD)
-        return self._units.diagonal(axis1=1, axis2=2) @ sds
+        return np.asarray(self._units.diagonal(axis1=1, axis2=2) @ sds)
 
     @cached_property
     def _units(self) -> Floats:

@@ -112,9 +112,9 @@ class SparseSchur:
 class IterativeSchur:
     """S for conjugate gradients: the sparse `matrix`, less U'U where a `coupling` U is given."""
 
-    matrix: csr_array[np.float64]
+    matrix: Any
     free: Mask
-    coupling: csr_array[np.float64] | None = None
+    coupling: Any = None
 
     def solve(self, sides: Floats, tolerance: float) -> Floats:
         """Solve for all the columns of `sides` at once, which SciPy's `cg` cannot."""

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
-from scipy.sparse import block_array, csr_array, diags_array, issparse
+from scipy.sparse import block_array, csr_array, diags_array
 
 from negbin.errors import DataError
 from negbin.fitting.effects.pattern import (
@@ -146,7 +146,7 @@ class System:
 
     def runs(self, n_rows: int) -> list[slice]:
         """Cut rows into runs whose dense products are small."""
-        dense = [c.shape[1] for stage in self.stages for c in stage.couplings if not issparse(c)]
+        dense = [c.shape[1] for stage in self.stages for c in stage.couplings if _is_array(c)]
         return slices_of(n_rows, max(1, CELLS // max(1, len(self.rest), *dense)))
 
     def eliminated(self, rows: Any) -> list[Any]:
@@ -156,7 +156,8 @@ class System:
             left[a] = left[a] @ stage.sparse_whitener.T
             for b, coupling in enumerate(stage.couplings, a + 1):
                 left[b] = left[b] - left[a] @ coupling
-        if issparse(sides := left[-1]) and _DENSE_ENTRIES * sides.nnz > np.prod(sides.shape):
+        sides = left[-1]
+        if not _is_array(sides) and _DENSE_ENTRIES * sides.nnz > np.prod(sides.shape):
             left[-1] = sides.toarray()
         return left
 
@@ -225,7 +226,7 @@ class Assembly:
 
     def tables(self, matrix: Any) -> list[Floats]:
         """Take the tables out of a dense matrix, or out of one that `matrix` made."""
-        if issparse(matrix):
+        if not _is_array(matrix):
             return self._unsorted(matrix.data)
         return self._split(matrix.ravel().take(self.positions))
 
@@ -320,14 +321,15 @@ class Elimination:
     @cached_property
     def rest(self) -> Indices:
         """Where the effects that are not eliminated stand."""
-        return np.r_[np.empty(0, np.intp), *(self.pattern.parts[b].at for b in self._others)]
+        places = (self.pattern.parts[b].at for b in self._others)
+        return np.asarray(np.r_[np.empty(0, np.intp), *places])
 
     def _schur(self, matrix: Any, couplings: list[Any], free: Mask) -> Schur:
         if not self._is_formed:
             return IterativeSchur(csr_array(matrix), free, couplings[0])
         for coupling in couplings:
             product = coupling.T @ coupling
-            matrix -= product.toarray() if self._is_dense and issparse(product) else product
+            matrix -= product.toarray() if self._is_dense and not _is_array(product) else product
         if self._is_dense:
             return DenseSchur.from_matrix(matrix, free)
         if self._narrow_order is None:
@@ -413,6 +415,11 @@ class Elimination:
         rows = np.arange(top, top + first.size, first.n_levels)[:, None, None] + cells.down
         columns = np.arange(left, left + second.size, second.n_levels)[:, None] + cells.across
         return rows, columns
+
+
+def _is_array(matrix: object) -> bool:
+    """Tell a dense matrix from a sparse one."""
+    return isinstance(matrix, np.ndarray)
 
 
 def _inverse_cholesky(blocks: Floats, free: Mask) -> Floats:

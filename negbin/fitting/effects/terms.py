@@ -25,7 +25,7 @@ from scipy.sparse import block_diag, csr_array, eye_array, kron
 from negbin.families import MEAN
 from negbin.fitting.effects.priors import Cholesky, Prior, Wiggliness
 from negbin.fitting.rows import Block, TermRows
-from negbin.matrix import Floats, Matrix
+from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 
 TYPICAL = -1
@@ -69,7 +69,7 @@ class Term:
         if columns is None:
             return cls(predictor, n_levels, prior=Cholesky(), integrated=True)
         if correlated:
-            triangle = np.linalg.qr(columns.T, mode="r")
+            triangle = np.asarray(np.linalg.qr(columns.T, mode="r"))
             triangle *= np.sign(triangle.diagonal())[:, None]
         else:
             triangle = np.diag(np.linalg.norm(columns, axis=1))
@@ -228,7 +228,7 @@ class TermMatrix:
         cross[:, design.sparse_at] = self.sums(design.sparse * weights[:, None], predictor)
         return cross
 
-    def to_sparse(self, predictor: str = MEAN) -> csr_array[np.float64]:
+    def to_sparse(self, predictor: str = MEAN) -> Any:
         """Return a predictor's Z, with shape (rows, effects)."""
         if predictor in self._grouped and not self._dense[predictor]:
             return self._grouped[predictor]
@@ -244,7 +244,7 @@ class TermMatrix:
         return dense
 
     @cached_property
-    def _grouped(self) -> dict[str, csr_array[np.float64]]:
+    def _grouped(self) -> dict[str, Any]:
         members: dict[str, list[int]] = {}
         for index, term in enumerate(self.terms):
             if self.rows[index].codes is not None:
@@ -323,16 +323,16 @@ class Scaling:
             columns[at, own] = moved.reshape(len(jacobian), at.stop - at.start).T
         return columns
 
-    def to_sparse(self) -> csr_array[np.float64]:
+    def to_sparse(self) -> Any:
         blocks = [
             kron(self.factors.get(index, np.eye(term.width)), eye_array(term.n_levels), "csr")
             for index, term in enumerate(self.terms)
         ]
         return csr_array(block_diag(blocks))
 
-    def at_boundary(self) -> Any:
+    def at_boundary(self) -> Mask:
         """Tell which scales are 0 where the covariance is level in them, and so at a boundary."""
         is_level = np.zeros(len(self.scales), dtype=bool)
         for index, _, _, own in self.priors:
             is_level[own] = ~(self.jacobians[index] @ self.factors[index].T).any(axis=(1, 2))
-        return is_level & (self.scales == 0)
+        return np.asarray(is_level & (self.scales == 0))
