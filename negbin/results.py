@@ -781,6 +781,7 @@ class Results:
         offset: Any = None,
         exposure: Any = None,
         unseen: str = "raise",
+        groups: str = "fitted",
         y_values: Any = None,
         exog: Any = None,
     ) -> Any:
@@ -801,6 +802,11 @@ class Results:
         unseen
             What becomes of a row with a level that the fit has not seen: ``"raise"`` refuses it,
             ``"nan"`` gives it NaN, and ``"reference"`` counts it as the factor's reference level.
+        groups
+            For random terms. ``"fitted"`` reads each row's groups: a fitted label has its own
+            effects, a new one is averaged over its unknown effects, and None has effects of 0.
+            ``"typical"`` gives every row effects of 0, and ``"average"`` averages every row over
+            the population of groups. Those two need no group columns.
         y_values
             The counts for ``which="prob"``; by default, 0 to the largest that was fitted.
         exog
@@ -829,6 +835,7 @@ class Results:
             offset=offset,
             exposure=exposure,
             unseen=unseen,
+            groups=groups,
             y_values=y_values,
             exog=exog,
         )
@@ -841,6 +848,7 @@ class Results:
         offset: Any = None,
         exposure: Any = None,
         unseen: str = "raise",
+        groups: str = "fitted",
         y_values: Any = None,
         exog: Any = None,
         average: bool = False,
@@ -868,6 +876,7 @@ class Results:
             offset=offset,
             exposure=exposure,
             unseen=unseen,
+            groups=groups,
             y_values=y_values,
             average=average,
             exog=exog,
@@ -880,6 +889,7 @@ class Results:
         offset: Any = None,
         exposure: Any = None,
         unseen: str = "raise",
+        groups: str = "fitted",
         exog: Any = None,
     ) -> Distribution:
         """Return each row's distribution at the estimates, with scipy's methods.
@@ -892,7 +902,13 @@ class Results:
         array([0.0215, 0.0104])
         """
         return predictions.get_distribution(
-            self._fit, newdata, offset=offset, exposure=exposure, unseen=unseen, exog=exog
+            self._fit,
+            newdata,
+            offset=offset,
+            exposure=exposure,
+            unseen=unseen,
+            groups=groups,
+            exog=exog,
         )
 
     def simulate(
@@ -1003,6 +1019,7 @@ class Results:
         y_values: Any = None,
         offset: float | None = None,
         exposure: float | None = None,
+        groups: str = "fitted",
     ) -> Estimates:
         """Return average predictions over the fitted rows, as Stata's ``margins``.
 
@@ -1018,8 +1035,8 @@ class Results:
         weights
             A column or an array to weight the rows by, or a standard population such as
             ``{"age": {"young": 70, "old": 30}}``. Frequency weights always count.
-        which, y_values
-            What to predict, as in `predict`.
+        which, y_values, groups
+            What to predict, and for which groups, as in `predict`.
         offset, exposure
             A number in place of the whole of each row's own offset: ``exposure=1000`` gives rates
             per thousand.
@@ -1043,6 +1060,7 @@ class Results:
             y_values=y_values,
             offset=offset,
             exposure=exposure,
+            groups=groups,
         )
 
     def get_margeff(
@@ -1057,6 +1075,7 @@ class Results:
         which: str = "mean",
         offset: float | None = None,
         exposure: float | None = None,
+        groups: str = "fitted",
     ) -> effects.MarginalEffects:
         """Return the effect of each variable on the mean, through every term that reads it.
 
@@ -1076,7 +1095,7 @@ class Results:
             Those to report; by default, all but those that only the offset reads.
         dummy
             Whether a number that is always 0 or 1 has the difference between those, not a slope.
-        weights, by, which, offset, exposure
+        weights, by, which, offset, exposure, groups
             As in `margins`. With ``at="all"``, `by` labels each row with its group.
 
         Examples
@@ -1097,6 +1116,7 @@ class Results:
             which=which,
             offset=offset,
             exposure=exposure,
+            groups=groups,
         )
 
     def emmeans(
@@ -1109,6 +1129,7 @@ class Results:
         which: str = "mean",
         offset: float | None = None,
         exposure: float | None = None,
+        groups: str = "fitted",
     ) -> Estimates:
         """Return estimated marginal means, as R's ``emmeans(fit, ..., type = "response")``.
 
@@ -1132,6 +1153,9 @@ class Results:
             A number in place of the whole of the fit's offset. By default the means are rates for
             one unit of exposure. What is not proportional to exposure, such as a hurdle's mean,
             stands at the mean exposure. `glm_nb` puts the offset's variables at their means.
+        groups
+            For random terms, ``"average"`` gives means over the population of groups. Otherwise
+            they are for the typical group, since a cell of the grid belongs to no fitted one.
 
         Examples
         --------
@@ -1154,6 +1178,7 @@ class Results:
             which=which,
             offset=offset,
             exposure=exposure,
+            groups=groups,
         )
 
     def delta_method(
@@ -1316,6 +1341,34 @@ class Results:
         {'Intercept': 0.32, 'died': 0.21}
         """
         return group_effects.variance_components(self._fit)
+
+    def icc(self) -> pd.Series[float]:
+        """Return the intraclass correlation of Nakagawa, Johnson and Schielzeth (2017).
+
+        It is the random terms' share of the variance of the log mean. The ``adjusted`` one leaves
+        out what the coefficients explain, and the ``unadjusted`` one does not.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ died + (1 | provnum)", nb.datasets.medpar()).icc().round(2).to_dict()
+        {'adjusted': 0.2, 'unadjusted': 0.19}
+        """
+        return measures.icc(self._fit)
+
+    def r2(self) -> pd.Series[float]:
+        """Return the R-squared of Nakagawa, Johnson and Schielzeth (2017), for a mixed model.
+
+        The ``marginal`` one is the share of the variance of the log mean that the coefficients
+        explain. The ``conditional`` one adds that of the random terms.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> nb.fit("los ~ died + (1 | provnum)", nb.datasets.medpar()).r2().round(2).to_dict()
+        {'marginal': 0.03, 'conditional': 0.22}
+        """
+        return measures.r2(self._fit)
 
     @property
     def ranef(self) -> pd.DataFrame:

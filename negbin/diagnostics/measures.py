@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -22,11 +23,12 @@ from negbin.errors import (
     one_of,
 )
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting import Block, Estimate
+from negbin.fitting import Block, Effects, Estimate, informative_rows
 from negbin.formula import Frame, Spec
 from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.group_effects import random_specs
 from negbin.inference.leverage import leverage
-from negbin.inference.submodels import null_estimate
+from negbin.inference.submodels import null_estimate, random_null_estimate
 from negbin.inference.wald import upper_pvalue
 from negbin.matrix import Floats
 
@@ -115,6 +117,85 @@ def pseudo_rsquared(fit: Fitted, kind: str) -> float:
     if one_of("kind", kind, ("cs", "mcf")) == "mcf":
         return 1 - ml_loglik(fit) / llnull(fit)
     return -math.expm1(2 * (llnull(fit) - ml_loglik(fit)) / fit.nobs)
+
+
+def icc(fit: Fitted) -> pd.Series[float]:
+    """Return the groups' share of the variance: beside the noise alone, and beside all of it."""
+    fixed, random, residual = latent_variances(fit)
+    shares = random / (random + residual), random / (fixed + random + residual)
+    return pd.Series(shares, ["adjusted", "unadjusted"], name="icc")
+
+
+def r2(fit: Fitted) -> pd.Series[float]:
+    """Return the share of the variance that the coefficients explain, alone and with groups."""
+    fixed, random, _ = parts = latent_variances(fit)
+    return pd.Series([fixed, fixed + random], ["marginal", "conditional"], name="r2") / sum(parts)
+
+
+@remembered
+def latent_variances(fit: Fitted) -> Floats:
+    """Split the variance of the log mean into its fixed, random and residual parts.
+
+    They are those of Nakagawa, Johnson and Schielzeth (2017), with the lognormal approximation. A
+    term that has a group for each row is overdispersion, and so is residual.
+    """
+    estimate, effects = fit.estimate, fit.estimate.effects
+    if not (effects and any(effects.terms[k].predictor == MEAN for k in effects.random)):
+        raise UndefinedError(
+            "icc() and r2() need a random term in the mean, as in 'y ~ x + (1 | site)'; for other "
+            "fits see pseudo_rsquared()"
+        )
+    rows = informative_rows(fit.model.grouping.in_groups(fit.model.rows, "typical"))
+    with np.errstate(all="ignore"):
+        eta = estimate.predictors(replace(rows, offsets={}))
+        rows = rows.where(is_finite := np.isfinite(eta[MEAN][0]))  # Separated rows have no log.
+        centre = {
+            n: _row_mean(rows, np.broadcast_to(v[0], is_finite.shape)[is_finite])
+            for n, v in eta.items()
+        }
+        fixed = _row_mean(rows, (eta[MEAN][0, is_finite] - centre[MEAN]) ** 2) / (1 - 1 / fit.nobs)
+        centre[MEAN] = _log_overall_mean(fit, rows)
+        at = {name: np.array([value]) for name, value in centre.items()}
+        noise = fit.scale * fit.family.response_variance(at) / fit.family.mean(at) ** 2
+    random, of_rows = _random_variances(effects, rows, fit.nobs)
+    return np.array([fixed, random, math.log1p(noise.item()) + of_rows])
+
+
+def _log_overall_mean(fit: Fitted, rows: Block) -> float:
+    """Return the log of the mean count, under the model that has only the random terms.
+
+    R's performance package takes it at an exposure of 1 and with every slope's variable at 0, which
+    makes it depend on their units and origins. `glm_nb` does the same.
+    """
+    null, first = random_null_estimate(fit.estimate), len(fit.model.grouping.absorbed)
+    assert null.effects is not None
+    terms = list(rows.terms[first:])
+    offset = _row_mean(rows, rows.offsets.get(MEAN, 0 * rows.y)[0])
+    if not fit.model.convention.holds_level:
+        for index, spec in enumerate(random_specs(fit).values()):
+            is_constant = np.arange(len(spec.effects.names)) == spec.effects.constant
+            terms[index] = terms[index]._replace(
+                columns=np.outer(is_constant, np.ones(rows.n_rows))
+            )
+        offset = 0.0
+    variance, _ = _random_variances(null.effects, replace(rows, terms=tuple(terms)), fit.nobs)
+    return float(null.coefficients(MEAN)[0] + offset + variance / 2)
+
+
+def _random_variances(effects: Effects, rows: Block, nobs: float) -> tuple[float, float]:
+    """Return the mean variance that terms add to the log mean: of groups, and of single rows."""
+    totals = [0.0, 0.0]
+    for index in effects.random:
+        term, columns = effects.terms[index], rows.terms[index].columns
+        if term.predictor == MEAN:
+            z = np.ones((1, rows.n_rows)) if columns is None else columns
+            variances = np.square(effects.factor(index).T @ z).sum(axis=0)
+            totals[term.n_levels >= nobs] += _row_mean(rows, variances)
+    return totals[0], totals[1]
+
+
+def _row_mean(rows: Block, values: Floats) -> float:
+    return float(np.average(values, weights=rows.frequencies))
 
 
 def history(fit: Fitted) -> pd.DataFrame:

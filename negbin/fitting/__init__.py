@@ -11,7 +11,7 @@ The other layers import only what is listed here, or from `effects` and `elastic
 - `RowLikelihood` gives the likelihood at any parameters, and `maximize` climbs any `Objective`.
 """
 
-from negbin.fitting.effects import Effects, Term, Terms
+from negbin.fitting.effects import NEW, Effects, Term, Terms
 from negbin.fitting.estimate import Estimate, estimate
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.irls import RowLikelihood, solve_uphill
@@ -39,6 +39,7 @@ __all__ = [
     "FAR",
     "FREQUENCY",
     "NEGLIGIBLE",
+    "NEW",
     "SCALES",
     "Basis",
     "Block",

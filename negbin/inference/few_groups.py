@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import fdtri
 
-from negbin.fitting import Estimate
-from negbin.fitting.likelihood import SCALES
+from negbin.fitting import SCALES, Estimate
 from negbin.matrix import Floats, Mask
 
 # From this many groups or degrees of freedom on, a z interval covers 94% of the time or more.
@@ -69,6 +68,13 @@ class FewGroups:
 
     def df(self, gradients: Floats, *, conditional: bool) -> Floats:
         return _degrees(*self._errors(gradients), 1)
+
+    def prediction_df(self, gradients: Floats, errors: Floats) -> Floats:
+        """Return `df` where part of the `errors` is that of fitted effects, which is well known."""
+        with np.errstate(all="ignore"):
+            share = np.fmin(np.vecdot(gradients @ self.covariance, gradients) / errors**2, 1)
+        spread, shortfall = self._errors(gradients)
+        return _degrees(spread * share**2, shortfall * share, 1)
 
     def joint_df(self, gradients: Floats) -> float:
         """Average over combinations that are uncorrelated (after Fai and Cornelius, 1996)."""

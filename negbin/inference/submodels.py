@@ -62,6 +62,19 @@ def null_estimate(full: Estimate, family: Family, *, intercept: bool) -> Estimat
     return estimate(family, data.apply(partial(_with_ones, widths)), full.problem.stop)
 
 
+def random_null_estimate(full: Estimate) -> Estimate:
+    """Fit the same rows with an intercept for each predictor, and the random terms alone."""
+    terms, widths = full.problem.terms, dict.fromkeys(full.data.widths, 1)
+    assert terms is not None
+    kept = [index for index, term in enumerate(terms) if term.is_random]
+
+    def reduced(block: Block) -> Block:
+        return replace(_with_ones(widths, block), terms=tuple(block.terms[k] for k in kept))
+
+    terms = replace(terms, members=tuple(terms.members[index] for index in kept))
+    return full.refit(full.data.apply(reduced), terms=terms)
+
+
 def _tally(block: Block) -> tuple[list[Block], int]:
     """Without offsets, rows differ in their counts alone, so a table of those stands for them."""
     return ([], 1) if block.offsets or block.tally is block else ([block.tally], 0)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from negbin.errors import DataError, NegbinError, one_of, whole_number
 from negbin.families import MEAN, Family
-from negbin.fitting import Term, TermRows, Terms
+from negbin.fitting import Block, Term, TermRows, Terms
 from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
 from negbin.formula import MISSING, UNSEEN, DataTable, Design, Factor, Frame, Spec
 from negbin.formula.parsing import RandomTerm
@@ -24,6 +25,8 @@ Levels = Mapping[str, Any]
 
 # A column of a random term is redundant if less than this share of its length is its own.
 _ALIASED = 1e-11
+# The code that every row has in a random term, by the value of groups=.
+_CODES = {"typical": TYPICAL, "average": NEW}
 
 
 @dataclass(frozen=True)
@@ -159,24 +162,31 @@ class Grouping:
         table: DataTable,
         unseen: str,
         *,
+        groups: str,
         typical: bool,
     ) -> Iterator[tuple[TermRows, Mask | None]]:
         """Give each term's part of new rows, and which of those lack a value that it needs.
 
-        Rows that are `typical` stand for no group in particular, and need name none.
+        Rows that are `typical` stand for no group in particular, and need name none. Nor need they
+        name those of the random terms, unless `groups` is ``"fitted"``.
         """
-        no_group = np.full(table.n_rows, TYPICAL)
         for key, source in self.keyed.items():
             if typical:
-                yield TermRows(no_group), None
+                yield TermRows(np.full(table.n_rows, TYPICAL)), None
             else:
                 yield _absorbed_rows(specs[MEAN], source, levels[key].tolist(), table, unseen)
+        code = _CODES.get(groups, TYPICAL if typical else None)
         for spec in (random for part in specs.values() for random in part.random):
-            columns, missing = None, None
-            if not _is_intercept(spec):
-                zeros = np.zeros((len(spec.effects.names), table.n_rows))
-                columns, missing = (zeros, None) if typical else spec.encode(table, unseen)
-            yield TermRows(no_group if typical else _random_codes(spec, table), columns), missing
+            columns, missing = (None, None) if _is_intercept(spec) else spec.encode(table, unseen)
+            codes = _random_codes(spec, table) if code is None else np.full(table.n_rows, code)
+            yield TermRows(codes, columns), missing
+
+    def in_groups(self, block: Block, groups: str) -> Block:
+        """Return fitted rows as those of the typical group or of an unknown one, if so asked."""
+        terms, first = list(block.terms), len(self.absorbed)
+        for index in range(first, first + len(self.random)) if groups in _CODES else ():
+            terms[index] = terms[index]._replace(codes=np.full(block.n_rows, _CODES[groups]))
+        return replace(block, terms=tuple(terms))
 
 
 def _random_designs(frame: Frame) -> list[RandomDesign]:
@@ -232,12 +242,17 @@ def _random_codes(spec: RandomSpec, table: DataTable) -> Indices:
     except DataError as error:
         raise DataError(
             f"{error}. New rows need their group: a label that the fit has not seen for a new "
-            "group, or None for the typical one"
+            "group, or None for the typical one. Or pass groups='typical' or groups='average'"
         ) from error
     known = spec.levels.tolist()
     codes = given.codes_in(known)
-    _refuse_respelled(spec.term.name, given[codes == UNSEEN].drop_unused().levels.tolist(), known)
-    return np.select([codes == UNSEEN, codes == MISSING], [NEW, TYPICAL], codes)
+    new = given[codes == UNSEEN].drop_unused()
+    _refuse_respelled(spec.term.name, labels := new.levels.tolist(), known)
+    # A new group's code comes from its label alone, so that all partitions of the rows agree on it.
+    hashes = pd.util.hash_array(np.array([*map(repr, labels)], dtype=object)) >> 2
+    found = np.where(codes == MISSING, TYPICAL, codes).astype(np.int64)
+    found[codes == UNSEEN] = NEW - hashes.astype(np.int64)[new.codes]
+    return found
 
 
 def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:

@@ -206,6 +206,7 @@ class Regression:
         offset: Any = None,
         exposure: Any = None,
         unseen: str = "raise",
+        groups: str = "fitted",
         typical_group: bool = False,
     ) -> NewRows:
         """Encode a table in memory. Rows of the `typical_group` need not name their groups."""
@@ -218,7 +219,9 @@ class Regression:
             for n, spec in self.specs.items()
         }
         terms = [
-            *self.grouping.new_rows(self.specs, self.groups, table, unseen, typical=typical_group)
+            *self.grouping.new_rows(
+                self.specs, self.groups, table, unseen, groups=groups, typical=typical_group
+            )
         ]
         gaps = [gap for _, gap in (*encoded.values(), *terms) if gap is not None]
         designs = {name: design for name, (design, _) in encoded.items()}

@@ -131,12 +131,13 @@ def smooth_rows(designs: Iterable[Design]) -> list[TermRows]:
     return [TermRows(None, columns) for design in designs for columns in design.penalised]
 
 
-def smooth_columns(block: Block) -> list[Floats]:
-    """Return the penalised columns of a block's smooths."""
-    return [columns for codes, columns in block.terms if codes is None and columns is not None]
+def term_columns(block: Block) -> list[Floats]:
+    """Return the columns of a block's random slopes, and then those of its smooths."""
+    return [columns for _, columns in block.terms if columns is not None]
 
 
-def with_smooth_columns(block: Block, columns: Sequence[Floats]) -> Block:
-    """Return a block with other columns for all its smooths."""
-    groups = (rows for rows in block.terms if rows.codes is not None)
-    return replace(block, terms=(*groups, *(TermRows(None, each) for each in columns)))
+def with_term_columns(block: Block, columns: Iterable[Floats]) -> Block:
+    """Return a block with others in place of all its `term_columns`."""
+    given = iter(columns)
+    terms = (t if t.columns is None else t._replace(columns=next(given)) for t in block.terms)
+    return replace(block, terms=tuple(terms))

@@ -32,7 +32,7 @@ class _OfCoefficients:
     def covariance(self, functions: Linearised) -> Floats:
         return functions.gradient @ self.fit.covariance.matrix @ functions.gradient.T
 
-    def df(self, gradient: Floats) -> Floats:
+    def df(self, gradient: Floats, errors: Floats) -> Floats:
         return self.fit.covariance.df(np.nan_to_num(gradient))
 
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
@@ -156,7 +156,7 @@ class _RubinsRules:
     def covariance(self, functions: Linearised) -> Floats:
         return functions.gradient @ (self.within + self.between) @ functions.gradient.T
 
-    def df(self, gradient: Floats) -> Floats:
+    def df(self, gradient: Floats, errors: Floats) -> Floats:
         """Return the degrees of freedom of Barnard and Rubin (1999)."""
         share = self.missing_share(gradient)
         complete = np.where(gradient != 0, self.complete_df, np.inf).min(axis=1)

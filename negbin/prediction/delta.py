@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from negbin.families import MEAN, Predictors
-from negbin.fitting import Block, Estimate
+from negbin.fitting import SCALES, Block, Estimate
 from negbin.fitting.safeguards.plateau import NEGLIGIBLE
+from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import row_products
@@ -20,6 +21,7 @@ from negbin.inference.wald import errors_from
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 from negbin.prediction.targets import Scale, Target
+from negbin.prediction.unknown_groups import SPREADS, predictors, spread_gradient
 
 # x'd counts as zero below this share of the terms that were summed to give it, as in emmeans.
 _CANCELLED = 1e-8
@@ -111,9 +113,12 @@ class DeltaMethod:
         extra = self._groups.covariance(functions.totals, gradient) if functions.totals.size else 0
         return np.asarray(gradient @ matrix @ gradient.T + extra)
 
-    def df(self, gradient: Floats) -> Floats:
-        """Return the degrees of freedom of functions with these gradients."""
-        return self.fit.covariance.df(np.nan_to_num(gradient), conditional=True)
+    def df(self, gradient: Floats, errors: Floats) -> Floats:
+        """Return the degrees of freedom of functions with these gradients and standard errors."""
+        covariance, gradient = self.fit.covariance, np.nan_to_num(gradient)
+        if isinstance(covariance.reference, FewGroups):
+            return covariance.reference.prediction_df(gradient, errors)
+        return covariance.df(gradient, conditional=True)
 
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
         """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""
@@ -164,7 +169,7 @@ class DeltaMethod:
 
     def each_row(self, target: Target, block: Block) -> Linearised:
         """Return a quantity for each of a few rows, such as the cells of a grid."""
-        estimate, eta = self.estimate, self.estimate.predictors(block)
+        estimate, eta = self.estimate, predictors(self.estimate, block)
         if MEAN in estimate.problem.separations:
             finite = estimate.layout.predictors(estimate.working(block), estimate.params[None])
             eta[MEAN] = np.where(np.isfinite(eta[MEAN]), eta[MEAN], finite[MEAN])
@@ -186,8 +191,8 @@ class DeltaMethod:
         for move, slopes in function.parts:
             working = self.estimate.working(move.block)
             for name, values in slopes.items():
-                part = self.estimate.layout.slices[name]
-                gradient[:, part] += values.T * working.design(name).to_numpy()
+                design, part = self._design(move.block, working, name)
+                gradient[:, part] += values.T * design.to_numpy()
                 if name in move.changes:
                     chosen, old, new = move.changes[name]
                     change = new.to_numpy() - old.to_numpy()
@@ -213,7 +218,7 @@ class DeltaMethod:
             variances += _variances(ones, self._groups.covariances(block, ones), block)[0]
             if (cross := self._groups.with_params(block)) is not None:
                 variances += 2 * np.vecdot(gradient, cross)
-        return errors_from(variances), self.df(gradient)
+        return (errors := errors_from(variances)), self.df(gradient, errors)
 
     def prediction_errors(self, function: RowFunction, covariances: Pairs) -> Floats:
         """Return the standard error of each row's prediction; NaN where it is at an edge.
@@ -232,9 +237,9 @@ class DeltaMethod:
             errors = np.where(along > NEGLIGIBLE**2 * across, np.nan, errors)
         return np.where(np.isnan(function.value), np.nan, errors[0])
 
-    def prediction_df(self, function: RowFunction) -> Floats | float:
+    def prediction_df(self, function: RowFunction, errors: Floats) -> Floats | float:
         """Return the degrees of freedom of each row's prediction."""
-        return self.fit.covariance.fixed_df or self.df(self.row_gradients(function))
+        return self.fit.covariance.fixed_df or self.df(self.row_gradients(function), errors)
 
     def predictor_covariances(self, block: Block, names: Collection[str]) -> Pairs:
         """Return each row's covariance of each pair of predictors, in the order of `names`."""
@@ -266,8 +271,16 @@ class DeltaMethod:
         working, layout = self.estimate.working(block), self.estimate.layout
         gradient = np.zeros((max(map(len, slopes.values()), default=1), layout.size))
         for name, values in slopes.items():
-            gradient[:, layout.slices[name]] = working.design(name).project(values)
+            design, part = self._design(block, working, name)
+            gradient[:, part] += design.project(values)
         return gradient
+
+    def _design(self, block: Block, working: Block, name: str) -> tuple[Matrix, slice]:
+        """Return the derivative of a predictor or its spread in its own parameters, and those."""
+        effects, slices = self.estimate.effects, self.estimate.layout.slices
+        if effects and name in SPREADS:
+            return Matrix(spread_gradient(effects, block, name)), slices[SCALES]
+        return working.design(name), slices[name]
 
     def _group_totals(self, block: Block, slopes: Predictors, weights: Floats) -> Floats:
         """Return the derivatives of weighted sums in the groups' effects."""
@@ -293,7 +306,7 @@ class DeltaMethod:
         self, block: Block, working: Block, name: str
     ) -> list[tuple[Matrix, slice]]:
         """Return matrices that add up to a predictor's gradient, and the parameters of each."""
-        parts = [(working.design(name), self.estimate.layout.slices[name])]
+        parts = [self._design(block, working, name)]
         if (effects := self.estimate.effects) and name in effects.predictors:
             parts.append((Matrix(effects.gradient(block, name)), slice(None)))
         return parts

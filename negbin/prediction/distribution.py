@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtri
+from scipy.special import logsumexp, ndtri
 
 from negbin.errors import NegbinError
 from negbin.families import MEAN, Family, Predictors
-from negbin.fitting import Block, Estimate
+from negbin.fitting import NEW, Block, Estimate
 from negbin.inference.seeds import Seed, generator, streams
 from negbin.matrix import Floats, Indices
 from negbin.prediction.delta import Pairs
+from negbin.prediction.unknown_groups import (
+    SPREADS,
+    Nodes,
+    average,
+    has_spreads,
+    integrate,
+    total_variance,
+    unknown_columns,
+)
 
 # Nodes for the mean's predictor, by the largest ratio of the mean's variance to the count's (or
 # to the mean's square) at which they still give a tail probability to about 1e-4.
@@ -34,7 +44,8 @@ _LARGEST_MEAN = 1e15
 class Distribution:
     """A distribution for each row, with the methods of a frozen one of ``scipy.stats``.
 
-    Arguments broadcast against the rows, which are the last axis.
+    Arguments broadcast against the rows, which are the last axis. The row of a new group has the
+    distribution over that group's unknown effects.
 
     Examples
     --------
@@ -50,11 +61,11 @@ class Distribution:
 
     def mean(self) -> Floats:
         """Return E(Y)."""
-        return self._at(0, lambda _, eta: self.family.mean(eta))
+        return self._at(0, lambda _, eta: _mean(self.family, eta))
 
     def var(self) -> Floats:
         """Return Var(Y)."""
-        return self._at(0, lambda _, eta: self.family.response_variance(eta))
+        return self._at(0, lambda _, eta: total_variance(self.family, eta))
 
     def std(self) -> Floats:
         """Return the standard deviation."""
@@ -69,7 +80,7 @@ class Distribution:
 
         def of_counts(y: Floats, eta: Mapping[str, Floats]) -> Floats:
             is_impossible = (y < 0) | (y > np.floor(y)) | (y == np.inf)
-            value = self.family.terms(np.where(is_impossible, 0.0, y), eta).value
+            value = loglik(self.family, np.where(is_impossible, 0.0, y), eta)
             return np.where(is_impossible, -np.inf, value)
 
         return self._at(k, of_counts)
@@ -80,11 +91,13 @@ class Distribution:
 
     def cdf(self, k: ArrayLike) -> Floats:
         """Return P(Y <= k)."""
-        return self._at(k, lambda y, eta: np.where(y == np.inf, 1.0, self.family.cdf(y, eta)))
+        cdf = partial(average, self.family.cdf, self.family)
+        return self._at(k, lambda y, eta: np.where(y == np.inf, 1.0, np.minimum(cdf(y, eta), 1)))
 
     def sf(self, k: ArrayLike) -> Floats:
         """Return P(Y > k)."""
-        return self._at(k, lambda y, eta: np.where(y == np.inf, 0.0, self.family.sf(y, eta)))
+        sf = partial(average, self.family.sf, self.family)
+        return self._at(k, lambda y, eta: np.where(y == np.inf, 0.0, np.minimum(sf(y, eta), 1)))
 
     def ppf(self, q: ArrayLike) -> Floats:
         """Return the least count k with P(Y <= k) >= q."""
@@ -103,8 +116,11 @@ class Distribution:
     ) -> NDArray[Any]:
         """Draw a count for each row, or an array of shape `size`, whose last axis is the rows."""
         shape = self._shape(np.atleast_1d(1 if size is None else size).tolist())
+        eta, rng = dict(self.eta), generator(random_state)
+        for key in [key for key in SPREADS if key in eta]:
+            eta[SPREADS[key]] = eta[SPREADS[key]] + eta.pop(key) * rng.standard_normal(shape)
         with np.errstate(all="ignore"):
-            return draw(self.family, self.eta, shape, generator(random_state))
+            return draw(self.family, eta, shape, rng)
 
     def _shape(self, given: list[int]) -> tuple[int, ...]:
         rows = self.eta[MEAN].shape
@@ -125,6 +141,21 @@ class Distribution:
         with np.errstate(all="ignore"):
             found = function(np.broadcast_to(values, shape).ravel(), eta)
         return np.where(np.isnan(eta[MEAN]), np.nan, found).reshape(shape)
+
+
+def loglik(family: Family, y: Floats, eta: Predictors) -> Floats:
+    """Return the log-likelihood of each count on its own, over any unknown effects."""
+    if not has_spreads(eta):
+        return np.asarray(family.terms(y, eta).value)
+
+    def of_nodes(nodes: Nodes) -> Floats:
+        return np.asarray(logsumexp(family.terms(nodes.y, nodes.eta).value, 0, nodes.weights))
+
+    return integrate(of_nodes, family, eta, y)
+
+
+def _mean(family: Family, eta: Predictors) -> Floats:
+    return average(lambda _, at: family.mean(at), family, np.array(np.nan), eta)
 
 
 def draw(
@@ -149,13 +180,30 @@ def draw(
 
 def simulator(estimate: Estimate, n: int, seed: Seed) -> Callable[[Block], NDArray[Any]]:
     """Return the function from a block to `n` sets of counts for its rows."""
-    stream = streams(seed)
+    stream, effects = streams(seed), estimate.effects
     shared = stream(0)  # A group may span blocks, so its effects are drawn once for them all.
-    worlds = [estimate.redrawn(shared) for _ in range(n)] if estimate.effects else [estimate]
+    worlds = [estimate.redrawn(shared) for _ in range(n)] if effects else [estimate]
+    entropy = int(shared.integers(2**63))
+
+    def of_new_groups(block: Block) -> Iterator[tuple[str, Floats]]:
+        """Yield what each term adds in each set. A new group's code seeds its effects."""
+        for index, columns in unknown_columns(effects, block).items():
+            assert effects is not None
+            codes, groups = np.unique(
+                np.minimum(block.terms[index].codes, NEW), return_inverse=True
+            )
+            generators = (np.random.default_rng([entropy, index, -code]) for code in codes.tolist())
+            u = np.array([rng.standard_normal((n, columns.shape[1])) for rng in generators])
+            yield effects.terms[index].predictor, np.einsum("rsw,rw->sr", u[groups], columns)
 
     def of_block(block: Block) -> NDArray[Any]:
         rng, shape = stream(1 + block.number), (n // len(worlds), block.n_rows)
-        parts = [draw(estimate.family, world.predictors(block), shape, rng) for world in worlds]
+        new, parts = list(of_new_groups(block)), []
+        for number, world in enumerate(worlds):
+            eta = world.predictors(block)
+            for name, added in new:
+                eta[name] = eta[name] + added[number]
+            parts.append(draw(estimate.family, eta, shape, rng))
         return np.concatenate(parts)
 
     return of_block
@@ -165,9 +213,9 @@ def quantiles(family: Family, eta: Mapping[str, Floats], levels: Floats) -> Floa
     """Return the least counts whose cdf reaches `levels`. All the arrays are flat and alike."""
 
     def cdf(counts: Floats, rows: Indices) -> Floats:
-        return np.asarray(family.cdf(counts, {name: v[rows] for name, v in eta.items()}))
+        return average(family.cdf, family, counts, {name: v[rows] for name, v in eta.items()})
 
-    return _search(cdf, levels, family.mean(eta), family.response_variance(eta))
+    return _search(cdf, levels, _mean(family, eta), total_variance(family, eta))
 
 
 def predictive_quantiles(
@@ -178,17 +226,17 @@ def predictive_quantiles(
     The count's distribution is averaged over the normal approximation to the row's predictors.
     The mean's comes first in `eta`, and in the pairs of `covariances`.
     """
-    names, n_rows = list(eta), len(covariances[MEAN, MEAN])
+    names, n_rows = [name for name in eta if name not in SPREADS], len(covariances[MEAN, MEAN])
     eta = {name: np.broadcast_to(values, (1, n_rows))[0] for name, values in eta.items()}
     loadings = _loadings(covariances, names)
-    mean, variance = family.mean(eta), family.response_variance(eta)
+    mean, variance = _mean(family, eta), total_variance(family, eta)
     of_mean = (family.mean_gradient(eta)[MEAN] * loadings[0, 0]) ** 2
     ratio = np.nan_to_num(of_mean / np.minimum(variance, mean**2))
     tiers = np.searchsorted([largest for largest, _ in _NODES], ratio)
     limits = np.empty((len(levels), n_rows))
     for tier in np.unique(tiers):
         rows = np.flatnonzero(tiers == tier)
-        centres = {name: eta[name][rows] for name in names}
+        centres = {name: values[rows] for name, values in eta.items()}
         cdf = _mixture(family, centres, loadings[..., rows], _NODES[tier][1])
         for found, level in zip(limits, levels, strict=True):
             wanted = np.full(len(rows), level)
@@ -213,11 +261,12 @@ def _mixture(
     family: Family, centres: Predictors, loadings: Floats, n_nodes: int
 ) -> Callable[[Floats, Indices], Floats]:
     """Return the cdf averaged by a Gauss-Hermite rule, with two nodes for each later predictor."""
-    sizes = [n_nodes, *(2 if loadings[:, j].any() else 1 for j in range(1, len(centres)))]
+    sizes = [(2 if j else n_nodes) if loadings[:, j].any() else 1 for j in range(len(loadings))]
     nodes, weights = zip(*map(hermegauss, sizes), strict=True)
     shares = np.prod(list(product(*weights)), axis=1)
     shares /= shares.sum()
-    moves = dict(zip(centres, np.array(list(product(*nodes))) @ loadings, strict=True))
+    uncertain = (name for name in centres if name not in SPREADS)
+    moves = dict(zip(uncertain, np.array(list(product(*nodes))) @ loadings, strict=True))
     # Near its limit, log(theta) or a logit has a huge error and is far from normal, while alpha or
     # the odds stay close to normal. A step of m errors multiplies those by 1 + m, and not by e^m.
     # Theta and NB-P's power offset each other, so they are scaled together.
@@ -227,12 +276,13 @@ def _mixture(
         moves |= {
             name: moves[name] * np.where(size > 0, np.log1p(size) / size, 1) for name in names
         }
-    eta = {name: centre + moves[name] for name, centre in centres.items()}
+    eta = {name: centre[None] + moves.get(name, 0) for name, centre in centres.items()}
     if family.link.is_bounded:  # No mean is negative, so that part of the normal lies at zero.
         eta[MEAN] = np.maximum(eta[MEAN], 0)
 
     def cdf(counts: Floats, rows: Indices) -> Floats:
-        return np.asarray(shares @ family.cdf(counts, {n: v[:, rows] for n, v in eta.items()}))
+        own = {name: values[:, rows] for name, values in eta.items()}
+        return shares @ average(family.cdf, family, counts, own)
 
     return cdf
 

@@ -46,6 +46,7 @@ from negbin.prediction.scenarios import (
     reduce_groups,
 )
 from negbin.prediction.targets import DIFFERENCE_STEP, Scale, Target, check_size, read_target
+from negbin.prediction.unknown_groups import read_groups
 
 METHODS = ("dydx", "eydx", "dyex", "eyex")
 PLACES = ("overall", "mean", "median", "zero", "all")
@@ -134,6 +135,7 @@ class Differences:
     target: Target
     changes: Sequence[Change]
     method: str
+    groups: str
 
     @property
     def labels(self) -> list[str]:
@@ -233,6 +235,7 @@ def get_margeff(
     which: str,
     offset: float | None,
     exposure: float | None,
+    groups: str,
 ) -> MarginalEffects:
     """Return the effect of each variable on a quantity, through every term that reads it."""
     place = "overall" if isinstance(at, Mapping) else one_of("at", at, PLACES)
@@ -249,7 +252,9 @@ def get_margeff(
     target = read_target(fit, which)
     if one_of("method", method, METHODS).startswith("ey"):
         target = target.on_scale(Scale.log)
-    effects = Differences(DeltaMethod.from_fit(fit), target, changes, method)
+    effects = Differences(
+        DeltaMethod.from_fit(fit), target, changes, method, read_groups(fit, groups)
+    )
     title = f"Marginal effects ({method})" + ("" if which == "mean" else f" on {which}")
     look = {
         "title": title,
@@ -267,8 +272,8 @@ def get_margeff(
                 rows = sample.at(constant_columns(fit, fixed, sample), total)
                 return effects.summed(rows, rows.weights)
 
-            keys, fields = average(fit, of_sample, groupings, weights, len(effects.labels))
-            notes = average_notes(fit, groupings, weights, fixed, total)
+            keys, fields = average(fit, of_sample, groupings, weights, len(effects.labels), groups)
+            notes = average_notes(fit, groupings, weights, fixed, total, groups)
         else:
             keys, fields, notes = _at_typical_rows(effects, place, groupings, total)
         return _by_group(effects, [*groupings], keys, fields, look | {"notes": notes})
@@ -312,7 +317,9 @@ def _for_each_row(
     def of_sample(sample: FittedRows) -> list[tuple[pd.Index[Any], Floats]]:
         return [(sample.table.index, effects.in_each(sample.at({}, offset)))]
 
-    groups = reduce_groups(fit, of_sample, list.__add__, [*groupings.values()])
+    groups = reduce_groups(
+        fit, of_sample, list.__add__, [*groupings.values()], groups=effects.groups
+    )
     runs = [(key, *run) for key, group in groups.items() for run in group]
     rows = runs[0][1].append([index for _, index, _ in runs[1:]])
     values, errors, df, coarse, doubts = np.concatenate([run[2] for run in runs], -1).reshape(5, -1)
@@ -323,7 +330,7 @@ def _for_each_row(
         pd.Index([r[0][i] for r in runs]).repeat(lengths)[each] for i in range(len(groupings))
     ]
     index = pd.MultiIndex.from_arrays(columns, names=["term", "row", *groupings])
-    notes = ("For each of the fitted rows.", *row_notes(fit, {}, offset))
+    notes = ("For each of the fitted rows.", *row_notes(fit, {}, offset, effects.groups))
     return MarginalEffects(index, wald, None, notes=notes, rows=rows, **look)
 
 
@@ -338,11 +345,12 @@ def _at_typical_rows(
         groups = reduce_groups(fit, partial(summarise, known=known), merged, by)
     check_estimates(len(groups) * len(effects.labels), "use fewer groups in by=")
     medians = _medians(fit, by) if place == "median" else {}
+    grid = partial(Grid, fit.model, known, offset=offset, groups=effects.groups)
     grids = [
-        Grid(fit.model, known, _typical(fit, place, summaries, medians.get(key, {})), offset=offset)
+        grid(_typical(fit, place, summaries, medians.get(key, {})))
         for key, summaries in groups.items()
     ]
-    sums = [effects.summed(grid, np.ones(1)) for grid in grids]
+    sums = [effects.summed(each, np.ones(1)) for each in grids]
     notes = [
         f"At the {place} of the variables within each {' and '.join(groupings)}, exposure included."
     ]

@@ -39,8 +39,8 @@ class Uncertainty(Protocol):
     def covariance(self, functions: Linearised) -> Floats:
         """Return the covariance matrix of some functions of them."""
 
-    def df(self, gradient: Floats) -> Floats:
-        """Return the degrees of freedom of functions with these gradients."""
+    def df(self, gradient: Floats, errors: Floats) -> Floats:
+        """Return the degrees of freedom of functions with these gradients and standard errors."""
 
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
         """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""
@@ -73,7 +73,7 @@ class Joint:
                 values = combined.value + self.uncertainty.limits(combined, self.scale)
                 errors = errors_from(weights.variances(covariance))
                 errors[~np.isfinite(values)] = np.nan
-                parts.append((values, errors, self.uncertainty.df(combined.gradient)))
+                parts.append((values, errors, self.uncertainty.df(combined.gradient, errors)))
         values, errors, df = map(np.concatenate, zip(*parts, strict=True))
         return Wald(values, errors, 0.0, df)
 

@@ -17,7 +17,9 @@ from negbin.formula.columns import is_missing
 from negbin.formula.table import Rows
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Mask, Matrix
+from negbin.prediction.distribution import loglik
 from negbin.prediction.predictions import get_distribution
+from negbin.prediction.unknown_groups import has_spreads
 
 # Predictions whose logs differ by less than this are the same, and give no slope.
 _SAME = 1e-10
@@ -28,7 +30,7 @@ def evaluate(
 ) -> pd.Series[float]:
     """Return the held-out likelihood, errors and calibration. `options` are those of `predict`."""
     table = fit.model.specs[MEAN].table_of(newdata)
-    distribution = get_distribution(fit, table, exog=None, **options)
+    distribution = get_distribution(fit, table, exog=None, groups="fitted", **options)
     mean = distribution.mean()
     counts, weight, is_complete = _outcomes(fit, table, y, weights, ~np.isnan(mean))
     used = weight > 0
@@ -43,8 +45,11 @@ def evaluate(
             return math.nan
 
     n, errors = total(lambda: 1.0), counts - mean
-    llf = total(lambda: distribution.family.terms(counts, distribution.eta).value)
-    deviance = total(lambda: distribution.family.unit_deviance(counts, distribution.eta))
+    family, eta = distribution.family, distribution.eta
+    llf = total(lambda: loglik(family, counts, eta))
+    deviance = total(lambda: family.unit_deviance(counts, eta))
+    if has_spreads(eta):  # The saturated likelihood is the same, whatever is known of the group.
+        deviance += 2 * (total(lambda: family.terms(counts, eta).value) - llf)
     observed, expected = total(lambda: counts), total(lambda: mean)
     pearson = total(lambda: np.where(errors == 0, 0.0, errors**2 / distribution.var()))
     scores = {

@@ -21,7 +21,7 @@ from negbin.formula.smooths import Smooth
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices, Matrix, slices_of
 from negbin.model import Regression
-from negbin.model.rows import smooth_columns, with_smooth_columns
+from negbin.model.rows import term_columns, with_term_columns
 from negbin.parallel import cached_property
 from negbin.prediction.covariates import Covariate, covariates, variable_names
 from negbin.prediction.scenarios import (
@@ -31,6 +31,7 @@ from negbin.prediction.scenarios import (
     check_estimates,
     encode_designs,
     offset_columns,
+    random_slopes,
     reduce_groups,
     with_offset,
 )
@@ -72,6 +73,8 @@ class Grid:
         is computed from the columns, and any other stands at its own setting.
     offset
         A number that stands in for the whole of the mean's offset.
+    groups
+        As in ``predict``. A cell belongs to no fitted group, so ``"fitted"`` is the typical one.
     """
 
     model: Regression
@@ -79,6 +82,7 @@ class Grid:
     settings: Mapping[str, Setting]
     given: frozenset[str] = frozenset()
     offset: float | None = None
+    groups: str = "fitted"
 
     @cached_property
     def block(self) -> Block:
@@ -104,12 +108,10 @@ class Grid:
             name: [frozenset(names & averaged) for names in _columns_read(spec)]
             for name, spec in specs.items()
         }
-        smooths = [
-            frozenset(_smooth_reads(spec, smooth) & averaged)
-            for spec in specs.values()
-            for smooth in spec.smooths
-        ]
-        panels = list(dict.fromkeys(names for part in (*reads.values(), smooths) for names in part))
+        of_terms = [{*spec.effects.reads} for spec in random_slopes(specs)]
+        of_terms += [_smooth_reads(spec, each) for spec in specs.values() for each in spec.smooths]
+        terms = [frozenset(names & averaged) for names in of_terms]
+        panels = list(dict.fromkeys(names for part in (*reads.values(), terms) for names in part))
         codes, weights = _panel_codes(others, panels, n_cells)
         length = weights.shape[1]
         table = {name: cells[np.arange(n_cells).repeat(length)] for name, cells in columns.items()}
@@ -127,11 +129,11 @@ class Grid:
                 by_cell = rows.offsets[name].reshape(1, n_cells, -1)
                 offsets[name] = by_cell[..., is_used] @ weights[of_offset, is_used]
         cells = replace(rows.take(np.arange(n_cells) * length), matrices=matrices, offsets=offsets)
-        penalised = [
+        means = [
             _averaged(Matrix(columns), weights, np.full(len(columns), panels.index(names))).dense
-            for names, columns in zip(smooths, smooth_columns(rows), strict=True)
+            for names, columns in zip(terms, term_columns(rows), strict=True)
         ]
-        cells = with_smooth_columns(cells, penalised)
+        cells = with_term_columns(cells, means)
         return cells if parts else with_offset(cells, self.offset)
 
     def cells(self, focal: Sequence[str], nests: Mapping[str, Nest]) -> tuple[Positions, Block]:
@@ -181,7 +183,9 @@ class Grid:
             for role in spec.arguments
             if not argument_columns(spec, role) & moved
         }
-        rows = self.model.new_rows(_table(table), typical_group=True, **arguments)
+        rows = self.model.new_rows(
+            _table(table), groups=self.groups, typical_group=True, **arguments
+        )
         if rows.missing is not None:
             raise NegbinError(
                 "a term has no value at some point of the grid, as log(x) has none below "
@@ -311,6 +315,6 @@ def _collapsed(cells: Block, first: Indices, average: csr_array[np.float64]) -> 
     """Return weighted means of some cells. In all else they are like the `first` of each."""
     matrices = {name: Matrix((average @ x.to_numpy()).T) for name, x in cells.matrices.items()}
     offsets = {name: (average @ offset.T).T for name, offset in cells.offsets.items()}
-    penalised = [(average @ columns.T).T for columns in smooth_columns(cells)]
+    means = [(average @ columns.T).T for columns in term_columns(cells)]
     cells = replace(cells.take(first), matrices=matrices, offsets=offsets)
-    return with_smooth_columns(cells, penalised)
+    return with_term_columns(cells, means)

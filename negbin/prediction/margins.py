@@ -37,6 +37,7 @@ from negbin.prediction.scenarios import (
     reduce_groups,
 )
 from negbin.prediction.targets import Target, read_targets
+from negbin.prediction.unknown_groups import groups_note, read_groups
 
 Sums: TypeAlias = tuple[Any, ...]
 
@@ -52,9 +53,10 @@ def margins(
     y_values: Any,
     offset: float | None,
     exposure: float | None,
+    groups: str,
 ) -> Estimates:
     """Return the average prediction, were every row at each combination of some variables."""
-    given, groupings = read_at(fit, at), read_by(by)
+    given, groupings, groups = read_at(fit, at), read_by(by), read_groups(fit, groups)
     names = distinct_names("variables", variables, settable_names(fit))
     if shared := [name for name in names if name in groupings]:
         raise NegbinError(f"{shared[0]!r} cannot both be set for every row and divide them in by=")
@@ -72,7 +74,7 @@ def margins(
         rows = sample.at(constant_columns(fit, fixed, sample), total)
         return _summed(delta, rows, cells, list(targets.values()))
 
-    keys, (*fields, doubts) = average(fit, of_sample, groupings, weights, count)
+    keys, (*fields, doubts) = average(fit, of_sample, groupings, weights, count, groups)
     counts = [] if None in targets else ["count"]
     labels = [
         (*c.values(), *[k][: len(counts)], *key) for key, c, k in product(keys, cells, targets)
@@ -83,7 +85,7 @@ def margins(
         Joint(delta, _blank_inestimable(Linearised(*fields), doubts > 0)),
         label_index([*zip([*focal, *counts, *groupings], zip(*labels, strict=True), strict=True)]),
         title="Average predictions" + ("" if which == "mean" else f" of {which}"),
-        notes=average_notes(fit, groupings, weights, fixed, total, focal),
+        notes=average_notes(fit, groupings, weights, fixed, total, groups, focal),
         compared=tuple(range(first, first + len(names or focal or groupings)))
         or (0,) * len(counts),
         default_contrast="difference" if which in ("link", "linear") else "ratio",
@@ -112,6 +114,7 @@ def average(
     groupings: Mapping[str, Any],
     weights: Any,
     n_estimates: int,
+    groups: str,
 ) -> tuple[list[Key], list[Floats]]:
     """Return the groups of the fitted rows, and the means of the sums that `work` gives in each.
 
@@ -125,7 +128,9 @@ def average(
     def with_weight(sample: FittedRows) -> Sums:
         return *work(sample), sample.weights.sum()
 
-    sums = reduce_groups(fit, with_weight, add, by, weights=weights, n_estimates=n_estimates)
+    sums = reduce_groups(
+        fit, with_weight, add, by, weights=weights, n_estimates=n_estimates, groups=groups
+    )
     check_estimates(len(sums) * n_estimates, "use fewer groups in by=, or fewer values")
     keys = list(sums)
     means = [np.array([s[i] / s[-1] for s in sums.values()]) for i in range(len(sums[keys[0]]) - 1)]
@@ -165,6 +170,7 @@ def average_notes(
     weights: Any,
     fixed: Mapping[str, Any],
     offset: float | None,
+    groups: str,
     moved: Any = (),
 ) -> tuple[str, ...]:
     """Say which rows were averaged over, and at what exposure."""
@@ -175,11 +181,11 @@ def average_notes(
         rows += f", standardised to the given distribution of {next(iter(weights))}"
     elif weights is not None:
         rows += f", weighted by {weights if isinstance(weights, str) else 'the given weights'}"
-    return (f"{rows}.", *row_notes(fit, fixed, offset, moved))
+    return (f"{rows}.", *row_notes(fit, fixed, offset, groups, moved))
 
 
 def row_notes(
-    fit: Fitted, fixed: Mapping[str, Any], offset: float | None, moved: Any = ()
+    fit: Fitted, fixed: Mapping[str, Any], offset: float | None, groups: str, moved: Any = ()
 ) -> list[str]:
     """Say what was set in the fitted rows, and what each kept of its own."""
     spec, notes = fit.model.specs[MEAN], []
@@ -197,7 +203,7 @@ def row_notes(
             else "Each row keeps its own offset."
         )
     if fit.estimate.effects:
-        notes.append("Each row keeps its own group's fitted effect.")
+        notes.append(groups_note(groups))
     return notes
 
 

@@ -28,6 +28,7 @@ from negbin.prediction.grid import Grid, Setting, nests
 from negbin.prediction.margins import describe_offset
 from negbin.prediction.scenarios import offset_columns
 from negbin.prediction.targets import Scale, Target, read_target
+from negbin.prediction.unknown_groups import groups_note, read_groups
 
 _MOST_LISTED = 8
 
@@ -42,6 +43,7 @@ def emmeans(
     which: str = "mean",
     offset: float | None = None,
     exposure: float | None = None,
+    groups: str = "fitted",
 ) -> Estimates:
     """Return a quantity at the linear predictors, averaged over the other factors' levels."""
     given, nested = read_at(fit, at), nests(fit)
@@ -52,7 +54,9 @@ def emmeans(
     if total is None and not offset_columns(fit.model.specs[MEAN]) & given.keys():
         total, reason = _default_offset(fit, target)
     settings = _settings(fit, focal, balanced) | {n: Setting.equal(v) for n, v in given.items()}
-    grid = Grid(fit.model, covariates(fit), settings, frozenset(given), total)
+    grid = Grid(
+        fit.model, covariates(fit), settings, frozenset(given), total, read_groups(fit, groups)
+    )
     delta = DeltaMethod.from_fit(fit)
     with np.errstate(all="ignore"):
         positions, cells = grid.cells(focal, nested)
@@ -111,7 +115,9 @@ def grid_notes(fit: Fitted, grid: Grid, focal: Collection[str], shares: str) -> 
     notes = [f"Averaged {shares} over the levels of {_listed(averaged)}."] if averaged else []
     if fixed:
         notes.append(f"With {_listed(fixed)}.")
-    if fit.estimate.effects:
+    if grid.groups == "average":
+        notes.append(groups_note(grid.groups))
+    elif fit.estimate.effects:
         notes.append("For a typical group: a random effect of 0, or the mean absorbed effect.")
     return notes
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -13,7 +13,7 @@ import pandas as pd
 
 from negbin.errors import DataWarning, NegbinError, flag, one_of, warn, whole_number
 from negbin.families import MEAN
-from negbin.fitting import Block
+from negbin.fitting import NEW, Block, Effects
 from negbin.formula import Spec
 from negbin.formula.spec import UNSEEN_CHOICES
 from negbin.inference.fitted import Fitted
@@ -36,17 +36,29 @@ from negbin.prediction.margins import row_notes
 from negbin.prediction.scenarios import check_estimates
 from negbin.prediction.targets import Target, check_size, read_targets
 from negbin.prediction.terms import TermPredictions
+from negbin.prediction.unknown_groups import (
+    SPREADS,
+    predictors,
+    read_groups,
+    spreads,
+    unknown_columns,
+)
 from negbin.tables import BROOM_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """What `get_prediction` returns. For ``which="prob"``, each result has a column a count."""
+    """What `get_prediction` returns. For ``which="prob"``, each result has a column a count.
+
+    For a new group, the errors and limits are those of that group's own value, which is unknown.
+    Under ``groups="average"`` they are those of the mean over all groups.
+    """
 
     which: str
     _delta: DeltaMethod = field(repr=False)
     _targets: Mapping[int | None, Target] = field(repr=False)
     _rows: NewRows = field(repr=False)
+    groups: str = "fitted"
 
     @property
     def predicted(self) -> Any:
@@ -122,27 +134,55 @@ class Prediction:
     def _columns(self, alpha: float | None, block: Block) -> list[Floats]:
         """Return the values, errors and any limits, each with shape (targets, rows)."""
         delta, covariances, found = self._delta, None, []
-        move = Scenario(block, delta.estimate.predictors(block))
+        eta, sds = delta.estimate.predictors(block), spreads(delta.estimate.effects, block)
+        is_average = self.groups == "average"
+        move, own = (Scenario(block, eta | sds), {}) if is_average else (Scenario(block, eta), sds)
         for target in self._targets.values():
             function = RowFunction.from_target(target, move)
-            covariances = covariances or delta.predictor_covariances(block, function.parts[0][1])
+            if not covariances:
+                covariances = delta.predictor_covariances(block, function.parts[0][1])
+                for key, sd in own.items():
+                    if (pair := (SPREADS[key],) * 2) in covariances:
+                        covariances[pair] = covariances[pair] + sd[0] ** 2
             value, error = function.value, delta.prediction_errors(function, covariances)
             limits = []
             if alpha is not None:
-                margin = critical_t(alpha, delta.prediction_df(function)) * error
+                margin = self._critical(alpha, function, error, own) * error
                 limits = [target.scale.shifted(value, change) for change in (-margin, margin)]
+            if own:
+                typical, value = (
+                    value,
+                    RowFunction.from_target(target, Scenario(block, eta | own)).value,
+                )
+                ratio = target.scale.slope(value) / target.scale.slope(typical)
+                error = np.where(value == typical, error, error * ratio)
             found.append((value, error, *limits))
         return [np.array(column) for column in zip(*found, strict=True)]
 
     def _for_counts(self, alpha: float, block: Block) -> list[Floats]:
         """Where the errors have degrees of freedom, they are widened by the ratio of t to z."""
         delta, eta = self._delta, self._delta.estimate.predictors(block)
-        eta = {MEAN: eta[MEAN], **eta}
-        df = delta.prediction_df(RowFunction.from_target(self._targets[None], Scenario(block, eta)))
-        widening = (critical_t(alpha, df) / critical_z(alpha)) ** 2
-        pairs = {k: widening * v for k, v in delta.predictor_covariances(block, eta).items()}
+        eta, sds = {MEAN: eta[MEAN], **eta}, spreads(delta.estimate.effects, block)
+        function = RowFunction.from_target(self._targets[None], Scenario(block, eta))
+        pairs = delta.predictor_covariances(block, eta)
+        of_mean = {pair: v for pair, v in pairs.items() if {*pair} <= function.parts[0][1].keys()}
+        t = self._critical(alpha, function, delta.prediction_errors(function, of_mean), sds)
+        widening = (t / critical_z(alpha)) ** 2
+        pairs = {pair: widening * values for pair, values in pairs.items()}
+        for key, sd in sds.items():
+            if SPREADS[key] == MEAN:  # One rule serves for the unknown effect and for the error.
+                sds[key] = np.sqrt(widening * sd**2 + (sd > 0) * pairs[MEAN, MEAN])
+                pairs |= {pair: v * (sd[0] == 0) for pair, v in pairs.items() if MEAN in pair}
         levels = (alpha / 2, 1 - alpha / 2)
-        return [*predictive_quantiles(delta.estimate.family, eta, pairs, levels)[:, None]]
+        return [*predictive_quantiles(delta.estimate.family, eta | sds, pairs, levels)[:, None]]
+
+    def _critical(
+        self, alpha: float, function: RowFunction, errors: Floats, sds: Mapping[str, Floats]
+    ) -> Any:
+        """Return each row's t. All of a new group's error rests on the variance components."""
+        for sd in sds.values():
+            errors = np.where(sd[0] > 0, 0.0, errors)
+        return critical_t(alpha, self._delta.prediction_df(function, errors))
 
     def _frame(self, names: list[Any], columns: Callable[[Block], list[Floats]]) -> pd.DataFrame:
         labels: Any = names if None in self._targets else list(product(names, self._targets))
@@ -158,11 +198,12 @@ def predict(
     offset: Any,
     exposure: Any,
     unseen: str,
+    groups: str,
     y_values: Any,
     exog: Any,
 ) -> Any:
     """Predict for new rows, or for the fitted ones."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen, groups)
     if which == "terms" and y_values is None:
         return TermPredictions.from_fit(fit, rows).predicted
     return _predicted(fit, read_targets(fit, which, y_values, rows.blocks.n_rows), rows)
@@ -176,36 +217,37 @@ def get_prediction(
     offset: Any,
     exposure: Any,
     unseen: str,
+    groups: str,
     y_values: Any,
     exog: Any,
     average: bool,
 ) -> Any:
     """Predict with standard errors and intervals, for each row or on average over them."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen, groups)
     if which == "terms" and y_values is None and not average:
         return TermPredictions.from_fit(fit, rows)
     targets = read_targets(fit, which, y_values, 1 if average else rows.blocks.n_rows)
     delta = DeltaMethod.from_fit(fit)
     if not flag("average", average):
-        return Prediction(which, delta, targets, rows)
+        return Prediction(which, delta, targets, rows, groups)
     given = [
         f"{role}={spell(value) if np.isscalar(value) else '(an array)'}"
         for role, value in (("offset", offset), ("exposure", exposure))
         if value is not None
     ]
-    notes = [f"With {' and '.join(given)}."] if given else row_notes(fit, {}, None)
-    return _averaged(delta, targets, rows, which, notes)
+    notes = [f"With {' and '.join(given)}."] if given else row_notes(fit, {}, None, groups)
+    return _averaged(Prediction(which, delta, targets, rows, groups), notes)
 
 
 def get_distribution(
-    fit: Fitted, newdata: Any, *, offset: Any, exposure: Any, unseen: str, exog: Any
+    fit: Fitted, newdata: Any, *, offset: Any, exposure: Any, unseen: str, groups: str, exog: Any
 ) -> Distribution:
     """Return each row's distribution at the estimates, with scipy's methods."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen)
+    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen, groups)
     block = rows.blocks.collect("get_distribution()")
     gaps = np.zeros(block.n_rows) if rows.missing is None else np.where(rows.missing, np.nan, 0)
     with np.errstate(all="ignore"):
-        eta = {name: v[0] + gaps for name, v in fit.estimate.predictors(block).items()}
+        eta = {name: v[0] + gaps for name, v in predictors(fit.estimate, block).items()}
     if isinstance(rows, MemoryRows):
         eta = {name: rows.spread(values) for name, values in eta.items()}
     return Distribution(fit.estimate.family, eta)
@@ -227,7 +269,7 @@ def _predicted(fit: Fitted, targets: Mapping[int | None, Target], rows: NewRows)
     estimate = fit.estimate
 
     def values(block: Block) -> Floats:
-        eta, found = estimate.predictors(block), np.empty((len(targets), block.n_rows))
+        eta, found = predictors(estimate, block), np.empty((len(targets), block.n_rows))
         for row, target in zip(found, targets.values(), strict=True):
             row[:] = target.value(eta)
         return found
@@ -243,18 +285,24 @@ def _labelled(
     return rows.by_row(values, list(targets))
 
 
-def _averaged(
-    delta: DeltaMethod, targets: Mapping[Any, Target], rows: NewRows, which: str, notes: list[str]
-) -> Estimates:
+def _averaged(prediction: Prediction, notes: list[str]) -> Estimates:
     """Return the mean prediction over the complete rows, by any frequencies that they have."""
+    delta, targets, rows = prediction._delta, prediction._targets, prediction._rows
     check_estimates(len(targets), "choose fewer counts with y_values=")
+    effects, which = (
+        delta.estimate.effects if prediction.groups == "fitted" else None,
+        prediction.which,
+    )
 
     def sums(block: Block) -> tuple[Any, ...]:
-        move, weights = Scenario(block, delta.estimate.predictors(block)), block.frequencies
+        move, weights = Scenario(block, predictors(delta.estimate, block)), block.frequencies
         functions = (RowFunction.from_target(target, move) for target in targets.values())
-        return *delta.sums(block, functions, len(targets), weights), weights.sum()
+        of_new = _new_group_totals(effects, targets.values(), move) if effects else []
+        return *delta.sums(block, functions, len(targets), weights), of_new, weights.sum()
 
-    *fields, count = rows.reduce(sums)
+    *fields, of_new, count = rows.reduce(sums)
+    if of_new:
+        fields[2] = np.hstack([fields[2], pd.concat(of_new).groupby(level=[0, 1, 2]).sum().T])
     if not count:
         raise NegbinError("there is no complete row to average over; fill in the missing values")
     if rows.missing is not None:
@@ -268,11 +316,29 @@ def _averaged(
     )
 
 
-def _rows_to_predict(fit: Fitted, newdata: Any, offset: Any, exposure: Any, unseen: str) -> NewRows:
+def _new_group_totals(
+    effects: Effects, targets: Iterable[Target], move: Scenario
+) -> list[pd.DataFrame]:
+    """Return the slopes of the targets' sums in each spherical effect of each new group."""
+    block, unknown, tables = move.block, unknown_columns(effects, move.block), {}
+    slopes = [target.slopes(move.eta) for target in targets] if unknown else []
+    for index, columns in unknown.items():
+        name, codes = effects.terms[index].predictor, np.minimum(block.terms[index].codes, NEW)
+        for place, column in enumerate(block.frequencies * columns.T):
+            by_row = np.vstack([column * own.get(name, 0.0) for own in slopes])
+            tables[index, place] = pd.DataFrame(by_row.T).groupby(codes).sum()
+    return [pd.concat(tables)] if tables else []
+
+
+def _rows_to_predict(
+    fit: Fitted, newdata: Any, offset: Any, exposure: Any, unseen: str, groups: str = "fitted"
+) -> NewRows:
     """Encode the rows, and warn of any whose prediction the fit does not settle."""
     _refuse_added_offset(fit.model.specs[MEAN], offset=offset, exposure=exposure)
     one_of("unseen", unseen, UNSEEN_CHOICES)
     levels = {} if newdata is None else {"unseen": unseen}  # The fitted rows have no new level.
+    if read_groups(fit, groups) != "fitted":
+        levels["groups"] = groups
     rows = fit.model.new_rows(newdata, offset=offset, exposure=exposure, **levels).listed()
     estimate, link = fit.estimate, fit.estimate.family.link
     is_doubted = newdata is not None and not is_regular(estimate)

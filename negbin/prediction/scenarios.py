@@ -17,16 +17,17 @@ import pandas as pd
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
-from negbin.fitting.rows import TermRows
 from negbin.formula import DataTable, Frame, Spec
 from negbin.formula.checks import Caution, holding_cautions
 from negbin.formula.columns import Column
+from negbin.formula.spec import RandomSpec
 from negbin.formula.variables import parse_variable
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
-from negbin.model.rows import smooth_columns, smooth_rows, with_smooth_columns
+from negbin.model.rows import smooth_rows, term_columns, with_term_columns
 from negbin.parallel import cached_property, fold
 from negbin.prediction.delta import Scenario, is_inestimable, is_regular
+from negbin.prediction.unknown_groups import predictors
 
 _Result = TypeVar("_Result")
 
@@ -73,7 +74,7 @@ class Scenarios:
             return Scenario(base, self._eta)
         if not self._is_additive or self._outside_designs & columns.keys():
             block = self.rows.encode(columns)
-            return Scenario(block, estimate.predictors(block))
+            return Scenario(block, predictors(estimate, block))
         terms = self._reading(tuple(columns))
         block = self.rows.encode(columns, {name: part for name, (part, _, _) in terms.items()})
         eta, changes = dict(self._eta), {}
@@ -91,7 +92,7 @@ class Scenarios:
 
     @cached_property
     def _eta(self) -> dict[str, Floats]:
-        return self.estimate.predictors(self.rows.block)
+        return predictors(self.estimate, self.rows.block)
 
     @cached_property
     def _coefficients(self) -> dict[str, Floats]:
@@ -112,7 +113,7 @@ class Scenarios:
     @cached_property
     def _outside_designs(self) -> set[str]:
         """The columns that offsets and random slopes read."""
-        slopes = (term.effects.reads for spec in self.specs.values() for term in spec.random)
+        slopes = (spec.effects.reads for spec in random_slopes(self.specs))
         return set().union(*map(offset_columns, self.specs.values()), *slopes)
 
     @cached_property
@@ -185,15 +186,8 @@ class FittedRows:
             return encode_designs(parts, table, {})
         found = encode_designs(self.specs, table, self._arguments_beside(columns))
         block = replace(self.block, matrices=found.matrices, offsets=found.offsets)
-        block = replace(block, terms=tuple(self._with_random_slopes(table)))
-        return with_offset(with_smooth_columns(block, smooth_columns(found)), self.offset)
-
-    def _with_random_slopes(self, table: DataTable) -> Iterator[TermRows]:
-        """Yield the rows' terms of effects, with the columns that a table gives their slopes."""
-        slopes = (t for spec in self.specs.values() for t in spec.random if t.effects.reads)
-        for term in self.block.terms:
-            has_slopes = term.codes is not None and term.columns is not None
-            yield TermRows(term.codes, next(slopes).encode(table)[0]) if has_slopes else term
+        slopes = [spec.encode(table)[0] for spec in random_slopes(self.specs)]
+        return with_offset(with_term_columns(block, slopes + term_columns(found)), self.offset)
 
     def _arguments_beside(self, columns: Columns) -> dict[str, Floats]:
         """Leave out an argument that must be computed again from these columns."""
@@ -246,17 +240,19 @@ def reduce_groups(
     *,
     weights: Any = None,
     n_estimates: int = 1,
+    groups: str = "fitted",
 ) -> dict[Key, _Result]:
     """Combine `work` over runs of the fitted rows, within each combination of the groupings.
 
-    A row that counts for nothing by `weights` is left out.
+    A row that counts for nothing by `weights` is left out. `groups` is as in ``predict``.
     """
-    specs, join = fit.model.specs, partial(ByGroup.plus, combine=combine)
+    specs, grouping = fit.model.specs, fit.model.grouping
+    join = partial(ByGroup.plus, combine=combine)
     width = max(n_estimates, fit.estimate.layout.size)
     length = int(np.clip(_RUN_VALUES // width, _SHORTEST_RUN, _LONGEST_RUN))
 
     def of_frame(frame: Frame, block: Block) -> ByGroup[_Result]:
-        sample = FittedRows.from_frame(specs, frame, block)
+        sample = FittedRows.from_frame(specs, frame, grouping.in_groups(block, groups))
         if weights is not None:
             sample = replace(sample, weights=sample.weights * frame.per_row(weights, "weights"))
             if (sample.weights < 0).any():
@@ -276,12 +272,12 @@ def reduce_groups(
         return fold(of_run, runs, join) if runs else ByGroup({}, levels)
 
     groupings = {"by" if len(by) == 1 else f"by[{n}]": source for n, source in enumerate(by)}
-    groups: ByGroup[_Result] = fit.model.reduce_frames(of_frame, join, weights=weights, **groupings)
-    if not groups.results:
+    found: ByGroup[_Result] = fit.model.reduce_frames(of_frame, join, weights=weights, **groupings)
+    if not found.results:
         raise NegbinError("every one of the weights is zero, so there is nothing to average")
-    for caution in sorted(groups.cautions):
+    for caution in sorted(found.cautions):
         caution.give()
-    return groups.in_order()
+    return found.in_order()
 
 
 def read_by(by: Any) -> dict[str, Any]:
@@ -308,6 +304,11 @@ def column_names(specs: Mapping[str, Spec]) -> list[str]:
         name for spec in specs.values() for name in (*spec.reads, *sorted(offset_columns(spec)))
     )
     return list(dict.fromkeys(names))
+
+
+def random_slopes(specs: Mapping[str, Spec]) -> list[RandomSpec]:
+    """Return the random terms that are more than an intercept."""
+    return [each for spec in specs.values() for each in spec.random if each.term.effects.terms]
 
 
 def offset_columns(spec: Spec) -> set[str]:

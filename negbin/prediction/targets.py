@@ -16,6 +16,7 @@ from negbin.families import MEAN, Family, Predictors
 from negbin.families.family import Predictable
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats
+from negbin.prediction.unknown_groups import SPREADS, Nodes, has_spreads, integrate, total_variance
 
 # The cube root of the rounding error, at which a central difference keeps the most digits.
 DIFFERENCE_STEP = 6e-6
@@ -86,6 +87,30 @@ class Target:
 
         return Target(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
 
+    def over_groups(self, family: Family, count: int | None = None) -> Target:
+        """Return its mean over any unknown effects. It may be the probability of a `count`."""
+
+        def value(eta: Predictors) -> Floats:
+            if not has_spreads(eta):
+                return self.value(eta)
+            return integrate(lambda nodes: nodes.mean(self.value(nodes.eta)), family, eta, count)
+
+        def slopes(eta: Predictors) -> Predictors:
+            if not has_spreads(eta):
+                return self.slopes(eta)
+            moved = self.slopes({name: np.ravel(values)[:1] for name, values in eta.items()})
+            keys = [key for key in eta if SPREADS.get(key, key) in moved]
+
+            def means(nodes: Nodes) -> Floats:
+                own = self.slopes(nodes.eta)
+                factors = {key: nodes.z.get(key, float(key not in SPREADS)) for key in keys}
+                found = [nodes.mean(own[SPREADS.get(key, key)] * factors[key]) for key in keys]
+                return np.reshape(found, (len(keys), len(nodes.y)))
+
+            return dict(zip(keys, integrate(means, family, eta, count), strict=True))
+
+        return Target(value, slopes, self.scale)
+
 
 def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[int | None, Target]:
     """Return the probability of each count for ``"prob"``, or else one target under None."""
@@ -98,7 +123,8 @@ def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[in
         y_values = range(largest_count(fit) + 1)
     counts = y_values if isinstance(y_values, range) else np.atleast_1d(y_values)
     check_size(n_rows, len(counts), "choose fewer counts with y_values=")
-    return {count: _probability(family, count) for count in _whole_numbers(np.asarray(counts))}
+    counts = _whole_numbers(np.asarray(counts))
+    return {count: _probability(family, count).over_groups(family, count) for count in counts}
 
 
 def read_target(fit: Fitted, which: str) -> Target:
@@ -127,11 +153,14 @@ def _named_targets(fit: Fitted) -> dict[str, Target]:
     mean = Target(family.mean, family.mean_gradient, Scale(family.link.value))
     linear = Target(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
     variance = Target(
-        partial(_variance, family, scale), partial(_variance_slopes, family, scale), Scale.log
+        partial(total_variance, family, scale=scale),
+        partial(_variance_slopes, family, scale),
+        Scale.log,
     )
     own = {name: _from_family(name, function) for name, function in family.quantities.items()}
     aliases = {"linear": linear, "var": variance}  # as statsmodels spells them
-    return own | {"mean": mean, "link": linear, "variance": variance} | aliases
+    averaged = {name: each.over_groups(family) for name, each in (own | {"mean": mean}).items()}
+    return averaged | {"link": linear, "variance": variance} | aliases
 
 
 def _from_family(name: str, function: Predictable) -> Target:
@@ -150,17 +179,15 @@ def _probability(family: Family, count: int) -> Target:
     return Target(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
 
 
-def _variance(family: Family, scale: float, eta: Predictors) -> Floats:
-    return np.asarray(scale * family.response_variance(eta))
-
-
 def _variance_slopes(family: Family, scale: float, eta: Predictors) -> Predictors:
     """Take central differences, which spares every family a formula that little else needs."""
     slopes = {}
     for name, centre in eta.items():
         has_units = name == MEAN and family.link.is_bounded
         step = DIFFERENCE_STEP * (centre if has_units else 1.0)
-        low, high = (_variance(family, scale, {**eta, name: centre + s}) for s in (-step, step))
+        low, high = (
+            total_variance(family, {**eta, name: centre + s}, scale) for s in (-step, step)
+        )
         slopes[name] = np.where(np.isinf(centre) | (step == 0), 0.0, (high - low) / (2 * step))
     return slopes
 

@@ -125,6 +125,8 @@ def refusals(spec):
     """The members that have no meaning for a model."""
     refused = {
         "fixef",
+        "icc",
+        "r2",
         "random",
         "ranef",
         "random_sd",

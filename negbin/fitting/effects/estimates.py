@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from negbin.families import MEAN, Predictors
 from negbin.fitting.effects.absorbed import NullDirection, Screening, Within, equations
 from negbin.fitting.effects.criterion import Criterion, Final
 from negbin.fitting.effects.system import System
-from negbin.fitting.effects.terms import NEW, TYPICAL, Scaling, Term, TermMatrix, consecutive
+from negbin.fitting.effects.terms import TYPICAL, Scaling, Term, TermMatrix, consecutive
 from negbin.fitting.likelihood import SCALES, Layout
 from negbin.fitting.rows import Block, TermRows
 from negbin.fitting.safeguards.basis import Basis
@@ -58,7 +58,7 @@ class Effects:
     """The effects at a maximum. They hold no row of the data.
 
     The blocks that the methods take have the user's columns, unless they say otherwise. In a
-    random term, a `TYPICAL` row has effects of 0, and so has a `NEW` one, with their variance.
+    random term, a `TYPICAL` row has effects of 0, and so has the row of a `NEW` group.
 
     Attributes
     ----------
@@ -73,8 +73,6 @@ class Effects:
     nodes, is_settled
         The number of quadrature nodes, and False if even the finest rule changed the fit, or
         Laplace's approximation broke down.
-    new_u
-        The spherical effects of a new group, by random term, where they have been drawn.
     are_scales_known
         Whether errors take the scales as given, as those of the expected information do.
     """
@@ -89,7 +87,6 @@ class Effects:
     level_scores: Mapping[int, Floats]
     nodes: int
     is_settled: bool
-    new_u: Mapping[int, Floats] = field(default_factory=dict)
     are_scales_known: bool = False
 
     @classmethod
@@ -173,11 +170,7 @@ class Effects:
     def offsets(self, block: Block) -> dict[str, Floats]:
         """Return what the effects add to each predictor. It is finite; see `limits`."""
         matrix = TermMatrix.from_block(self.terms, block)
-        offsets = {n: self._spread(matrix, self._values, n)[None] for n in self.predictors}
-        for index, u in self.new_u.items():
-            name = self.terms[index].predictor
-            offsets[name] = offsets[name] + self._new_columns(matrix, index) @ u
-        return offsets
+        return {name: self._spread(matrix, self._values, name)[None] for name in self.predictors}
 
     def limits(self, block: Block) -> Floats | float:
         """Return what the mean's predictor gains: 0, minus infinity, or NaN if it is unsettled."""
@@ -257,9 +250,6 @@ class Effects:
         covariances = np.zeros(block.n_rows)
         if rows[first].nnz:
             covariances = errors.row_covariances(rows[first], rows[second])
-        for index in self.random:
-            if self.terms[index].predictor == first == second:
-                covariances += np.square(self._new_columns(matrix, index)).sum(axis=1)
         if (is_typical := self._is_typical(matrix)).any():
             shares = self._shares @ self._root
             solved, left, right = errors.solve(shares), first == MEAN, second == MEAN
@@ -270,39 +260,38 @@ class Effects:
     def totals(self, block: Block, slopes: Predictors) -> Floats:
         """Turn some quantities' slopes in the rows' predictors into slopes in the effects.
 
-        Each of `slopes` has shape (quantities, rows). The result has a column for each effect,
-        and then for each spherical effect of a new group.
+        Each of `slopes` has shape (quantities, rows). The result has a column for each effect.
         """
         matrix, count = TermMatrix.from_block(self.terms, block), len(next(iter(slopes.values())))
         slopes = {n: slopes.get(n, np.zeros((count, block.n_rows))) for n in self.predictors}
         totals = sum(matrix.sums(values.T, name).T for name, values in slopes.items())
         if (is_typical := self._is_typical(matrix)).any():
             totals = totals + np.outer(slopes[MEAN][:, is_typical].sum(axis=1), self._shares)
-        new = [slopes[self.terms[k].predictor] @ self._new_columns(matrix, k) for k in self.random]
-        return np.hstack([totals, *new])
+        return np.asarray(totals)
 
     def shift(self, totals: Floats) -> Floats:
         """Return what the effects add to the gradient of quantities with such `totals`."""
         return totals[:, : len(self.u)] @ self._gradient
 
     def covariance(self, totals: Floats, errors: Errors | None = None) -> Floats:
-        """Return what they add to the covariance of those quantities, were `params` known."""
+        """Return what they add to the covariance of those quantities, were `params` known.
+
+        Any further columns of `totals` are slopes in the spherical effects of new groups.
+        """
         known, new = totals[:, : len(self.u)] @ self._root, totals[:, len(self.u) :]
         return np.asarray(known @ (errors or self.system).solve(known.T) + new @ new.T)
 
     def drawn(self, rng: np.random.Generator) -> Effects:
-        """Return the effects with those of every random term, and of a new group, drawn afresh."""
-        u, new_u = self.u.copy(), {}
+        """Return the effects with those of every random term drawn afresh."""
+        u = self.u.copy()
         for index in self.random:
-            term = self.terms[index]
-            draws = rng.standard_normal((term.width, term.n_levels + 1))
-            u[self.slices[index]], new_u[index] = draws[:, :-1].ravel(), draws[:, -1]
-        return replace(self, u=u, new_u=new_u)
+            u[self.slices[index]] = rng.standard_normal(self.terms[index].size)
+        return replace(self, u=u)
 
     def drawn_given_data(self, rng: np.random.Generator) -> Effects:
         """Return the effects at one draw from the normal approximation to their posterior."""
         noise = self.system.draw(rng)[: len(self.u)]
-        return replace(self, u=self.u + noise, new_u=self.drawn(rng).new_u)
+        return replace(self, u=self.u + noise)
 
     def weighted(
         self, rows: Block, weights: Floats, screening: Screening | None
@@ -365,13 +354,6 @@ class Effects:
         if self.absorbed and name == MEAN and (is_typical := self._is_typical(matrix)).any():
             spread[is_typical] += self.absorbed.shares @ values[: self._n_absorbed]
         return spread
-
-    def _new_columns(self, matrix: TermMatrix, index: int) -> Floats:
-        """Return the columns of a new group's spherical effects, with shape (rows, width)."""
-        codes, columns = matrix.rows[index]
-        is_new = (codes == NEW)[:, None]
-        own = is_new if columns is None else is_new * columns.T
-        return np.asarray(own @ self.scaling.factors[index])
 
 
 def _absorbed_levels(screening: Screening, final: Final) -> AbsorbedLevels:

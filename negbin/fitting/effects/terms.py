@@ -32,7 +32,7 @@ TYPICAL = -1
 """The code of a row that stands for no group in particular, as in a reference grid."""
 
 NEW = -2
-"""The code of a group that the fit has not seen."""
+"""The code of a group that the fit has not seen. Each lower code is another such group."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +171,7 @@ def consecutive(sizes: Iterable[int]) -> list[slice]:
 class TermMatrix:
     """Z: the columns of some terms on some rows, with one matrix for each predictor.
 
-    A row whose code is `TYPICAL` or `NEW` has zeros for that term.
+    A row whose code is negative, as `TYPICAL` and `NEW` are, has zeros for that term.
     """
 
     terms: Sequence[Term]

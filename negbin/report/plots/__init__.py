@@ -23,6 +23,7 @@ from negbin.fitting.rows import is_informative
 from negbin.formula.columns import floats, read_column
 from negbin.formula.spec import EventStudy
 from negbin.inference.fitted import Fitted
+from negbin.inference.group_effects import variance_components
 from negbin.inference.intervals import conf_int, named_profile
 from negbin.inference.seeds import Seed
 from negbin.inference.series import autocorrelations, read_periods
@@ -221,6 +222,43 @@ class Plots:
         labels = estimates.EffectLabels(variable, quantity, by, values[-1], means.notes)
         return estimates.effect(values[0], curves, observed, labels, alpha, ax, is_curve=is_curve)
 
+    def random(
+        self,
+        name: str | None = None,
+        effect: str | None = None,
+        *,
+        alpha: float = 0.05,
+        ax: Any = None,
+    ) -> Any:
+        """Draw each group's random effect in order of size, with its interval given the data.
+
+        Parameters
+        ----------
+        name, effect
+            A key of `Results.random`, and one of its effects. By default there is a panel for every
+            effect of every term, and the result is an array of axes if there are several.
+        ax
+            Axes for each panel.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("los ~ hmo + (1 | provnum)", nb.datasets.medpar())
+        >>> fit.plot.random().get_title("left")
+        'provnum: Intercept'
+        """
+        terms, panels = variance_components(self._fit), {}
+        names = list(terms) if name is None else [one_of("name", name, terms)]
+        if effect is not None:
+            one_of("effect", effect, {e: None for key in names for e in terms[key].sd.index})
+        for key in names:
+            table, effects = terms[key].effects, terms[key].sd.index
+            modes, sds = table.to_numpy().T.reshape(2, len(effects), -1)
+            for label, mode, margin in zip(effects, modes, critical_z(alpha) * sds, strict=True):
+                if effect in (None, label):
+                    panels[f"{key}: {label}"] = table.index, mode, margin
+        return estimates.random_effects(panels, alpha, ax)
+
     def profile(
         self,
         name: str = "theta",
@@ -345,7 +383,7 @@ class Plots:
     def __repr__(self) -> str:
         return (
             "<Plots: .diagnostics(), .rootogram(), .coefficients(), .effect(), .profile(), "
-            ".cure(), .acf(), .smooths()>"
+            ".random(), .cure(), .acf(), .smooths()>"
         )
 
     @property

@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 
 _INCHES_A_ROW = 0.28
 _MOST_COEFFICIENTS = 400
+# More groups than this are drawn without their labels.
+_MOST_NAMED = 40
+_PANELS_ACROSS = 3
 # So that groups can be told apart in grey too.
 _MARKERS = "os^Dv<>P"
 _LINES = ("-", "--", "-.", ":")
@@ -112,6 +115,39 @@ def coefficients(
     if ratio:
         log_axis(axes, "x")
     return axes
+
+
+def random_effects(
+    panels: Mapping[str, tuple[pd.Index[Any], Floats, Floats]], alpha: float, ax: Any
+) -> Any:
+    """Draw a panel for each title, from the groups' labels, their effects and margins of error."""
+    if ax is None:
+        n_columns = min(len(panels), _PANELS_ACROSS)
+        n_rows, named = -(-len(panels) // n_columns), [len(p[0]) for p in panels.values()]
+        height = max(3.0, 1.0 + 0.13 * max(n if n <= _MOST_NAMED else 0 for n in named))
+        size = (1.6 + 2.8 * n_columns, height * n_rows)
+        figure = require("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
+        ax = np.array([figure.add_subplot(n_rows, n_columns, k + 1) for k in range(len(panels))])
+    if np.size(ax) != len(panels):
+        raise NegbinError(
+            f"ax must be {len(panels)} matplotlib Axes, one for each effect, not {np.size(ax)}; "
+            "or choose one, as in plot.random('site', 'Intercept')"
+        )
+    for each, (title, (groups, modes, margins)) in zip(np.ravel(ax), panels.items(), strict=True):
+        axes, order, rows = one_axes(each), np.argsort(modes), np.arange(len(modes))
+        is_named, style = len(rows) <= _MOST_NAMED, {"rasterized": len(rows) > MOST_VECTOR_POINTS}
+        modes, margins = modes[order], margins[order]
+        axes.axvline(0, **GUIDE)
+        axes.hlines(rows, modes - margins, modes + margins, BLUE, lw=1, alpha=0.45, **style)
+        axes.plot(modes, rows, "o", color=BLUE, markersize=3.5 if is_named else 1.5, **style)
+        axes.set_title(plain(title), loc="left")
+        axes.set_xlabel(f"Effect ({interval_name(alpha)})")
+        if is_named:
+            labels = (":".join(map(str, g)) if isinstance(g, tuple) else g for g in groups[order])
+            axes.set_yticks(rows, [*map(plain, labels)], fontsize="small")
+        else:
+            axes.set(yticks=[], ylabel=f"{len(rows):,} groups, in order")
+    return np.ravel(ax)[0] if len(panels) == 1 else ax
 
 
 def event_study(
