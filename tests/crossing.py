@@ -46,6 +46,8 @@ MODELS = {
     "smooth": Kind(nb.fit, "y ~ x + g{} + s(u, bs='cr', k=4)", knots={"u": (-2, -0.5, 0.5, 2)}),
     "random_intercept": Kind(nb.fit, "y ~ x + g{} + (1 | site)"),
     "random_slopes": Kind(nb.fit, "y ~ x + g{} + (1 + o | site)", method="reml"),
+    "crossed": Kind(nb.glm_nb, "y ~ x + g{} + (1 | site) + (1 | block)"),
+    "random_hurdle": Kind(nb.hurdle, "y ~ x + g{} + (1 | site) | z + (1 | site)"),
 }
 
 
@@ -105,6 +107,11 @@ CALLS = {
     "margins": lambda fit: fit.margins("g"),
     "plot": plots,
     "predict": lambda fit: [fit.predict(NEW, which) for which in ("mean", "variance", "prob")],
+    "random": lambda fit: [
+        [each.sd for each in fit.random.values()],
+        fit.get_prediction(NEW, groups="average").summary_frame(),
+        fit.get_distribution(NEW.assign(site=99)).sf(9),
+    ],
     "resid_quantile": lambda fit: fit.resid_quantile(seed=0),
     "simulate": lambda fit: fit.simulate(2, seed=0, newdata=NEW),
     "step": lambda fit: fit.step({"lower": ".", "upper": ". ~ . + u"}, k=50).llf,

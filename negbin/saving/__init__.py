@@ -50,9 +50,11 @@ _ATTRIBUTES = {
     "bic": "bic",
     "scale": "scale",
 }
-_STATISTICS: dict[str, Callable[[Fitted], float]] = {
+_STATISTICS: dict[str, Callable[[Fitted], Any]] = {
     "theta_df": theta_df,
     "null_log_likelihood": measures.llnull,
+    "ml_log_likelihood": measures.ml_loglik,
+    "latent_variances": measures.latent_variances,
     "deviance": measures.deviance,
     "null_deviance": measures.null_deviance,
     "pearson_chi2": measures.pearson_chi2,
@@ -191,7 +193,10 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
     known, statistics = fit.known, saved["statistics"]
     known.update({attribute: _number(statistics[name]) for name, attribute in _ATTRIBUTES.items()})
     for name in _STATISTICS.keys() & statistics.keys():
-        known[_STATISTICS[name].__name__] = _number(statistics[name])
+        value = statistics[name]
+        known[_STATISTICS[name].__name__] = (
+            floats(value, -1) if type(value) is list else _number(value)
+        )
     texts = (list(map(str, saved[key])) for key in ("warnings", "notes"))
     known[assembly.remarks.__name__] = assembly.Remarks(*texts)
     if smooths := fit.model.grouping.smooths:

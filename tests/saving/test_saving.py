@@ -20,7 +20,7 @@ PROMISED = """
     aic aicc alpha alpha_se bic bse conf_int converged cov_params delta_method df df_model df_resid
     evaluate f_test fixef get_distribution get_prediction glance irr llf llnull nobs params
     pearson_chi2 predict pvalues random random_sd ranef scale simulate
-    smooths edf t_test theta theta_se tidy tvalues
+    icc r2 llr smooths edf t_test theta theta_se tidy tvalues
     wald_test wald_test_terms
 """.split()  # noqa: SIM905
 
