@@ -352,7 +352,7 @@ def find_level(wanted: object, levels: Sequence[Any]) -> int:
 def _level_suffixes(mark: str, levels: Sequence[Any], style: Style) -> list[str]:
     if style.r_names:
         return list(map(r_text, levels))
-    return [f"[{mark}{patsy_text(level)}]" for level in levels]
+    return [f"[{mark}{text}]" for text in map(patsy_text, levels)]
 
 
 def _matrix(contrasts: Any, n_levels: int) -> Floats:

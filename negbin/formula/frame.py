@@ -350,7 +350,7 @@ class Request:
     def variables(self) -> list[Variable]:
         """The response, and all that the parts mention."""
         first = [self.response] if self.response else []
-        return [*first, *(variable for part in self.parts for variable in part.variables)]
+        return [*first, *[variable for part in self.parts for variable in part.variables]]
 
     @property
     def response_name(self) -> str | None:
@@ -420,21 +420,34 @@ def screen(request: Request, evaluator: Evaluator) -> Screened:
     chosen, with_weightless = _chosen_rows(request, evaluator)
     variables = request.variables
     columns = {variable.key: evaluator.value(variable) for variable in variables}
-    columns |= {f"{role}=": evaluator.argument(role, given[role]) for role in given}
-    factors = {
-        k: evaluate_grouping(evaluator, source, k) for k, source in request.groupings.items()
-    }
-    columns |= {f"grouping {name_of(k, request.groupings[k])}": factors[k] for k in factors}
+    for role, source in given.items():
+        columns[f"{role}="] = evaluator.argument(role, source)
+    groupings, random_groups = {}, {}
+    for key, source in request.groupings.items():
+        groupings[key] = evaluate_grouping(evaluator, source, key)
+        columns[f"grouping {name_of(key, source)}"] = groupings[key]
     rows, dropped, unbounded = _complete_rows(columns, chosen, request.missing)
     if len(dropped):
         _explain_drops(variables, evaluator, chosen)
     y, weights = _counts_and_weights(request, columns, rows) if len(rows) else (None, {})
-    random = {term.name: term.grouping for part in request.parts for term in part.random}
-    random_groups = {name: evaluate_grouping(evaluator, random[name], name) for name in random}
-    kept = (
-        {k: rows.of(f).drop_unused() for k, f in each.items()} for each in (factors, random_groups)
+    for key, groups in groupings.items():
+        groupings[key] = rows.of(groups).drop_unused()
+    for part in request.parts:
+        for term in part.random:
+            groups = evaluate_grouping(evaluator, term.grouping, term.name)
+            random_groups[term.name] = rows.of(groups).drop_unused()
+    return Screened(
+        columns,
+        chosen,
+        rows,
+        dropped,
+        with_weightless,
+        unbounded,
+        y,
+        weights,
+        groupings,
+        random_groups,
     )
-    return Screened(columns, chosen, rows, dropped, with_weightless, unbounded, y, weights, *kept)
 
 
 def weightless_rows(weights: Mapping[str, Any], evaluator: Evaluator) -> Mask | None:

@@ -14,7 +14,6 @@ from negbin.errors import DataError, FormulaError
 from negbin.formula import checks
 from negbin.formula.columns import BasisColumns, Column, Factor, as_factor, is_date, is_same
 from negbin.formula.contrasts import (
-    Coding,
     Contrast,
     Indicators,
     Poly,
@@ -71,8 +70,7 @@ def learn_spec(
 ) -> Spec:
     """Fix the columns of `part` on the fitted rows. Nothing as large as the matrix is allocated."""
     evaluator, style = fitted.evaluator, fitted.evaluator.style
-    used = (*(term.factors for term in part.terms), *(term.variables for term in part.smooths))
-    variables = tuple({v.key: v for variables in used for v in variables}.values())
+    variables = part.encoded
     values = {variable.key: evaluator.value(variable) for variable in variables}
     levels = {v.key: _model_levels(v, fitted) for v in variables if is_factor(values[v.key])}
     full = _without_contrasts(part, values, levels)
@@ -81,10 +79,7 @@ def learn_spec(
             {key for key in keys if not _keeps_reference(term, key, fitted, absorbed)}
             for term, keys in zip(part.terms, full, strict=True)
         ]
-    blocks = tuple(
-        _coded_term(term, values, levels, full[index], style)
-        for index, term in enumerate(part.terms)
-    )
+    blocks = tuple(_coded_terms(part, values, levels, full, style))
     _check_size(part, blocks, fitted.n_rows, len(fitted.rows))
     names = [style.spell("Intercept", "(Intercept)")] if part.intercept else []
     terms = []
@@ -92,18 +87,18 @@ def learn_spec(
         columns = slice(len(names), len(names) + block.width)
         terms.append(TermColumns(style.spell(term.text, term.label), term.variables, columns))
         names += _names(term, block, values, style)
-    random = tuple(
-        RandomSpec(term, learn_spec(term.effects, fitted, {}), fitted.groups[term.name].levels)
-        for term in part.random
-    )
-    every = (*variables, *(variable for term in random for variable in term.effects.variables))
-    read = (name for v in (*every, *part.offsets) for name in evaluator.reads[v.key])
-    all_levels = {key: found for term in random for key, found in term.effects.levels.items()}
+    random, every, all_levels = [], list(variables), dict(levels)
+    for random_term in part.random:
+        effects = learn_spec(random_term.effects, fitted, {})
+        random.append(RandomSpec(random_term, effects, fitted.groups[random_term.name].levels))
+        every += effects.variables
+        all_levels |= effects.levels
+    read = [name for v in (*every, *part.offsets) for name in evaluator.reads[v.key]]
     return Spec(
         names=distinct_names(names),
         constant=0 if part.intercept else None,
         terms=tuple(terms),
-        predictors=_predictors(every, all_levels | levels, fitted),
+        predictors=_predictors(every, all_levels, fitted),
         reads={name: evaluator.kinds[name] for name in read},
         arguments=arguments,
         levels=levels,
@@ -114,9 +109,9 @@ def learn_spec(
         style=style,
         state=evaluator.state,
         scope=evaluator.kept,
-        time_units=_time_units([v for term in part.terms for v in term.factors], values),
+        time_units=_time_units(part, values),
         event_studies=tuple(_event_studies(terms, blocks, values, levels)) if levels else (),
-        random=random,
+        random=tuple(random),
     )
 
 
@@ -204,35 +199,41 @@ def _indicators(value: Column) -> Indicators | None:
     return contrast if isinstance(contrast, Indicators) else None
 
 
-def _coded_term(
-    term: FormulaTerm,
+def _coded_terms(
+    part: FormulaPart,
     values: Mapping[str, Column],
     levels: Mapping[str, tuple[Any, ...]],
-    full: Collection[str],
+    full: Sequence[Collection[str]],
     style: Style,
-) -> CodedTerm:
-    pieces, multipliers = [], []
-    for variable in term.factors:
-        key, value = variable.key, values[variable.key]
-        if key not in levels:
-            pieces.append(
-                CodedVariable(key, len(value.columns) if isinstance(value, BasisColumns) else 1)
-            )
-            continue
-        try:
-            coding = _coding(value, levels[key], style, is_full=key in full)
-        except (ValueError, TypeError) as error:
-            raise FormulaError(f"in {variable.text}: {error}") from error
-        pieces.append(CodedVariable(key, len(coding.suffixes), coding))
-        if isinstance(value, Factor) and value.multiplier is not None:
-            multipliers.append(CodedVariable(key, is_multiplier=True))
-    return CodedTerm.from_pieces(pieces + multipliers)
+) -> Iterator[CodedTerm]:
+    """Yield the coding of each term. A variable is coded once for all that use it alike."""
+    coded: dict[tuple[str, bool], CodedVariable] = {}
+    for term, in_full in zip(part.terms, full, strict=True):
+        pieces, multipliers = [], []
+        for variable in term.factors:
+            key, value, is_full = variable.key, values[variable.key], variable.key in in_full
+            if (key, is_full) not in coded:
+                coded[key, is_full] = _coded(variable, value, levels.get(key), style, is_full)
+            pieces.append(coded[key, is_full])
+            if isinstance(value, Factor) and value.multiplier is not None:
+                multipliers.append(CodedVariable(key, is_multiplier=True))
+        yield CodedTerm.from_pieces(pieces + multipliers)
 
 
-def _coding(value: Column, levels: tuple[Any, ...], style: Style, *, is_full: bool) -> Coding:
-    if indicators := _indicators(value):
-        return indicators.code(levels, style, is_full=is_full)
-    return all_dummies(levels, style) if is_full else _contrast(value, style).code(levels, style)
+def _coded(
+    variable: Variable, value: Column, levels: Sequence[Any] | None, style: Style, is_full: bool
+) -> CodedVariable:
+    if levels is None:
+        width = len(value.columns) if isinstance(value, BasisColumns) else 1
+        return CodedVariable(variable.key, width)
+    try:
+        if indicators := _indicators(value):
+            coding = indicators.code(levels, style, is_full=is_full)
+        else:
+            coding = (all_dummies if is_full else _contrast(value, style).code)(levels, style)
+    except (ValueError, TypeError) as error:
+        raise FormulaError(f"in {variable.text}: {error}") from error
+    return CodedVariable(variable.key, len(coding.suffixes), coding)
 
 
 def _contrast(value: Column, style: Style) -> Contrast:
@@ -298,10 +299,11 @@ def distinct_names(names: list[str]) -> tuple[str, ...]:
     return tuple(distinct)
 
 
-def _time_units(variables: Sequence[Variable], values: Mapping[str, Column]) -> dict[str, str]:
+def _time_units(part: FormulaPart, values: Mapping[str, Column]) -> dict[str, str]:
     return {
         variable.text: "day" if is_date(value) else "second"
-        for variable in variables
+        for term in part.terms
+        for variable in term.factors
         if isinstance(value := values[variable.key], np.ndarray) and value.dtype.kind in "Mm"
     }
 

@@ -114,6 +114,12 @@ class FormulaPart:
         fixed = fixed if words else str(int(self.intercept))
         return " + ".join([fixed, *(term.label for term in self.random)])
 
+    @cached_property
+    def encoded(self) -> tuple[Variable, ...]:
+        """The variables of the fixed terms and the smooths, each once."""
+        used = (*(term.factors for term in self.terms), *(term.variables for term in self.smooths))
+        return tuple({v.key: v for variables in used for v in variables}.values())
+
     def without_random(self) -> FormulaPart:
         """The same part with only its fixed terms."""
         return replace(self, random=())

@@ -80,8 +80,11 @@ class CodedTerm:
     @classmethod
     def from_pieces(cls, pieces: Sequence[CodedVariable]) -> CodedTerm:
         """Count the columns that these pieces give."""
-        n_dummies = math.prod([piece.width for piece in pieces if piece.is_dummies])
-        return cls(tuple(pieces), math.prod([piece.width for piece in pieces]), n_dummies)
+        width = n_dummies = 1
+        for piece in pieces:
+            width *= piece.width
+            n_dummies *= piece.width if piece.is_dummies else 1
+        return cls(tuple(pieces), width, n_dummies)
 
     @property
     def is_sparse(self) -> bool:
