@@ -29,7 +29,7 @@ from negbin.inference import adequacy, group_effects, hypotheses, intervals, ter
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
-from negbin.inference.terms import Search, Step
+from negbin.inference.terms import Search, Step, refitted
 from negbin.inference.wald import (
     TestResult,
 )
@@ -248,7 +248,7 @@ class Results:
         return self._fit.nobs
 
     @property
-    def df_model(self) -> int:
+    def df_model(self) -> float:
         """The number of coefficients and absorbed effects not aliased, less the intercepts."""
         return self._fit.df_model
 
@@ -760,7 +760,7 @@ class Results:
         fit.model.refuse_changed_data()
         model, estimate, path = search.run(fit.model, fit.by_ml)
         if model is not fit.model and fit.is_restricted:
-            estimate = fit.estimate.refit(model.blocks)
+            estimate = refitted(fit.estimate, model)
         found = self if model is fit.model else reported(fit.like(model, estimate))
         return replace(found, _path=path)
 

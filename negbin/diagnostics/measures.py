@@ -53,6 +53,8 @@ def llr_pvalue(fit: Fitted) -> float:
         raise UndefinedError(
             "llr_pvalue compares with the intercept alone, and this model has none; use nb.anova"
         )
+    if fit.model.grouping.smooths:
+        raise UndefinedError("with smooths, llr has no known distribution; see smooths or drop1()")
     if not (fit.cov_choice.is_robust or family.is_quasi):
         df = fit.estimate.n_params - len(family.predictors) + len(family.fixed)
         return upper_pvalue(2 * (ml_loglik(fit) - llnull(fit)), df)

@@ -13,11 +13,8 @@ from negbin.diagnostics.residuals import pearson, working
 from negbin.errors import UndefinedError
 from negbin.families import MEAN
 from negbin.inference.fitted import Fitted, remembered
-from negbin.inference.leverage import glm_weights
-from negbin.inference.smooths import effective_df, penalised_test, smooth_test
+from negbin.inference.term_parts import smooth_parts, smooth_tests
 from negbin.matrix import Floats, Matrix
-from negbin.prediction.delta import DeltaMethod
-from negbin.prediction.terms import smooth_parts
 
 # A curve is drawn at so many points, and a surface at a quarter as many each way.
 _STEPS = 240
@@ -35,30 +32,16 @@ def smooths_table(fit: Fitted) -> pd.DataFrame:
 @remembered
 def smooth_statistics(fit: Fitted) -> Floats:
     """Compute the rows of `smooths_table`."""
-    estimate, effects, statistics = fit.estimate, fit.estimate.effects, []
-    assert effects is not None
-    rows, df = estimate.data.collect("smooths"), effective_df(estimate)
+    rows, statistics = fit.estimate.data.collect("smooths"), []
     with np.errstate(all="ignore"):
-        weights = rows.weighted(np.atleast_2d(glm_weights(fit.family, estimate.predictors(rows))))
-        residuals = np.nan_to_num(pearson(estimate, rows))
-    parts = smooth_parts(DeltaMethod.from_fit(fit))
-    for (smooth, part), points, posterior, sampling in zip(
-        parts, covariate_values(fit), df.posterior, df.sampling, strict=True
+        residuals = np.nan_to_num(pearson(fit.estimate, rows))
+    for (_, part), points, test in zip(
+        smooth_parts(fit), covariate_values(fit), smooth_tests(fit), strict=True
     ):
         design = part.design(rows)
-        n_null = np.count_nonzero(estimate.problem.bases[part.predictor].kept[part.columns])
-        edf = n_null + len(posterior) - np.trace(posterior)
-        if part.is_infinite.any():
-            test = np.nan, np.nan
-        elif smooth.basis.null_size or fit.cov_choice.is_robust:
-            values, vectors = np.linalg.eigh(design.gram(weights)[0])
-            root, rank = (vectors * np.sqrt(values.clip(0))).T, edf + np.trace(sampling)
-            test = smooth_test(root @ part.coefficients, root @ part.covariance @ root.T, rank)
-        else:
-            test = penalised_test(effects.u[effects.slices[part.index or 0]], posterior, sampling)
         is_used = design.dense.any(axis=0)
         check = _basis_check(points[:, is_used], residuals[is_used])
-        statistics.append([edf, *test, design.n_columns, *check])
+        statistics.append([*test, design.n_columns, *check])
     return np.array(statistics)
 
 
@@ -114,7 +97,7 @@ def smooth_views(fit: Fitted, labels: Collection[str]) -> Iterator[SmoothView]:
     """Evaluate the smooths that have these labels, over the range of their covariates."""
     rows, parts = (
         fit.estimate.data.collect("plot.smooths()"),
-        smooth_parts(DeltaMethod.from_fit(fit)),
+        smooth_parts(fit),
     )
     for (smooth, part), points in zip(parts, covariate_values(fit), strict=True):
         if part.label not in labels:

@@ -26,6 +26,7 @@ from negbin.inference.covariance import CovarianceChoice, covariance, pearson_di
 from negbin.inference.covariance_options import (
     choose_covariance,
 )
+from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.smooths import Score, score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from
@@ -94,11 +95,11 @@ class Fitted:
         return score(self.estimate)
 
     @property
-    def df_model(self) -> int:
+    def df_model(self) -> float:
         intercepts = sum(spec.intercept for spec in self.model.specs.values())
-        return (
-            sum(self.estimate.ranks.values()) - intercepts - self.model.grouping.absorbs_intercept
-        )
+        used: float = sum(self.estimate.ranks.values())
+        used = self.nobs - self.df_resid if self.model.grouping.smooths else used
+        return used - intercepts - self.model.grouping.absorbs_intercept
 
     @property
     @remembered
@@ -285,7 +286,7 @@ class Fitted:
     @property
     def is_restricted(self) -> bool:
         """Whether `llf` is REML's, which says nothing against that of other coefficients."""
-        return self.model.grouping.method == "reml"
+        return self.model.grouping.method == "reml" and not self.model.grouping.smooths
 
     @property
     @remembered
@@ -307,7 +308,10 @@ class Fitted:
             raise NegbinError(
                 "theta varies from row to row, so it cannot be held; leave out refit_theta="
             )
-        return self.by_ml if refit_theta else holding_theta(self.by_ml)
+        estimate = self.by_ml
+        if self.model.grouping.smooths:
+            estimate = estimate.with_criterion("ml")
+        return estimate if refit_theta else holding_theta(estimate)
 
     @property
     def needs_wald(self) -> bool:
@@ -361,3 +365,16 @@ class Fitted:
     def like(self, model: Regression, estimate: Estimate) -> Fitted:
         """Return the fit of another model, under the covariance that this one was asked for."""
         return Fitted(model, estimate, choose_covariance(model, self.cov_choice.asked))
+
+
+@remembered
+def informed_estimate(fit: Fitted) -> Estimate:
+    """Return the estimate under the information that its covariance uses."""
+    return fit.estimate.under(fit.cov_choice.information)
+
+
+@remembered
+def effect_errors(fit: Fitted) -> GroupErrors:
+    """Return what the effects add to the error of a prediction."""
+    with np.errstate(all="ignore"):
+        return group_errors(informed_estimate(fit), fit.cov_choice)

@@ -17,7 +17,8 @@ from scipy.linalg import block_diag, qr
 from negbin.errors import DataError, NegbinError, one_of, unknown_name
 from negbin.fitting import Estimate
 from negbin.inference.fitted import Fitted
-from negbin.inference.terms import fitted_terms
+from negbin.inference.term_parts import smooth_term_test
+from negbin.inference.terms import FittedTerm, fitted_terms, smooth_terms
 from negbin.inference.wald import Covariance, TestResult, no_test
 from negbin.matrix import Floats
 
@@ -76,14 +77,21 @@ def zero_test(
     return no_test(len(matrix), "Wald")
 
 
+def term_test(fit: Fitted, term: FittedTerm) -> TestResult:
+    """Test that one term is zero, given all the others, with the fit's covariance."""
+    if term.smooths:
+        return smooth_term_test(fit, term.smooths)
+    is_aliased = fit.is_aliased[fit.model.slices[term.predictor]]
+    units = np.eye(len(is_aliased), fit.model.specs[term.predictor].n_columns)
+    matrix = units[term.columns][~is_aliased[term.columns]]
+    return zero_test(fit.estimate, fit.covariance, {term.predictor: matrix})
+
+
 def wald_test_terms(fit: Fitted) -> pd.DataFrame:
     """Test, for each term, that all of its coefficients are zero, with the fit's covariance."""
     covariance, rows = fit.covariance, {}
-    for term in fitted_terms(fit.model):
-        is_aliased = fit.is_aliased[fit.model.slices[term.predictor]]
-        units = np.eye(len(is_aliased), fit.model.specs[term.predictor].n_columns)
-        matrix = units[term.columns][~is_aliased[term.columns]]
-        test = zero_test(fit.estimate, covariance, {term.predictor: matrix})
+    for term in fitted_terms(fit.model) + smooth_terms(fit.model):
+        test = term_test(fit, term)
         rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
     table = pd.DataFrame(list(rows.values()), list(rows), ["df", "statistic", "pvalue", "df_denom"])
     return table.drop(columns="df_denom") if covariance.fixed_df == math.inf else table

@@ -89,6 +89,8 @@ def on_one_footing(fits: Sequence[Fitted]) -> Sequence[Fitted]:
     REML's compare only under the same coefficients. Quadrature does not compare with Laplace's
     approximation, whose error would pass for a difference between the models.
     """
+    if any(fit.model.grouping.smooths for fit in fits):
+        return fits  # They are not compared by their criteria at all.
     first = fits[0]
     are_restricted = all(fit.is_restricted for fit in fits)
     if are_restricted and all(_has_same_mean(first, other) for other in fits[1:]):

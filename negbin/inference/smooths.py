@@ -59,9 +59,18 @@ class Score(NamedTuple):
         return k * self.n_params - 2 * self.llf
 
 
-def score(estimate: Estimate) -> Score:
-    """Assess a fit. As in mgcv, one with smooths is judged at its estimates, by their freedom."""
-    if not (estimate.effects and estimate.effects.smooths):
+def has_smooths(estimate: Estimate) -> bool:
+    """Tell whether any of an estimate's terms is a smooth."""
+    return bool(estimate.effects and estimate.effects.smooths)
+
+
+def score(estimate: Estimate, *, beside_smooths: bool = False) -> Score:
+    """Assess a fit. As in mgcv, one with smooths is judged at its estimates, by their freedom.
+
+    So is one with random terms that is to be compared with such a fit, `beside_smooths`.
+    """
+    has_random = estimate.effects and estimate.effects.random
+    if not (has_smooths(estimate) or (beside_smooths and has_random)):
         return Score(estimate.loglik, estimate.n_params, estimate.df_resid)
 
     def loglik(block: Block) -> float:
@@ -122,7 +131,7 @@ def _smoothness_allowance(
             sds = scaling.factors[index].diagonal()
             slopes = scaling.jacobians[index].diagonal(axis1=1, axis2=2)
             shares[own, at] = slopes * rho[own, None] / np.where(sds == 0, np.inf, sds)
-    shares, rho = shares[:, -len(u) :], np.where(rho == 0, np.inf, rho)
+    shares, rho = shares[:, len(effects.u) - len(u) :], np.where(rho == 0, np.inf, rho)
     variances = 4 * inverse_information(estimate)[scales, scales] / np.outer(rho, rho)
     tempered = np.linalg.solve(np.eye(len(rho)) + _VAGUE * variances, variances)
     of_estimates = variances * ((shares * u) @ sampling @ (shares * u).T)

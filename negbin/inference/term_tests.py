@@ -15,6 +15,7 @@ import pandas as pd
 from negbin.errors import NegbinError, one_of, warn
 from negbin.families import DISPERSION
 from negbin.fitting import Estimate
+from negbin.inference import additive
 from negbin.inference.bootstrap import (
     read_replicates,
     refuse_bootstrap_options,
@@ -22,7 +23,7 @@ from negbin.inference.bootstrap import (
 )
 from negbin.inference.covariance import covariance, pearson_dispersion
 from negbin.inference.fitted import Fitted
-from negbin.inference.hypotheses import zero_test
+from negbin.inference.hypotheses import term_test, zero_test
 from negbin.inference.likelihood_ratio import (
     LIKELIHOOD_RATIO,
     likelihood_ratio,
@@ -37,6 +38,7 @@ from negbin.inference.nesting import (
     why_not_nested,
 )
 from negbin.inference.seeds import Seed, read_seed
+from negbin.inference.smooths import has_smooths, score
 from negbin.inference.submodels import estimates_one_theta, restricted, with_columns
 from negbin.inference.terms import (
     FittedTerm,
@@ -46,6 +48,8 @@ from negbin.inference.terms import (
     own_scope,
     read_scope,
     recoding_removal,
+    refitted,
+    smooth_terms,
     terms_to_drop,
 )
 from negbin.inference.wald import TestResult, no_test, upper_pvalue
@@ -56,6 +60,9 @@ from negbin.progress import Progress, tracked
 
 def sequential_tests(fit: Fitted, *, refit_theta: bool | None) -> pd.DataFrame:
     """Test the terms in order, each against those before it."""
+    if fit.model.grouping.smooths:  # As in mgcv, each is then tested given all the others.
+        every = [term.label for term in fitted_terms(fit.model) + smooth_terms(fit.model)]
+        return drop1(fit, None, None, None, scope=every, refit_theta=refit_theta)
     full, terms = fit.to_refit(refit_theta), fitted_terms(fit.model)
     is_wald = _uses_wald(fit, "anova()", "wald_test_terms()")
     kept = [columns_without(fit.model, terms[count:]) for count in range(len(terms) + 1)]
@@ -81,6 +88,12 @@ def drop1(
     if not is_simulated:
         refuse_bootstrap_options("test", replicates, seed)
     replicates, seed = read_replicates(replicates), read_seed(seed) if is_simulated else 0
+    if fit.model.grouping.smooths:
+        additive.refuse_ratio_options(test, refit_theta)
+        terms = terms_to_drop(fit.model, scope)
+        others = [additive.without_term(fit, term) for term in tracked(terms, "drop1")]
+        labels = [term.label for term in terms]
+        return _table(fit, fit.estimate, others, [term_test(fit, t) for t in terms], labels)
     if is_simulated and refit_theta is None and fit.model.family.estimates_theta:
         refit_theta = True
     full, terms = fit.to_refit(refit_theta), terms_to_drop(fit.model, scope)
@@ -122,8 +135,11 @@ def add1(
     base, fits, tests = fit.to_refit(refit_theta), [], []
     for move in tracked(moves, "add1"):
         wider = model.updated(move.change(model), names, same_rows=True)
-        fits.append(larger := base.refit(wider.blocks))
-        if is_wald:
+        fits.append(larger := refitted(base, wider))
+        if wider.grouping.smooths:
+            additive.refuse_ratio_options(None, refit_theta)
+            tests.append(additive.added_term_test(fit.like(wider, larger), move))
+        elif is_wald:
             tests.append(_wald_of_fits(replace(fit, estimate=base), fit.like(wider, larger)))
         else:
             tests.append(_ratio(fit, base, larger, larger, by_deviance=True))
@@ -135,7 +151,7 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
     for other in fits[1:]:
         check_same_rows(fits[0], other)
     fits = on_one_footing(fits)
-    order = sorted(range(len(fits)), key=lambda index: fits[index].estimate.n_params)
+    order = sorted(range(len(fits)), key=lambda index: fits[index].n_params)
     fits = [fits[index] for index in order]
     tests = _test_columns([_test_of_fits(*pair, fits[-1]) for pair in pairwise(fits)], order[1:])
     rows = [(_described(fit), _theta(fit), fit.df_resid, fit.llf, fit.aic) for fit in fits]
@@ -209,6 +225,13 @@ def _wald_of_fits(smaller: Fitted, larger: Fitted) -> TestResult:
 
 def _test_of_fits(smaller: Fitted, larger: Fitted, largest: Fitted) -> TestResult:
     """A sandwich on either fit says that the likelihood ratio would miss its level."""
+    if smaller.model.grouping.smooths or larger.model.grouping.smooths:
+        warn(
+            "Fits with smooths each choose their own smoothness, so their likelihood ratio gets "
+            "no p-value. Compare them by aic, or test a term with drop1() on the larger fit."
+        )
+        df, gain = larger.n_params - smaller.n_params, larger.llf - smaller.llf
+        return TestResult(LIKELIHOOD_RATIO, 2 * gain, df, math.nan)
     if smaller.needs_wald and not larger.cov_choice.is_robust:
         larger = smaller.like(larger.model, larger.estimate)
     is_wald = _uses_wald(larger, "nb.anova()", "wald_test()")
@@ -255,7 +278,8 @@ def _table(
 ) -> pd.DataFrame:
     """Describe each test's other model. Its AIC counts a held theta, to compare with `aic`."""
     held = fit.estimate.n_params - base.n_params
-    rows = [(e.df_resid, e.loglik, 2 * (e.n_params + held) - 2 * e.loglik) for e in others]
+    scores = [score(other, beside_smooths=has_smooths(base)) for other in others]
+    rows = [(found.df_resid, found.llf, found.penalised() + 2 * held) for found in scores]
     described = pd.DataFrame(rows, list(labels), ["df_resid", "llf", "aic"])
     return pd.concat([_test_columns(tests, labels), described], axis=1)
 

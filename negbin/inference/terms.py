@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from negbin.errors import NegbinError, one_of, unknown_name
 from negbin.families import MEAN
 from negbin.fitting import Estimate
 from negbin.formula import Formula, FormulaTerm, parse
-from negbin.inference.likelihood_ratio import likelihood_ratio
+from negbin.inference.smooths import Score, has_smooths, score
 from negbin.matrix import Mask
 from negbin.model import Regression
 from negbin.progress import Progress
@@ -25,12 +26,16 @@ _LEAST_GAIN = 1e-7
 
 
 class FittedTerm(NamedTuple):
-    """A term that a model has, and its columns in the design of its predictor."""
+    """A term that a model has, and its columns in the design of its predictor.
+
+    Those of a smooth term are its null space, and `smooths` has its places among the model's.
+    """
 
     label: str
     predictor: str
     variables: frozenset[str]
     columns: slice
+    smooths: tuple[int, ...] = ()
 
 
 class Move(NamedTuple):
@@ -65,9 +70,27 @@ def fitted_terms(model: Regression) -> list[FittedTerm]:
     ]
 
 
+def smooth_terms(model: Regression) -> list[FittedTerm]:
+    """Return each call of ``s()`` or ``te()``."""
+    terms, smooths = [], enumerate(model.grouping.smooths)
+    for (name, term), group in groupby(smooths, lambda found: (found[1][0], found[1][1].term)):
+        members = {place: smooth.null_columns for place, (_, smooth) in group}
+        columns = slice(members[min(members)].start, members[max(members)].stop)
+        label, variables = model.prefix(name) + term.label, frozenset({term.call.key})
+        terms.append(FittedTerm(label, name, variables, columns, tuple(members)))
+    return terms
+
+
+def refitted(estimate: Estimate, model: Regression) -> Estimate:
+    """Fit a changed formula as the estimate was fitted. Smooths are the new model's own."""
+    if has_smooths(estimate) or model.grouping.smooths:
+        return model.estimate(estimate.problem.stop)
+    return estimate.refit(model.blocks)
+
+
 def terms_to_drop(model: Regression, scope: Any) -> list[FittedTerm]:
     """Return the terms that labels or a formula name; by default, those in no interaction."""
-    terms = fitted_terms(model)
+    terms = fitted_terms(model) + smooth_terms(model)
     if scope is None:
         return [term for term in terms if not any(_is_margin(term, other) for other in terms)]
     by_label = {term.label: term for term in terms}
@@ -176,7 +199,7 @@ class Step(NamedTuple):
     """A move that was made, and the model that it led to. `aic` has the search's penalty."""
 
     move: str
-    df: int
+    df: float
     statistic: float
     df_resid: float
     llf: float
@@ -204,6 +227,7 @@ class Search:
     direction: str
     k: float
     names: Mapping[str, Any]
+    has_smooths: bool
 
     @classmethod
     def from_call(
@@ -236,7 +260,10 @@ class Search:
                 f"the lower scope has {lacking[0].label(model)!r}, which the model lacks; add it "
                 "with update() first"
             )
-        return cls(lower, read_scope(model, bounds.get("upper", ".")), direction, float(k), names)
+        upper = read_scope(model, bounds.get("upper", "."))
+        variables = (v for terms in upper.values() for term in terms for v in term.factors)
+        is_smooth = model.grouping.smooths or any(v.calls("s") or v.calls("te") for v in variables)
+        return cls(lower, upper, direction, float(k), names, bool(is_smooth))
 
     def run(
         self, model: Regression, estimate: Estimate
@@ -246,10 +273,11 @@ class Search:
         with Progress("step") as progress:
             while best := self._best(model, estimate, progress):
                 pair = (best.estimate, estimate)
-                ratio = likelihood_ratio(*(pair if best.move.sign == "-" else pair[::-1]))
+                smaller, larger = map(self._score, pair if best.move.sign == "-" else pair[::-1])
+                df, statistic = larger.n_params - smaller.n_params, 2 * (larger.llf - smaller.llf)
                 label = f"{best.move.sign} {best.move.label(model)}"
                 _, model, estimate = best
-                path.append(self._step(label, ratio.df or 0, ratio.statistic, estimate))
+                path.append(self._step(label, df, statistic, estimate))
         return model, estimate, tuple(path)
 
     def _best(self, model: Regression, estimate: Estimate, progress: Progress) -> _Candidate | None:
@@ -260,7 +288,7 @@ class Search:
         best, lowest = None, self._criterion(estimate) - _LEAST_GAIN
         for move in moves:
             other = model.updated(move.change(model), self.names, same_rows=True)
-            found = estimate.refit(other.blocks)
+            found = refitted(estimate, other)
             progress.advance()
             if found.n_params == estimate.n_params:
                 if (
@@ -273,9 +301,11 @@ class Search:
         return best
 
     def _criterion(self, estimate: Estimate) -> float:
-        return self.k * estimate.n_params - 2 * estimate.loglik
+        return self._score(estimate).penalised(self.k)
 
-    def _step(self, label: str, df: int, statistic: float, estimate: Estimate) -> Step:
-        return Step(
-            label, df, statistic, estimate.df_resid, estimate.loglik, self._criterion(estimate)
-        )
+    def _score(self, estimate: Estimate) -> Score:
+        return score(estimate, beside_smooths=self.has_smooths)
+
+    def _step(self, label: str, df: float, statistic: float, estimate: Estimate) -> Step:
+        found = self._score(estimate)
+        return Step(label, df, statistic, found.df_resid, found.llf, found.penalised(self.k))

@@ -135,7 +135,7 @@ class TestResult:
 
     title: str
     statistic: float
-    df: int | None
+    df: float | None
     pvalue: float
     df_denom: float = field(default=math.inf, kw_only=True)
     _is_f: bool = field(default=False, kw_only=True)

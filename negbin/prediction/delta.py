@@ -14,8 +14,8 @@ from negbin.families import MEAN, Predictors
 from negbin.fitting import SCALES, Block, Estimate
 from negbin.fitting.safeguards.plateau import NEGLIGIBLE
 from negbin.inference.few_groups import FewGroups
-from negbin.inference.fitted import Fitted, remembered
-from negbin.inference.group_errors import GroupErrors, group_errors
+from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
+from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import row_products
 from negbin.inference.wald import errors_from
 from negbin.matrix import Floats, Mask, Matrix
@@ -310,19 +310,6 @@ class DeltaMethod:
         if (effects := self.estimate.effects) and name in effects.predictors:
             parts.append((Matrix(effects.gradient(block, name)), slice(None)))
         return parts
-
-
-@remembered
-def informed_estimate(fit: Fitted) -> Estimate:
-    """Return the estimate under the information that its covariance uses."""
-    return fit.estimate.under(fit.cov_choice.information)
-
-
-@remembered
-def effect_errors(fit: Fitted) -> GroupErrors:
-    """Return what the effects add to the error of a prediction."""
-    with np.errstate(all="ignore"):
-        return group_errors(informed_estimate(fit), fit.cov_choice)
 
 
 def is_regular(estimate: Estimate) -> bool:

@@ -356,8 +356,8 @@ def _deviances(report: FitReport) -> list[tuple[str, float, float]]:
 
 
 def _count(number: float) -> str:
-    """A count in full. Frequency weights can make it fractional."""
-    return f"{number:.12g}"
+    """A count in full. Frequency weights and smooths can make it fractional."""
+    return f"{round(number, 2):.12g}"
 
 
 def _right_aligned(cells: Sequence[str]) -> list[str]:

@@ -24,14 +24,13 @@ from negbin.fitting import Block, Estimate, Problem, Stop, TermRows, Terms
 from negbin.fitting.likelihood import Layout
 from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
-from negbin.inference.fitted import Fitted
+from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.intervals import theta_df
 from negbin.inference.wald import StoredDegrees
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.model import Regression
 from negbin.model.recipe import Recipe
 from negbin.model.source import Source
-from negbin.prediction.delta import informed_estimate
 from negbin.prediction.targets import largest_count
 from negbin.report import assembly
 from negbin.saving import effects, estimates, file

@@ -19,11 +19,10 @@ from negbin.fitting.effects.system import Stage, System
 from negbin.fitting.likelihood import Layout
 from negbin.formula import value_from_json, value_to_json
 from negbin.formula.columns import object_array
-from negbin.inference.fitted import Fitted
+from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_effects import absorbed_effects
 from negbin.inference.group_errors import GroupErrors, Sandwich
 from negbin.matrix import Floats, Mask
-from negbin.prediction.delta import effect_errors, informed_estimate
 from negbin.saving.estimates import Values
 from negbin.saving.file import floats, from_triangle, mask, matrix, plain, plain_matrix, triangle
 

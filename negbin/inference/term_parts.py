@@ -1,0 +1,123 @@
+"""Each term's part of a linear predictor with its covariance, and the tests of the smooths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from negbin.fitting import Block
+from negbin.formula.smooths import Smooth
+from negbin.inference.fitted import Fitted, effect_errors, informed_estimate, remembered
+from negbin.inference.leverage import glm_weights, row_products
+from negbin.inference.smooths import effective_df, penalised_test, smooth_test
+from negbin.inference.wald import TestResult, errors_from
+from negbin.matrix import Floats, Mask, Matrix
+
+
+@dataclass(frozen=True)
+class TermPart:
+    """What one term adds to its predictor: its columns times some coefficients.
+
+    Attributes
+    ----------
+    columns
+        Which of the predictor's design columns are its.
+    index
+        For a smooth, the place of its penalised columns among a block's terms.
+    is_infinite
+        Which of the coefficients have no finite estimate.
+    """
+
+    label: str
+    predictor: str
+    columns: Mask
+    index: int | None
+    coefficients: Floats
+    covariance: Floats
+    is_infinite: Mask
+
+    def design(self, block: Block) -> Matrix:
+        """Return its columns for some rows."""
+        own = block.matrices[self.predictor].select(self.columns)
+        return own if self.index is None else own.beside([block.terms[self.index].columns])
+
+    def values(self, design: Matrix) -> Floats:
+        """Return the part in each row, and its standard error."""
+        errors = errors_from(row_products(design, self.covariance, design))
+        is_open = abs(design).predict(self.is_infinite[None] * 1.0) > 0
+        return np.where(is_open, np.nan, [design.predict(self.coefficients[None])[0], errors])
+
+
+def term_part(
+    fit: Fitted, label: str, predictor: str, at: slice, index: int | None = None
+) -> TermPart:
+    """Return the part of some design columns, and of any smooth whose null space they are."""
+    estimate = informed_estimate(fit) if fit.estimate.effects else fit.estimate
+    jacobian = estimate.jacobian(predictor)
+    columns = np.zeros(len(jacobian), dtype=bool)
+    columns[at] = True
+    values, gradient = estimate.start[predictor][at], jacobian[at]
+    of_effects: Floats | float = 0.0
+    if (effects := estimate.effects) and index is not None:
+        values = np.append(values, effects.modes(index))
+        totals = np.zeros((len(values), len(effects.u)))
+        totals[len(gradient) :, effects.slices[index]] = np.eye(effects.terms[index].width)
+        gradient = np.vstack([gradient, effects.shift(totals[len(gradient) :])])
+        of_effects = effect_errors(fit).covariance(totals, gradient)
+    covariance = gradient @ fit.covariance.matrix @ gradient.T + of_effects
+    is_infinite = estimate.is_separated(predictor)[at]
+    is_infinite = np.pad(is_infinite, (0, len(values) - len(is_infinite)))
+    label = fit.model.prefix(predictor) + label
+    return TermPart(label, predictor, columns, index, values, covariance, is_infinite)
+
+
+def smooth_parts(fit: Fitted) -> Iterator[tuple[Smooth, TermPart]]:
+    """Give each smooth with its part."""
+    effects, smooths = fit.estimate.effects, fit.model.grouping.smooths
+    for index, (name, smooth) in zip(effects.smooths if effects else (), smooths, strict=True):
+        yield smooth, term_part(fit, smooth.label, name, smooth.null_columns, index)
+
+
+class SmoothTest(NamedTuple):
+    """A smooth's effective degrees of freedom, and the test that it is zero."""
+
+    edf: float
+    statistic: float
+    pvalue: float
+
+
+@remembered
+def smooth_tests(fit: Fitted) -> list[SmoothTest]:
+    """Test each smooth, by the method of Wood's that suits its null space."""
+    estimate, effects, tests = fit.estimate, fit.estimate.effects, []
+    assert effects is not None
+    rows, df = estimate.data.collect("smooths"), effective_df(estimate)
+    with np.errstate(all="ignore"):
+        weights = rows.weighted(np.atleast_2d(glm_weights(fit.family, estimate.predictors(rows))))
+    for (smooth, part), index, posterior, sampling in zip(
+        smooth_parts(fit), effects.smooths, df.posterior, df.sampling, strict=True
+    ):
+        n_null = np.count_nonzero(estimate.problem.bases[part.predictor].kept[part.columns])
+        edf = n_null + len(posterior) - np.trace(posterior)
+        if part.is_infinite.any():
+            test = np.nan, np.nan
+        elif smooth.basis.null_size or fit.cov_choice.is_robust:
+            values, vectors = np.linalg.eigh(part.design(rows).gram(weights)[0])
+            root, rank = (vectors * np.sqrt(values.clip(0))).T, edf + np.trace(sampling)
+            test = smooth_test(root @ part.coefficients, root @ part.covariance @ root.T, rank)
+        else:
+            test = penalised_test(effects.u[effects.slices[index]], posterior, sampling)
+        tests.append(SmoothTest(edf, *test))
+    return tests
+
+
+def smooth_term_test(fit: Fitted, members: tuple[int, ...]) -> TestResult:
+    """Test a term's smooths. Those of ``by=`` share no row, so Fisher's method pools them."""
+    edf, statistics, pvalues = np.transpose([smooth_tests(fit)[member] for member in members])
+    with np.errstate(divide="ignore"):
+        pvalue = chdtrc(2 * len(members), -2 * np.log(pvalues).sum())
+    return TestResult("Wald", float(statistics.sum()), float(edf.sum()), float(pvalue))
