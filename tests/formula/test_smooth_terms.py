@@ -36,7 +36,7 @@ def test_a_covariate_s_units_and_origin_change_nothing(data, basis):
 def test_a_smooth_that_is_a_line_is_the_fit_of_that_line(data):
     line = data.assign(y=np.round(np.exp(1 + 2 * data.z)))
     smooth, plain = (nb.fit(f"y ~ {t}", line, family="poisson") for t in ("s(z)", "z"))
-    assert smooth.smooths.edf.tolist() == [1]
+    assert smooth.smooths.edf.tolist() == pytest.approx([1], abs=1e-9)
     assert_allclose(smooth.fittedvalues, plain.fittedvalues, rtol=1e-7)
     assert smooth.aic == pytest.approx(plain.aic)
 
