@@ -76,11 +76,11 @@ class RowInfluence:
 
     @property
     def standard_resid(self) -> Floats:
-        return self._pearson / np.sqrt(self._rest * self._all.scale)
+        return np.asarray(self._pearson / np.sqrt(self._rest * self._all.scale))
 
     @property
     def standard_deviance(self) -> Floats:
-        return self._deviance / np.sqrt(self._rest * self._all.scale)
+        return np.asarray(self._deviance / np.sqrt(self._rest * self._all.scale))
 
     @property
     def student_resid(self) -> Floats:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -99,7 +99,7 @@ class QuasiPoisson(Poisson):
     def constant_term(self, y: Array) -> Array:
         return y * math.nan
 
-    def _refuse(self, *arguments: object) -> NoReturn:
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise UndefinedError(
             "a quasi-Poisson fit has a mean and a variance but no distribution, so it gives no "
             "probabilities or random counts; family='nb1' has the same form of variance, and does"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy.sparse import csc_array, csr_array, vstack
 
 from negbin.errors import DataError
@@ -34,14 +35,14 @@ class Way(NamedTuple):
         Each row's unit, or None where each row is its own.
     scale
         What multiplies each row's score, if anything does.
-    count
+    n_units
         The number of units, where it is known. Many are not worth summing block by block.
     """
 
     factor: float
     codes: Codes | None = None
     scale: Callable[[Block], Floats] | None = None
-    count: int = 0
+    n_units: int = 0
 
     def weights(self, block: Block) -> Floats | None:
         """Return the weight of each row's score in its unit's. Repeated rows are separate units."""
@@ -84,7 +85,7 @@ class Totals(NamedTuple):
                 np.add.at(total, at, part.sums.dense[column])
         if first.sparse is None:
             return cls(distinct, Matrix(dense))
-        rows = vstack([part.sums.sparse for part in parts])
+        rows = vstack([sums.sparse for _, sums in parts if sums.sparse is not None])
         sparse = csr_array(_members(positions, len(distinct), None) @ rows)
         return cls(distinct, Matrix(dense, sparse, first.sparse_at))
 
@@ -97,7 +98,7 @@ def totals_within(
     def of_way(way: Way, block: Block, values: Matrix) -> list[Totals]:
         assert way.codes is not None
         codes, weights = way.codes(block), way.weights(block)
-        if way.count <= block.n_rows:
+        if way.n_units <= block.n_rows:
             return [Totals.from_rows(codes, values, weights)]
         return [Totals(codes, values if weights is None else _weighted(values, weights))]
 
@@ -109,7 +110,7 @@ def totals_within(
         # Merging only once the rows far outnumber the units keeps the work linear.
         parts = left + right
         is_due = sum(len(part.codes) for part in parts) > _BACKLOG * max(
-            way.count, len(left[0].codes)
+            way.n_units, len(left[0].codes)
         )
         return [Totals.merged(parts)] if is_due else parts
 
@@ -132,7 +133,7 @@ def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
     return [np.sort(_distinct(np.concatenate(parts))) for parts in by_grouping]
 
 
-def is_nested(inner: Indices, outer: Indices) -> bool:
+def is_nested(inner: NDArray[np.integer], outer: NDArray[np.integer]) -> bool:
     """Tell whether each of some groups, coded from 0, lies within one of the `outer` ones."""
     owners = np.empty(inner.max() + 1, dtype=outer.dtype)
     owners[inner] = outer
@@ -213,7 +214,7 @@ class Clusters:
         signs, groupings = zip(*self.groupings, strict=True)
         codes = self.codes + (distinct_codes(self.rows, groupings[2:]) if groupings[2:] else [])
         each = zip(signs, groupings, map(len, codes), strict=True)
-        return [Way(sign * n / (n - 1), grouping, count=n) for sign, grouping, n in each]
+        return [Way(sign * n / (n - 1), grouping, n_units=n) for sign, grouping, n in each]
 
 
 def _table_span(codes: Indices, most: int = _TABLE_SPAN) -> range | None:

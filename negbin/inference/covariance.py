@@ -107,7 +107,8 @@ def inverse_information(estimate: Estimate) -> Floats:
 def design_effects(estimate: Estimate, robust: Covariance, gradients: Floats) -> Floats:
     """Return the variance of some functions under a sandwich, over that under the model."""
     matrices = robust.matrix, inverse_information(estimate)
-    return np.divide(*(np.vecdot(gradients @ matrix, gradients) for matrix in matrices))
+    sandwich, model = (np.vecdot(gradients @ matrix, gradients) for matrix in matrices)
+    return np.asarray(sandwich / model)
 
 
 def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:

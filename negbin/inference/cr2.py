@@ -58,7 +58,8 @@ def with_absorbed_terms(
     assert effects is not None
     crossed = crossed_terms(rows, rows.extras[key])
     levels = [level for k in crossed for level in range(len(effects.u))[effects.slices[k]]]
-    loadings = effects.shift(csr_array(eye_array(len(effects.u)))[levels])
+    units: Any = csr_array(eye_array(len(effects.u)))[levels]
+    loadings = effects.shift(units)
     columns = Matrix(_net_columns(rows, effects.terms, crossed, *problem.designs(rows)[0]).T.copy())
 
     def plain(block: Block) -> Block:
@@ -128,8 +129,8 @@ def bias_reduced(
     exact = scores[chosen] + _spectral(vectors, inflation - 1, scores[chosen, :, None])[..., 0]
     if len(chosen) < len(clusters):
         # The rest have little leverage, which is taken to be spread as in those that stand in.
-        spread = (stands_for - 1) @ np.square(values).sum(1)
-        spread /= (stands_for - 1) @ np.square(leverage[chosen])
+        stand_ins = np.maximum(stands_for - 1, NO_INFORMATION)
+        spread = stand_ins @ np.square(values).sum(1) / (stand_ins @ np.square(leverage[chosen]))
         scores /= np.sqrt(1 - np.minimum(spread * leverage, _LARGE_LEVERAGE))[:, None]
     scores[chosen] = exact
     scores = scores @ (root.T @ block_diag(*grams))
@@ -182,7 +183,7 @@ class Satterthwaite:
         df[(mean < NO_INFORMATION) | (total == 0)] = most
         if not (conditional and self.has_cluster_effects):
             df[own > UNTESTABLE_SHARE * total] = np.nan
-        return df
+        return np.asarray(df)
 
     def joint_df(self, gradients: Floats) -> float:
         """Return the degrees of freedom of Hotelling's approximation (Tipton and Pustejovsky)."""
@@ -214,7 +215,7 @@ class Satterthwaite:
     def _mean(self) -> Floats:
         """The expectation of CR2. It is the identity, unless a sample stands for the clusters."""
         weighted = self.vectors * (self.stands_for[:, None] * self.values)[..., None]
-        return np.tensordot(weighted, self.vectors, ((0, 1), (0, 1)))
+        return np.asarray(np.tensordot(weighted, self.vectors, ((0, 1), (0, 1))), float)
 
     def _half_variance(self, contrasts: Floats) -> Floats:
         """Return half the variance of CR2 for each contrast, which is a quartic form in it.
@@ -330,7 +331,7 @@ def _stacked_grams(design: Matrix, weights: Floats, positions: Indices, count: i
     """Return each cluster's X'WX, one above the next. It is sparse if the design is."""
     n_rows, width = design.n_rows, design.n_columns
     rows: Any = np.ascontiguousarray(design.dense.T)
-    if design.sparse_at is None:
+    if design.sparse is None or design.sparse_at is None:
         values, starts = (rows * weights[:, None]).ravel(), width * np.arange(n_rows + 1)
         at = (width * positions[:, None] + np.arange(width)).ravel()
     else:

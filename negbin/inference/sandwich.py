@@ -45,7 +45,7 @@ def meat(rows: Blocks, ways: Sequence[Way], scores: Callable[[Block], Matrix]) -
         return np.asarray(way.factor * scores(block).gram(squares[None])[0])
 
     terms += [rows.reduce(partial(of_rows, way)) for way in ways if not way.codes]
-    return sum(terms[1:], terms[0])
+    return np.asarray(sum(terms))
 
 
 def row_way(estimate: Estimate, kind: str) -> Way:
@@ -107,7 +107,9 @@ class Survey:
         strata, units = distinct_codes(rows, groupings)
         is_fitted = np.isin(sample.strata, strata)
         positions = np.searchsorted(strata, sample.strata[is_fitted])
-        sizes = np.bincount(positions, None if has_clusters else sample.sizes[is_fitted]) * 1.0
+        sizes = np.bincount(positions, None if has_clusters else sample.sizes[is_fitted]).astype(
+            float
+        )
         _refuse_lone_units(names, [sample.labels.get(code) for code in strata[sizes < 2].tolist()])
         n_units = len(units) if has_clusters else rows.reduce(lambda b: float(b.frequencies.sum()))
         return cls(names, strata, sizes, n_units, rows)

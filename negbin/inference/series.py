@@ -57,7 +57,7 @@ class Periods:
         Two periods share that fraction of the windows of length maxlags + 1. So the meat is the
         mean square of a moving sum, which changes only where a period enters or leaves.
         """
-        way = Way(1.0, partial(extra_codes, TIME_KEY), count=len(self.steps))
+        way = Way(1.0, partial(extra_codes, TIME_KEY), n_units=len(self.steps))
         ((codes, sums),) = totals_within(self.rows, [way], estimate.scores)
         steps, scores = self.steps[codes], sums.to_numpy()
         maxlags = _chosen_lags(estimate, steps, scores) if self.maxlags is None else self.maxlags
@@ -109,7 +109,7 @@ def autocorrelations(
 def _lagged_products(steps: Floats, values: Floats, lags: Indices) -> Floats:
     """Sum the products of the values that are each of `lags` apart. A gap counts as zero."""
     steps, positions = np.unique(steps.round(), return_inverse=True)
-    values, products = np.bincount(positions, values), np.zeros(len(lags))
+    values, products = np.bincount(positions, values).astype(float), np.zeros(len(lags))
     for index, lag in enumerate(lags):
         later = np.searchsorted(steps, steps + lag).clip(max=len(steps) - 1)
         products[index] = values @ np.where(steps[later] == steps + lag, values[later], 0.0)
@@ -144,10 +144,10 @@ def _elapsed(values: pd.Index[Any], name: str) -> Floats:
         ) from None
     days = ((dates - dates.min()) / pd.Timedelta(days=1)).to_numpy(float)
     if np.diff(np.unique(days)).min(initial=np.inf) < _SHORTEST_DAY * (1 - 1e-9):
-        return np.round(days * _SECONDS_A_DAY, 3)
+        return np.asarray(np.round(days * _SECONDS_A_DAY, 3))
     gaps = np.diff(np.unique(days.round()))
     is_monthly = len(gaps) and gaps.min() >= _SHORTEST_MONTH and (gaps % gaps.min()).any()
-    return np.round(days / _MONTH if is_monthly else days)
+    return np.asarray(np.round(days / _MONTH if is_monthly else days))
 
 
 def _first_month(quarter: re.Match[str]) -> str:

@@ -76,7 +76,7 @@ def boundary_pvalue(
 
 def errors_from(variances: Floats) -> Floats:
     """Return standard errors; NaN for a negative variance, as two-way clustering can give."""
-    return np.sqrt(np.where(variances >= 0, variances, np.nan))
+    return np.asarray(np.sqrt(np.where(variances >= 0, variances, np.nan)))
 
 
 class Wald(NamedTuple):
@@ -95,7 +95,7 @@ class Wald(NamedTuple):
     def statistics(self) -> Floats:
         """The distances from `null` in standard errors; NaN for a value that has no test."""
         has_test = (self.errors > 0) & (self.df > 0)
-        return (self.values - self.null) / np.where(has_test, self.errors, np.nan)
+        return np.asarray((self.values - self.null) / np.where(has_test, self.errors, np.nan))
 
     @property
     def pvalues(self) -> Floats:

@@ -323,7 +323,7 @@ class SampledUnits(NamedTuple):
 
     @classmethod
     def from_rows(
-        cls, strata: Factor | None, codes: Mapping[str, Indices], repeats: Floats | None
+        cls, strata: Factor | None, codes: Mapping[str, Any], repeats: Floats | None
     ) -> SampledUnits:
         """Take the `codes` of some rows' strata and clusters, by their keys."""
         keys = reduce(crossed_codes, codes.values())
@@ -341,9 +341,12 @@ class SampledUnits(NamedTuple):
         positions, keys = pd.factorize(self.keys)
         strata = np.empty_like(keys)
         strata[positions] = self.strata
-        return SampledUnits(keys, strata, np.bincount(positions, self.sizes), self.labels)
+        return SampledUnits(
+            keys, strata, np.bincount(positions, self.sizes).astype(float), self.labels
+        )
 
     def joined(self, other: SampledUnits) -> SampledUnits:
         """Return the units of two runs of rows."""
-        keys, strata, sizes = map(np.concatenate, zip(self[:3], other[:3], strict=True))
+        keys, strata = np.append(self.keys, other.keys), np.append(self.strata, other.strata)
+        sizes = np.append(self.sizes, other.sizes)
         return SampledUnits(keys, strata, sizes, self.labels | other.labels).distinct()
