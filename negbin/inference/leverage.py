@@ -9,8 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag, orth
 
 from negbin.families import MEAN, Family, Predictors
-from negbin.fitting import Block, Blocks, Estimate
-from negbin.fitting.rows import informative_rows, is_informative
+from negbin.fitting import Block, Blocks, Estimate, informative_rows, is_informative
 from negbin.matrix import Floats, Matrix, slices_of
 
 FULL_LEVERAGE = 1 - 1e-6

@@ -19,12 +19,7 @@ from negbin.families import (
     Truncated,
     ZeroInflated,
 )
-from negbin.fitting import Estimate
-from negbin.fitting.likelihood import Layout
-from negbin.fitting.safeguards.basis import Basis
-from negbin.fitting.safeguards.bounded import Edge
-from negbin.fitting.safeguards.plateau import Plateau
-from negbin.fitting.safeguards.separation import Separation, forced_limit
+from negbin.fitting import Basis, Edge, Estimate, Layout, Plateau, Separation, forced_limit
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.wald import Covariance, Reference, StoredDegrees
 from negbin.matrix import Floats
