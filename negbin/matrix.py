@@ -74,7 +74,8 @@ class Matrix:
         dense: Floats = np.einsum("ji,ji,i->j", self.dense, self.dense, weights)
         if self.sparse is None:
             return dense
-        return np.asarray(self._merged(dense[None], (weights @ self.sparse.power(2))[None])[0])
+        sparse = np.asarray(weights @ self.sparse.power(2))
+        return np.asarray(self._merged(dense[None], sparse[None])[0])
 
     def take(self, rows: slice | Indices) -> Matrix:
         """Return some of the rows."""

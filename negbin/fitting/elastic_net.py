@@ -188,7 +188,8 @@ class ElasticNet(Problem):
         params[0, self.layout.beta.stop :] = np.log(self.moments.first_theta)
         # The coordinates of a row space are not those of the design.
         given = {} if self.row_space or given is None else given
-        for name, values in {**given, **self.family.fixed}.items():
+        known: dict[str, Floats | float] = {**given, **self.family.fixed}
+        for name, values in known.items():
             if name in self.layout.slices:
                 params[0, self.layout.slices[name]] = values
         if given or self.pilot is self.rows:

@@ -102,7 +102,7 @@ class NormalEquations:
         scale, can_form = np.where(free, self._diagonal**-0.5, 0), len(side) <= _MOST_FORMED
 
         def scaled_times(vector: Floats) -> Floats:
-            return scale * self.times(scale * vector) + _DAMPING * vector
+            return np.asarray(scale * self.times(scale * vector) + _DAMPING * vector)
 
         scaled = LinearOperator((len(side), len(side)), scaled_times, dtype=np.float64)
         most = _FEW_CG_STEPS if can_form else _MOST_CG_STEPS

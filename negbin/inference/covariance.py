@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from negbin.errors import DataWarning, warn
-from negbin.fitting import Block, Blocks, Estimate
-from negbin.fitting.rows import informative_rows
+from negbin.fitting import Block, Blocks, Estimate, informative_rows
 from negbin.inference.bootstrap import bootstrap_covariance
 from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import bias_reduced, with_absorbed_terms

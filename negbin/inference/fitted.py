@@ -20,8 +20,7 @@ from negbin.errors import (
     warn,
 )
 from negbin.families import DISPERSION, MEAN, POWER, Family
-from negbin.fitting import Block, Estimate
-from negbin.fitting.rows import FREQUENCY
+from negbin.fitting import FREQUENCY, Block, Estimate
 from negbin.inference.covariance import CovarianceChoice, covariance, pearson_dispersion
 from negbin.inference.covariance_options import (
     choose_covariance,

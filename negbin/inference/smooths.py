@@ -13,9 +13,8 @@ from scipy.sparse import eye_array
 from scipy.special import chdtrc
 
 from negbin.families import MEAN
-from negbin.fitting import Block, Estimate
+from negbin.fitting import SCALES, Block, Estimate
 from negbin.fitting.effects.terms import consecutive
-from negbin.fitting.likelihood import SCALES
 from negbin.inference.covariance import inverse_information
 from negbin.matrix import Floats
 

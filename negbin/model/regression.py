@@ -13,8 +13,7 @@ import pandas as pd
 from negbin.conventions import Convention
 from negbin.errors import NegbinError
 from negbin.families import DISPERSION, MEAN, Family, resolve_family
-from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, estimate
-from negbin.fitting.rows import add
+from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, add, estimate
 from negbin.formula import (
     Factor,
     Formula,

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from negbin.fitting import Block, Blocks, MemoryBlocks, TermRows
-from negbin.fitting.rows import FREQUENCY
+from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, TermRows
 from negbin.formula import Design, Listing
 from negbin.matrix import Floats, Mask
 

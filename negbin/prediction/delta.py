@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from negbin.families import MEAN, Predictors
-from negbin.fitting import SCALES, Block, Estimate
-from negbin.fitting.safeguards.plateau import NEGLIGIBLE
+from negbin.fitting import NEGLIGIBLE, SCALES, Block, Estimate
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_errors import GroupErrors

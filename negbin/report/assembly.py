@@ -12,7 +12,7 @@ from negbin.diagnostics.measures import deviance, null_deviance, pearson_chi2
 from negbin.diagnostics.smooths import smooths_table
 from negbin.errors import NegbinError, flag
 from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
-from negbin.fitting.rows import is_informative
+from negbin.fitting import is_informative
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import has_one_intercept, lone_intercept

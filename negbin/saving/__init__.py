@@ -20,8 +20,7 @@ from negbin.diagnostics import measures
 from negbin.diagnostics.smooths import smooth_statistics
 from negbin.errors import ModelFileError, NegbinError, flag, quoted, warn
 from negbin.families import MEAN, Family
-from negbin.fitting import Block, Estimate, Problem, Stop, TermRows, Terms
-from negbin.fitting.likelihood import Layout
+from negbin.fitting import Block, Estimate, Layout, Problem, Stop, TermRows, Terms
 from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted, informed_estimate

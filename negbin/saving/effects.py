@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from negbin.errors import NegbinError
-from negbin.fitting import Effects, Term
+from negbin.fitting import Effects, Layout, Term
 from negbin.fitting.effects.absorbed import NullDirection, Within
 from negbin.fitting.effects.estimates import AbsorbedLevels
 from negbin.fitting.effects.priors import Cholesky, Prior, Wiggliness
 from negbin.fitting.effects.schur import DenseSchur, IterativeSchur, Schur, SparseSchur
 from negbin.fitting.effects.system import Stage, System
-from negbin.fitting.likelihood import Layout
 from negbin.formula import value_from_json, value_to_json
 from negbin.formula.columns import object_array
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate

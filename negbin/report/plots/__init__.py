@@ -19,7 +19,7 @@ from negbin.diagnostics.safety import cumulative_residuals
 from negbin.diagnostics.smooths import smooth_views, smooths_table
 from negbin.errors import NegbinError, flag, one_of, read_names, whole_number
 from negbin.families import MEAN
-from negbin.fitting.rows import is_informative
+from negbin.fitting import is_informative
 from negbin.formula.columns import floats, read_column
 from negbin.formula.spec import EventStudy
 from negbin.inference.fitted import Fitted
