@@ -72,6 +72,18 @@ def _column(name: str) -> Callable[[Any], float]:
     return lambda frame: float(frame[name].sum())
 
 
+def _predict_one_row(model: _Model) -> Case:
+    def ours(fit: Any, data: pd.DataFrame) -> Any:
+        return fit.predict(data.iloc[0])
+
+    def theirs(fit: Any, data: pd.DataFrame) -> Any:
+        return fit.predict(data.iloc[:1])
+
+    in_r = model.r("MASS", 'predict(m, d[1, ], type = "response")', "sum(fit)")
+    peers = {"statsmodels": model.statsmodels(theirs, _total), "MASS": in_r}
+    return model.case("predict-one-row", model.ours(ours, _total), peers)
+
+
 def _predict(model: _Model) -> Case:
     def call(fit: Any, data: pd.DataFrame) -> Any:
         return fit.predict(data)
@@ -236,6 +248,7 @@ _ON_BOTH = (
 
 CASES = [
     *(make(model) for model in (_SMALL, _LARGE) for make in _ON_BOTH),
+    _predict_one_row(_SMALL),
     _margins(_SMALL, in_r=True),
     _margins(_LARGE, in_r=False),  # marginaleffects would copy the data for each variable.
     _margins(_WIDE, in_r=False),

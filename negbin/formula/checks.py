@@ -332,8 +332,10 @@ def warn_of_near_levels(name: str, levels: Sequence[Any]) -> None:
             warn_of_near_levels(name, list(dict.fromkeys(values)))
         return
     texts = [level for level in levels if isinstance(level, str)]
-    plain = [" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts]
-    if len(set(plain)) < len(texts):
+    # One string is normalised several times faster than each of many thousands.
+    folded = unicodedata.normalize("NFC", "\0".join(texts)).casefold()
+    plain = " ".join(folded.split()).replace(" \0", "\0").replace("\0 ", "\0").split("\0")
+    if len(set(plain)) < len(plain) == len(texts):
         alike = defaultdict(list)
         for key, text in zip(plain, texts, strict=True):
             alike[key].append(text)

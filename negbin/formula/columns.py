@@ -274,7 +274,8 @@ def _from_narwhals(series: nw.Series[Any], name: str) -> Column:
         return with_missing(filled, series.is_null().to_numpy())
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:
         return in_zone(series.to_numpy(), pd.Timestamp(0, tz=dtype.time_zone).tz)
-    column = _from_numpy(series.to_numpy(), name)
+    # narwhals would copy text into an array of fixed width.
+    column = _from_numpy(series.to_native().to_numpy(), name)
     if dtype == nw.Categorical and isinstance(column, Factor):
         return replace(column, declared=True)
     return column
