@@ -99,6 +99,9 @@ class Results:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (_VersionStamp(), self._fit, self._path)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It never changes, and a copy by way of a pickle would lose columns.
+
     def __post_init__(self) -> None:
         vars(self).update(model=self._fit.model, estimate=self._fit.estimate)
 

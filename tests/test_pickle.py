@@ -1,5 +1,6 @@
 """A pickled fit holds only what it used, and takes `data=` for the rest."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -39,7 +40,7 @@ CALLS = {
         "y ~ x", d, subset=d.keep.values, offset=d.w.values / 1e3, cluster=d.unit.values
     ),
     "categories": lambda d: nb.fit("y ~ x + g", d.astype({"g": "category"}), subset="keep"),
-    "zero weights": lambda d: nb.hurdle("y ~ x + g", d, freq_weights=1 * d.keep),
+    "zero weights": lambda d: nb.hurdle("y ~ x + g", d.reset_index(), freq_weights="1 * keep"),
     "with_cov": lambda d: nb.fit("y ~ x", d, subset="keep").with_cov(cluster=["unit", d.g]),
     "survey": lambda d: nb.fit("y ~ x", d, subset="keep", weights="w", strata="g"),
     "absorbed": lambda d: nb.fit("y ~ x", d, subset="keep", absorb="unit"),
@@ -56,6 +57,9 @@ def test_a_pickle_has_no_unused_column_or_row(data, name):
         packed = pickle.dumps(held)
         assert b"SECRET" not in packed
         assert np.float64(ODD).tobytes() not in packed
+    assert again(fit.get_prediction(None, "prob", y_values=2)).se.equals(
+        fit.get_prediction(None, "prob", y_values=2).se
+    )
     assert str(again(fit).summary()) == summary
     assert_allclose(again(fit.get_influence()).hat_diag, fit.get_influence().hat_diag)
 
@@ -75,14 +79,16 @@ def test_a_pickled_fit_answers_as_the_fit_does_unless_it_needs_another_column(mo
 @pytest.mark.parametrize("passed", [lambda d: d, lambda d: d[::-1]], ids=["as it was", "reversed"])
 def test_data_gives_a_pickled_fit_the_other_columns(data, name, passed):
     fit = CALLS[name](data)
-    copy, given = again(fit), passed(data)
+    opened, given = again(fit), passed(data)
     with pytest.raises(nb.DataError, match="data="):
-        copy.add1("z")
-    assert_allclose(copy.add1("z", data=given)["statistic"], fit.add1("z")["statistic"], 1e-6)
-    assert_allclose(copy.update("~ . + z", data=given).bse, fit.update("~ . + z").bse, 1e-6)
-    assert_allclose(copy.with_cov(cluster="f", data=given).bse, fit.with_cov(cluster="f").bse, 1e-6)
+        opened.add1("z")
+    assert_allclose(opened.add1("z", data=given)["statistic"], fit.add1("z")["statistic"], 1e-6)
+    assert_allclose(opened.update("~ . + z", data=given).bse, fit.update("~ . + z").bse, 1e-6)
+    assert_allclose(
+        opened.with_cov(cluster="f", data=given).bse, fit.with_cov(cluster="f").bse, 1e-6
+    )
     if name != "survey":
-        assert_allclose(copy.step("~ . + z", data=given).bse, fit.step("~ . + z").bse, 1e-6)
+        assert_allclose(opened.step("~ . + z", data=given).bse, fit.step("~ . + z").bse, 1e-6)
 
 
 def test_a_pickled_fit_keeps_the_knots_and_clusters_of_the_fit(data):
@@ -140,3 +146,13 @@ def test_a_function_of_the_script_survives_a_return_from_joblib():
         [sys.executable, "-c", SCRIPT], capture_output=True, text=True, cwd=TESTS.parent
     )
     assert run.stdout.strip() == "8.67", run.stderr
+
+
+def test_values_for_all_the_rows_are_paired_with_those_that_a_pickle_kept(data):
+    fit, sites = nb.fit("y ~ x", data, subset="keep"), data["site"].to_numpy()
+    assert_allclose(again(again(fit)).with_cov(cluster=sites).bse, fit.with_cov(cluster=sites).bse)
+
+
+def test_a_deep_copy_keeps_every_column():
+    fit = nb.fit("y ~ x", table())
+    assert copy.deepcopy(fit).add1("z").equals(fit.add1("z"))

@@ -103,7 +103,7 @@ class Frame:
 
     def trimmed(self) -> Frame:
         """The same frame, whose table holds only the columns that were read and the kept rows."""
-        table = self.table.take(self.rows).copy(self.columns_read)
+        table = self.table.copy(self.columns_read, self.rows)
         return replace(self, table=table, rows=None, _dropped_labels=bare_index(self.dropped))
 
     def with_omissions_of(self, other: Frame) -> Frame:

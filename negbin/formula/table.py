@@ -44,7 +44,7 @@ class DataTable:
     _rows: Indices | None = field(default=None, repr=False)
     _reordered: str | None = field(default=None, repr=False)
     _are_positions: bool = field(default=False, repr=False)
-    _is_copy: bool = field(default=False, repr=False)
+    _copied_from: tuple[int, Indices | None] | None = field(default=None, repr=False)
     _assigned: Mapping[str, Column] = field(default_factory=dict, repr=False)
 
     def __contains__(self, name: object) -> bool:
@@ -97,13 +97,19 @@ class DataTable:
             raise DataError(f"the data has more than one column {name!r}; drop or rename one")
         return self._source[self._keys[name]]
 
-    def copy(self, names: Iterable[str]) -> DataTable:
-        """A table that has these columns, and no trace of any other column or row."""
+    def copy(self, names: Iterable[str], rows: Indices | None = None) -> DataTable:
+        """A table that has these columns and rows, and no trace of any other.
+
+        It remembers where its rows stood, so that values for all the rows can still be paired.
+        """
+        if rows is not None:
+            return replace(self.take(rows).copy(names), _copied_from=(self.n_rows, rows))
+        origin = self._copied_from or (self.n_rows, None)
         columns = {name: self._copied(name) for name in names}
         table = DataTable(
             self.n_rows, columns, {name: name for name in columns}, bare_index(self.index)
         )
-        return replace(table, _are_positions=not self.has_labels, _is_copy=True)
+        return replace(table, _are_positions=not self.has_labels, _copied_from=origin)
 
     def _copied(self, name: str) -> Any:
         own = own_series(self.native(name))
@@ -121,6 +127,7 @@ class DataTable:
             self,
             n_rows=len(positions),
             _reordered=None,
+            _copied_from=self._copied_from and (len(positions), None),
             _rows=positions if self._rows is None else self._rows[positions],
             _assigned={name: column[positions] for name, column in self._assigned.items()},
         )
@@ -156,6 +163,8 @@ class DataTable:
         """
         if labels is not None and self.has_labels:
             return None if labels.equals(self.index) else self._find(labels, name)
+        if self._copied_from and n_rows == self._copied_from[0] != self.n_rows:
+            return self._copied_from[1]
         if n_rows != self.n_rows:
             raise DataError(
                 f"{name!r} has {n_rows:,} values, but the data has {self.n_rows:,} rows; "
@@ -197,7 +206,7 @@ class DataTable:
 
     def no_column(self, name: str) -> DataError:
         """The error for a missing column, which suggests the nearest one."""
-        if self._is_copy:
+        if self._copied_from:
             return DataError(
                 f"no column {name!r}: a pickled fit keeps only the columns that it used. Pass the "
                 "table as data= to add1, step, update or with_cov, and to other methods pass the "

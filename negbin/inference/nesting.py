@@ -32,7 +32,7 @@ _MOST_STEPS = 10_000
 def check_same_rows(one: Fitted, other: Fitted) -> None:
     """Refuse two fits whose likelihoods are not of the same counts and weights."""
     sums = fingerprint(one.estimate), fingerprint(other.estimate)
-    is_same = np.allclose(*sums, rtol=_SAME_SUMS, atol=0)
+    is_same = np.allclose(sums[0], sums[1], rtol=_SAME_SUMS, atol=0)
     if is_same and _are_comparable(one.model, other.model):
         is_same = _pairing(one.model, other.model) is not None
     if not is_same:
@@ -48,6 +48,9 @@ def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
     """Say what keeps the larger model from giving every linear predictor that the smaller can."""
     if not _covariances(smaller.model) <= _covariances(larger.model):
         return "have random terms that are not nested"
+    few, many = ({(n, s.label) for n, s in f.model.grouping.smooths} for f in (smaller, larger))
+    if not few <= many:
+        return "have smooths that are not nested"
     if not _are_comparable(smaller.model, larger.model):
         return _why_not_nested_by_terms(smaller, larger)
     rows, wide = smaller.model.rows.take(_paired(smaller.model, larger.model)), larger.model.rows
@@ -114,7 +117,7 @@ def _has_same_mean(one: Fitted, other: Fitted) -> bool:
         np.append(_offset_sums(rows), abs(rows.matrices[MEAN]).project(1 + rows.y))
         for rows in (one.model.rows, other.model.rows)
     )
-    return np.allclose(*sums, rtol=_SAME_SUMS, atol=0)
+    return np.allclose(next(sums), next(sums), rtol=_SAME_SUMS, atol=0)
 
 
 def constraints_between(smaller: Fitted, larger: Fitted) -> tuple[dict[str, Floats], Floats] | None:
@@ -216,13 +219,11 @@ def _probe(
     beta = rng.uniform(1, 2, own.n_columns) / np.where(sizes > 0, sizes, 1)
     probe = own.predict(beta[None])[0]
     if smaller.grouping.absorbed != larger.grouping.absorbed:
-        effects = _effects(smaller, name)[_paired(smaller, larger), :]
-        probe = probe + effects @ rng.normal(size=effects.shape[1])
-    names = [
-        model.specs[name].names if name in model.specs else [""] for model in (smaller, larger)
-    ]
-    by_name = dict(zip(names[0], beta, strict=True))
-    shared = np.array([by_name.get(column, 0.0) for column in names[1]])
+        effects = _effects(smaller, name)
+        probe = probe + (effects @ rng.normal(size=effects.shape[1]))[_paired(smaller, larger)]
+    names = [model.specs[name].names if name in model.specs else () for model in (smaller, larger)]
+    by_name, shared = dict(zip(names[0], beta, strict=False)), np.zeros(theirs.n_columns)
+    shared[: len(names[1])] = [by_name.get(column, 0.0) for column in names[1]]
     return probe, probe - theirs.predict(shared[None])[0]
 
 

@@ -174,7 +174,7 @@ class DaskSource:
             data.assign(**series) if series else data, self.recipe, self.frame.scope
         )
         sums = [each.blocks.reduce(_column_sums) for each in (self, source)]
-        if sums[0].shape != sums[1].shape or not np.allclose(*sums, rtol=1e-10):
+        if sums[0].shape != sums[1].shape or not np.allclose(sums[0], sums[1], rtol=1e-10):
             raise other_data()
         return source
 

@@ -77,7 +77,9 @@ def _outcomes(
 ) -> tuple[Floats, Floats, Mask]:
     """Return the counts and weights, which are 0 in incomplete rows, and which are complete."""
     named = fit.model.row_arguments
-    sources = {role: named[role] for role in ("weights", "freq_weights") if role in named}
+    sources: dict[str, Any] = {
+        role: named[role] for role in ("weights", "freq_weights") if role in named
+    }
     if weights is not None:
         sources = {"weights": weights}
     elif any(text == "(given)" or text.startswith("(from ") for text in sources.values()):

@@ -60,6 +60,14 @@ class Prediction:
     _rows: NewRows = field(repr=False)
     groups: str = "fitted"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Targets are closures, so a pickle has only the counts from which to make them again."""
+        return vars(self) | {"_targets": None if None in self._targets else list(self._targets)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        targets = read_targets(state["_delta"].fit, state["which"], state["_targets"], 1)
+        vars(self).update(state, _targets=targets)
+
     @property
     def predicted(self) -> Any:
         """The predictions."""

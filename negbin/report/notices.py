@@ -51,7 +51,7 @@ def notices(fit: Fitted) -> Iterator[Notice]:
             f"Separation: no finite estimate exists for {listed(fit.separated)}, because the "
             f"model can fit {count} zero counts exactly (rows {listed(rows, count)}). The other "
             "estimates come from the remaining rows. Merge or drop the levels or columns involved."
-            + "".join(_empty_references(fit)),
+            + "".join(_empty_references(fit, MEAN)),
             SeparationWarning,
         )
     if estimate.edge:
@@ -66,9 +66,11 @@ def notices(fit: Fitted) -> Iterator[Notice]:
         yield from _edges(fit)
 
 
-def _empty_references(fit: Fitted) -> Iterator[str]:
+def _empty_references(fit: Fitted, name: str) -> Iterator[str]:
     """Name each reference level that has only zeros, against which every other is infinite."""
-    spec, coefficients = fit.model.specs[MEAN], fit.coefficients
+    spec, coefficients = fit.model.specs[name], fit.estimate.coefficients(name)
+    if spec.constant is not None and coefficients[spec.constant] > -np.inf:
+        return
     for term, block in zip(spec.terms, spec.blocks, strict=False):
         (variable, *others), own = block.pieces, coefficients[term.columns]
         if others or not variable.coding or not variable.is_dummies or not variable.coding.omitted:
@@ -137,7 +139,9 @@ def _edges(fit: Fitted) -> Iterator[Notice]:
         text = f"Theta {theta.goes('infinity (the Poisson limit)')}. {theta.verdict}"
         yield Notice(f"{text} The fitted values still hold.", BoundaryWarning)
     if zero := far.get(ZERO):
-        yield _zero_edge(fit.family, zero)
+        text, category = _zero_edge(fit.family, zero)
+        is_hurdle = MEAN in fit.family.blind_to_zeros
+        yield Notice(text + "".join(_empty_references(fit, ZERO) if is_hurdle else ()), category)
 
 
 def _zero_edge(family: Family, zero: _Runaway) -> Notice:

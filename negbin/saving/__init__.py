@@ -20,7 +20,7 @@ from negbin.diagnostics import measures
 from negbin.diagnostics.smooths import smooth_statistics
 from negbin.errors import ModelFileError, NegbinError, flag, quoted, warn
 from negbin.families import MEAN, Family
-from negbin.fitting import Block, Estimate, Layout, Problem, Stop, TermRows, Terms
+from negbin.fitting import Block, Blocks, Estimate, Layout, Problem, Stop, Term, TermRows, Terms
 from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted, informed_estimate
@@ -175,7 +175,9 @@ def _read(saved: Values, functions: Mapping[str, Any], kind: type[Regression]) -
         if predictor["design"] is not None
     }
     source = _read_source(saved, specs, family, convention.style)
-    choice = CovarianceChoice(*(str(saved["covariance"][key]) for key in ("information", "type")))
+    choice = CovarianceChoice(
+        str(saved["covariance"]["information"]), str(saved["covariance"]["type"])
+    )
     estimate = _read_estimate(saved, _read_problem(saved, family, source))
     fit = Fitted(kind.from_source(family, convention, source), estimate, choice)
     listed = pd.DataFrame(saved["coefficients"]).reindex(columns=["estimate", "df"]).astype(float)
@@ -212,7 +214,8 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
 def _read_source(
     saved: Values, specs: dict[str, Spec], family: Family, style: Style
 ) -> SavedSource:
-    levels, terms, recipe = {}, (), None
+    terms: tuple[Term, ...] = ()
+    levels, recipe = {}, None
     if saved["effects"] is not None:
         levels, terms = effects.read_levels(saved["effects"]), effects.read_terms(saved["effects"])
     if saved["formula"] is not None:
@@ -336,7 +339,7 @@ class AbsentBlocks:
         raise needs_rows(purpose)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SavedSource:
     """A `Source` that knows only what was learned from the rows.
 
@@ -347,7 +350,7 @@ class SavedSource:
     groups: Mapping[str, Any]
     response: str | None
     recipe: Recipe | None
-    blocks: AbsentBlocks
+    blocks: Blocks
     specimen: Block
     has_weights: bool
     n_dropped: int

@@ -7,11 +7,11 @@ import os
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import coo_array, csr_array, issparse
+from scipy.sparse import csr_array, issparse
 
 from negbin.errors import ModelFileError, running_version
 from negbin.matrix import Floats, Mask
@@ -96,7 +96,7 @@ def plain_matrix(matrix: Any) -> Any:
     """Return a dense matrix as its rows, and a sparse one as its entries with their positions."""
     if not issparse(matrix):
         return plain(matrix)
-    entries = coo_array(matrix)
+    entries = cast(Any, matrix).tocoo()
     return {
         "shape": list(entries.shape),
         "rows": entries.row.tolist(),

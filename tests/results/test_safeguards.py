@@ -132,3 +132,17 @@ def test_what_a_model_lacks_is_not_an_attribute(options):
 def test_update_says_how_to_change_what_is_not_the_formula():
     with pytest.raises(nb.NegbinError, match="another data=, fit again"):
         nb.fit("los ~ hmo", MEDPAR).update(data=MEDPAR)
+
+
+@pytest.mark.parametrize("function", [nb.fit, nb.glm_nb, nb.hurdle])
+def test_a_reference_level_of_only_zeros_is_named(function):
+    data = {"y": [0, 0, 0, 1, 5, 2, 3, 9, 0, 0, 14, 0], "g": list("aaabbbcccbcb")}
+    with pytest.warns(nb.NegbinWarning) as caught:
+        function("y ~ g", data)
+    assert any("of g, 'a', has only zeros" in str(each.message) for each in caught)
+
+
+def test_a_saturated_fit_says_that_no_row_is_left_to_show_overdispersion():
+    summary = " ".join(str(nb.fit("y ~ g", {"y": [1, 5, 2], "g": list("abc")}).summary()).split())
+    assert "no row is left" in summary
+    assert "show no overdispersion" not in summary
