@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from negbin.diagnostics import measures, residuals
-from negbin.diagnostics.influence_table import Influence
+from negbin.diagnostics.influence import Influence
 from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.smooths import smooths_table
 from negbin.errors import (

@@ -12,10 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag, null_space
 
-from negbin.diagnostics import residuals, safety
-from negbin.diagnostics.collinearity import inflation
-from negbin.diagnostics.influence import Deletion
-from negbin.diagnostics.influence_table import Influence
+from negbin.diagnostics import residuals
+from negbin.diagnostics.influence import Deletion, Influence, inflation
 from negbin.errors import (
     DataError,
     NegbinError,
@@ -255,7 +253,7 @@ def vif(fit: Fitted) -> pd.DataFrame:
 
 def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
     """Estimate each site's own mean, between its count and the model's prediction for it."""
-    estimate, columns = fit.estimate, list(safety.BAYES_COLUMNS)
+    estimate, columns = fit.estimate, list(residuals.BAYES_COLUMNS)
     if not fit.family.is_plain_count:
         raise NegbinError(
             "empirical Bayes estimates need Poisson counts with gamma means, which a "
@@ -266,14 +264,15 @@ def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
             fit.model.new_rows()
             .listed()
             .by_row(
-                lambda block: safety.empirical_bayes(safety.site_moments(estimate, block)), columns
+                lambda block: residuals.empirical_bayes(residuals.site_moments(estimate, block)),
+                columns,
             )
         )
         return by_row
     sums = fit.model.reduce_frames(
         partial(_site_sums, estimate, by), lambda a, b: a.add(b, fill_value=0), by=by
     ).sort_index()
-    table = pd.DataFrame(safety.empirical_bayes(sums.to_numpy().T).T, sums.index, columns)
+    table = pd.DataFrame(residuals.empirical_bayes(sums.to_numpy().T).T, sums.index, columns)
     if not isinstance(by, str):
         return table
     return table.rename_axis(by.split(":") if table.index.nlevels > 1 else by)
@@ -282,6 +281,6 @@ def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
 def _site_sums(estimate: Estimate, by: Any, frame: Frame, rows: Block) -> pd.DataFrame:
     sites = frame.grouping(by, "by")
     with np.errstate(all="ignore"):
-        moments = rows.frequencies * safety.site_moments(estimate, rows)
+        moments = rows.frequencies * residuals.site_moments(estimate, rows)
     sums = [np.bincount(sites.codes, values, len(sites.levels)) for values in moments]
     return pd.DataFrame(np.transpose(sums), index=pd.Index(sites.levels.tolist()))

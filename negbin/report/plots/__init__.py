@@ -11,11 +11,9 @@ from zlib import crc32
 import numpy as np
 
 from negbin.diagnostics import residuals
-from negbin.diagnostics.counts import frequencies
 from negbin.diagnostics.influence import mean_rank
 from negbin.diagnostics.measures import get_influence
-from negbin.diagnostics.quantile import quantile_residuals
-from negbin.diagnostics.safety import cumulative_residuals
+from negbin.diagnostics.quantile import frequencies, quantile_residuals
 from negbin.diagnostics.smooths import smooth_views, smooths_table
 from negbin.errors import NegbinError, flag, one_of, read_names, whole_number
 from negbin.families import MEAN
@@ -307,7 +305,7 @@ class Plots:
         mean, weights = fit.by_row(residuals.fitted).to_numpy(), rows.prior_weights[0]
         x = mean if variable is None else fit.model.frame.per_row(variable, "variable")
         steps = np.array([x, weights * (rows.y[0] - mean), rows.frequencies])
-        walk = cumulative_residuals(*steps[:, weights * rows.frequencies > 0])
+        walk = residuals.cumulative_residuals(*steps[:, weights * rows.frequencies > 0])
         name = variable if isinstance(variable, str) else getattr(variable, "name", None)
         label = "Fitted mean" if variable is None else str(name or "x")
         return checks.cure(walk.values, walk.total, z * walk.sd, label, alpha, ax)
