@@ -19,6 +19,7 @@ nav:
       - Saving and serving: saving.md
       - scikit-learn: sklearn.md
   - The mathematics: method.md
+  - The method for effects: method-effects.md
   - The method for many responses: method-many.md
   - The method for penalties: method-penalties.md
   - How predictions are computed: method-prediction.md

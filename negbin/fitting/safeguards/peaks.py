@@ -163,8 +163,8 @@ def highest_from_other_starts(problem: Problem, objective: Irls, best: Solution)
     nobs = problem.n_repeated_rows
     if is_well_determined(problem, best, nobs):
         return best
-    cost = nobs * (problem.criterion.passes if problem.criterion else 1)
-    count = np.clip(_BUDGET // cost, _FEWEST_STARTS, _MOST_STARTS)
+    passes = problem.criterion.passes if problem.criterion else 1
+    count = max(min(_BUDGET // nobs, _MOST_STARTS) // passes, _FEWEST_STARTS)
     return _highest_from(other_starts(problem, int(count)), problem, objective, best)
 
 
