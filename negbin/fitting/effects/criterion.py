@@ -32,7 +32,9 @@ _SMALL_VARIANCE = 0.01
 _STRAIGHT = 1e-3
 # A standard deviation within so many standard errors of 0 may have another peak. It is sought
 # from this large a value, and from this share of the estimate.
-_WEAK, _LARGE_SD, _SMALL_SHARE = 4.0, 2.0, 0.02
+_WEAK, _LARGE_SD, _SMALL_SHARE = 3.0, 2.0, 0.02
+# In groups of fewer rows than this theta can mimic it, so that it is in doubt for longer.
+_SMALL_GROUP, _WEAK_IN_SMALL_GROUPS = 4, 4.5
 # A scale within so many standard errors of 0 is taken to be 0, if that loses no more than this.
 _AT_ZERO, _NO_LOSS = 1e-3, 1e-7
 
@@ -223,9 +225,15 @@ class Criterion:
         units = np.eye(len(params))[np.ix_(moving, self._is_scale)]
         information = best.information[:, moving][:, :, moving] / joint.row_weight
         variances = (units * solve_uphill(information, units[None])[0]).sum(axis=0)
-        is_weak = self._is_sd & ~(params[joint.scales] ** 2 > _WEAK**2 * variances)
-        for _, _, _, own in joint.scaling(params).priors:
-            at = joint.scales.start + own.start + np.flatnonzero(is_weak[own])
+        ratios = abs(params[joint.scales]) / np.sqrt(variances)
+        for index, _, _, own in joint.scaling(params).priors:
+            is_small = (
+                joint.rows.frequencies.sum() < _SMALL_GROUP * self.terms.members[index].n_levels
+            )
+            is_weak = self._is_sd[own] & ~(
+                ratios[own] > (_WEAK_IN_SMALL_GROUPS if is_small else _WEAK)
+            )
+            at = joint.scales.start + own.start + np.flatnonzero(is_weak)
             at = at[moving[at]]
             if len(at):
                 large, small = params.copy(), params.copy()

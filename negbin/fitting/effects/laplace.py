@@ -39,8 +39,8 @@ _TOL_A_ROW, _FEW_ROWS, _ROUGHEST_TOL = 2e-9, 500, 3e-5
 _PREDICTOR_STEP = 1e-6
 # The score is differenced over this share of a standard error, or of a unit of the predictors.
 _SCORE_STEP = 1e-4
-# On so many rows, an information on the coefficients that is within this share is good enough.
-_MANY_ROWS, _GOOD_ENOUGH = 10_000, 0.01
+# On so many rows, an information on the coefficients that is within this share can be mended.
+_MANY_ROWS, _GOOD_ENOUGH = 10_000, 0.03
 # The approximation leaves out about one part in this many of the information of a smooth's fit.
 _MANY_ROWS_AN_EFFECT = 1_000
 _MOST_TILTS = 50
@@ -55,7 +55,8 @@ _ROUNDING, _TINY = 1e-14, 1e-100
 # An information that misjudges a step by more than this share is found by differences instead.
 _TRUSTED = 0.3
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
-# bound. It is taken to have failed once a conditional variance is this many times the prior's.
+# bound. It is taken to have failed once a conditional variance is this many times the prior's,
+# or under REML once the variance of the mean's predictor is this large.
 _FLAT_MODE = 10.0
 
 
@@ -160,14 +161,27 @@ class Laplace(Criterion):
             information = information + pulls @ drifts[coefficients]
         expansion = Expansion(np.array([found.loglik]), score[None], information[None])
         visit = Visit(params, expansion, modes, drifts, found.tilt, secant)
-        variances = (found.determinant.covariances.get(k) for k in mode.scaling.factors)
-        if any(own is not None and own.diagonal().max() > _FLAT_MODE for own in variances):
+        if self._is_flat(found):
             # A score of zero ends the climb here.
             return replace(
                 visit, expansion=expansion._replace(score=0 * score[None]), is_sound=False
             )
         is_higher = near is not None and found.loglik > near.expansion.loglik[0]
         return self._with_exact_information(visit) if is_higher and not is_trusted else visit
+
+    def _is_flat(self, found: Marginal) -> bool:
+        """Tell whether h is too flat at its mode for the approximation to mean anything."""
+        for index, covariance in found.determinant.covariances.items():
+            if index in found.mode.scaling.factors:
+                variance = covariance.diagonal().max()
+            elif index == len(self.terms.members):  # The mean square error of the predictor.
+                beta = self.layout.slices[MEAN]
+                variance = (self.metric[beta, beta] * covariance[:, :, 0]).sum()
+            else:
+                continue
+            if not variance < _FLAT_MODE:
+                return True
+        return False
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
         for _ in range(_MOST_REFINEMENTS):
@@ -227,7 +241,9 @@ class Laplace(Criterion):
         sides = np.array([mode.gradient + tilt, mode.gradient + slope]).T
         step, adjoint = mode.system.solve(sides).T
         loglik = mode.value + mode.counts.loglik[0] + determinant.value + self.constant
-        loglik += sides[:, 0] @ step / 2 + (adjoint - step) @ (mode.gradient * self._is_integrated)
+        loglik += sides[:, 0] @ step / 2
+        # The last step's effect on the log-determinant is tiny, unless H is all but singular.
+        loglik += min(max((adjoint - step) @ (mode.gradient * self._is_integrated), -1), 1)
         by_row = _net_of(mode, determinant.by_row, adjoint)
         by_row = {name: r[0] + by_row.get(name, 0) for name, r in mode.derivatives.score.items()}
         terms = Derivatives(0.0, {name: values[None] for name, values in by_row.items()}, {})

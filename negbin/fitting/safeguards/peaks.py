@@ -100,9 +100,9 @@ def may_have_second_peak(problem: Problem, params: Floats) -> Mask:
     may be tighter than this theta says, and favour a larger one. Or the small counts may be so
     loose that they could outvote the rows that chose it.
     """
-    family, screening = problem.family, problem.screening
-    if screening and screening.rows.n_rows - screening.span.rank < _FEW_ROWS_BESIDE_EFFECTS:
+    if _has_few_rows_beside_effects(problem):
         return np.ones(len(params), dtype=bool)
+    family = problem.family
 
     def sums(block: Block) -> tuple[Floats, ...]:
         eta = problem.layout.predictors(block, params)
@@ -123,6 +123,14 @@ def may_have_second_peak(problem: Problem, params: Floats) -> Mask:
         (effective_rows >= _FEW_ROWS_A_PARAMETER * problem.layout.size)
         & (squares >= _TIGHT_LARGE_COUNTS * variance)
         & (pearson - problem.moments.weight <= effective_rows * problem.stop.row_weight)
+    )
+
+
+def _has_few_rows_beside_effects(problem: Problem) -> bool:
+    """Tell whether absorbed effects leave so few rows that they can bend to make another peak."""
+    screening = problem.screening
+    return bool(
+        screening and screening.rows.n_rows - screening.span.rank < _FEW_ROWS_BESIDE_EFFECTS
     )
 
 
@@ -215,6 +223,8 @@ def is_well_determined(problem: Problem, best: Solution, nobs: float) -> bool:
     size = problem.layout.size - problem.holds_theta(best.params[0])
     error = _WELL_DETERMINED_ON_FEW if nobs < _FEW_ROWS else _WELL_DETERMINED
     floor = problem.metric[:size, :size] * (problem.moments.weight[0] / nobs / error**2)
+    if _has_few_rows_beside_effects(problem):
+        return False
     return bool(best.converged[0]) and is_above(best.information[0, :size, :size], floor)
 
 
