@@ -113,14 +113,14 @@ class EffectiveRows:
     """Satterthwaite's degrees of freedom for a sandwich of rows with sampling weights.
 
     A row's part a in a variance grows as its weight squared, so a few rows may hold most of it.
-    The degrees of freedom are (sum of a)^2 / (sum of a^2 / (1 - leverage)).
+    The degrees of freedom are (sum of a)^2 / (sum of a^2).
 
     Attributes
     ----------
     influence
         What the rows that weigh most do to the parameters: (predictors, rows, parameters).
-    emphasis
-        Each one's frequency over 1 - leverage, or zero if it is fitted exactly.
+    repeats
+        Each one's frequency, or zero if it is fitted exactly.
     total, rest
         The covariance that all the rows give, and the part of it from the lighter ones.
     rest_kurtosis
@@ -128,7 +128,7 @@ class EffectiveRows:
     """
 
     influence: Floats
-    emphasis: Floats
+    repeats: Floats
     total: Floats
     rest: Floats
     rest_kurtosis: float
@@ -136,10 +136,10 @@ class EffectiveRows:
     def df(self, gradients: Floats, *, conditional: bool) -> Floats:
         total, rest = (np.vecdot(gradients @ form, gradients) for form in (self.total, self.rest))
         squares = self.rest_kurtosis * rest**2
-        for run in slices_of(len(gradients), _CELLS // (1 + 4 * len(self.emphasis))):
+        for run in slices_of(len(gradients), _CELLS // (1 + 4 * len(self.repeats))):
             parts = np.square(self.influence @ gradients[run].T).sum(axis=0)
-            is_exact = parts[self.emphasis == 0].sum(axis=0) > UNTESTABLE_SHARE * total[run]
-            squares[run] += np.where(is_exact, np.nan, self.emphasis @ parts**2)
+            is_exact = parts[self.repeats == 0].sum(axis=0) > UNTESTABLE_SHARE * total[run]
+            squares[run] += np.where(is_exact, np.nan, self.repeats @ parts**2)
         with np.errstate(all="ignore"):
             return np.where(total > 0, np.maximum(total**2 / squares, 1), np.inf)
 
@@ -156,7 +156,7 @@ class EffectiveRows:
         )
         squares = self.rest_kurtosis * (rest.trace() ** 2 + 2 * np.square(rest).sum()) / 3
         return max(
-            1.0, len(scaled) * (len(scaled) + 1) / 2 / float(squares + self.emphasis @ parts**2)
+            1.0, len(scaled) * (len(scaled) + 1) / 2 / float(squares + self.repeats @ parts**2)
         )
 
 
@@ -194,7 +194,7 @@ def effective_rows(problem: WorkingProblem) -> EffectiveRows:
     total = bread @ block_diag(*grams[count:]) @ bread
     return EffectiveRows(
         influence,
-        repeats / np.where(hat > FULL_LEVERAGE, np.inf, 1 - hat),
+        np.where(hat > FULL_LEVERAGE, 0.0, repeats),
         total,
         total - np.tensordot(influence * repeats[:, None], influence, ((0, 1), (0, 1))),
         3 * rank / (rank + 2) * light_squares / light**2 if light else 0.0,

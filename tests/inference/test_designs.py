@@ -200,8 +200,8 @@ def test_weighted_degrees_of_freedom_are_satterthwaites():
     fit = nb.fit("y ~ x", data, weights="exp(z)", family="poisson")
     x, w, mu = fit.model.exog, np.exp(data["z"].to_numpy()), fit.fittedvalues.to_numpy()
     influence = x @ np.linalg.inv(x.T * (w * mu) @ x)
-    parts, hat = (w**2 * mu)[:, None] * influence**2, w * mu * np.vecdot(influence, x)
-    assert_allclose(fit.df, parts.sum(0) ** 2 / (parts**2 / (1 - hat)[:, None]).sum(0), rtol=0.01)
+    parts = (w**2 * mu)[:, None] * influence**2
+    assert_allclose(fit.df, parts.sum(0) ** 2 / (parts**2).sum(0), rtol=0.01)
 
 
 def test_glm_nb_keeps_rs_errors_and_warns_where_they_mislead(medpar):
