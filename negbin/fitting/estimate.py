@@ -270,7 +270,10 @@ class Estimate:
         direct = row_scores(self.layout, self.working(block), by_predictor)
         if not self.effects:
             return direct
-        return self.effects.scores(block, direct, by_predictor)
+        scores = self.effects.scores(block, direct, by_predictor)
+        if self.effects.random:  # A row that was set aside has no share in its group's score.
+            return Matrix(scores.dense * (self.predictors(block)[MEAN] != -np.inf))
+        return scores
 
     def predictor_scores(self, block: Block, inflation: Floats | None = None) -> dict[str, Floats]:
         """Return the same rows' scores in each predictor."""

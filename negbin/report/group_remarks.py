@@ -51,9 +51,10 @@ def _group_notices(fit: Fitted) -> Iterator[Notice]:
         )
     if effects and effects.nodes == 1 and not effects.is_settled:
         yield Notice(
-            "Laplace's approximation has no maximum here: some group's effect has two likely "
-            "values, as when its zeros may be structural or not. Drop the random term of the zero "
-            "part, or use nb.hurdle.",
+            "Laplace's approximation has no maximum here, so these estimates are not reliable. "
+            "Some effect has two likely values, as when a group's zeros may be structural or not, "
+            "or under REML has no finite one. Drop any random term of the zero part, use "
+            "nb.hurdle, or use method='ml'.",
             ConvergenceWarning,
         )
     if effects:

@@ -36,7 +36,8 @@ def notices(fit: Fitted) -> Iterator[Notice]:
         chosen: Mask = (mean == 0) & is_informative(block)
         return chosen
 
-    if not estimate.converged:
+    effects = estimate.effects  # Where Laplace's approximation fails, another notice says so.
+    if not estimate.converged and not (effects and effects.nodes == 1 and not effects.is_settled):
         steps = "1 iteration" if estimate.iterations == 1 else f"{estimate.iterations} iterations"
         yield Notice(
             f"The fit has not converged after {steps}, so these are not "

@@ -232,3 +232,10 @@ def test_too_many_crossed_levels_are_refused_before_any_fit():
     data = {"y": rng.poisson(2, 60_000), "a": np.arange(60_000) % 12_000}
     with pytest.raises(nb.DataError, match="the limit is 10,000"):
         nb.fit("y ~ (1 | a) + (1 | b)", data | {"b": rng.integers(11_000, size=60_000)})
+
+
+@pytest.mark.parametrize("terms", ["(1 | plot)", "(1 | block/plot)"])
+def test_the_zeros_of_a_hurdle_have_their_share_of_the_score(terms):
+    fit = nb.hurdle(f"y ~ x + {terms} | z", plots())
+    scores = fit.estimate.scores(fit.model.rows).to_numpy()
+    assert_allclose(scores.sum(axis=0), 0, atol=1e-4)

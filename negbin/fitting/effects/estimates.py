@@ -222,7 +222,7 @@ class Effects:
         """
         scores = np.zeros((self.layout.size, block.n_rows)) if self.random else direct.to_numpy().T
         for index, shares in self.level_scores.items():
-            scores = scores + shares[:, block.terms[index].codes] * (by_row[MEAN] != 0)
+            scores = scores + shares[:, block.terms[index].codes]
         if len(self.random) < len(self.terms):
             shared = self._gradient.copy()
             for index in self.random:

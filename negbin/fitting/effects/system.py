@@ -36,7 +36,7 @@ from negbin.fitting.effects.schur import (
 )
 from negbin.fitting.effects.terms import consecutive
 from negbin.matrix import Floats, Indices, Mask, slices_of
-from negbin.parallel import cached_property
+from negbin.parallel import cached_property, fold
 
 EXACT = 1e-10
 """The relative residual of a solve whose answer is reported."""
@@ -117,11 +117,9 @@ class System:
 
     def draw(self, rng: np.random.Generator) -> Floats:
         """Draw from the normal distribution whose covariance is H^-1."""
-        assert isinstance(self.schur, DenseSchur)
         noise = rng.standard_normal((self.size, 1))
         *own, rest = (noise[at] for at in self._places)
-        rest = self.schur.solve(self.schur.cholesky @ rest, EXACT)
-        return self._substituted([*own, rest])[:, 0]
+        return self._substituted([*own, self._schur_root @ rest])[:, 0]
 
     @property
     def logdet(self) -> float:
@@ -182,6 +180,17 @@ class System:
             return self.schur.inverse()
         return self.schur.solve(np.eye(len(self.rest)), EXACT)
 
+    @cached_property
+    def _schur_root(self) -> Floats:
+        """A matrix R for which R R' is `schur_inverse`."""
+        if not self.is_invertible:
+            raise DataError(
+                f"with {len(self.rest):,} levels beside those of the largest factor, the effects "
+                f"cannot be drawn given the data; the limit is {_MOST_INVERTED:,}"
+            )
+        is_free = self.schur_inverse.diagonal() > 0
+        return np.linalg.cholesky(self.schur_inverse + np.diag(1.0 - is_free)) * is_free
+
     def _substituted(self, left: list[Floats]) -> Floats:
         """Go back through the stages, from what is `left` of each and the solution for the rest."""
         solved = np.zeros((self.size, left[-1].shape[1]))
@@ -234,12 +243,14 @@ class Assembly:
         """Return `tables` of one of this assembly's matrices times a dense one."""
         if self.pattern is None:
             return self.tables(matrix @ square)
-        positions, values = self.positions[self.order], []
-        for run in slices_of(self.shape[0], max(1, CELLS // self.shape[1])):
-            first, last = matrix.indptr[[run.start, min(run.stop, self.shape[0])]]
-            product = (matrix[run] @ square).ravel()
-            values.append(product.take(positions[first:last] - run.start * self.shape[1]))
-        return self._unsorted(np.concatenate(values))
+        positions, (height, width) = self.positions[self.order], self.shape
+
+        def of_run(run: slice) -> list[Floats]:
+            first, last = matrix.indptr[[run.start, min(run.stop, height)]]
+            return [(matrix[run] @ square).ravel().take(positions[first:last] - run.start * width)]
+
+        runs = slices_of(height, max(1, CELLS // width))
+        return self._unsorted(np.concatenate(fold(of_run, runs, list.__add__)))
 
     def _unsorted(self, values: Floats) -> list[Floats]:
         unsorted = np.empty(len(values))
