@@ -20,6 +20,7 @@ nav:
       - scikit-learn: sklearn.md
   - The mathematics: method.md
   - The method for effects: method-effects.md
+  - How standard errors are computed: method-inference.md
   - The method for many responses: method-many.md
   - The method for penalties: method-penalties.md
   - How predictions are computed: method-prediction.md
