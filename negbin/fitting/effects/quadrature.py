@@ -37,6 +37,8 @@ MOST_NODES = _RULES[-1]
 _AGREEMENT = 1e-4
 # The Newton decrement of each group's mode. With few nodes, its error counts at first order.
 _DECREMENT, _DECREMENT_WITH_MANY = 1e-17, 1e-12
+# The information is exact, so a last step with this Newton decrement leaves about its square.
+_LAST_DECREMENT = 1e-6
 # Each row is evaluated at a dozen nodes or so.
 _RUN_ROWS = 4_096
 # The stencil's half width, in units of s. Truncation and rounding are then both near 1e-8.
@@ -57,6 +59,10 @@ class Quadrature(Criterion):
 
     def __post_init__(self) -> None:
         self.nodes = self.terms.quadrature or _RULES[0]
+
+    @property
+    def least_tol(self) -> float:
+        return math.sqrt(_LAST_DECREMENT / self.joint.rows.n_rows)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         if not (found := self._integrate(params, near)):
@@ -94,10 +100,8 @@ class Quadrature(Criterion):
         mode = joint.mode(params, self.predicted(params, near), decrement=each * size)
         if not mode.is_reached:
             return None
-        modes, widths = (
-            mode.u + mode.system.solve(mode.gradient),
-            mode.system.stages[0].whitener[0, 0],
-        )
+        widths = mode.system.stages[0].whitener[0, 0]
+        modes = mode.u + widths**2 * mode.gradient
         groups = _Groups(modes, *np.zeros((2, self.layout.size, size)))
 
         def of_run(run: _Run) -> Expansion:
