@@ -29,7 +29,6 @@ STRATA_KEY, TIME_KEY = "strata", "time"
 # A longer list of distinct texts is a label for each row, not the names of columns.
 _MOST_NAMES = 4
 
-_USE_T = "tests are t or z as the covariance needs; fit.df has the degrees of freedom"
 _QUIET = "a fit prints nothing, so leave it out; fit.history has the iterations"
 # What to write for the keywords of statsmodels and of R, as the manual's porting tables have it.
 _PORTED = {
@@ -46,7 +45,8 @@ _PORTED = {
     "cov_kwds": "for its groups use cluster=, and for a time series time= and maxlags=",
     "groups": "use cluster= for standard errors, or (1 | group) in the formula",
     "vcov": "use cov_type= or cluster=",
-    "use_t": _USE_T,
+    "method": "there is one optimiser; method='reml' goes to nb.fit or Model.from_formula",
+    "use_t": "tests are t or z as the covariance needs; fit.df has the degrees of freedom",
     "disp": _QUIET,
     "trace": _QUIET,
     "full_output": _QUIET,

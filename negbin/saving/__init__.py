@@ -59,6 +59,8 @@ _STATISTICS: dict[str, Callable[[Fitted], Any]] = {
     "largest_count": largest_count,
     "rows_without_exposure": assembly.n_uninformative,
 }
+# What reading an entry of the wrong type or shape can raise.
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 # The coefficients that a file lists must be those that its parameters give, to within this.
 _SAME = 1e-8
 
@@ -93,7 +95,7 @@ def load(
             return _read(saved, functions, kind)
     except NegbinError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         raise ModelFileError(
             f"{os.fspath(path)!r} has been altered, and is not a whole model ({error!r}); restore "
             "the original, or save the fit again"
@@ -203,10 +205,8 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
         known[smooth_statistics.__name__] = floats(saved["smooths"], len(smooths), -1)
     if saved["effects"] is not None:
         effects.recall_errors(fit, saved["effects"])
-    informed, stored = (
-        known.get(informed_estimate.__name__, fit.estimate),
-        StoredDegrees(fit.jacobian, degrees),
-    )
+    informed = informed_estimate(fit) if fit.estimate.effects else fit.estimate
+    stored = StoredDegrees(fit.jacobian, degrees)
     known["covariance"] = estimates.read_covariance(saved["covariance"], informed, stored)
     vars(fit.model)["row_arguments"] = {key: str(text) for key, text in saved["arguments"].items()}
 
