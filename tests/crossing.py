@@ -45,7 +45,7 @@ MODELS = {
     "absorbed_clustered": Kind(nb.fit, "y ~ x + g{}", absorb="site + block", cluster="site"),
     "smooth": Kind(nb.fit, "y ~ x + g{} + s(u, bs='cr', k=4)", knots={"u": (-2, -0.5, 0.5, 2)}),
     "random_intercept": Kind(nb.fit, "y ~ x + g{} + (1 | site)"),
-    "random_slopes": Kind(nb.fit, "y ~ x + g{} + (1 + o | site)", method="reml"),
+    "random_slopes": Kind(nb.fit, "y ~ x + g{} + (1 + x | site)", method="reml"),
     "crossed": Kind(nb.glm_nb, "y ~ x + g{} + (1 | site) + (1 | block)"),
     "random_hurdle": Kind(nb.hurdle, "y ~ x + g{} + (1 | site) | z + (1 | site)"),
 }
@@ -93,6 +93,7 @@ def slope(fit):
 # How to call a member, where reading it or calling it without arguments will not do.
 CALLS = {
     "add1": lambda fit: fit.add1("u"),
+    "anova": lambda fit: fit.anova()[["df", "statistic", "pvalue"]],
     "delta_method": lambda fit: fit.delta_method(lambda b: np.exp(b[slope(fit)])),
     "emmeans": lambda fit: [(means := fit.emmeans("g")), means.pairs("none")],
     "empirical_bayes": lambda fit: fit.empirical_bayes(by="site"),
@@ -114,6 +115,8 @@ CALLS = {
     ],
     "resid_quantile": lambda fit: fit.resid_quantile(seed=0),
     "simulate": lambda fit: fit.simulate(2, seed=0, newdata=NEW),
+    # The check of k compares neighbouring rows, and the repeats of a row are its neighbours.
+    "smooths": lambda fit: fit.smooths.drop(columns=["k_index", "k_pvalue"]),
     "step": lambda fit: fit.step({"lower": ".", "upper": ". ~ . + u"}, k=50).llf,
     "summary": lambda fit: bool(fit.summary().as_text()),
     "t_test": lambda fit: fit.t_test(f"{slope(fit)} = 0.5"),

@@ -12,6 +12,7 @@ The other layers import only what is listed here, or from `effects` and `elastic
 """
 
 from negbin.fitting.effects import NEW, Effects, Term, Terms
+from negbin.fitting.effects.terms import consecutive
 from negbin.fitting.estimate import Estimate, estimate
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.irls import RowLikelihood, solve_uphill
@@ -64,6 +65,7 @@ __all__ = [
     "TermRows",
     "Terms",
     "add",
+    "consecutive",
     "constant_loglik",
     "crossed_codes",
     "estimate",

@@ -18,7 +18,7 @@ from negbin.formula import MISSING, UNSEEN, DataTable, Design, Factor, Frame, Sp
 from negbin.formula.parsing import RandomTerm
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomDesign, RandomSpec
-from negbin.matrix import Indices, Mask
+from negbin.matrix import Floats, Indices, Mask
 
 Levels = Mapping[str, Any]
 """The levels of each absorbed factor in the fit, by its key."""
@@ -137,7 +137,7 @@ class Grouping:
             return None
         members = [Term(MEAN, len(factor.levels)) for factor in self.factors(frame)]
         for (name, _), design in zip(self.random, _random_designs(frame), strict=True):
-            members.append(_random_term(name, design))
+            members.append(_random_term(name, design, frame.freq_weights))
         members += [Term.smooth(name, smooth.basis.shares) for name, smooth in self.smooths]
         terms = Terms(tuple(members), self.method or "ml", self.quadrature)
         if self.quadrature not in (None, 1) and not terms.is_lone_intercept:
@@ -201,7 +201,7 @@ def _is_intercept(spec: RandomSpec) -> bool:
     return not spec.term.effects.terms
 
 
-def _random_term(predictor: str, design: RandomDesign) -> Term:
+def _random_term(predictor: str, design: RandomDesign, repeats: Floats | None) -> Term:
     term, n_groups = design.spec.term, len(design.groups.levels)
     if n_groups < 2:
         raise DataError(f"{term.label} needs two groups or more, but the rows have only one")
@@ -216,7 +216,10 @@ def _random_term(predictor: str, design: RandomDesign) -> Term:
             f"in {term.label}, the column {design.spec.effects.names[column]!r} is zero or a "
             "combination of those before it, so it has no variance of its own; leave it out"
         )
-    return Term.random(predictor, n_groups, design.columns, correlated=term.correlated)
+    columns = (
+        design.columns if repeats is None else design.columns * np.sqrt(repeats / repeats.mean())
+    )
+    return Term.random(predictor, n_groups, columns, correlated=term.correlated)
 
 
 def _absorbed_rows(

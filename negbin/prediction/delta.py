@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from negbin.families import MEAN, Predictors
-from negbin.fitting import NEGLIGIBLE, SCALES, Block, Estimate
+from negbin.fitting import NEGLIGIBLE, SCALES, Block, Estimate, consecutive
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_errors import GroupErrors
@@ -127,7 +127,10 @@ class DeltaMethod:
             found[runs] = estimate.plateau.limits(functions.gradient[runs])
         if functions.columns.size:
             is_known = np.isfinite(functions.columns).all(axis=1)
-            for name, part in self.fit.model.slices.items():
+            specs = self.fit.model.specs
+            for name, part in zip(
+                specs, consecutive(s.n_columns for s in specs.values()), strict=True
+            ):
                 rows = Matrix(np.where(is_known, functions.columns[:, part].T, 0.0))
                 limits = _separated_limits(estimate, name, rows)
                 found += np.where(
