@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, cast
 import numpy as np
 import pandas as pd
 
-from negbin.diagnostics import measures, residuals
+from negbin.diagnostics import checks, measures, residuals
 from negbin.diagnostics.influence import Influence
 from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.smooths import smooths_table
@@ -1216,6 +1216,8 @@ class Results:
     def resid_quantile(self, seed: Seed = None) -> pd.Series[float]:
         """Return randomised quantile residuals, which are standard normal if the model is right.
 
+        A mixed model's effects are taken at one draw from their distribution given the data.
+
         Examples
         --------
         >>> import negbin as nb
@@ -1225,6 +1227,30 @@ class Results:
         """
         rows, draw = self.model.new_rows().listed(), quantile_residuals(self.estimate, seed)
         return cast("pd.Series[float]", rows.by_row(draw, is_random=True))
+
+    def check(self, time: Any = None, *, seed: Seed = None) -> EstimateFrame:
+        """Test the model against counts simulated from it, as R's DHARMa package does.
+
+        The tests are of ``uniformity``, ``dispersion``, ``zeros`` and ``outliers``. Each allows
+        for the estimated parameters and effects, and has its ``observed`` and ``expected``
+        statistic and a ``pvalue``.
+
+        Parameters
+        ----------
+        time
+            A column's name, or numbers or dates, which add a test of ``autocorrelation``. In a
+            panel, each random or absorbed group is a series of its own.
+        seed
+            By default it is made from the counts, so that the same data give the same table.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> fit = nb.fit("Days ~ Eth + Age", nb.datasets.quine(), family="poisson")
+        >>> bool(fit.check().loc["dispersion", "pvalue"] < 0.001)
+        True
+        """
+        return checks.check(self._fit, time, seed)
 
     def get_influence(self) -> Influence:
         """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals.

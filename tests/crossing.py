@@ -94,6 +94,7 @@ def slope(fit):
 CALLS = {
     "add1": lambda fit: fit.add1("u"),
     "anova": lambda fit: fit.anova()[["df", "statistic", "pvalue"]],
+    "check": lambda fit: fit.check("u"),
     "delta_method": lambda fit: fit.delta_method(lambda b: np.exp(b[slope(fit)])),
     "emmeans": lambda fit: [(means := fit.emmeans("g")), means.pairs("none")],
     "empirical_bayes": lambda fit: fit.empirical_bayes(by="site"),

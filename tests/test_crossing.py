@@ -41,7 +41,7 @@ def call(data, terms="", **options):
 
 
 USUAL = call(table())
-DRAWS = {"resid_quantile"}  # Each repeat of a row has a draw of its own.
+DRAWS = {"check", "resid_quantile"}  # Each repeat of a row has a draw of its own.
 # With its twin in the model, g can neither be dropped alone nor be moved alone.
 NEED_G_ALONE = {"drop1", "update", "vif", "emmeans", "margins", "get_margeff"}
 

@@ -4,12 +4,14 @@ Hauer's (1997) tools for road safety are here too: empirical Bayes and cumulativ
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
+from negbin.fitting.effects import TYPICAL
 from negbin.matrix import Floats
 
 PerRow: TypeAlias = Callable[[Estimate, Block], Floats]
@@ -20,6 +22,13 @@ def fitted(estimate: Estimate, block: Block) -> Floats:
     """Return E(Y)."""
     mean: Floats = estimate.family.mean(estimate.predictors(block))[0]
     return mean
+
+
+def fitted_in_typical_group(estimate: Estimate, block: Block) -> Floats:
+    """Return E(Y) without the effects of the rows' own groups, which echo their counts."""
+    codes = np.full(block.n_rows, TYPICAL)
+    terms = (term if term.codes is None else term._replace(codes=codes) for term in block.terms)
+    return fitted(estimate, replace(block, terms=tuple(terms)))
 
 
 def response(estimate: Estimate, block: Block) -> Floats:

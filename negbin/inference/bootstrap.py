@@ -227,7 +227,8 @@ class _Refit(NamedTuple):
 
     @classmethod
     def from_estimate(cls, estimate: Estimate) -> _Refit:
-        rows = _written_out(informative_rows(estimate.data.collect("test='bootstrap'")))
+        rows = informative_rows(estimate.data.collect("test='bootstrap'"))
+        rows = written_out(rows, "test='bootstrap'", "use test='lr'")
         if estimate.problem.separations:
             # That fit has set rows and columns aside which a replicate may need. Without zeros
             # nothing is separated.
@@ -257,15 +258,15 @@ def simulated_pvalue(
     return float((1 + np.count_nonzero(fitted >= bar)) / (1 + len(fitted)))
 
 
-def _written_out(rows: Block) -> Block:
+def written_out(rows: Block, purpose: str, remedy: str) -> Block:
     """Repeat each row as often as it stands for, since every repeat draws a count of its own."""
     if FREQUENCY not in rows.extras:
         return rows
     frequencies = rows.frequencies
     if (frequencies % 1).any() or frequencies.sum() > _MOST_ROWS:
         raise DataError(
-            "test='bootstrap' draws a count for every repeated row, so freq_weights must be whole "
-            f"numbers that sum to at most {_MOST_ROWS:,}; use test='lr'"
+            f"{purpose} draws a count for every repeated row, so freq_weights must be whole "
+            f"numbers that sum to at most {_MOST_ROWS:,}; {remedy}"
         )
     extras = {key: values for key, values in rows.extras.items() if key != FREQUENCY}
     single = replace(rows, weights=rows.prior_weights, extras=extras)

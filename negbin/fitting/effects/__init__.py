@@ -21,7 +21,7 @@ from negbin.fitting.effects.laplace import Laplace
 from negbin.fitting.effects.modes import JointLikelihood
 from negbin.fitting.effects.priors import Cholesky, Prior
 from negbin.fitting.effects.quadrature import MOST_NODES, Quadrature
-from negbin.fitting.effects.terms import NEW, TYPICAL, Term, Terms
+from negbin.fitting.effects.terms import NEW, TYPICAL, Term, TermMatrix, Terms
 from negbin.fitting.likelihood import Layout
 from negbin.fitting.rows import Block, TermRows
 from negbin.fitting.safeguards.basis import Basis
@@ -37,6 +37,7 @@ __all__ = [
     "Prior",
     "Screening",
     "Term",
+    "TermMatrix",
     "Terms",
     "criterion_for",
 ]

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from zlib import crc32
 
 import numpy as np
 
 from negbin.diagnostics import residuals
 from negbin.diagnostics.influence import mean_rank
 from negbin.diagnostics.measures import get_influence
-from negbin.diagnostics.quantile import frequencies, quantile_residuals
+from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
 from negbin.diagnostics.smooths import smooth_views, smooths_table
 from negbin.errors import NegbinError, flag, one_of, read_names, whole_number
 from negbin.families import MEAN
@@ -55,6 +54,9 @@ class Plots:
     def diagnostics(self, which: str | None = None, *, seed: Seed = None, ax: Any = None) -> Any:
         """Check the model's assumptions, on randomised quantile residuals.
 
+        Random and absorbed effects are taken at one draw given the data, and the residuals are
+        drawn against the means of a typical group.
+
         Parameters
         ----------
         which
@@ -75,20 +77,22 @@ class Plots:
         fit = self._fit
         panels = list(checks.PANELS) if which is None else [one_of("which", which, checks.PANELS)]
         rows = fit.estimate.data.collect("plot.diagnostics()")
-        # One fixed seed would give the same row an extreme draw in every set of data.
-        seed = crc32(rows.y.tobytes()) if seed is None else seed
+        seed = seed_from_counts(rows) if seed is None else seed
         columns, kind = {"fitted": fit.by_row(residuals.fitted)}, "quantile"
         if fit.family.is_quasi:
             columns["quantile"], kind = fit.by_row(residuals.deviance) / fit.scale**0.5, "deviance"
         else:
-            columns["quantile"] = fit.model.by_row(quantile_residuals(fit.estimate, seed))
+            draw = quantile_residuals(fit.estimate, seed, draws_absorbed=True)
+            columns["quantile"] = fit.model.by_row(draw)
         if "leverage" in panels:
             influence = get_influence(fit)
             columns |= {"leverage": influence.hat_diag, "pearson": influence.standard_resid}
         is_used = rows.weighted(np.asarray(columns["fitted"])[None])[0] > 0
+        if has_groups := any(term.codes is not None for term in rows.terms):
+            columns["fitted"] = fit.by_row(residuals.fitted_in_typical_group)
         values = {name: np.asarray(column)[is_used] for name, column in columns.items()}
         labels = np.asarray(columns["fitted"].index)[is_used]
-        found = checks.Residuals(labels=labels, rank=mean_rank(fit.estimate), kind=kind, **values)
+        found = checks.Residuals(labels, mean_rank(fit.estimate), kind, has_groups, **values)
         return checks.diagnostics(found, panels, ax)
 
     def rootogram(

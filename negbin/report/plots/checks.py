@@ -47,15 +47,17 @@ class Residuals:
     """Per-row values for the diagnostic panels. `pearson` is standardised by the leverage.
 
     A model without a distribution has residuals of another `kind` in place of `quantile`.
+    In one that `has_groups`, the `fitted` means are those of a typical group.
     """
 
     labels: NDArray[Any]
     rank: int
+    kind: str
+    has_groups: bool
     fitted: Floats
     quantile: Floats
     leverage: Floats | None = None
     pearson: Floats | None = None
-    kind: str = "quantile"
 
 
 def diagnostics(rows: Residuals, panels: Sequence[str], ax: Any) -> Any:
@@ -126,12 +128,12 @@ def acf(correlations: Floats, margins: Floats, name: str, alpha: float, ax: Any)
 
 
 def _residuals(rows: Residuals, ax: Axes) -> None:
-    _against_fitted(ax, rows.fitted, rows.quantile, 0.0)
+    _against_fitted(ax, rows, rows.quantile, 0.0)
     ax.set(title="Residuals", ylabel=f"{rows.kind.title()} residual")
 
 
 def _scale(rows: Residuals, ax: Axes) -> None:
-    _against_fitted(ax, rows.fitted, np.sqrt(abs(rows.quantile)), _MEAN_ROOT)
+    _against_fitted(ax, rows, np.sqrt(abs(rows.quantile)), _MEAN_ROOT)
     ax.set(title="Spread", ylabel=f"Root of |{rows.kind} residual|")
 
 
@@ -189,12 +191,12 @@ def _note(ax: Axes, text: str, point: tuple[float, float], colour: str, ha: str,
     ax.annotate(text, point, shift, textcoords="offset points", size=8, color=colour, ha=ha, va=va)
 
 
-def _against_fitted(ax: Axes, fitted: Floats, values: Floats, expected: float) -> None:
+def _against_fitted(ax: Axes, rows: Residuals, values: Floats, expected: float) -> None:
     ax.axhline(expected, **GUIDE)
-    _points(ax, fitted, values)
-    log_x, smooth = _smoothed(np.log(fitted), values)
+    _points(ax, rows.fitted, values)
+    log_x, smooth = _smoothed(np.log(rows.fitted), values)
     ax.plot(np.exp(log_x), smooth, color=ORANGE, linewidth=1.5)
-    ax.set_xlabel("Fitted mean")
+    ax.set_xlabel("Fitted mean in a typical group" if rows.has_groups else "Fitted mean")
     log_axis(ax, "x")
 
 
