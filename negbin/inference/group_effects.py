@@ -66,7 +66,7 @@ def absorbed_effects(fit: Fitted) -> Floats:
 
 def level_index(name: str, levels: Any) -> pd.Index[Any]:
     """Return a factor's levels as an index. Those of an interaction are a MultiIndex."""
-    index = pd.Index(levels.tolist())
+    index: pd.Index[Any] = pd.Index(levels.tolist())
     names = name.split(":", index.nlevels - 1)
     return index.set_names(names) if len(names) == index.nlevels else index
 
@@ -110,7 +110,8 @@ class RandomEffects:
     def corr(self) -> pd.DataFrame:
         """The correlations of the effects; NaN for an effect that does not vary."""
         variances = np.diag(self.cov)
-        return (self.cov / np.sqrt(np.outer(variances, variances))).clip(-1, 1)
+        ratios: pd.DataFrame = self.cov / np.sqrt(np.outer(variances, variances))
+        return ratios.clip(-1, 1)
 
     @property
     def effects(self) -> pd.DataFrame:

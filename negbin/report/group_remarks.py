@@ -11,6 +11,7 @@ from negbin.errors import (
     ConvergenceWarning,
     DataWarning,
     SeparationWarning,
+    listed,
 )
 from negbin.families import MEAN
 from negbin.fitting import Block, Effects
@@ -23,7 +24,7 @@ from negbin.inference.group_effects import (
     variance_components,
 )
 from negbin.matrix import Mask
-from negbin.report.notices import Notice, listed, notices
+from negbin.report.notices import Notice, notices
 from negbin.tables import Element
 
 
