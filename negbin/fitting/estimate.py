@@ -28,6 +28,9 @@ from negbin.parallel import cached_property, single_threaded_blas
 ABSORBED = "absorbed"
 """The name of the absorbed effects among an estimate's `ranks`."""
 
+# A quasi-likelihood's dispersion is sought in so many fits, to this relative change.
+_MOST_DISPERSIONS, _SAME_DISPERSION, _LEAST_DISPERSION = 50, 1e-5, 1e-8
+
 RowWeights: TypeAlias = Callable[[Predictors], Floats]
 """From the predictors to what each row tells of the mean's, such as Fisher's information."""
 
@@ -43,6 +46,18 @@ def estimate(
 
     `start` may hold, for any predictor, coefficients of its design or its constant value.
     """
+    if family.is_quasi and terms and terms.are_integrated and not terms.held:
+        return _at_own_dispersion(family, data, stop, start, terms)
+    return _maximum(family, data, stop, start, terms)
+
+
+def _maximum(
+    family: Family,
+    data: Blocks,
+    stop: Stop,
+    start: Mapping[str, Floats] | None,
+    terms: Terms | None,
+) -> Estimate:
     with np.errstate(all="ignore"), single_threaded_blas():
         problem, effects = Problem.from_blocks(family, data, stop, terms), None
         problem, best, history, edge, plateau = fit(problem, problem.start(start))
@@ -54,6 +69,35 @@ def estimate(
     point = best.params[0], best.information[0], float(best.loglik[0])
     outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
     return Estimate(data, problem, *point, *outcome, edge, plateau, effects)
+
+
+def _at_own_dispersion(
+    family: Family, data: Blocks, stop: Stop, start: Mapping[str, Floats] | None, terms: Terms
+) -> Estimate:
+    """Choose a quasi-likelihood's smoothness with the rows weighted by 1 / dispersion.
+
+    The dispersion is REML's for the working model: Pearson's statistic plus the penalty, over the
+    rows less the coefficients. The outcome is restated for the rows' own weights.
+    """
+
+    def divided(dispersion: float, block: Block) -> Block:
+        return replace(block, weights=block.row_weights / dispersion)
+
+    dispersion, is_settled = 1.0, False
+    for _ in range(_MOST_DISPERSIONS):
+        found = _maximum(family, data.apply(partial(divided, dispersion)), stop, start, terms)
+        ratio = (found.pearson_sums[2] + found.penalty) / found.df_resid
+        if is_settled := not abs(ratio - 1) > _SAME_DISPERSION:
+            break
+        dispersion, start = max(dispersion * ratio, _LEAST_DISPERSION), found.start
+    at = found.layout.slices[SCALES]
+    held = replace(terms, held=dict(enumerate(found.params[at] / np.sqrt(dispersion))))
+    final = _maximum(family, data, stop, found.start, held)
+    information = final.information.copy()
+    information[at], information[:, at] = 0, 0
+    information[at, at] = dispersion**2 * found.information[at, at]
+    converged, problem = found.converged and is_settled, replace(final.problem, terms=terms)
+    return replace(final, problem=problem, information=information, converged=converged)
 
 
 def _given(problem: Problem, effects: Effects) -> Problem:
@@ -128,6 +172,26 @@ class Estimate:
         return int(total) if total.is_integer() else total
 
     @property
+    def pearson_sums(self) -> tuple[float, ...]:
+        """The sums of 1, w, w r^2 and w^2 r^2 over the rows that are not fitted exactly as 0."""
+
+        def sums(block: Block) -> tuple[float, ...]:
+            eta, family = self.layout.predictors(block, self.params[None]), self.family
+            squares = (block.y - family.mean(eta)) ** 2 / family.response_variance(eta)
+            squares = np.nan_to_num(squares)
+            terms = np.ones_like(block.y), squares, block.prior_weights * squares
+            return float(block.frequencies.sum()), *(float(block.total(term)[0]) for term in terms)
+
+        with np.errstate(all="ignore"):
+            return self.problem.rows.reduce(sums)
+
+    @property
+    def penalty(self) -> float:
+        """The smooths' wiggliness, on the scale of a deviance."""
+        effects = self.effects
+        return float(np.sum(effects.u[effects.positions(effects.smooths)] ** 2)) if effects else 0.0
+
+    @property
     def constants(self) -> dict[str, float]:
         """The values of the predictors that have no design, such as log(theta)."""
         names = (name for name in self.layout.slices if name not in (*self.problem.bases, SCALES))
@@ -142,6 +206,10 @@ class Estimate:
     def at_boundary(self) -> bool:
         """Whether theta was estimated, and the Poisson limit is the maximum."""
         return self.constants.get(DISPERSION) == np.inf and self.family.estimates_theta
+
+    @property
+    def has_smooths(self) -> bool:
+        return bool(self.effects and self.effects.smooths)
 
     @property
     def ranks(self) -> dict[str, int]:

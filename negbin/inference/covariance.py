@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from negbin.errors import DataWarning, warn
-from negbin.fitting import Block, Blocks, Estimate, informative_rows
+from negbin.fitting import SCALES, Block, Blocks, Estimate, informative_rows
 from negbin.inference.bootstrap import bootstrap_covariance
 from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import bias_reduced, with_absorbed_terms
@@ -18,7 +18,7 @@ from negbin.inference.leverage import effective_rows, working_problem
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance
-from negbin.matrix import Floats
+from negbin.matrix import Floats, Matrix
 
 MODEL_BASED = ("nonrobust", "corrected", "quasi")
 """The kinds that take the model's variance as right, at least up to a scale."""
@@ -103,6 +103,30 @@ def inverse_information(estimate: Estimate) -> Floats:
         return np.full(estimate.information.shape, np.nan)
 
 
+def conditioned(matrix: Floats, known: slice) -> Floats:
+    """Return what is left of a covariance once some of its variables are known."""
+    inverse = np.linalg.pinv(np.nan_to_num(matrix[known, known]), hermitian=True)
+    return np.asarray(matrix - matrix[:, known] @ inverse @ matrix[known])
+
+
+def given_smoothness(estimate: Estimate) -> Floats:
+    """Return the inverse information, were the scales of the smooths known."""
+    assert estimate.effects is not None
+    count = sum(estimate.effects.terms[index].n_scales for index in estimate.effects.smooths)
+    last = estimate.layout.slices[SCALES].stop
+    return conditioned(inverse_information(estimate), slice(last - count, last))
+
+
+def sandwich_meat(
+    estimate: Estimate, choice: CovarianceChoice, scores: Callable[[Block, Floats | None], Matrix]
+) -> Floats:
+    """Return the spread of `scores`, which begin with `Estimate.scores`, over independent units."""
+    if isinstance(choice.units, Periods):
+        return choice.units.meat(estimate, lambda block: scores(block, None))[0]
+    factors = inflation(estimate, choice.kind)
+    return meat(choice.rows(estimate), choice.ways(estimate), lambda b: scores(b, factors(b)))
+
+
 def design_effects(estimate: Estimate, robust: Covariance, gradients: Floats) -> Floats:
     """Return the variance of some functions under a sandwich, over that under the model."""
     matrices = robust.matrix, inverse_information(estimate)
@@ -120,22 +144,25 @@ def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 
 
 def _quasi(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
-    dispersion, df = pearson_dispersion(estimate), float(estimate.df_resid) or math.nan
+    dispersion = pearson_dispersion(estimate)
+    used = estimate.penalty / dispersion if estimate.has_smooths else 0.0
+    df = float(estimate.df_resid - used) or math.nan
     description = f"{choice.information} information times the Pearson dispersion"
     return Covariance(inverse_information(estimate) * dispersion, description, df, is_scaled=True)
 
 
 def _between_bread(estimate: Estimate, filling: Floats) -> Floats:
-    bread = inverse_information(estimate)
-    return bread @ filling @ bread
+    """With smooths, the penalty joins the filling, and their scales keep the model's variance."""
+    bread, effects = inverse_information(estimate), estimate.effects
+    if not (effects and effects.smooths):
+        return bread @ filling @ bread
+    given, drifts = given_smoothness(estimate), effects.drifts[effects.positions(effects.smooths)]
+    by_model = given @ drifts.T @ drifts @ given + bread - given
+    return given @ filling @ given + quasi_dispersion(estimate) * by_model
 
 
 def _sandwich(estimate: Estimate, choice: CovarianceChoice) -> Floats:
-    factors = inflation(estimate, choice.kind)
-    filling = meat(
-        choice.rows(estimate), choice.ways(estimate), lambda b: estimate.scores(b, factors(b))
-    )
-    return _between_bread(estimate, filling)
+    return _between_bread(estimate, sandwich_meat(estimate, choice, estimate.scores))
 
 
 def _by_row(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
@@ -177,7 +204,7 @@ def _survey(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 def _newey_west(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     periods = choice.units
     assert isinstance(periods, Periods)
-    filling, maxlags = periods.meat(estimate)
+    filling, maxlags = periods.meat(estimate, estimate.scores)
     authors = "Driscoll-Kraay" if len(periods.steps) < periods.rows.n_rows else "Newey-West"
     description = f"HAC ({authors}) {periods.order}, {maxlags:,} lag{'s' * (maxlags != 1)}"
     return Covariance(_between_bread(estimate, filling), description)
@@ -220,27 +247,23 @@ def _warn_of_negative_variances(
         )
 
 
-def _pearson_sums(estimate: Estimate) -> tuple[float, ...]:
-    """Sum 1, w, w r^2 and w^2 r^2 over the rows that are not fitted exactly as zeros."""
-
-    def sums(block: Block) -> tuple[float, ...]:
-        eta, family = estimate.layout.predictors(block, estimate.params[None]), estimate.family
-        squares = np.nan_to_num((block.y - family.mean(eta)) ** 2 / family.response_variance(eta))
-        terms = np.ones_like(block.y), squares, block.prior_weights * squares
-        return float(block.frequencies.sum()), *(float(block.total(term)[0]) for term in terms)
-
-    with np.errstate(all="ignore"):
-        return estimate.problem.rows.reduce(sums)
-
-
 def pearson_dispersion(estimate: Estimate) -> float:
-    """Return Pearson's statistic over its degrees of freedom (Wedderburn, 1974)."""
-    return _pearson_sums(estimate)[2] / estimate.df_resid if estimate.df_resid > 0 else math.nan
+    """Return Pearson's statistic over its degrees of freedom (Wedderburn, 1974).
+
+    The freedom that smooths use is allowed for by adding their penalty, as REML does.
+    """
+    squares = estimate.pearson_sums[2] + estimate.penalty
+    return squares / estimate.df_resid if estimate.df_resid > 0 else math.nan
+
+
+def quasi_dispersion(estimate: Estimate) -> float:
+    """Return what multiplies the family's variance: 1, unless it is a quasi-likelihood."""
+    return pearson_dispersion(estimate) if estimate.family.is_quasi else 1.0
 
 
 def residual_scale(estimate: Estimate) -> float:
     """Return the factor by which the scores of independent rows vary more than the model says."""
-    n, weight, _, squares = _pearson_sums(estimate)
+    n, weight, _, squares = estimate.pearson_sums
     spare = n - estimate.fitted_rank
     return squares / weight * n / spare if spare > 0 else math.nan
 
@@ -254,7 +277,7 @@ def degrees_correction(estimate: Estimate) -> float:
     Rows that are fitted exactly as zeros do not count, nor does what they alone determine.
     With no row to spare the counts are fitted exactly, and Pearson's factor has its least value.
     """
-    n, weight, pearson, _ = _pearson_sums(estimate)
+    n, weight, pearson, _ = estimate.pearson_sums
     spare = n - estimate.fitted_rank
     if not spare > 0:
         return 1.0

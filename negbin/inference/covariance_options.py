@@ -65,6 +65,11 @@ def choose_covariance(model: Regression, options: Mapping[str, Any]) -> Covarian
     if kind == "nonrobust" and model.family.is_quasi:
         kind = "quasi"
     replicates = seed = 0
+    if kind == "bootstrap" and model.grouping.smooths:
+        raise NegbinError(
+            "a smooth would follow the rows that a bootstrap repeats, so its replicates are too "
+            "wiggly; use cov_type='HC1', or cluster= without cov_type"
+        )
     if kind == "bootstrap":
         replicates = read_replicates(asked.get("replicates"))
         seed = asked["seed"] = read_seed(asked.get("seed"))

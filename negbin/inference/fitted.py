@@ -21,11 +21,12 @@ from negbin.errors import (
 )
 from negbin.families import DISPERSION, MEAN, POWER, Family
 from negbin.fitting import FREQUENCY, Block, Estimate
-from negbin.inference.covariance import CovarianceChoice, covariance, pearson_dispersion
+from negbin.inference.covariance import CovarianceChoice, covariance, quasi_dispersion
 from negbin.inference.covariance_options import (
     choose_covariance,
 )
 from negbin.inference.group_errors import GroupErrors, group_errors
+from negbin.inference.smooth_errors import for_smoothness
 from negbin.inference.smooths import Score, score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from
@@ -212,7 +213,7 @@ class Fitted:
     @remembered
     def scale(self) -> float:
         """The Pearson dispersion of a quasi-likelihood, and otherwise 1."""
-        return pearson_dispersion(self.estimate) if self.model.family.is_quasi else 1.0
+        return quasi_dispersion(self.estimate)
 
     @property
     def theta(self) -> float:
@@ -375,5 +376,10 @@ def informed_estimate(fit: Fitted) -> Estimate:
 @remembered
 def effect_errors(fit: Fitted) -> GroupErrors:
     """Return what the effects add to the error of a prediction."""
+    estimate = informed_estimate(fit)
     with np.errstate(all="ignore"):
-        return group_errors(informed_estimate(fit), fit.cov_choice)
+        errors = group_errors(estimate, fit.cov_choice)
+        if not (estimate.has_smooths and fit.model.convention.holds_level):
+            return errors
+        n_named = {name: len(spec.names) for name, spec in fit.model.specs.items()}
+        return errors.adjusted(for_smoothness(estimate, n_named))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -16,8 +16,14 @@ from negbin.fitting import Block, Effects, Estimate
 from negbin.fitting.effects.system import CELLS, System
 from negbin.fitting.effects.terms import TermMatrix
 from negbin.inference.clusters import crossed_terms
-from negbin.inference.covariance import CovarianceChoice, inverse_information, residual_scale
+from negbin.inference.covariance import (
+    CovarianceChoice,
+    inverse_information,
+    quasi_dispersion,
+    residual_scale,
+)
 from negbin.inference.sandwich import inflation
+from negbin.inference.smooth_errors import Adjustment, for_sandwich
 from negbin.matrix import Floats, slices_of
 from negbin.model.options import CLUSTER_KEYS
 from negbin.parallel import cached_property
@@ -36,28 +42,53 @@ class GroupErrors:
         What multiplies the model's own account of it.
     sandwich, cross
         The account from the scores instead, and each effect's covariance with the parameters.
+    adjustment
+        What smooths add to all of that.
     """
 
     effects: Effects
     factor: float = 1.0
     sandwich: Sandwich | None = None
     cross: Floats | None = None
+    adjustment: Adjustment | None = None
+
+    def adjusted(self, adjustment: Adjustment) -> GroupErrors:
+        """Return the errors with one more adjustment."""
+        return replace(self, adjustment=adjustment.plus(self.adjustment))
+
+    @cached_property
+    def among_params(self) -> Floats | float:
+        """What the covariance of the parameters gains, in a function of them and the effects."""
+        added = self.adjustment
+        return added.params @ added.weights @ added.params.T if added else 0.0
 
     def covariances(self, block: Block, names: Iterable[str]) -> dict[tuple[str, str], Floats]:
         """Return its covariance in each row, for each pair of these predictors that have terms."""
         names = [name for name in names if name in self.effects.predictors]
-        return {
+        pairs = {
             pair: self.factor * self.effects.covariances(block, *pair, self.sandwich)
             for pair in combinations_with_replacement(names, 2)
         }
+        if added := self.adjustment:
+            moves = {name: self.effects.spread(block, added.effects, name) for name in names}
+            for first, second in pairs:
+                pairs[first, second] += np.vecdot(moves[first] @ added.weights, moves[second])
+        return pairs
 
-    def with_params(self, block: Block) -> Floats | None:
-        """Return its covariance with the parameters, of shape (rows, params), if it has any."""
-        return None if self.cross is None else self.effects.spread(block, self.cross)
+    def with_params(self, block: Block, names: Iterable[str]) -> dict[str, Floats]:
+        """Return any covariance with the parameters, of shape (rows, params), by predictor."""
+        cross, added = self.cross, self.adjustment
+        if added:
+            cross = added.effects @ (added.weights @ added.params.T)
+        names = [name for name in names if name in self.effects.predictors]
+        return {} if cross is None else {n: self.effects.spread(block, cross, n) for n in names}
 
     def covariance(self, totals: Floats, gradient: Floats) -> Floats:
         """Return what it adds to the covariance of functions of the effects and parameters."""
         own = self.factor * self.effects.covariance(totals, self.sandwich)
+        if added := self.adjustment:
+            moves = totals[:, : len(added.effects)] @ added.effects + gradient @ added.params
+            return np.asarray(own + moves @ added.weights @ moves.T)
         if self.cross is None:
             return own
         mixed = totals @ self.cross @ gradient.T
@@ -70,7 +101,9 @@ def group_errors(estimate: Estimate, choice: CovarianceChoice) -> GroupErrors:
     assert effects is not None
     if not all(term.is_absorbed for term in effects.terms):
         # A random effect's error is its spread given the data, which no sampling scheme alters.
-        return GroupErrors(effects)
+        errors = GroupErrors(effects, quasi_dispersion(estimate))
+        is_adjusted = effects.smooths and choice.is_robust
+        return errors.adjusted(for_sandwich(estimate, choice)) if is_adjusted else errors
     if not choice.is_robust:
         return GroupErrors(effects, choice.correction(estimate))
     if choice.kind == "bootstrap":

@@ -51,14 +51,15 @@ class Periods:
     def __str__(self) -> str:
         return f"a series {self.order}"
 
-    def meat(self, estimate: Estimate) -> tuple[Floats, int]:
+    def meat(self, estimate: Estimate, by_row: Callable[[Block], Matrix]) -> tuple[Floats, int]:
         """Return the meat under Bartlett's weights, 1 - lag / (maxlags + 1), and `maxlags`.
 
         Two periods share that fraction of the windows of length maxlags + 1. So the meat is the
         mean square of a moving sum, which changes only where a period enters or leaves.
+        The scores `by_row` begin with those of the parameters.
         """
         way = Way(1.0, partial(extra_codes, TIME_KEY), n_units=len(self.steps))
-        ((codes, sums),) = totals_within(self.rows, [way], estimate.scores)
+        ((codes, sums),) = totals_within(self.rows, [way], by_row)
         steps, scores = self.steps[codes], sums.to_numpy()
         maxlags = _chosen_lags(estimate, steps, scores) if self.maxlags is None else self.maxlags
         changes = np.concatenate([steps, steps + maxlags + 1])
@@ -159,7 +160,8 @@ def _chosen_lags(estimate: Estimate, steps: Floats, scores: Floats) -> int:
     kept = estimate.problem.bases[MEAN].kept
     is_slope = estimate.data.reduce(lambda block: _differs_from_one(block.matrices[MEAN]))[kept] > 0
     weights = 1.0 * (is_slope | ~is_slope.any())
-    series = scores @ (np.linalg.pinv(estimate.jacobian(MEAN)[kept]) @ weights)
+    in_params = np.linalg.pinv(estimate.jacobian(MEAN)[kept]) @ weights
+    series = scores[:, : len(in_params)] @ in_params
     lags = np.arange(int(4 * (len(steps) / 100) ** (2 / 9)) + 1)
     products = _lagged_products(steps, series, lags)
     total = 2 * products.sum() - products[0]

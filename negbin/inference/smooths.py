@@ -15,7 +15,7 @@ from scipy.special import chdtrc
 from negbin.families import MEAN
 from negbin.fitting import SCALES, Block, Estimate
 from negbin.fitting.effects.terms import consecutive
-from negbin.inference.covariance import inverse_information
+from negbin.inference.covariance import conditioned, inverse_information
 from negbin.matrix import Floats
 
 # The precision of a vague prior on each log smoothing parameter. Where a smooth is nearly a line
@@ -58,18 +58,13 @@ class Score(NamedTuple):
         return k * self.n_params - 2 * self.llf
 
 
-def has_smooths(estimate: Estimate) -> bool:
-    """Tell whether any of an estimate's terms is a smooth."""
-    return bool(estimate.effects and estimate.effects.smooths)
-
-
 def score(estimate: Estimate, *, beside_smooths: bool = False) -> Score:
     """Assess a fit. As in mgcv, one with smooths is judged at its estimates, by their freedom.
 
     So is one with random terms that is to be compared with such a fit, `beside_smooths`.
     """
     has_random = estimate.effects and estimate.effects.random
-    if not (has_smooths(estimate) or (beside_smooths and has_random)):
+    if not (estimate.has_smooths or (beside_smooths and has_random)):
         return Score(estimate.loglik, estimate.n_params, estimate.df_resid)
 
     def loglik(block: Block) -> float:
@@ -90,18 +85,11 @@ def effective_df(estimate: Estimate) -> EffectiveDf:
     given = estimate.under("expected" if is_glm else "observed")
     effects, scales = given.effects, estimate.layout.slices[SCALES]
     assert effects is not None
-    positions, covariance = np.arange(len(effects.u)), inverse_information(given)
-    smooth, random = (
-        np.concatenate([positions[:0], *(positions[effects.slices[k]] for k in terms)])
-        for terms in (effects.smooths, effects.random)
-    )
+    smooth, random = effects.positions(effects.smooths), effects.positions(effects.random)
     # The covariance of the effects allows for that of the other parameters, given the scales.
-    known = np.linalg.pinv(covariance[scales, scales], hermitian=True)
-    through = effects.drifts @ (covariance - covariance[:, scales] @ known @ covariance[scales])
+    through = effects.drifts @ conditioned(inverse_information(given), scales)
     units = eye_array(effects.system.size, format="csr")
-    columns = effects.system.solve(units[smooth].T.toarray())[: len(positions)]
-    columns += through @ effects.drifts[smooth].T
-    among = columns[smooth]
+    among = effects.inverse_columns(smooth)[smooth] + through[smooth] @ effects.drifts[smooth].T
     of_random = np.vecdot(through[random], effects.drifts[random])
     of_random += effects.system.row_covariances(*[units[random]] * 2)
 

@@ -12,6 +12,7 @@ from scipy.special import chdtrc
 from negbin.fitting import Block
 from negbin.formula.smooths import Smooth
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate, remembered
+from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import glm_weights, row_products
 from negbin.inference.smooths import effective_df, penalised_test, smooth_test
 from negbin.inference.wald import TestResult, errors_from
@@ -53,7 +54,12 @@ class TermPart:
 
 
 def term_part(
-    fit: Fitted, label: str, predictor: str, at: slice, index: int | None = None
+    fit: Fitted,
+    label: str,
+    predictor: str,
+    at: slice,
+    index: int | None = None,
+    errors: GroupErrors | None = None,
 ) -> TermPart:
     """Return the part of some design columns, and of any smooth whose null space they are."""
     estimate = informed_estimate(fit) if fit.estimate.effects else fit.estimate
@@ -67,7 +73,7 @@ def term_part(
         totals = np.zeros((len(values), len(effects.u)))
         totals[len(gradient) :, effects.slices[index]] = np.eye(effects.terms[index].width)
         gradient = np.vstack([gradient, effects.shift(totals[len(gradient) :])])
-        of_effects = effect_errors(fit).covariance(totals, gradient)
+        of_effects = (errors or effect_errors(fit)).covariance(totals, gradient)
     covariance = gradient @ fit.covariance.matrix @ gradient.T + of_effects
     is_infinite = estimate.is_separated(predictor)[at]
     is_infinite = np.pad(is_infinite, (0, len(values) - len(is_infinite)))
@@ -75,11 +81,13 @@ def term_part(
     return TermPart(label, predictor, columns, index, values, covariance, is_infinite)
 
 
-def smooth_parts(fit: Fitted) -> Iterator[tuple[Smooth, TermPart]]:
-    """Give each smooth with its part."""
+def smooth_parts(
+    fit: Fitted, errors: GroupErrors | None = None
+) -> Iterator[tuple[Smooth, TermPart]]:
+    """Give each smooth with its part, whose `errors` are by default those of its band."""
     effects, smooths = fit.estimate.effects, fit.model.grouping.smooths
     for index, (name, smooth) in zip(effects.smooths if effects else (), smooths, strict=True):
-        yield smooth, term_part(fit, smooth.label, name, smooth.null_columns, index)
+        yield smooth, term_part(fit, smooth.label, name, smooth.null_columns, index, errors)
 
 
 class SmoothTest(NamedTuple):
@@ -98,8 +106,9 @@ def smooth_tests(fit: Fitted) -> list[SmoothTest]:
     rows, df = estimate.data.collect("smooths"), effective_df(estimate)
     with np.errstate(all="ignore"):
         weights = rows.weighted(np.atleast_2d(glm_weights(fit.family, estimate.predictors(rows))))
+        parts = smooth_parts(fit, group_errors(informed_estimate(fit), fit.cov_choice))
     for (smooth, part), index, posterior, sampling in zip(
-        smooth_parts(fit), effects.smooths, df.posterior, df.sampling, strict=True
+        parts, effects.smooths, df.posterior, df.sampling, strict=True
     ):
         n_null = np.count_nonzero(estimate.problem.bases[part.predictor].kept[part.columns])
         edf = n_null + len(posterior) - np.trace(posterior)
@@ -110,7 +119,8 @@ def smooth_tests(fit: Fitted) -> list[SmoothTest]:
             root, rank = (vectors * np.sqrt(values.clip(0))).T, edf + np.trace(sampling)
             test = smooth_test(root @ part.coefficients, root @ part.covariance @ root.T, rank)
         else:
-            test = penalised_test(effects.u[effects.slices[index]], posterior, sampling)
+            u = effects.u[effects.slices[index]] / np.sqrt(fit.scale)
+            test = penalised_test(u, posterior, sampling)
         tests.append(SmoothTest(edf, *test))
     return tests
 

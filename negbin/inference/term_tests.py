@@ -38,7 +38,7 @@ from negbin.inference.nesting import (
     why_not_nested,
 )
 from negbin.inference.seeds import Seed, read_seed
-from negbin.inference.smooths import has_smooths, score
+from negbin.inference.smooths import score
 from negbin.inference.submodels import estimates_one_theta, restricted, with_columns
 from negbin.inference.terms import (
     FittedTerm,
@@ -278,7 +278,7 @@ def _table(
 ) -> pd.DataFrame:
     """Describe each test's other model. Its AIC counts a held theta, to compare with `aic`."""
     held = fit.estimate.n_params - base.n_params
-    scores = [score(other, beside_smooths=has_smooths(base)) for other in others]
+    scores = [score(other, beside_smooths=base.has_smooths) for other in others]
     rows = [(found.df_resid, found.llf, found.penalised() + 2 * held) for found in scores]
     described = pd.DataFrame(rows, list(labels), ["df_resid", "llf", "aic"])
     return pd.concat([_test_columns(tests, labels), described], axis=1)

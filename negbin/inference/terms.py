@@ -16,7 +16,7 @@ from negbin.errors import NegbinError, one_of, unknown_name
 from negbin.families import MEAN
 from negbin.fitting import Estimate
 from negbin.formula import Formula, FormulaTerm, parse
-from negbin.inference.smooths import Score, has_smooths, score
+from negbin.inference.smooths import Score, score
 from negbin.matrix import Mask
 from negbin.model import Regression
 from negbin.progress import Progress
@@ -83,7 +83,7 @@ def smooth_terms(model: Regression) -> list[FittedTerm]:
 
 def refitted(estimate: Estimate, model: Regression) -> Estimate:
     """Fit a changed formula as the estimate was fitted. Smooths are the new model's own."""
-    if has_smooths(estimate) or model.grouping.smooths:
+    if estimate.has_smooths or model.grouping.smooths:
         return model.estimate(estimate.problem.stop)
     return estimate.refit(model.blocks)
 

@@ -206,7 +206,7 @@ class DeltaMethod:
     def row_errors(self, function: RowFunction) -> tuple[Floats, Floats]:
         """Return the standard error of a function in each row, and its degrees of freedom."""
         gradient, block = self.row_gradients(function), function.parts[0][0].block
-        variances = np.vecdot(gradient @ self.fit.covariance.matrix, gradient)
+        variances = np.vecdot(gradient @ self._among_params, gradient)
         if effects := self.estimate.effects:
             # Each term's columns become the function's derivatives in that term's effects.
             terms = []
@@ -218,7 +218,7 @@ class DeltaMethod:
                 terms.append(block.terms[index]._replace(columns=columns))
             block, ones = replace(block, terms=tuple(terms)), dict.fromkeys(effects.predictors, 1.0)
             variances += _variances(ones, self._groups.covariances(block, ones), block)[0]
-            if (cross := self._groups.with_params(block)) is not None:
+            for cross in self._groups.with_params(block, ones).values():
                 variances += 2 * np.vecdot(gradient, cross)
         return (errors := errors_from(variances)), self.df(gradient, errors)
 
@@ -245,19 +245,24 @@ class DeltaMethod:
 
     def predictor_covariances(self, block: Block, names: Collection[str]) -> Pairs:
         """Return each row's covariance of each pair of predictors, in the order of `names`."""
-        pairs = self._products(block, names, self.fit.covariance.matrix)
+        pairs = self._products(block, names, self._among_params)
         if not self.estimate.effects:
             return pairs
         for pair, values in self._groups.covariances(block, names).items():
             pairs[pair] = pairs[pair] + values
-        if MEAN in names and (cross := self._groups.with_params(block)) is not None:
+        for moved, cross in self._groups.with_params(block, names).items():
             working = self.estimate.working(block)
             for name in names:
                 parts = self._gradient_parts(block, working, name)
                 shared = sum(np.vecdot(matrix.to_numpy(), cross[:, at]) for matrix, at in parts)
-                pair = (MEAN, name) if (MEAN, name) in pairs else (name, MEAN)
-                pairs[pair] = pairs[pair] + (2 * shared if name == MEAN else shared)
+                pair = (moved, name) if (moved, name) in pairs else (name, moved)
+                pairs[pair] = pairs[pair] + (2 * shared if name == moved else shared)
         return pairs
+
+    @property
+    def _among_params(self) -> Floats:
+        added = self._groups.among_params if self.estimate.effects else 0.0
+        return self.fit.covariance.matrix + added
 
     @property
     def _groups(self) -> GroupErrors:

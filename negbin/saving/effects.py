@@ -21,6 +21,7 @@ from negbin.formula.columns import object_array
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_effects import absorbed_effects
 from negbin.inference.group_errors import GroupErrors, Sandwich
+from negbin.inference.smooth_errors import Adjustment
 from negbin.matrix import Floats, Mask
 from negbin.saving.estimates import Values
 from negbin.saving.file import floats, from_triangle, mask, matrix, plain, plain_matrix, triangle
@@ -97,6 +98,10 @@ def recall_errors(fit: Fitted, saved: Values) -> None:
             sandwich = Sandwich(effects.system, *sides)
             cross = floats(errors["with_parameters"], size, n_params)
         found = GroupErrors(effects, float(errors["factor"]), sandwich, cross)
+        if added := errors.get("smooths"):
+            rank = len(added["weights"])
+            shapes = zip(Adjustment._fields, (size, n_params, rank), strict=True)
+            found = found.adjusted(Adjustment(*(floats(added[k], n, rank) for k, n in shapes)))
         fit.known[effect_errors.__name__] = found
     if absorbed := saved["absorbed"]:
         values = [floats(f["effects"], len(f["levels"])) for f in absorbed["factors"]]
@@ -252,7 +257,10 @@ def _write_errors(fit: Fitted) -> dict[str, Any] | None:
             "left": plain_matrix(errors.sandwich.left),
             "right": plain_matrix(errors.sandwich.right),
         }
-        return {"factor": errors.factor, "meat": meat, "with_parameters": plain(errors.cross)}
+        saved = {"factor": errors.factor, "meat": meat, "with_parameters": plain(errors.cross)}
+        if added := errors.adjustment:
+            saved["smooths"] = {name: plain(values) for name, values in added._asdict().items()}
+        return saved
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from negbin.fitting.likelihood import SCALES, Layout
 from negbin.fitting.rows import Block, TermRows
 from negbin.fitting.safeguards.basis import Basis
 from negbin.fitting.scores import count_scores
-from negbin.matrix import Floats, Mask, Matrix
+from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.parallel import cached_property
 
 # An absorbed effect with less information than this, per unit of weight, has run off.
@@ -131,6 +131,11 @@ class Effects:
     def smooths(self) -> list[int]:
         """The indices of the smooths, which come last."""
         return [k for k, term in enumerate(self.terms) if term.prior and not term.is_random]
+
+    def positions(self, indices: Iterable[int]) -> Indices:
+        """Return where the effects of some terms stand in `u`."""
+        every = np.arange(len(self.u))
+        return np.concatenate([every[:0], *(every[self.slices[index]] for index in indices)])
 
     def factor(self, index: int) -> Floats:
         """Return the matrix that takes a level's spherical effects to those of its own columns."""
@@ -280,6 +285,16 @@ class Effects:
         """
         known, new = totals[:, : len(self.u)] @ self._root, totals[:, len(self.u) :]
         return np.asarray(known @ (errors or self.system).solve(known.T) + new @ new.T)
+
+    def solve(self, sides: Floats) -> Floats:
+        """Multiply by the covariance of b, were `params` known."""
+        return np.asarray(self._root @ self.system.solve(self._root.T @ sides))
+
+    def inverse_columns(self, positions: Indices) -> Floats:
+        """Return some columns of the covariance of `u`, were `params` known."""
+        units = np.zeros((self.system.size, len(positions)))
+        units[positions, np.arange(len(positions))] = 1
+        return self.system.solve(units)[: len(self.u)]
 
     def drawn(self, rng: np.random.Generator) -> Effects:
         """Return the effects with those of every random term drawn afresh."""

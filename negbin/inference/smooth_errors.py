@@ -1,0 +1,133 @@
+"""Two changes to the errors of smooths: for a sandwich, and for the doubt in their smoothness.
+
+The effects' own equations give the model's covariance at the estimated smoothness. Each change adds
+to that a matrix whose rank is about the number of the smooths' columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag, null_space
+
+from negbin.fitting import SCALES, Block, Effects, Estimate
+from negbin.fitting.effects.modes import pair_values
+from negbin.fitting.effects.terms import Scaling
+from negbin.inference.covariance import (
+    CovarianceChoice,
+    given_smoothness,
+    quasi_dispersion,
+    sandwich_meat,
+)
+from negbin.matrix import Floats, Matrix
+
+
+class Adjustment(NamedTuple):
+    """What the joint covariance of the effects and the parameters gains: L `weights` L'.
+
+    Attributes
+    ----------
+    effects, params
+        The two parts of L. The effects are b, less what they owe to the parameters.
+    """
+
+    effects: Floats
+    params: Floats
+    weights: Floats
+
+    def plus(self, other: Adjustment | None) -> Adjustment:
+        """Return the sum of two adjustments."""
+        if other is None:
+            return self
+        sides = np.hstack([self.effects, other.effects]), np.hstack([self.params, other.params])
+        return Adjustment(*sides, block_diag(self.weights, other.weights))
+
+
+def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
+    """Replace the model's account of the smooths by H^-1 (meat + penalty) H^-1.
+
+    The penalty stands for the bias of smoothing, as it does in the Bayesian covariance. Any other
+    effects follow the smooths, and otherwise keep the model's errors.
+    """
+    effects, n_params = estimate.effects, estimate.layout.size
+    assert effects is not None
+    smooth, dispersion = effects.positions(effects.smooths), quasi_dispersion(estimate)
+    columns = effects.inverse_columns(smooth)
+    model, responses = columns[smooth], effects.scaling.times(columns)
+    shared = responses.copy()
+    shared[effects.positions(effects.random)] = 0  # Within a cluster these have a score of zero.
+
+    def errors(block: Block, inflation: Floats | None) -> Matrix:
+        by_row = estimate.predictor_scores(block, inflation)
+        own = sum(by_row[n] * effects.spread(block, shared, n).T for n in effects.predictors)
+        return Matrix(np.vstack([estimate.scores(block, inflation).to_numpy().T, own]))
+
+    meat = sandwich_meat(estimate, choice, errors)[n_params:]
+    among = meat[:, n_params:] + dispersion * (model @ model - model)
+    cross = meat[:, :n_params] + dispersion * model @ effects.drifts[smooth]
+    cross = cross @ given_smoothness(estimate)
+    return Adjustment(
+        np.pad(np.linalg.solve(model, responses.T).T, [(0, 0), (n_params, 0)]),
+        np.eye(n_params, n_params + len(smooth)),
+        np.block([[np.zeros((n_params, n_params)), cross.T], [cross, among]]),
+    )
+
+
+def for_smoothness(estimate: Estimate, n_named: Mapping[str, int]) -> Adjustment:
+    """Widen each smooth's prior from its scale's square to the posterior mean of that square.
+
+    The delta method allows nothing for a scale that is estimated as 0, though the data seldom
+    rule out a curve. The first `n_named` coefficients of each predictor keep their errors.
+    """
+    effects = estimate.effects
+    assert effects is not None
+    smooth = effects.positions(effects.smooths)
+    wiggles = np.zeros((len(effects.u), len(smooth)))
+    wiggles[smooth, np.arange(len(smooth))] = _added_sds(estimate, effects)
+    totals, in_params = _information_with(estimate, wiggles)
+    # The effects and the null spaces take over what they can of each added wiggle.
+    taken = effects.solve(totals.T)
+    named = np.vstack([estimate.jacobian(name)[:count] for name, count in n_named.items()])
+    in_designs = np.vstack([estimate.jacobian(name) for name in n_named]).any(axis=0)
+    free = estimate.free[:, estimate.free[in_designs].any(axis=0)]
+    free = free @ null_space(named @ free) if len(named) else free
+    moves = free @ np.linalg.pinv(free.T @ estimate.information @ free) @ (in_params @ free).T
+    values, vectors = np.linalg.eigh(totals @ (wiggles - taken) - in_params @ moves)
+    posterior = vectors / (1 + values.clip(0)) @ vectors.T
+    return Adjustment(wiggles - taken, -moves, quasi_dispersion(estimate) * posterior)
+
+
+def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
+    """Return the root of what the prior variance of each of the smooths' effects gains."""
+    scaling, scales = effects.scaling, estimate.layout.slices[SCALES]
+    information = np.nan_to_num(abs(estimate.information[scales, scales].diagonal()))
+    variances = quasi_dispersion(estimate) / np.where(information > 0, information, np.inf)
+    wider = Scaling(effects.terms, np.sqrt(scaling.scales**2 + variances))
+    gains = [(wider.factors[k] ** 2 - scaling.factors[k] ** 2).diagonal() for k in effects.smooths]
+    return np.asarray(np.sqrt(np.concatenate(gains).clip(0)))
+
+
+def _information_with(estimate: Estimate, changes: Floats) -> tuple[Floats, Floats]:
+    """Return the rows' information between changes in b and, in turn, b and the parameters."""
+    effects, layout, family = estimate.effects, estimate.layout, estimate.family
+    assert effects is not None
+
+    def of_block(block: Block) -> tuple[Floats, Floats]:
+        eta = layout.predictors(block, estimate.params[None])
+        terms = family.row_terms(block.y, eta)
+        if len(estimate.problem.bases) > 1:
+            terms = terms.plus(family.count_terms(block.y, eta))
+        moves = {name: effects.spread(block, changes, name).T for name in effects.predictors}
+        pulls: dict[str, Floats] = {}
+        for (name, moved), weights in pair_values(terms).items():
+            if moved in moves and name in estimate.problem.bases:
+                pulls[name] = pulls.get(name, 0.0) + block.weighted(weights[None]) * moves[moved]
+        direct = np.zeros((changes.shape[1], layout.size))
+        for name, values in pulls.items():
+            direct[:, layout.slices[name]] = block.design(name).project(values)
+        return effects.totals(block, pulls), direct
+
+    totals, direct = estimate.problem.rows.reduce(of_block)
+    return totals, direct + effects.shift(totals)

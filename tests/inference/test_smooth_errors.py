@@ -1,0 +1,90 @@
+"""The errors of smooths under a sandwich, a quasi-likelihood, and doubt about the smoothness."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from support import load, reference
+
+import negbin as nb
+
+GAM = reference("smooth_errors")
+SANDWICHES = {
+    "HC0": {"cov_type": "HC0"},
+    "HAC": {"time": "t", "maxlags": 4},
+    "cluster": {"cov_type": "cluster", "cluster": "year"},
+}
+
+
+@pytest.fixture(scope="module")
+def months():
+    t = np.arange(192)
+    return load("Seatbelts").assign(t=t + 1, month=t % 12 + 1, year=t // 12)
+
+
+@pytest.fixture(scope="module")
+def line():
+    x, treated = np.linspace(0, 1, 120), np.arange(120) % 2
+    return pd.DataFrame({"y": np.round(np.exp(2 + x + 0.3 * treated)), "x": x, "g": treated})
+
+
+def assert_errors(fit, expected, rtol):
+    assert_allclose(fit.bse, expected["bse"], rtol=rtol)
+    found = fit.get_prediction(which="link").se.iloc[GAM["rows"]]
+    assert_allclose(found, expected["link_se"], rtol=rtol)
+
+
+@pytest.mark.parametrize("kind", SANDWICHES)
+def test_a_sandwich_reaches_the_smooths_and_counts_their_penalty(months, kind):
+    fit = nb.glm_nb(GAM["formula"], months, family="poisson", **SANDWICHES[kind])
+    assert_errors(fit, GAM[kind], 1e-4)
+
+
+def test_quasi_poisson_chooses_the_smoothness_at_its_dispersion(months):
+    fit, gam = nb.glm_nb(GAM["formula"], months, family="quasipoisson"), GAM["quasi"]
+    # gam chooses the smoothness by the deviance, and reports Fletcher's dispersion.
+    assert_allclose([fit.scale, *fit.smooths.edf], [gam["scale"], *gam["edf"]], rtol=5e-3)
+    assert_errors(fit, gam, 5e-3)
+
+
+def test_the_band_of_a_fitted_line_leaves_room_for_a_curve(line):
+    smooth, plain = (nb.fit(f"y ~ g + {x}", line, family="poisson") for x in ("s(x)", "x"))
+    assert smooth.smooths.edf.tolist() == pytest.approx([1])
+    assert (smooth.get_prediction().se > 1.01 * plain.get_prediction().se).mean() > 0.5
+    assert smooth.smooths.pvalue["s(x)"] == pytest.approx(plain.pvalues["x"], rel=1e-3)
+
+
+def test_a_contrast_of_predictions_has_the_error_of_its_coefficient(line):
+    fit = nb.fit("y ~ C(g) + s(x)", line, family="poisson")
+    assert fit.emmeans("g").pairs("none").pvalue.iloc[0] == pytest.approx(fit.pvalues.iloc[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"time": "t"}, {"family": "quasipoisson"}])
+def test_a_saved_fit_gives_the_same_bands(months, options, tmp_path):
+    fit = nb.fit("VanKilled ~ law + s(t, bs='cr') + s(month, bs='cc')", months, **options)
+    fit.save(tmp_path / "fit.json")
+    for which in ("mean", "terms"):
+        kept, loaded = (
+            each.get_prediction(months, which=which).conf_int()
+            for each in (fit, nb.load(tmp_path / "fit.json"))
+        )
+        assert_allclose(loaded, kept, rtol=1e-8, atol=1e-12)
+
+
+def test_every_route_to_an_error_agrees(months):
+    formula = "DriversKilled ~ s(t, k=6) + s(month, bs='cc') + (1 | year)"
+    fit, row = nb.fit(formula, months, cluster="year"), months.iloc[[7]]
+    by_row, averaged = (fit.get_prediction(row, average=flag).se for flag in (False, True))
+    assert np.ravel(averaged) == pytest.approx(np.ravel(by_row))
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ s(x)", {"cov_type": "bootstrap"}, "cov_type='HC1'"),
+        ("y ~ x + (1 | g)", {"family": "quasipoisson"}, "family='nb1'"),
+    ],
+)
+def test_what_has_no_sound_errors_is_refused(line, formula, options, message):
+    with pytest.raises(nb.NegbinError, match=message):
+        nb.fit(formula, line, **options)
