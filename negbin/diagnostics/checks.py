@@ -24,8 +24,6 @@ from negbin.fitting import (
     Term,
     TermRows,
     informative_rows,
-    predictor_scores,
-    row_logliks,
     row_scores,
 )
 from negbin.fitting.effects import TermMatrix
@@ -43,8 +41,10 @@ from negbin.tables import EstimateFrame
 _SIMULATED_COUNTS = 100_000
 _FEWEST_DRAWS, _MOST_DRAWS = 4, 50
 # The degrees of the polynomials in Neyman's (1937) smooth test, which are the first measures.
-_DEGREES = np.arange(1, 5)[:, None]
+_DEGREES = (1, 2, 3, 4)
 _DISPERSION, _ZEROS, _OUTLIERS, _AUTOCORRELATION = range(len(_DEGREES), len(_DEGREES) + 4)
+# A row is extreme if its tail is under this over the root of n, so that a few outliers stand out.
+_OUTLYING = 0.25
 # One minus a probability is lost to rounding beyond this.
 _LEAST_TAIL = 1e-15
 # A variance or an eigenvalue this small, beside what it came from, is rounding.
@@ -169,17 +169,18 @@ class _Simulation:
         The covariance and the third cumulants of that surplus follow.
         """
         count = int(np.clip(_SIMULATED_COUNTS // self.rows.n_rows, _FEWEST_DRAWS, _MOST_DRAWS))
-        responses = [self.rows.y[0], *self._responses(count)]
-        measures = np.array([self._measures(y) for y in responses])
+        responses = np.concatenate([self.rows.y, self._responses(count)])
+        batches = np.array_split(responses, np.clip(responses.size // _SIMULATED_COUNTS, 1, count))
+        measures, scores = map(np.concatenate, zip(*map(self._measure, batches), strict=True))
         observed = measures[0].sum(axis=1)
         measures -= measures[1:].mean(axis=0)
         before = np.einsum("dmu,dmu->m", measures[1:], measures[1:])
-        self._take_out_scores(measures, np.array([self._scores(y) for y in responses]))
+        self._take_out_scores(measures, scores)
         covariance = sum(each @ each.T for each in measures[1:])
         is_free = covariance.diagonal() >= _ROUNDING * before
         third = sum((each * each * each).sum(axis=1) for each in measures[1:])
-        if not before[_ZEROS]:  # No draw has a zero, which shows only that zeros are this rare.
-            covariance[_ZEROS, _ZEROS] = third[_ZEROS] = 1
+        unseen = np.flatnonzero(before == 0)  # If no draw has a zero, say, one draw might have.
+        covariance[unseen, unseen] = third[unseen] = 1
         # The simulated mean has an error of its own, and has narrowed the draws around itself.
         covariance = covariance * (count + 1) / (count * (count - 1))
         third = third * count / ((count - 1) * (count - 2))
@@ -193,16 +194,16 @@ class _Simulation:
         its own. In a Poisson model those are the draws with the group's own total.
         """
         family, rows, groups = self.estimate.family, self.rows, self.groups
-        eta = {name: np.broadcast_to(values, rows.y.shape) for name, values in self.eta.items()}
 
         def draws(size: int) -> Floats:
-            return np.array([family.sample(eta, self.rng)[0] for _ in range(size)], dtype=float)
+            eta = {name: np.broadcast_to(v, (size, rows.n_rows)) for name, v in self.eta.items()}
+            return np.asarray(family.sample(eta, self.rng), dtype=float)
 
         if groups is None:
             return draws(count)
 
         def score(y: Floats) -> Floats:
-            return np.bincount(groups, family.row_scores(y[None], eta)[MEAN][0])
+            return np.bincount(groups, family.row_scores(y[None], self.eta)[MEAN][0])
 
         # The bias that is left, in standard errors, goes as the root of the number of groups over
         # the square of the number of tries.
@@ -210,28 +211,25 @@ class _Simulation:
         nearest = np.argpartition([abs(score(y) - own) for y in pool], count, axis=0)[:count]
         return np.take_along_axis(pool, nearest[:, groups], axis=0)
 
-    def _measures(self, y: Floats) -> Floats:
-        """Return what each unit adds to each test's sum."""
-        family, rows = self.estimate.family, replace(self.rows, y=y[None], weights=None)
-        below = family.cdf(rows.y - 1, self.eta)[0]
-        mass = np.exp(row_logliks(family, rows, self.eta))[0]
-        uniform, middle = below + self.rng.random(len(y)) * mass, below + mass / 2
-        tail = 2 * np.minimum(uniform, 1 - uniform).clip(_LEAST_TAIL)
-        measures = [
-            *np.sqrt(2 * _DEGREES + 1) * eval_sh_legendre(_DEGREES, uniform),
+    def _measure(self, y: Floats) -> tuple[Floats, Floats]:
+        """Return, for each response, what each unit adds to each test, and the rows' scores."""
+        family, groups = self.estimate.family, self.groups
+        loglik, score, _ = family.terms(y, self.eta)
+        below, mass = family.cdf(y - 1, self.eta), np.exp(loglik)
+        uniform, middle = below + self.rng.random(y.shape) * mass, below + mass / 2
+        tail = 2 * np.minimum(middle, 1 - middle).clip(_LEAST_TAIL)
+        columns = [
+            *(np.sqrt(2 * degree + 1) * eval_sh_legendre(degree, uniform) for degree in _DEGREES),
             ndtri(middle.clip(_LEAST_TAIL, 1 - _LEAST_TAIL)) ** 2,
             y == 0,
-            np.log(_outlying_share(len(y)) / tail).clip(0),
+            np.log(_OUTLYING / np.sqrt(self.rows.n_rows) / tail).clip(0),
         ]
         if self.series:
-            measures.append(self.series.products(middle - 0.5))
-        groups = self.groups
-        return np.array(measures if groups is None else [np.bincount(groups, m) for m in measures])
-
-    def _scores(self, y: Floats) -> Floats:
-        family, rows = self.estimate.family, replace(self.rows, y=y[None], weights=None)
-        scores = predictor_scores(family, rows, self.eta)
-        return np.concatenate([scores[name] for name in family.predictors])
+            columns.append([self.series.products(each - 0.5) for each in middle])
+        if groups is not None:
+            columns = [[np.bincount(groups, each) for each in column] for column in columns]
+        scores = np.stack([score.get(name, 0 * y) for name in family.predictors], axis=1)
+        return np.stack(columns, axis=1), np.where(np.isfinite(scores), scores, 0.0)
 
     def _take_out_scores(self, measures: Floats, scores: Floats) -> None:
         """Leave in `measures` their residuals from a regression on the units' scores."""
@@ -259,11 +257,6 @@ class _Simulation:
             yield (
                 by_row if groups is None else Matrix(dummies.cross(by_row, np.ones(len(groups))).T)
             )
-
-
-def _outlying_share(n_rows: int) -> float:
-    """Return the tail probability below which a row counts, so that a few outliers stand out."""
-    return float(0.25 / np.sqrt(n_rows))
 
 
 def _tests(

@@ -33,7 +33,7 @@ from negbin.fitting.safeguards.basis import Basis, in_bases, is_well_conditioned
 from negbin.fitting.safeguards.bounded import Edge
 from negbin.fitting.safeguards.plateau import FAR, NEGLIGIBLE, Plateau
 from negbin.fitting.safeguards.separation import Separation, find_separation, forced_limit
-from negbin.fitting.scores import predictor_scores, row_logliks, row_scores
+from negbin.fitting.scores import row_logliks, row_scores
 from negbin.fitting.solver import Objective, Proposal, Solution, Stop, maximize
 
 __all__ = [
@@ -77,7 +77,6 @@ __all__ = [
     "is_informative",
     "is_well_conditioned",
     "maximize",
-    "predictor_scores",
     "row_logliks",
     "row_scores",
     "solve_uphill",
