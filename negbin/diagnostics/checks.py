@@ -57,7 +57,8 @@ def check(fit: Fitted, time: Any, seed: Seed) -> EstimateFrame:
     rows = _rows_to_check(fit, time)
     rng = generator(seed_from_counts(rows) if seed is None else seed)
     with np.errstate(all="ignore"), single_threaded_blas():
-        rows = rows.where(np.isfinite(estimate.predictors(rows)[MEAN][0]))
+        is_certain = ~np.isfinite(estimate.predictors(rows)[MEAN][0])  # As separated rows are.
+        certain_zeros, rows = np.sum(rows.y[0, is_certain] == 0), rows.where(~is_certain)
         held = _longest_absorbed(estimate)
         eta = draw_effects(_draw_coefficients(estimate, rng), rows, rng, held).predictors(rows)
         groups = None if held is None else np.unique(rows.terms[held].codes, return_inverse=True)[1]
@@ -65,6 +66,7 @@ def check(fit: Fitted, time: Any, seed: Seed) -> EstimateFrame:
         simulation = _Simulation(estimate, rows, eta, groups, series, rng)
         tests = _tests(*simulation.sums(), rows.n_rows)
     table = EstimateFrame.from_dict(tests, "index", columns=["observed", "expected", "pvalue"])
+    table.loc["zeros", ["observed", "expected"]] += certain_zeros
     table.notes = ["A small p-value says that the model is wrong in that respect."]
     return table
 
@@ -143,7 +145,8 @@ class _Series:
 
     def products(self, residuals: Floats) -> Floats:
         """Return each row's share of the correlation between a cell and the one before it."""
-        pooled = np.bincount(self.cells, residuals) / np.sqrt(np.bincount(self.cells))
+        totals = np.bincount(self.cells, residuals - residuals.mean())
+        pooled = totals / np.sqrt(np.bincount(self.cells))
         products = np.zeros(len(residuals))
         products[self.owners] = pooled[self.later] * pooled[self.later - 1] / len(self.later)
         return np.asarray(products / (np.mean(pooled**2) or 1))
@@ -225,7 +228,7 @@ class _Simulation:
             np.log(_OUTLYING / np.sqrt(self.rows.n_rows) / tail).clip(0),
         ]
         if self.series:
-            columns.append([self.series.products(each - 0.5) for each in middle])
+            columns.append([self.series.products(each) for each in middle])
         if groups is not None:
             columns = [[np.bincount(groups, each) for each in column] for column in columns]
         scores = np.stack([score.get(name, 0 * y) for name in family.predictors], axis=1)
