@@ -21,6 +21,7 @@ from negbin.inference.term_parts import smooth_term_test
 from negbin.inference.terms import FittedTerm, fitted_terms, smooth_terms
 from negbin.inference.wald import Covariance, TestResult, no_test
 from negbin.matrix import Floats
+from negbin.tables import EstimateFrame
 
 # Constraints whose coefficients agree to about ten digits are one constraint.
 _REDUNDANT = 1e-10
@@ -93,7 +94,7 @@ def wald_test_terms(fit: Fitted) -> pd.DataFrame:
     for term in fitted_terms(fit.model) + smooth_terms(fit.model):
         test = term_test(fit, term)
         rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
-    table = pd.DataFrame(list(rows.values()), list(rows), ["df", "statistic", "pvalue", "df_denom"])
+    table = EstimateFrame([*rows.values()], [*rows], ["df", "statistic", "pvalue", "df_denom"])
     return table.drop(columns="df_denom") if covariance.fixed_df == math.inf else table
 
 

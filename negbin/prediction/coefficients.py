@@ -54,14 +54,15 @@ class _Coefficients(pd.Series):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str) and key not in self.index:
-            matches = [name for name in self.index if _unspaced(name) == _unspaced(key)]
+            matches = [name for name in self.index if unspaced(name) == unspaced(key)]
             if len(matches) != 1:
                 raise unknown_name("coefficient", key, list(self.index))
             key = matches[0]
         return super().__getitem__(key)
 
 
-def _unspaced(name: str) -> str:
+def unspaced(name: str) -> str:
+    """Return what is the same in all spellings of a coefficient's name."""
     return name.replace(" ", "").replace("**", "^")
 
 

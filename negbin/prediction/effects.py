@@ -264,9 +264,9 @@ def get_margeff(
         "is_tested": True,
     }
     with np.errstate(all="ignore"):
-        if place == "all":
-            return _for_each_row(effects, groupings, total, look)
-        if place == "overall":
+        if place == "all" and not groupings:
+            return _for_each_row(effects, total, look)
+        if place in ("overall", "all"):
 
             def of_sample(sample: FittedRows) -> Sums:
                 rows = sample.at(constant_columns(fit, fixed, sample), total)
@@ -309,7 +309,7 @@ def _by_group(
 
 
 def _for_each_row(
-    effects: Differences, groupings: Mapping[str, Any], offset: float | None, look: dict[str, Any]
+    effects: Differences, offset: float | None, look: dict[str, Any]
 ) -> MarginalEffects:
     fit, labels = effects.delta.fit, effects.labels
     check_size(fit.model.blocks.n_rows, _VALUES_PER_EFFECT * len(labels), "choose fewer variables=")
@@ -317,19 +317,14 @@ def _for_each_row(
     def of_sample(sample: FittedRows) -> list[tuple[pd.Index[Any], Floats]]:
         return [(sample.table.index, effects.in_each(sample.at({}, offset)))]
 
-    groups = reduce_groups(
-        fit, of_sample, list.__add__, [*groupings.values()], groups=effects.groups
+    indexes, runs = zip(
+        *reduce_groups(fit, of_sample, list.__add__, groups=effects.groups)[()], strict=True
     )
-    runs = [(key, *run) for key, group in groups.items() for run in group]
-    rows = runs[0][1].append([index for _, index, _ in runs[1:]])
-    values, errors, df, coarse, doubts = np.concatenate([run[2] for run in runs], -1).reshape(5, -1)
+    rows = indexes[0].append(list(indexes[1:]))
+    values, errors, df, coarse, doubts = np.concatenate(runs, -1).reshape(5, -1)
     wald = _blank_undefined(effects, Wald(values, errors, 0.0, df), coarse, doubts)
-    each, lengths = np.tile(np.arange(len(rows)), len(labels)), [len(run[1]) for run in runs]
-    columns = [pd.CategoricalIndex(labels, labels).repeat(len(rows)), rows.to_flat_index()[each]]
-    columns += [
-        pd.Index([r[0][i] for r in runs]).repeat(lengths)[each] for i in range(len(groupings))
-    ]
-    index = pd.MultiIndex.from_arrays(columns, names=["term", "row", *groupings])
+    terms = pd.CategoricalIndex(labels, labels)
+    index = pd.MultiIndex.from_product([terms, rows.to_flat_index()], names=["term", "row"])
     notes = ("For each of the fitted rows.", *row_notes(fit, {}, offset, effects.groups))
     return MarginalEffects(index, wald, None, notes=notes, rows=rows, **look)
 

@@ -241,7 +241,8 @@ class Estimates:
         is_poly = isinstance(method, str) and method == "poly"
         kind = ("link" if is_poly else self.default_contrast) if scale is None else scale
         taken_on, sign = _CONTRASTS[one_of("scale", kind, _CONTRASTS)]
-        joint = self._on_scale(taken_on or self.scale, kind)
+        fault = f"some of these estimates have no {kind}; use scale='difference'"
+        joint = self._on_scale(taken_on or self.scale, fault)
         found = plan_contrasts(
             self.index, self.compared, method, sign, ref=ref, reverse=flag("reverse", reverse)
         )
@@ -265,6 +266,25 @@ class Estimates:
             adjust=adjust,
             families=found.families,
         )
+
+    def on_scale(self, scale: str) -> Estimates:
+        """Return the table with intervals that are symmetric on another scale.
+
+        On the ``"log"`` scale the limits of a rate stay positive, and on the ``"logit"`` scale
+        those of a probability stay between 0 and 1. The estimates and their errors do not change.
+
+        Examples
+        --------
+        >>> import negbin as nb
+        >>> margins = nb.fit("Days ~ Eth + Age", nb.datasets.quine()).margins("Eth")
+        >>> margins.on_scale("log").conf_int().loc["A"].round(2).tolist()
+        [17.02, 26.64]
+        """
+        chosen = Scale(one_of("scale", scale, ("log", "logit", "identity")))
+        if self.is_tested:
+            raise NegbinError("these estimates are tested on their own scale, so they keep it")
+        joint = self._on_scale(chosen, f"some of these estimates have no {scale}")
+        return replace(self, wald=joint.wald(), joint=joint, scale=chosen)
 
     def pairs(
         self, adjust: str = "tukey", alpha: float = 0.05, *, reverse: bool = False
@@ -385,7 +405,7 @@ class Estimates:
             frame = frame.iloc[:most]
         return Summary([Table.from_frame(frame, self.title, footer)])
 
-    def _on_scale(self, scale: Scale, kind: str) -> Joint:
+    def _on_scale(self, scale: Scale, fault: str) -> Joint:
         """Return the joint distribution of the estimates, as they stand on a scale."""
         joint, values = self._joint.flattened(), self._values
         if scale is self.scale:
@@ -393,7 +413,7 @@ class Estimates:
         if (scale.is_unbounded and (values < 0).any()) or (
             scale is Scale.logit and (values > 1).any()
         ):
-            raise NegbinError(f"some of these estimates have no {kind}; use scale='difference'")
+            raise NegbinError(fault)
         with np.errstate(all="ignore"):
             slopes = (self._slopes / scale.slope(values))[:, None]
             _, gradient, totals, columns = joint.functions

@@ -211,7 +211,7 @@ def describe_offset(fit: Fitted, offset: float) -> str:
     """Name the exposure that an offset stands for. Under other links than the log there is none."""
     if fit.family.link.is_bounded:
         return f"an offset of {spell(offset)}"
-    return f"an exposure of {spell(np.exp(offset))}"
+    return f"an exposure of {float(spell(np.exp(offset))):.12g}"
 
 
 def _all_values(fit: Fitted, name: str) -> Sequence[Any]:

@@ -41,13 +41,13 @@ def summary(fit: Fitted, alpha: float | None, irr: bool) -> Summary:
     layout = r_summary if fit.model.convention.prints_as_r else standard_summary
     if flag("irr", irr) and alpha is None:
         alpha = 0.05
-    return layout(fit_report(fit, alpha, irr))
+    estimates = estimate_table(fit, 0.05 if alpha is None else alpha, as_ratios=irr)
+    return Summary(layout(fit_report(fit, alpha, irr)).blocks, estimates.rename_axis("term"))
 
 
 def tidy(fit: Fitted, alpha: float) -> pd.DataFrame:
     """Return a row for each coefficient, with its Wald test and interval."""
-    table = pd.DataFrame(fit.wald.table(alpha), fit.names.view(), BROOM_COLUMNS)
-    return table.rename_axis("term").reset_index()
+    return estimate_table(fit, alpha, as_ratios=False).rename_axis("term").reset_index()
 
 
 def glance(fit: Fitted) -> pd.DataFrame:

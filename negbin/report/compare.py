@@ -8,11 +8,13 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 from pandas.api.types import is_list_like
 
 from negbin.errors import NegbinError, flag, unknown_name, whole_number
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import critical_z
+from negbin.prediction.coefficients import unspaced
 from negbin.report import assembly
 from negbin.report.summary import argument_label
 from negbin.tables import Summary, Table
@@ -26,8 +28,6 @@ _DEFAULT_STARS = (0.05, 0.01, 0.001)
 _MOST_DIGITS = 15
 # Past this, a number in fixed notation would set the width of the whole table.
 _LARGEST_PLAIN = 1e7
-# This many columns fit in a terminal only if they stand close together.
-_CROWDED = 4
 
 
 class _Cell(NamedTuple):
@@ -116,7 +116,8 @@ class RowChoice:
         """Return the names to show in each section. Only a full name drops one of the `others`."""
         rest = [name for names in others for name in names]
         if isinstance(self.rename, Mapping):
-            for name in self.rename.keys() - {*coefficients, *rest}:
+            known = {*map(unspaced, coefficients + rest)}
+            for name in (name for name in self.rename if unspaced(str(name)) not in known):
                 raise unknown_name("row to rename", name, coefficients + rest)
         elif self.rename is not None and not callable(self.rename):
             raise NegbinError("rename must be a dict from names to labels, or a function")
@@ -132,7 +133,8 @@ class RowChoice:
     def label(self, name: str) -> str:
         """Return what a row is called."""
         if isinstance(self.rename, Mapping):
-            return str(self.rename.get(name, name))
+            alike = (v for key, v in self.rename.items() if unspaced(key) == unspaced(name))
+            return str(self.rename[name] if name in self.rename else next(alike, name))
         return name if self.rename is None else str(self.rename(name))
 
 
@@ -154,7 +156,8 @@ def compare(
         raise NegbinError("rows must be a dict, such as {'Sample': ['All', 'Women']}")
     if not isinstance(caption, str | None):
         raise NegbinError(f"caption must be text, not {caption!r}")
-    coefficients = [_coefficients(fit, style) for fit in fits]
+    tables = [assembly.estimate_table(fit, style.alpha, as_ratios=style.irr) for fit in fits]
+    coefficients = [*map(_cells, tables)]
     parameters = [dict(_parameters(fit, style)) for fit in fits]
     own = {str(k): _for_each_fit(f"rows[{k!r}]", v, len(fits)) for k, v in (rows or {}).items()}
     facts = _descriptions(fits) | own | {k: v for k, v in _statistics(fits).items() if k not in own}
@@ -174,9 +177,10 @@ def compare(
         caption=caption or "",
         footer=list(_footer(fits, headings, style)),
         rules=np.cumsum([len(section) for section in sections if section])[:-1].tolist(),
-        gap=2 if len(fits) < _CROWDED else 1,
     )
-    return Summary([table])
+    numbers = [t.loc[[name for name in shown[0] if name in t.index]] for t in tables]
+    estimates = pd.concat(numbers, keys=headings, names=["model", "term"])
+    return Summary([table], estimates.rename(index=choice.label, level="term"))
 
 
 def _for_each_fit(argument: str, values: Any, count: int) -> list[str]:
@@ -207,8 +211,10 @@ def _matching(
 
 def _search(pattern: str, names: list[str]) -> list[str]:
     """Find the text in the names, which have brackets of their own, or else the expression."""
+    holding = [name for name in names if unspaced(pattern) in unspaced(name)]
     try:
-        return [n for n in names if pattern in n] or [n for n in names if re.search(pattern, n)]
+        whole = [name for name in holding if unspaced(name) == unspaced(pattern)]
+        return whole or holding or [name for name in names if re.search(pattern, name)]
     except re.error:
         return []
 
@@ -246,15 +252,8 @@ def _estimate_rows(
             yield ["", *below]
 
 
-def _coefficients(fit: Fitted, style: CellFormat) -> dict[str, _Cell]:
-    table = assembly.estimate_table(fit, style.alpha, as_ratios=style.irr)
-    return dict(
-        zip(
-            table.index,
-            map(_Cell._make, table[list(_Cell._fields)].to_numpy().tolist()),
-            strict=True,
-        )
-    )
+def _cells(table: pd.DataFrame) -> dict[str, _Cell]:
+    return {name: _Cell(*row) for name, *row in table[list(_Cell._fields)].itertuples()}
 
 
 def _parameters(fit: Fitted, style: CellFormat) -> Iterator[tuple[str, _Cell]]:

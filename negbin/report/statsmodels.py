@@ -48,17 +48,37 @@ _INSTEAD = {
     "summary2": "summary(), or tidy() for the coefficients as a frame",
     "t_test_pairwise": "emmeans(factor).pairs()",
 }
+_INSTEAD_ON_MODEL = {
+    **dict.fromkeys(["df_model", "df_resid", "nobs"], "the fit's member of that name"),
+    **dict.fromkeys(["predict", "get_distribution"], "the fit's method of that name"),
+    **dict.fromkeys(["loglikeobs", "pdf", "cdf"], "the fit's get_distribution()"),
+    **dict.fromkeys(["exposure", "offset", "freq_weights", "var_weights"], "your data's column"),
+    "data": "endog, exog and exog_names, or the fit's dropped for the rows that it left out",
+    "fit_constrained": "a formula with the constraint in it, as in I(a + b) or offset(2 * a)",
+    "fit_regularized": "negbin.sklearn.NegativeBinomialRegressor(alpha=, l1_ratio=)",
+    "information": "hessian(), whose negative it is",
+    "score_obs": "score() for their sum, or the fit's with_cov() for a sandwich",
+}
 
 
 def statsmodels_member(results: object, fit: Fitted, name: str) -> Any:
     """Return a member that the results do not list, or raise an error that says what to use."""
     if name in _ALIASES:
         return _ALIASES[name](results, fit)
-    if name in _INSTEAD:
-        raise UndefinedError(f"statsmodels' {name} is not in negbin; use {_INSTEAD[name]}")
-    near = get_close_matches(name, [member for member in dir(results) if member[0] != "_"], n=1)
+    raise _missing(results, "a fit", name, _INSTEAD)
+
+
+def missing_on_model(model: object, name: str) -> AttributeError:
+    """Return the error for a member that a model lacks, which says what to use."""
+    return _missing(model, "a model", name, _INSTEAD_ON_MODEL)
+
+
+def _missing(owner: object, noun: str, name: str, instead: dict[str, str]) -> AttributeError:
+    if name in instead:
+        return UndefinedError(f"statsmodels' {name} is not in negbin; use {instead[name]}")
+    near = get_close_matches(name, [member for member in dir(owner) if member[0] != "_"], n=1)
     hint = f"; did you mean {near[0]!r}?" if near else ""
-    raise AttributeError(f"a fit has no attribute {name!r}{hint}")
+    return AttributeError(f"{noun} has no attribute {name!r}{hint}")
 
 
 def _criterion(name: object) -> str:

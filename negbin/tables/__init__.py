@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Protocol
 
@@ -124,6 +124,11 @@ class Summary:
     """
 
     blocks: Sequence[Element]
+    _estimates: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
+
+    def tidy(self) -> pd.DataFrame:
+        """The coefficients that the report shows, as numbers, with a fit's ``tidy()`` columns."""
+        return self._estimates.reset_index()
 
     def as_text(self) -> str:
         """The report as plain text."""
@@ -177,7 +182,7 @@ class EstimateFrame(pd.DataFrame):
 
     def tidy(self) -> pd.DataFrame:
         """Return a row for each estimate, with the columns of a fit's ``tidy()``."""
-        table = pd.DataFrame(self)
+        table = pd.DataFrame(self).rename(columns={"pvalue": "p_value"})
         if self.estimates is not None:
             if not self.index.isin(self.estimates.index).all():
                 raise NegbinError("these rows have been relabelled; call tidy() before renaming")

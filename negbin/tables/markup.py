@@ -67,6 +67,7 @@ _LATEX_ESCAPES = str.maketrans(
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _MINUS = re.compile(r"(?:(?<![^\s(])|(?<=\{\[\}))-(?=\d|Inf)")
+_JOINT = re.compile(r"(?<=[:_])(?=[A-Za-z])|(?=\{\[\})")
 _DOUBLED_HYPHEN = re.compile(r"-(?=-)")
 # What could open emphasis, code, a link, a cell, mathematics, a citation, a heading or a list.
 _MARKDOWN_SYNTAX = re.compile(
@@ -91,6 +92,12 @@ def escape_latex(text: str) -> str:
     escaped = one_line(text).translate(_LATEX_ESCAPES)
     escaped = escaped.replace(r"\textasciitilde{} ", r"$\sim$ ")  # As a formula has it.
     return _DOUBLED_HYPHEN.sub("-{}", _MINUS.sub("$-$", escaped))
+
+
+def breakable(labels: list[str]) -> list[str]:
+    """Let labels that are escaped for LaTeX run over several lines, even if they have no spaces."""
+    jointed = (_JOINT.sub(r"\\allowbreak{}", label) for label in labels)
+    return [label and rf"\raggedright\hangindent=1em {label}" for label in jointed]
 
 
 def escape_markdown(text: str) -> str:

@@ -5,20 +5,25 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from itertools import zip_longest
 from typing import Any, Self
 
 import pandas as pd
 
-from negbin.tables.markup import escape_latex, escape_markdown, one_line
+from negbin.tables.markup import breakable, escape_latex, escape_markdown, one_line
 from negbin.tables.numbers import format_column, format_pvalues
 
 # The width of a terminal, and R's default.
 WIDTH = 80
-# Labels keep this much room even where the columns need more than the width.
-_NARROWEST_LABELS = 16
+# With less room than this for its labels, a table is better continued below.
+_NARROWEST_LABELS = 9
+# The characters that a line of LaTeX's article class holds, and those that the space between two
+# columns takes: in the usual type, and in the small type of a wide table.
+_PAGE, _SMALL_PAGE = (66, 2.5), (79, 1.3)
+# Labels that wrap in LaTeX keep this many characters on a line.
+_NARROWEST_WRAPPED = 16
 # Four columns of text this wide fit in a terminal.
 _WIDEST_TEXT = 13
 # A number or an interval, and the stars or the bracket that hang after its last digit.
@@ -49,9 +54,7 @@ class Table:
     rules : sequence of int
         The positions of the rows that have a line above them.
     gap : int
-        The spaces between columns, in text.
-    folds_labels : bool
-        Whether, in text, a label too long for its row gets a line of its own. R's never does.
+        The spaces between columns, in text. A table that would be too wide has only one.
 
     Examples
     --------
@@ -69,7 +72,6 @@ class Table:
     footer: Sequence[str] = ()
     rules: Sequence[int] = ()
     gap: int = 2
-    folds_labels: bool = True
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, title: str = "", footer: Sequence[str] = ()) -> Self:
@@ -81,48 +83,40 @@ class Table:
         return cls(list(zip(labels, *columns, strict=True)), header, align, title, footer=footer)
 
     def as_text(self) -> str:
-        """Render for a terminal. Columns that do not fit continue below, as in R."""
+        """Render for a terminal.
+
+        A label that is too long for its row gets a line of its own. Columns that still do not fit
+        continue below, as in R.
+        """
         lines = [wrapped(text) for text in (self.caption, self.title) if text]
-        for panel in self._panels():
-            lines += self._text_lines(panel)
+        columns, gap = self._text_columns(), self.gap
+        if self.header and _width(columns, gap) >= WIDTH:
+            labels, *rest = columns
+            gap, room = 1, WIDTH - 2 - _width(rest, 1)
+            room = room if room >= _NARROWEST_LABELS else WIDTH // 2
+            columns = [replace(labels, width=min(labels.width, room)), *rest]
+        for panel in _panels(columns, gap) if self.header else [columns]:
+            lines += self._text_lines(panel, gap)
         if self.footer:
             lines += ["---", *map(wrapped, self.footer)]
         return "\n".join(lines)
 
-    def _panels(self) -> Iterator[list[_TextColumn]]:
-        """Give the columns in groups that fit the width, each group led by the labels."""
-        grid = [self.header, *self.rows] if self.header else self.rows
-        if not grid:
-            return
-        labels, *columns = (
+    def _text_columns(self) -> list[_TextColumn]:
+        return [
             _TextColumn.from_cells(cells, side, has_header=bool(self.header))
-            for cells, side in zip(zip(*grid, strict=True), self._sides, strict=True)
-        )
-        if self.header and self.folds_labels:
-            needed = sum(column.width + self.gap for column in columns)
-            labels = labels.within(max(WIDTH - 1 - needed, _NARROWEST_LABELS))
-        panel = [labels]
-        for column in columns:
-            width = sum(other.width + self.gap for other in panel) + column.width
-            if self.header and len(panel) > 1 and width >= WIDTH:
-                # Stars go below together with the p-value that they mark.
-                n_kept = len(panel) - (column.side == "s" and self.folds_labels and len(panel) > 2)
-                yield panel[:n_kept]
-                panel = [labels, *panel[n_kept:]]
-            panel.append(column)
-        yield panel
+            for cells, side in zip(zip(*self._grid, strict=True), self._sides, strict=False)
+        ]
 
-    def _text_lines(self, panel: Sequence[_TextColumn]) -> Iterator[str]:
-        width = sum(column.width + self.gap for column in panel) - self.gap
+    def _text_lines(self, panel: Sequence[_TextColumn], gap: int) -> Iterator[str]:
         rows = zip(*(column.cells for column in panel), strict=True)
         for position, (label, *cells) in enumerate(rows, start=-bool(self.header)):
             if position in self.rules:
-                yield "-" * width
+                yield "-" * _width(panel, gap)
             if len(label[0]) > panel[0].width:
                 yield textwrap.fill(label[0], WIDTH)
                 label = [""]
             for parts in zip_longest(label, *cells, fillvalue=""):
-                line = (" " * self.gap).join(map(_TextColumn.padded, panel, parts))
+                line = (" " * gap).join(map(_TextColumn.padded, panel, parts))
                 yield line if self.header else line.rstrip()  # R's printouts keep the padding.
 
     def as_html(self) -> str:
@@ -167,13 +161,24 @@ class Table:
         )
 
     def _tabular(self) -> str:
-        columns = map(_latex_column, zip(*self.rows, strict=True), self._sides)
-        lines = [rf"\begin{{tabular}}{{{''.join(map(self._latex_side, range(len(self._sides))))}}}"]
+        """Write the table so that it fits a page: long labels wrap, and then the type shrinks."""
+        columns = [*map(_latex_column, zip(*self.rows, strict=True), self._sides)]
+        sides = [*map(self._latex_side, range(len(self._sides)))]
+        labels, *widths = [max(map(len, cells)) for cells in zip(*self._grid, strict=True)] or [0]
+        n_starred = sum("***" in self._marks(column) for column in range(len(sides)))
+        for page, gap in (_PAGE, _SMALL_PAGE):
+            room = page - sum(widths) - gap * len(sides) - 2 * n_starred
+            if room >= min(labels, _NARROWEST_WRAPPED):
+                break
+        if self.rows and labels > (room := max(room, _NARROWEST_WRAPPED)):
+            sides[0], columns[0] = rf"p{{{room / page:.2f}\linewidth}}", breakable(columns[0])
+        lines = [rf"\begin{{tabular}}{{{''.join(sides)}}}"]
         if self.header:
             lines += [r"\toprule", " & ".join(map(escape_latex, self.header)) + r" \\", r"\midrule"]
         for position, row in enumerate(zip(*columns, strict=True)):
             lines += [r"\midrule"] * (position in self.rules) + [" & ".join(row) + r" \\"]
-        return "\n".join([*lines, *[r"\bottomrule"] * bool(self.header), r"\end{tabular}"])
+        table = "\n".join([*lines, *[r"\bottomrule"] * bool(self.header), r"\end{tabular}"])
+        return table if (page, gap) == _PAGE else rf"{{\footnotesize\tabcolsep=2.5pt{table}}}"
 
     def _latex_side(self, column: int) -> str:
         """Return a column's letter, with room after it for the widest mark that hangs there."""
@@ -207,6 +212,10 @@ class Table:
         return pd.DataFrame(cells, labels, list(self.header[1:]))
 
     @property
+    def _grid(self) -> Sequence[Sequence[str]]:
+        return [self.header, *self.rows] if self.header else self.rows
+
+    @property
     def _sides(self) -> str:
         return self.align or "l".ljust(len(self.header or next(iter(self.rows), ())), "r")
 
@@ -231,15 +240,25 @@ class _TextColumn:
             cells = [_hanging(text, widest, room) for (text,) in cells]
         return cls(cells, side, max(len(line) for lines in cells for line in lines))
 
-    def within(self, width: int) -> _TextColumn:
-        """Return the column that is only as wide as those of its cells that fit `width`."""
-        lengths = (len(line) for lines in self.cells for line in lines)
-        return _TextColumn(
-            self.cells, self.side, max((n for n in lengths if n <= width), default=0)
-        )
-
     def padded(self, text: str) -> str:
         return text.rjust(self.width) if self.side in "rd" else text.ljust(self.width)
+
+
+def _width(columns: Sequence[_TextColumn], gap: int) -> int:
+    return sum(column.width + gap for column in columns) - gap
+
+
+def _panels(columns: Sequence[_TextColumn], gap: int) -> Iterator[list[_TextColumn]]:
+    """Give the columns in groups that fit the width, each group led by the labels."""
+    panel = list(columns[:2])
+    for column in columns[2:]:
+        if _width([*panel, column], gap) >= WIDTH:
+            # Stars go below together with the p-value that they mark.
+            n_kept = len(panel) - (column.side == "s" and len(panel) > 2)
+            yield panel[:n_kept]
+            panel = [columns[0], *panel[n_kept:]]
+        panel.append(column)
+    yield panel
 
 
 def wrapped(text: str) -> str:

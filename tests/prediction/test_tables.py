@@ -74,6 +74,19 @@ def test_the_effects_in_a_row_are_those_of_a_group_with_that_row_alone(name):
     assert_allclose(each.margeff_se.loc[rows[0]], alone.margeff_se.xs(0, level=1), rtol=1e-6)
 
 
+def test_the_effects_of_all_rows_are_averaged_within_groups():
+    fit = nb.fit("y ~ g + x", DATA)
+    means = fit.get_margeff("all").margeff["x"].groupby(DATA["g"]).mean()
+    assert_allclose(fit.get_margeff("all", by="g", variables="x").margeff, means)
+
+
+def test_on_the_log_scale_the_margin_of_one_cell_has_the_interval_of_its_prediction():
+    fit = nb.fit("y ~ g", DATA)
+    margins, rows = fit.margins("g"), fit.get_prediction({"g": ["a", "b", "c"]})
+    assert_allclose(margins.on_scale("log").summary_frame(), rows.summary_frame())
+    assert_frame_equal(margins.on_scale("log").contrast().tidy(), margins.contrast().tidy())
+
+
 def test_a_random_slope_moves_with_its_variable():
     rng = np.random.default_rng(0)
     mean = np.exp(1 + DATA["x"] * rng.normal(0.2, 0.4, 12)[DATA["site"]])

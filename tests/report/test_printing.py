@@ -69,7 +69,41 @@ def test_long_names_leave_each_pvalue_on_one_line_with_its_stars(articles, lengt
         )
         assert sum(line.startswith(name) for line in lines) == 1
         assert "..." not in str(table)
-    assert any(line.endswith("e-16  ***") for line in str(fit.summary()).splitlines())
+    assert any(
+        " ".join(line.split()).endswith("e-16 ***") for line in str(fit.summary()).splitlines()
+    )
+
+
+def test_a_table_of_tests_prints_its_pvalues_beside_long_names(articles):
+    name = "m" * 50
+    data = articles.rename(columns={"ment": name})
+    fit = nb.fit(f"art ~ fem + {name}", data)
+    for table in (fit.wald_test_terms(),):
+        assert "2e-16" in str(table)
+        assert "..." not in str(table)
+        assert table.tidy()["p_value"].iloc[-1] == table["pvalue"].iloc[-1]
+
+
+def test_intervals_and_degrees_of_freedom_leave_room_for_the_pvalues():
+    fit = nb.fit("los ~ hmo + C(type)", nb.datasets.medpar(), cluster="provnum")
+    (header,) = (line for line in str(fit.summary(irr=True)).splitlines() if "Pr(>" in line)
+    assert header.split()[0] == "Rate"
+
+
+def test_latex_wraps_only_the_labels_that_would_overflow_the_page(articles):
+    name = "_".join(["mentor"] * 12)
+    long = nb.fit(f"art ~ {name}", articles.rename(columns={"ment": name}))
+    assert r"\begin{tabular}{p{" in nb.compare(long).as_latex()
+    assert r"mentor\_\allowbreak{}mentor" in nb.compare(long).as_latex()
+    assert r"\begin{tabular}{l" in nb.compare(nb.fit("art ~ ment", articles)).as_latex()
+
+
+def test_a_printed_table_gives_the_numbers_that_it_shows(articles):
+    fit = nb.fit("art ~ ment + I(ment^2)", articles)
+    assert fit.summary(0.1).tidy().equals(fit.tidy(0.1))
+    table = nb.compare(fit, fit, irr=True, keep="I(ment^2)", rename={"I(ment^2)": "Square"}).tidy()
+    assert table[["model", "term"]].to_numpy().tolist() == [["(1)", "Square"], ["(2)", "Square"]]
+    assert table["estimate"].tolist() == [fit.irr()["irr"].iloc[-1]] * 2
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp437"])
