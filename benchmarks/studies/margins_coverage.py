@@ -32,6 +32,7 @@ def covered(n_rows: int, n_clusters: int | None, rng: np.random.Generator) -> li
 
     return [
         holds(margins, truth).mean(),
+        holds(margins.on_scale("log"), truth).mean(),
         holds(margins.contrast("control"), truth[1:] / truth[0]).all(),
         holds(margins.contrast("control", "difference"), truth[1:] - truth[0]).all(),
         holds(margins.contrast("consecutive"), truth[1:] / truth[:-1]).all(),
@@ -41,8 +42,9 @@ def covered(n_rows: int, n_clusters: int | None, rng: np.random.Generator) -> li
 def main(n_sets: str = "1000") -> None:
     """Print a table in Markdown."""
     warnings.simplefilter("ignore", nb.NegbinWarning)
-    print("| Rows | Clusters | A margin | Ratios to control | Differences | Consecutive ratios |")
-    print("|--:" * 6 + "|")
+    contrasts = "Ratios to control | Differences | Consecutive ratios"
+    print(f"| Rows | Clusters | A margin | On the log scale | {contrasts} |")
+    print("|--:" * 7 + "|")
     for n_clusters, sizes in ((None, (60, 400)), (16, (400,))):
         rng = np.random.default_rng(0)
         for n_rows in sizes:

@@ -1,4 +1,8 @@
-"""Draw the README's figure. Run it from the top of the repository."""
+"""Draw the figures of the README and the recipes. Run it from the top of the repository."""
+
+import os
+import re
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 
@@ -9,3 +13,8 @@ figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constraine
 fit.plot.coefficients(ax=left)
 fit.plot.rootogram(ax=right)
 figure.savefig("docs/images/quine.png", dpi=130)
+
+# The recipes' own code saves their figures, in the working directory.
+recipes = re.findall(r"```python\n(.*?)```", Path("docs/recipes.md").read_text("utf-8"), re.DOTALL)
+os.chdir("docs/images")
+exec("\n".join(recipes), {})
