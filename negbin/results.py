@@ -1099,7 +1099,7 @@ class Results:
         dummy
             Whether a number that is always 0 or 1 has the difference between those, not a slope.
         weights, by, which, offset, exposure, groups
-            As in `margins`. With ``at="all"``, `by` labels each row with its group.
+            As in `margins`. With ``at="all"``, `by` averages the rows' effects in each group.
 
         Examples
         --------

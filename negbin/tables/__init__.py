@@ -124,10 +124,12 @@ class Summary:
     """
 
     blocks: Sequence[Element]
-    _estimates: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
+    _estimates: pd.DataFrame | None = field(default=None, compare=False)
 
     def tidy(self) -> pd.DataFrame:
         """The coefficients that the report shows, as numbers, with a fit's ``tidy()`` columns."""
+        if self._estimates is None:
+            raise NegbinError("this report holds only text; call tidy() on the table it came from")
         return self._estimates.reset_index()
 
     def as_text(self) -> str:
