@@ -71,9 +71,11 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     absorb : str or list of str, optional
         Factors whose fixed effects are estimated but not listed, such as ``"firm + year"`` or
         ``"firm:year"``. They replace the intercept, and are in the result's `fixef`.
-    method : {"ml", "reml"}, optional
-        ``"ml"``, the default, is maximum likelihood. ``"reml"`` also integrates out the mean's
-        coefficients, which makes the variances of random terms less biased.
+    method : {"ml", "reml", "modified"}, optional
+        ``"ml"`` is maximum likelihood. ``"reml"`` also integrates out the mean's coefficients,
+        which makes the variances of random terms less biased; it is the default with a smooth.
+        ``"modified"`` corrects theta and the slopes for the number of absorbed effects; it is the
+        default with `absorb` and no random term, except in `glm_nb`. Any other default is ``"ml"``.
     quadrature : int, optional
         The nodes of adaptive Gauss-Hermite quadrature for a lone random intercept; 1 is Laplace's
         approximation, which all other random terms get. By default there are so many that more

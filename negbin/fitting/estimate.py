@@ -11,8 +11,8 @@ import numpy as np
 from scipy.linalg import block_diag, null_space
 
 from negbin.families import DISPERSION, MEAN, Family, Predictors
-from negbin.fitting.effects import Effects, Terms
-from negbin.fitting.fit import fit
+from negbin.fitting.effects import Correction, Effects, Modified, Terms, with_anchor
+from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.irls import RowLikelihood
 from negbin.fitting.likelihood import SCALES, Layout, constant_loglik
 from negbin.fitting.problem import Problem
@@ -60,15 +60,49 @@ def _maximum(
 ) -> Estimate:
     with np.errstate(all="ignore"), single_threaded_blas():
         problem, effects = Problem.from_blocks(family, data, stop, terms), None
-        problem, best, history, edge, plateau = fit(problem, problem.start(start))
+        maximum, correction = fit(problem, problem.start(start)), None
+        loglik = float(maximum.solution.loglik[0])
+        if terms and terms.method == "modified":
+            maximum, correction = _modified(maximum)
+        problem, best, history, edge, plateau = maximum
         if criterion := problem.criterion:
             problem = replace(problem, criterion=None)
             if criterion.terms.members:
                 effects = Effects.from_criterion(criterion, problem.screening, problem.bases[MEAN])
                 problem = _given(problem, effects)
-    point = best.params[0], best.information[0], float(best.loglik[0])
+    point = best.params[0], best.information[0], loglik
     outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
-    return Estimate(data, problem, *point, *outcome, edge, plateau, effects)
+    return Estimate(data, problem, *point, *outcome, edge, plateau, effects, correction)
+
+
+def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
+    """Climb on from the maximum of the profile likelihood to that of the modified one.
+
+    The adjustment holds only near its anchor, so no other peak is sought.
+    """
+    problem, anchor = by_ml.problem, by_ml
+
+    def climbed(criterion: Modified, last: Maximum) -> Maximum:
+        # Newton's last step squares the error, and the criterion is then found afresh.
+        rough = replace(problem, criterion=criterion).with_stop(tol=problem.stop.tol**0.5)
+        start, beta = last.solution.params, problem.layout.slices[MEAN]
+        if last.plateau:  # No slope leads back from so far out.
+            start = problem.start()
+            start[:, beta] = last.solution.params[:, beta]
+        found = fit(rough, start, scan=False)
+        found.solution.iterations[:] += last.solution.iterations
+        found.solution.converged[:] &= last.solution.converged
+        return found._replace(problem=replace(found.problem, stop=problem.stop))
+
+    assert problem.criterion is not None
+    profile, criterion = problem.criterion, Modified.from_profile(problem.criterion)
+    if criterion.is_singleton.any():  # They must not move the anchor either.
+        anchor, profile = climbed(criterion.following(profile), by_ml), criterion
+    criterion = criterion.anchored_at(profile)
+    found = climbed(criterion, anchor)
+    assert criterion.anchor is not None
+    loglik, shift = found.solution.loglik[0], (found.solution.params - anchor.solution.params)[0]
+    return found, Correction(float(loglik), criterion.anchor, shift, criterion.rows_per_effect)
 
 
 def _at_own_dispersion(
@@ -127,13 +161,15 @@ class Estimate:
     information
         Minus the Hessian of the log-likelihood.
     varying_loglik
-        The log-likelihood less the family's constant term.
+        The log-likelihood less the family's constant term. A modified fit has the ML fit's.
     edge
         Where an identity or sqrt fit has means of exactly zero.
     plateau
         The directions in which the likelihood levels off. `params` are far out along them.
     effects
         Those of absorbed factors, random terms and smooths, which are not among `params`.
+    correction
+        What a modified likelihood has done to the ML fit.
     """
 
     data: Blocks
@@ -147,6 +183,7 @@ class Estimate:
     edge: Edge | None = None
     plateau: Plateau | None = None
     effects: Effects | None = None
+    correction: Correction | None = None
 
     @property
     def family(self) -> Family:
@@ -160,6 +197,20 @@ class Estimate:
     @cached_property
     def loglik(self) -> float:
         return self.varying_loglik + float(constant_loglik(self.family, self.problem.rows)[0])
+
+    @property
+    def height(self) -> float:
+        """The maximum that was climbed. Those of refits compare with it, once it is `anchored`."""
+        return self.correction.loglik if self.correction else self.varying_loglik
+
+    def anchored(self) -> Estimate:
+        """Return the estimate whose refits to its own `data` share any modified likelihood."""
+        if not (self.correction and (screening := self.problem.screening)):
+            return self
+        anchor = self.correction.anchor
+        at_zero = {name: np.array(-np.inf if name == MEAN else 0.0) for name in anchor}
+        rows = [with_anchor(anchor, screening.rows), with_anchor(at_zero, screening.separated)]
+        return replace(self, data=MemoryBlocks.from_rows(Block.joined(rows)))
 
     @cached_property
     def nobs(self) -> float:
@@ -316,7 +367,8 @@ class Estimate:
         problem, effects, information = self.problem, self.effects, self.information.copy()
         with np.errstate(all="ignore"):
             if effects:
-                if problem.terms and not problem.terms.are_integrated:  # As it is with dummies.
+                if problem.terms and not (problem.terms.are_integrated or self.correction):
+                    # As it is with dummies.
                     given = RowLikelihood(self.family, problem.rows, self.layout)
                     information = given.expand(self.params[None]).information[0]
                 rows = problem.rows.collect("effects")

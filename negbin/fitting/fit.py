@@ -59,7 +59,7 @@ def fit(
     hold_theta
         Keep each response's theta where it starts.
     scan
-        Look for a second peak in theta where there are signs of one.
+        Look for a second peak, in theta or from other starts, where there are signs of one.
     """
     history: list[Iterate] = []
     with np.errstate(all="ignore"):
@@ -74,7 +74,7 @@ def fit(
         if problem.is_concave or edge:
             best, plateau = _refined(problem, objective, best), None
         else:
-            best = highest_from_other_starts(problem, objective, best)
+            best = highest_from_other_starts(problem, objective, best) if scan else best
             best, plateau = _with_plateau(problem, objective, best)
         if problem.pilot is not problem.rows and not (problem.criterion or edge):
             best = best._replace(information=_final_information(problem, best, history))

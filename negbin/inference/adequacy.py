@@ -14,7 +14,7 @@ from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.covariance import inverse_information
 from negbin.inference.fitted import Fitted
 from negbin.inference.likelihood_ratio import rao_scott
-from negbin.inference.submodels import estimates_one_theta, with_log_theta
+from negbin.inference.submodels import estimates_one_theta, poisson_ratio
 from negbin.inference.wald import TestResult, boundary_pvalue
 from negbin.matrix import Floats
 
@@ -40,10 +40,7 @@ def test_poisson(fit: Fitted) -> TestResult:
             "the Poisson model says nothing of the power, so the likelihood ratio has no known "
             "distribution; run test_poisson() on family='nb2' or 'nb1'"
         )
-    statistic = 0.0
-    if not estimate.at_boundary:
-        poisson = estimate.refit(estimate.data, family=with_log_theta(estimate, math.inf))
-        statistic = max(0.0, 2 * (estimate.varying_loglik - poisson.varying_loglik))
+    statistic = poisson_ratio(estimate)
     subject = "test of the Poisson model (alpha = 0, on the boundary)"
     if fit.needs_wald:
         test = rao_scott(statistic, estimate.under(fit.cov_choice.information), fit.covariance)

@@ -96,7 +96,7 @@ def _default_kind(model: Regression, asked: Mapping[str, Any], groupings: Mappin
         return "CR2" if model.convention.holds_level else "cluster"
     if has_weights and not model.grouping.random:
         return "HC1"
-    is_profiled = not model.grouping.random and model.grouping.method != "reml"
+    is_profiled = not model.grouping.random and model.grouping.method in (None, "ml")
     is_corrected = model.grouping.absorbed and is_profiled and not model.family.is_quasi
     return "corrected" if is_corrected else "nonrobust"
 

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from negbin.errors import NegbinError, UndefinedError, one_of, quoted
-from negbin.families import MEAN
+from negbin.families import DISPERSION, MEAN
 from negbin.fitting import Effects, Estimate
 from negbin.formula.learn import distinct_names
 from negbin.formula.spec import RandomSpec
@@ -29,6 +29,10 @@ from negbin.tables.numbers import format_column
 
 # With more rows than this for each effect, theta's bias is under about 3%.
 _LONG_PANEL = 50
+# With T rows for each effect, a modified fit leaves about this much, over (T - 1)^2, in log(theta).
+_THETA_BIAS_LEFT = 0.13
+# A bias of this many standard errors takes the coverage of a 95% interval down to 92%.
+_SMALL_BIAS = 0.5
 # A step that makes a difference to a standard deviation, on the scale of a log link.
 _FIRST_STEP = 0.25
 # A squared correlation above this is 1 but for rounding, and so at its boundary.
@@ -347,11 +351,30 @@ def sd_interval(estimate: Estimate, index: int, column: int, z: float) -> tuple[
     return 0.0 if not centre or profile.root(0.0) >= -z else profile.limit(-z), profile.limit(z)
 
 
-def theta_bias(fit: Fitted) -> str | None:
+def theta_bias(fit: Fitted, long_panel: int = _LONG_PANEL) -> str | None:
     """Say that theta is biased, if absorbed effects have few rows each."""
     screening, family = fit.estimate.problem.screening, fit.estimate.family
     if not (screening and family.estimates_theta) or fit.model.grouping.method == "reml":
         return None
     length = screening.rows.frequencies.sum() / screening.span.rank
-    text = f"With {length:.1f} rows for each absorbed effect, theta is biased upward"
-    return text if length < _LONG_PANEL else None
+    is_biased = length < long_panel
+    if correction := fit.estimate.correction:
+        length, at = correction.rows_per_effect, fit.estimate.layout.slices[DISPERSION]
+        variance = np.vdot(fit.estimate.problem.metric[at, at], fit.covariance.matrix[at, at])
+        is_biased = 0 < _SMALL_BIAS * np.sqrt(variance) * (length - 1) ** 2 < _THETA_BIAS_LEFT
+    amount = "still biased a little upward" if correction else "biased upward"
+    return (
+        f"With {length:.1f} rows for each absorbed effect, theta is {amount}" if is_biased else None
+    )
+
+
+def biased_slopes(fit: Fitted) -> list[str]:
+    """Name the mean's coefficients whose bias, in a modified fit, is not small beside their error.
+
+    What is left is of the second order: the correction that was made, over the length of the panel.
+    """
+    if not (correction := fit.estimate.correction):
+        return []
+    beta = fit.estimate.layout.slices[MEAN]
+    left = abs(fit.jacobian[:, beta] @ correction.shift[beta]) / correction.rows_per_effect
+    return fit.names_where(left > _SMALL_BIAS * fit.standard_errors)

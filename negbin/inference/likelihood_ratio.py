@@ -10,6 +10,7 @@ from negbin.errors import ConvergenceWarning, warn
 from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.covariance import design_effects
+from negbin.inference.submodels import estimates_one_theta, poisson_ratio
 from negbin.inference.wald import Covariance, TestResult, boundary_pvalue
 from negbin.matrix import Floats
 
@@ -50,6 +51,8 @@ def likelihood_ratio(
             ConvergenceWarning,
         )
     gains_theta = _is_poisson(smaller) and larger.family.estimates_theta
+    if gains_theta and df == 1 and larger.correction and estimates_one_theta(larger):
+        statistic = poisson_ratio(larger)  # In a short panel the ML fit sees too little.
     n_edges = min(max(_n_variances(larger) - _n_variances(smaller), int(gains_theta)), df)
     pvalue = boundary_pvalue(statistic, df, n_edges=n_edges) if df > 0 else math.nan
     return TestResult(LIKELIHOOD_RATIO, statistic, df, pvalue)

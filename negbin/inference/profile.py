@@ -115,7 +115,7 @@ class Profile:
             self._flat.add(value)
         if not found.converged:
             self._failures.add(value)
-        statistic = 2 * (self.estimate.varying_loglik - found.varying_loglik)
+        statistic = 2 * (self.estimate.height - found.height)
         if statistic < _HIGHER_PEAK * self.estimate.problem.stop.row_weight:
             warn(
                 "Profiling found a higher likelihood than the fit's, so the fit is not at its "
@@ -207,7 +207,7 @@ class Profile:
 
 def coefficient_profile(estimate: Estimate, name: str, index: int) -> Profile:
     """Return the profile of one design coefficient, not aliased, of the predictor `name`."""
-    coefficients = estimate.coefficients(name)
+    estimate, coefficients = estimate.anchored(), estimate.coefficients(name)
     centre, unit = float(coefficients[index]), np.eye(1, len(coefficients), index)
     # An aliased column stays out, or it could stand in for the one that is held.
     others = (np.isfinite(coefficients) | estimate.is_separated(name)) & (unit[0] == 0)
@@ -239,7 +239,7 @@ def coefficient_profile(estimate: Estimate, name: str, index: int) -> Profile:
 
 def theta_profile(estimate: Estimate) -> Profile:
     """Return the profile of log(theta), which must be one estimated number."""
-    ceiling = math.log(estimate.problem.theta_ceiling[0])
+    estimate, ceiling = estimate.anchored(), math.log(estimate.problem.theta_ceiling[0])
 
     def refit(value: float) -> Estimate:
         # Past these the likelihood no longer changes, or is plainly too low; exp would overflow.

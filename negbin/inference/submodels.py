@@ -32,7 +32,17 @@ def holding_theta(estimate: Estimate) -> Estimate:
     if not estimates_one_theta(estimate):
         return estimate
     family = with_log_theta(estimate, estimate.constants[DISPERSION])
+    if estimate.correction:  # Its log-likelihood is the ML fit's, which has another theta.
+        return estimate.refit(estimate.data, family=family, start=estimate.start)
     return replace(estimate, problem=replace(estimate.problem, family=family))
+
+
+def poisson_ratio(estimate: Estimate) -> float:
+    """Return the likelihood ratio statistic of theta = infinity."""
+    if estimate.at_boundary:
+        return 0.0
+    poisson = estimate.refit(estimate.anchored().data, family=with_log_theta(estimate, math.inf))
+    return max(0.0, 2 * (estimate.height - poisson.height))
 
 
 def roughly(estimate: Estimate) -> Estimate:

@@ -21,7 +21,7 @@ from negbin.inference.bootstrap import (
     refuse_bootstrap_options,
     simulated_pvalue,
 )
-from negbin.inference.covariance import covariance, pearson_dispersion
+from negbin.inference.covariance import covariance, degrees_correction, pearson_dispersion
 from negbin.inference.fitted import Fitted
 from negbin.inference.hypotheses import term_test, zero_test
 from negbin.inference.likelihood_ratio import (
@@ -97,7 +97,7 @@ def drop1(
     if is_simulated and refit_theta is None and fit.model.family.estimates_theta:
         refit_theta = True
     full, terms = fit.to_refit(refit_theta), terms_to_drop(fit.model, scope)
-    is_wald, nulls, tests = test == "wald" or (test is None and fit.needs_wald), [], []
+    is_wald, nulls, tests = test == "wald" or (test is None and _prefers_wald(fit)), [], []
     if not is_wald:
         fit.warn_if_robust("drop1()", "drop1(test='wald')")
     with Progress("drop1", len(terms) * (1 + is_simulated * replicates)) as progress:
@@ -161,7 +161,12 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
 def _uses_wald(fit: Fitted, what: str, instead: str) -> bool:
     if not fit.needs_wald:
         fit.warn_if_robust(what, instead)
-    return fit.needs_wald
+    return _prefers_wald(fit)
+
+
+def _prefers_wald(fit: Fitted) -> bool:
+    """The modified likelihoods of two models have different anchors, and so do not compare."""
+    return fit.needs_wald or bool(fit.estimate.correction)
 
 
 def _ratio(
@@ -180,7 +185,9 @@ def _ratio(
     """
     scaling = scaling or fit.estimate
     if not fit.family.is_quasi:
-        factor = fit.cov_choice.correction(scaling)
+        # The ratio of modified fits is that of their ML fits, and takes the factor of those.
+        is_modified = larger.correction is not None
+        factor = degrees_correction(larger) if is_modified else fit.cov_choice.correction(scaling)
         return likelihood_ratio(smaller, larger, factor, is_nested=is_nested)
     scale, df_denom = pearson_dispersion(scaling), float(scaling.df_resid)
     if by_deviance and df_denom and not fit.model.convention.holds_level:
@@ -246,6 +253,8 @@ def _test_of_fits(smaller: Fitted, larger: Fitted, largest: Fitted) -> TestResul
     if test.statistic < 0 or (test.df == 0 and test.statistic != 0):
         fault = fault or "are not nested"
     if fault is None:
+        if is_wald and not larger.needs_wald:
+            is_wald = constraints_between(smaller, larger) is not None
         return _wald_of_fits(smaller, larger) if is_wald else test
     warn(
         f"{_described(smaller)!r} and {_described(larger)!r} {fault}, so their likelihood ratio "

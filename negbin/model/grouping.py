@@ -25,6 +25,10 @@ Levels = Mapping[str, Any]
 
 # A column of a random term is redundant if less than this share of its length is its own.
 _ALIASED = 1e-11
+_ONLY_ABSORBED = (
+    "method='modified' allows for the number of absorbed effects, so it needs absorb=, and no "
+    "random term or smooth; leave out method=, or use 'reml'"
+)
 # The code that every row has in a random term, by the value of groups=.
 _CODES = {"typical": TYPICAL, "average": NEW}
 
@@ -54,6 +58,8 @@ class Grouping:
     def with_smooths(self, specs: Mapping[str, Spec]) -> Grouping:
         """Add the smooths of a model's designs. With any, the default method is REML."""
         smooths = tuple((name, smooth) for name in specs for smooth in specs[name].smooths)
+        if smooths and self.method == "modified":
+            raise NegbinError(_ONLY_ABSORBED)
         return replace(self, smooths=smooths, method=self.method or "reml") if smooths else self
 
     @property
@@ -96,7 +102,9 @@ class Grouping:
 
     def check(self, family: Family) -> None:
         """Refuse keywords, or a family, that these effects cannot go with."""
-        one_of("method", "ml" if self.method is None else self.method, ("ml", "reml"))
+        one_of("method", "ml" if self.method is None else self.method, ("ml", "reml", "modified"))
+        if self.method == "modified" and (self.random or not self.absorbed):
+            raise NegbinError(_ONLY_ABSORBED)
         if family.link.is_bounded and not self.is_plain:
             raise NegbinError(
                 f"{'absorb=' if self.absorbed else self.label} needs the log link, since under the "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from numbers import Number
@@ -14,6 +14,7 @@ from negbin.conventions import Convention
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.formula import DataTable, Formula, Frame, Style, build_frame, parse, read_absorb
+from negbin.formula.parsing import FormulaPart
 from negbin.formula.smooths import smoothed_names, with_smooths_apart
 from negbin.model.grouping import Grouping
 from negbin.model.options import RowOptions, copied, only, unit_groupings
@@ -33,7 +34,7 @@ class Recipe:
     absorbed: tuple[str, ...] = ()
     quadrature: int | None = None
     method: str | None = None
-    scales_weights: bool = False
+    holds_level: bool = False
     knots: Mapping[str, Any] | None = None
 
     @classmethod
@@ -68,7 +69,13 @@ class Recipe:
         if self.dispersion is not None:
             parts[DISPERSION] = parse(self.dispersion).parts[0]
         random = tuple((name, term) for name, part in parts.items() for term in part.random)
-        return Grouping(self.absorbed, random, self.method, self.quadrature)
+        method = self.method
+        if self.absorbed and not random and not _smoothed_names(parts.values()):
+            method = method or ("modified" if self.holds_level else None)
+            # Poisson's slopes have no bias, and NB2's none of the first order, given theta.
+            is_unbiased = self.family.has_expected_information and not self.family.estimates_theta
+            method = "ml" if method == "modified" and is_unbiased else method
+        return Grouping(self.absorbed, random, method, self.quadrature)
 
     @property
     def predictors(self) -> tuple[str, ...]:
@@ -85,7 +92,7 @@ class Recipe:
         if not self.knots:
             return recipe
         parts = [*formula.parts, *parse(self.dispersion or "~ 1").parts]
-        kept = {name for part in parts for name in smoothed_names(with_smooths_apart(part, {}))}
+        kept = _smoothed_names(parts)
         return replace(recipe, knots={k: v for k, v in self.knots.items() if k in kept})
 
     @property
@@ -138,7 +145,7 @@ class Recipe:
             **self.rows,
         )
         frame = self.grouping.prepare(frame)
-        return self.grouping.with_unit_weights(frame) if self.scales_weights else frame
+        return self.grouping.with_unit_weights(frame) if self.holds_level else frame
 
     def refuse_lost_rows(self, n_lost: int) -> None:
         """Refuse a formula that cannot use all the rows of the fit that it is compared with."""
@@ -162,6 +169,10 @@ class Recipe:
         if self.grouping.absorbs_intercept:  # Factors are then coded as they are beside one.
             parts = (replace(parts[0], intercept=True), *parts[1:])
         return replace(formula, parts=parts)
+
+
+def _smoothed_names(parts: Iterable[FormulaPart]) -> set[str]:
+    return {name for part in parts for name in smoothed_names(with_smooths_apart(part, {}))}
 
 
 def _is_array(argument: object) -> bool:

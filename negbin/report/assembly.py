@@ -176,6 +176,7 @@ def fit_report(fit: Fitted, alpha: float | None = None, irr: bool = False) -> Fi
         log_likelihood=fit.llf,
         aic=fit.aic,
         bic=fit.bic,
+        is_modified=fit.model.grouping.method == "modified",
         deviance=deviance(fit) if has_deviance else None,
         null_deviance=null_deviance(fit) if has_deviance else None,
         df_resid=fit.df_resid,

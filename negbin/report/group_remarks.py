@@ -18,6 +18,7 @@ from negbin.fitting import Block, Effects
 from negbin.fitting.effects import Screening
 from negbin.inference.fitted import Fitted
 from negbin.inference.group_effects import (
+    biased_slopes,
     has_one_intercept,
     random_specs,
     theta_bias,
@@ -26,6 +27,9 @@ from negbin.inference.group_effects import (
 from negbin.matrix import Mask
 from negbin.report.notices import Notice, notices
 from negbin.tables import Element
+
+# With fewer rows than this for each effect, maximum likelihood overstates theta by a tenth or more.
+_SHORT_PANEL = 20
 
 
 def all_notices(fit: Fitted) -> tuple[Notice, ...]:
@@ -49,6 +53,15 @@ def _group_notices(fit: Fitted) -> Iterator[Notice]:
             f"(rows {listed(rows)}), so some differences in fixef have no finite estimate. The "
             "coefficients come from the remaining rows.",
             SeparationWarning,
+        )
+    is_default_ml = (
+        screening and fit.model.grouping.method is None and not fit.model.grouping.random
+    )
+    if is_default_ml and (bias := theta_bias(fit, _SHORT_PANEL)):
+        yield Notice(
+            f"{bias}, and the slopes may be biased too, as they are in R. nb.fit corrects both; "
+            "method='ml' keeps this fit without the warning.",
+            DataWarning,
         )
     if effects and effects.nodes == 1 and not effects.is_settled:
         yield Notice(
@@ -143,8 +156,20 @@ def _absorbed_notes(fit: Fitted, effects: Effects, screening: Screening) -> Iter
         yield f"The counts of some groups are too low for a finite effect: {groups}."
     if MEAN in fit.family.blind_to_zeros and (groups := counted(effects.absorbed.shares == 0)):
         yield f"Groups with only zeros have no effect in the count part, and no mean: {groups}."
+    if fit.estimate.correction:
+        yield (
+            "The estimates maximise a modified profile likelihood, which allows for the number of "
+            "effects. The log-likelihood, AIC and BIC are those of the ML fit (method='ml')."
+        )
+    if names := biased_slopes(fit):
+        largest = max(places, key=lambda name: places[name].stop - places[name].start)
+        yield (
+            f"The groups are so short, or so many, that the bias left in {listed(names)} may not "
+            "be small beside the standard error. Poisson's slopes have no such bias: use "
+            f"family='poisson' with cluster={largest!r}."
+        )
     if bias := theta_bias(fit):
-        is_naive = fit.cov_choice.kind == "nonrobust"
+        is_naive = fit.cov_choice.kind == "nonrobust" and not fit.estimate.correction
         yield f"{bias}, and these standard errors are too small." if is_naive else f"{bias}."
 
 

@@ -109,6 +109,8 @@ class FitReport:
         The rows used, those dropped for missing values, and those with no weight or exposure.
     log_likelihood, aic, bic : float
         Statistics of the fit.
+    is_modified : bool
+        Whether those belong to the ML fit, and the estimates to a modified likelihood.
     deviance, null_deviance, df_resid, df_null : float or None
         The deviances, where the model has them, and their degrees of freedom.
     iterations : int
@@ -134,6 +136,7 @@ class FitReport:
     log_likelihood: float
     aic: float
     bic: float
+    is_modified: bool = False
     deviance: float | None = None
     null_deviance: float | None = None
     df_resid: float | None = None
@@ -272,7 +275,8 @@ def _parameter_table(parameters: Sequence[Parameter]) -> Table:
 
 def _statistics(report: FitReport) -> Table:
     criteria = {"Log-likelihood:": report.log_likelihood, "AIC:": report.aic, "BIC:": report.bic}
-    rows = [(label, f"{v:.3f}", "") for label, v in criteria.items() if not math.isnan(v)]
+    source = "of the ML fit" if report.is_modified else ""
+    rows = [(label, f"{v:.3f}", source) for label, v in criteria.items() if not math.isnan(v)]
     rows += [
         (label, f"{deviance:.3f}", f"on {_count(df)} degrees of freedom")
         for label, deviance, df in _deviances(report)

@@ -2,9 +2,9 @@
 
 `terms` and `priors` say what the effects are. `pattern`, `system` and `schur` solve their
 equations, and `modes` finds their best values for given parameters. The solver climbs a
-`criterion` of the parameters alone: the profile likelihood, or the marginal one by `laplace` or by
-`quadrature`. `span` and `absorbed` find what effects without a prior leave undetermined, and
-`estimates` holds the outcome.
+`criterion` of the parameters alone: the profile likelihood, which may be `modified`, or the
+marginal one by `laplace` or by `quadrature`. `span` and `absorbed` find what effects without a
+prior leave undetermined, and `estimates` holds the outcome.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from negbin.fitting.effects.criterion import Criterion
 from negbin.fitting.effects.estimates import Effects
 from negbin.fitting.effects.laplace import Laplace
 from negbin.fitting.effects.modes import JointLikelihood
+from negbin.fitting.effects.modified import Correction, Modified, with_anchor
 from negbin.fitting.effects.priors import Cholesky, Prior
 from negbin.fitting.effects.quadrature import MOST_NODES, Quadrature
 from negbin.fitting.effects.terms import NEW, TYPICAL, Term, TermMatrix, Terms
@@ -32,14 +33,17 @@ __all__ = [
     "NEW",
     "TYPICAL",
     "Cholesky",
+    "Correction",
     "Criterion",
     "Effects",
+    "Modified",
     "Prior",
     "Screening",
     "Term",
     "TermMatrix",
     "Terms",
     "criterion_for",
+    "with_anchor",
 ]
 
 

@@ -72,6 +72,7 @@ class Final(NamedTuple):
     row_scores, level_scores
         Where there are random terms, two parts that add up to the score, less any `counts` of the
         mode. One is by row, in each predictor. The other is by level of each term, in `params`.
+        An absorbed term's levels have only what a modified likelihood adds to the score.
     nodes, is_settled
         The number of quadrature nodes, and whether the approximation can be relied on.
     """

@@ -387,13 +387,15 @@ def _absorbed_levels(screening: Screening, final: Final) -> AbsorbedLevels:
 
 
 def _level_scores(terms: tuple[Term, ...], final: Final) -> dict[int, Floats]:
-    """Share the score among the levels of the random terms. The first takes that of the rows."""
+    """Share the score among the levels of the terms. The first random one takes the rows'."""
     joint, shares = final.mode.joint, dict[int, Floats]()
     rows, by_row = joint.rows, dict(final.row_scores)
-    for index in (index for index, term in enumerate(terms) if term.is_random):
+    for index in (
+        k for k, term in enumerate(terms) if term.n_levels > 1 and k in final.level_scores
+    ):
         codes, scores = rows.terms[index].codes, final.level_scores[index].copy()
         levels = TermMatrix([Term(MEAN, len(scores.T))], [TermRows(codes)], rows.n_rows)
-        if not shares:
+        if terms[index].is_random and not shares:
             if not joint.moves_counts:
                 for name, values in count_scores(joint.family, rows, final.mode.eta).items():
                     by_row[name] = by_row.get(name, 0) + rows.weighted(values)[0]

@@ -107,7 +107,8 @@ class Terms:
     Attributes
     ----------
     method
-        ``"ml"``, or ``"reml"``, which integrates out the mean's coefficients too.
+        ``"ml"``; ``"reml"``, which integrates out the mean's coefficients too; or ``"modified"``,
+        which allows for the number of absorbed effects.
     quadrature
         The number of nodes for a lone random intercept; None takes as many as it needs.
     held

@@ -1,0 +1,345 @@
+"""The modified profile likelihood, which allows for the number of absorbed effects.
+
+Each effect is fitted to its own few rows, which biases the profile score by about as much for
+every level, however many there are (Neyman and Scott, 1948). Severini (1998) adds for each level
+
+    log(J) / 2 - log(I),
+
+where J is the information on its effect, and I is the covariance between its score here and its
+score at an anchor, the maximum likelihood fit. With several factors the biases add (Fernández-Val
+and Weidner, 2016), and so do these terms. docs/method-groups.md has the derivation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from negbin.families import (
+    DISPERSION,
+    MEAN,
+    Derivatives,
+    Family,
+    NegativeBinomial,
+    Predictors,
+    Truncated,
+)
+from negbin.fitting.effects.criterion import Climb, Criterion, Visit
+from negbin.fitting.effects.modes import JointLikelihood, Mode
+from negbin.fitting.likelihood import Expansion
+from negbin.fitting.rows import Block, add
+from negbin.fitting.solver import Solution
+from negbin.matrix import Floats, Mask
+from negbin.parallel import cached_property
+
+# The step in the mean's predictor for third and fourth derivatives, which are then good to 1e-6.
+_STEP = 1e-3
+# The Newton decrement of modes that are near enough for an adjustment that moves with them.
+_NEAR = 1e-4
+# A level whose total count has a smaller variance than this has an infinite effect.
+_RUN_OFF = 1e-5
+# Rounding hides any smaller excess of the positive counts' mean over 1.
+_LEAST_EXCESS = 1e-6
+
+
+class Correction(NamedTuple):
+    """What is kept of a modified fit.
+
+    Attributes
+    ----------
+    loglik
+        The maximum of the modified likelihood. It compares only with others of the same anchor.
+    anchor
+        The predictors of the fitted rows at the anchor.
+    shift
+        How far the parameters have moved from there.
+    rows_per_effect
+        The length of the panel, without its singletons.
+    """
+
+    loglik: float
+    anchor: Predictors
+    shift: Floats
+    rows_per_effect: float
+
+
+def with_anchor(anchor: Predictors, rows: Block) -> Block:
+    """Return rows whose modified fits take this anchor instead of their own, and so compare."""
+    given = {f"anchor {name}": np.broadcast_to(v, rows.y.shape)[0] for name, v in anchor.items()}
+    return replace(rows, extras={**rows.extras, **given})
+
+
+@dataclass(eq=False)
+class Modified(Criterion):
+    """The profile likelihood of the rows that are not singletons, adjusted at any `anchor`.
+
+    A singleton is a row that an effect of its own fits exactly. It says nothing of the parameters,
+    but its likelihood rises with theta.
+    """
+
+    is_singleton: Mask = field(kw_only=True)
+    anchor: Predictors | None = field(kw_only=True, default=None)
+
+    passes = 4
+
+    @classmethod
+    def from_profile(cls, profile: Criterion) -> Modified:
+        """Take the singletons out of a profile likelihood, with no anchor as yet."""
+        return cls(profile.joint, profile.terms, is_singleton=_singletons(profile.joint))
+
+    def anchored_at(self, maximum: Criterion) -> Modified:
+        """Take for the anchor where a criterion ended, unless the rows have come with one."""
+        extras, eta = self.joint.rows.extras, maximum.final.mode.eta
+        anchor = {n: extras[k][None] if (k := f"anchor {n}") in extras else eta[n] for n in eta}
+        return replace(self, anchor=anchor).following(maximum)
+
+    @property
+    def rows_per_effect(self) -> float:
+        n_effects = np.count_nonzero(self.joint.free) - np.count_nonzero(self.is_singleton)
+        return float(self._frequencies.sum() / n_effects) if n_effects > 0 else 1.0
+
+    def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
+        decrement = None if self._is_orthogonal else _NEAR
+        mode = self.joint.mode(params, self.predicted(params, near), decrement=decrement)
+        if not mode.is_reached:
+            return None
+        expansion, step, drifts = mode.profile
+        expansion = Expansion(*add(expansion, self._change(mode)[0]))
+        is_finite = all(np.isfinite(part).all() for part in expansion)
+        return Visit(params, expansion, mode.u + step, drifts) if is_finite else None
+
+    def refine(self, best: Solution, climb: Climb) -> Solution:
+        best = super().refine(best, climb)
+        change, by_level = self._change(self.final.mode)
+        (largest,) = self.joint.elimination.pattern.parts[0].members
+        level_scores = {largest: by_level[self.joint.matrix.slices[largest]].T}
+        self.final = self.final._replace(level_scores=level_scores)
+        information = best.information + change.information
+        return best._replace(loglik=best.loglik + change.loglik, information=information)
+
+    def following(self, other: Criterion) -> Modified:
+        """Start the modes where another criterion left them."""
+        mode, (expansion, step, drifts) = other.final.mode, other.final.profile
+        self.visits = []
+        start = self.evaluate(mode.params, Visit(mode.params, expansion, mode.u + step, drifts))
+        self.visits = [start] if start else []
+        return self
+
+    def _change(self, mode: Mode) -> tuple[Expansion, Floats]:
+        """Return what is added to the profile likelihood, and each level's share of its score."""
+        dummies, information = self.joint.matrix, np.zeros((self.layout.size,) * 2)
+        by_row, parts = self._without_singletons(mode), []
+        value = float(by_row.value)
+        third: Mapping[tuple[str, str], Floats] = {}
+        if self.anchor is not None and self._is_orthogonal:
+            parts = [(-0.5, self._expected_information(mode.eta))]
+        elif self.anchor is not None:
+            observed, third = self._observed_information(mode)
+            parts = [(0.5, observed), (-1.0, self._score_covariance(mode.eta))]
+        names = {name for terms in (by_row, *(t for _, t in parts)) for name in terms.score}
+        jacobians = {name: _jacobian(mode, name) for name in names}
+
+        def level_gradients(terms: Derivatives) -> Floats:
+            gradients = np.zeros((dummies.size, self.layout.size))
+            for name, slopes in terms.score.items():
+                at, columns = jacobians[name]
+                gradients[:, at] += dummies.sums(slopes[0, :, None] * columns)
+            return gradients
+
+        for power, terms in parts:  # Each adds a multiple of the logarithm of its levels' sums.
+            weights = power * self._level_weights
+            sums = np.where(weights != 0, dummies.sums(terms.value[0]), 1)
+            value += float(weights @ np.log(sums))
+            gradients = level_gradients(terms)
+            information += gradients.T @ (gradients * (weights / sums**2)[:, None])
+            by_row = by_row.plus(_times(terms, dummies.spread(weights / sums)))
+        if MEAN in by_row.score:  # The modes are a step short, and do not move in straight lines.
+            slope = dummies.sums(by_row.score[MEAN][0])
+            value += float(slope @ mode.profile.step)
+            if third:
+                adjoint = dummies.spread(mode.system.solve(slope))
+                by_row = by_row.plus(_times(Derivatives(0, {}, dict(third)), adjoint))
+        for (first, second), W in by_row.information.items():
+            (down, left), (across, right) = jacobians[first], jacobians[second]
+            block = left.T @ (W[0, :, None] * right)
+            information[down, across] += block
+            if first != second:
+                information[across, down] += block.T
+        by_level = level_gradients(by_row)
+        score = by_level[dummies.slices[0]].sum(axis=0)
+        return Expansion(np.array([value]), score[None], information[None]), by_level
+
+    def _without_singletons(self, mode: Mode) -> Derivatives:
+        """Return minus the singletons' likelihood. That of a hurdle's zero part is left in."""
+        rows, at = self.joint.rows, np.flatnonzero(self.is_singleton)
+        if not len(at):
+            return Derivatives(0.0, {}, {})
+        eta = {name: np.broadcast_to(v, rows.y.shape)[:, at] for name, v in mode.eta.items()}
+        y, weights = rows.y[:, at], rows.row_weights[:, at]
+        terms = _times(
+            self._family.row_terms(y, eta).plus(self._family.count_terms(y, eta)), -weights
+        )
+
+        def placed(values: Floats) -> Floats:
+            return np.bincount(at, values[0], rows.n_rows)[None]
+
+        moves = self.joint.matrix.spread(mode.profile.step)[at]
+        value = terms.value.sum() - terms.information[MEAN, MEAN][0] @ moves**2 / 2
+        score = {name: placed(values) for name, values in terms.score.items()}
+        return Derivatives(value, score, {k: placed(v) for k, v in terms.information.items()})
+
+    def _expected_information(self, eta: Predictors) -> Derivatives:
+        """Return NB2's J and I, which are the same in expectation, at the anchor's means.
+
+        Its coefficients have no bias of the first order, so only theta is adjusted. This is the
+        adjustment of Cox and Reid (1987), with the means held.
+        """
+        assert self.anchor is not None
+        W = self._family.expected_information({**eta, MEAN: self.anchor[MEAN]})
+        q = W * np.exp(-eta[DISPERSION])  # mu / (mu + theta)
+        W = W * self._squared_weights
+        return Derivatives(W, {DISPERSION: W * q}, {(DISPERSION, DISPERSION): W * q * (1 - 2 * q)})
+
+    def _observed_information(
+        self, mode: Mode
+    ) -> tuple[Derivatives, dict[tuple[str, str], Floats]]:
+        """Return each row's share of J, and the derivative of its information in the mean."""
+        here = mode.derivatives.information
+        up, down = (
+            self.joint.derivatives({**mode.eta, MEAN: mode.eta[MEAN] + step}).information
+            for step in (_STEP, -_STEP)
+        )
+        third = {pair: (up[pair] - down[pair]) / (2 * _STEP) for pair in here}
+        bends = {pair: (2 * here[pair] - up[pair] - down[pair]) / _STEP**2 for pair in here}
+        slopes = {second: values for (first, second), values in third.items() if first == MEAN}
+        bends = {pair: values for pair, values in bends.items() if slopes.keys() >= {*pair}}
+        J = _times(Derivatives(here[MEAN, MEAN], slopes, bends), ~self.is_singleton)
+        return J, {pair: third[pair] for pair in bends}
+
+    def _score_covariance(self, eta: Predictors) -> Derivatives:
+        """Return each row's share of I."""
+        counts, weights, _ = self._rule
+        here, up = (
+            self._family.row_terms(counts, {**eta, MEAN: eta[MEAN] + step}) for step in (0, _STEP)
+        )
+
+        def expected(values: Floats) -> Floats:
+            return np.asarray(np.einsum("kn,kn->n", weights, values)[None])
+
+        W = {pair: expected(values) for pair, values in here.information.items()}
+        slopes = {second: -values for (first, second), values in W.items() if first == MEAN}
+        bends = {pair: (expected(up.information[pair]) - W[pair]) / _STEP for pair in W}
+        return Derivatives(expected(here.score[MEAN]), slopes, bends)
+
+    @cached_property
+    def _rule(self) -> tuple[Floats, Floats, Floats]:
+        """Counts, weights that give a covariance with the anchor's score, and its variance."""
+        assert self.anchor is not None
+        counts, chances = _three_point_rule(self._family, self.anchor)
+        scores = self._family.row_scores(counts, self.anchor)[MEAN]
+        weights = chances * (scores - (chances * scores).sum(axis=0)) * self._squared_weights
+        counts[~np.isfinite(counts)], weights[~np.isfinite(weights)] = 1, 0
+        return counts, weights, np.nansum(weights * scores, axis=0)
+
+    @cached_property
+    def _level_weights(self) -> Floats:
+        """How much each level's adjustment counts: its mean sampling weight, if it is fitted."""
+        assert self.anchor is not None
+        joint, dummies = self.joint, self.joint.matrix
+        is_known = self._is_orthogonal
+        variances = self._expected_information(self.anchor).value[0] if is_known else self._rule[2]
+        totals = dummies.sums(variances / joint.rows.prior_weights[0])
+        spreads = np.nan_to_num(self._family.response_variance(self.anchor)[0]) * self._frequencies
+        is_fitted = (dummies.sums(spreads) > _RUN_OFF) & (totals > 0)
+        shares = _independent_shares(joint, dummies.sums(self._frequencies) > 0, self.is_singleton)
+        return np.where(is_fitted, shares * dummies.sums(variances) / totals, 0)
+
+    @cached_property
+    def _frequencies(self) -> Floats:
+        return np.where(self.is_singleton, 0, _bearing_frequencies(self.joint))
+
+    @cached_property
+    def _squared_weights(self) -> Floats:
+        """What multiplies the variance of each row's score."""
+        return np.asarray(self._frequencies * self.joint.rows.prior_weights**2)
+
+    @cached_property
+    def _family(self) -> Family:
+        """The distribution of the counts that bear on the effects."""
+        family = self.joint.family
+        return Truncated(family.count_family) if MEAN in family.blind_to_zeros else family
+
+    @property
+    def _is_orthogonal(self) -> bool:
+        return isinstance(self.joint.family, NegativeBinomial)
+
+
+def _times(terms: Derivatives, factors: Floats | Mask) -> Derivatives:
+    return Derivatives(
+        terms.value * factors,
+        {name: values * factors for name, values in terms.score.items()},
+        {pair: values * factors for pair, values in terms.information.items()},
+    )
+
+
+def _jacobian(mode: Mode, name: str) -> tuple[slice, Floats]:
+    """Return the parameters that move a predictor, and its slopes in them as the modes follow."""
+    joint = mode.joint
+    at, columns = joint.layout.slices[name], joint.rows.design(name).to_numpy()
+    if name != MEAN:
+        return at, columns
+    slopes = joint.matrix.spread(mode.profile.drifts)
+    slopes[:, at] += columns
+    return slice(None), slopes
+
+
+def _three_point_rule(family: Family, eta: Predictors) -> tuple[Floats, Floats]:
+    """Return counts and probabilities with the family's chance of a zero, mean and variance.
+
+    The positive counts get Gauss's two points, with the skewness of a negative binomial that
+    starts at 1. The rule is exact where their score is linear in the count, as NB2's is.
+    """
+    zero = family.zero_probability(eta).value
+    mean = family.mean(eta) / (1 - zero)
+    excess = np.maximum(mean - 1, _LEAST_EXCESS)
+    variance = family.response_variance(eta) / (1 - zero) - zero * mean**2
+    variance = np.maximum(variance, excess * (1 - excess))
+    lean = variance / excess - 0.5
+    reach = np.sqrt(lean**2 + variance)
+    counts = np.concatenate([0 * zero, 1 + excess + lean - reach, 1 + excess + lean + reach])
+    lower = (1 - zero) * (1 + lean / reach) / 2
+    return counts, np.concatenate([zero, lower, 1 - zero - lower])
+
+
+def _bearing_frequencies(joint: JointLikelihood) -> Floats:
+    """Return how often each row counts toward its effects."""
+    frequencies: Floats = joint.rows.frequencies
+    is_blind = MEAN in joint.family.blind_to_zeros
+    return np.where(joint.rows.y[0] > 0, frequencies, 0) if is_blind else frequencies
+
+
+def _singletons(joint: JointLikelihood) -> Mask:
+    """Find the rows that are alone in a level, and those that are left alone once they are gone."""
+    dummies, frequencies = joint.matrix, _bearing_frequencies(joint)
+    repeats, is_left = np.maximum(frequencies, 1), frequencies > 0
+    while (is_alone := dummies.sums(repeats * is_left) == 1).any():
+        is_left &= dummies.spread(is_alone.astype(float)) == 0
+    return np.asarray((frequencies > 0) & ~is_left)
+
+
+def _independent_shares(joint: JointLikelihood, is_used: Mask, is_singleton: Mask) -> Floats:
+    """Return how much of a free effect each level has, so that between them they have the rank.
+
+    The factors with the most levels count first. One in which another is nested has none.
+    """
+    pattern, shares = joint.elimination.pattern, np.zeros(len(is_used))
+    nesting = {b for (a, b), cells in pattern.cells.items() if a != b and cells.are_levels}
+    places = [part.at for b, part in enumerate(pattern.parts) if b not in nesting]
+    sizes = np.array([np.count_nonzero(is_used[at]) for at in places])
+    rank = np.count_nonzero(joint.free) - np.count_nonzero(is_singleton)
+    for at, size in zip(places, sizes, strict=True):
+        shares[at] = (rank - sizes[sizes > size].sum()) / max(1, sizes[sizes == size].sum())
+    return shares.clip(0, 1)
