@@ -21,6 +21,7 @@ import negbin as nb
 LEVEL = 0.05
 SEED = 20_261
 THETA = 2.0
+SLOPE = 0.4
 UNEQUAL = {
     4: [12, 25, 50, 110],
     6: [8, 12, 25, 40, 70, 140],
@@ -104,6 +105,24 @@ def panel(rng: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame({"y": counts(mu, rng), "x": x, "z": z, "g": g, "mu": mu})
 
 
+def short_panel(n_groups: int, periods: int, power: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Draw NB1 or NB2 counts in which x, which leans on the groups' effects, has the slope 0.4."""
+    g = np.arange(n_groups * periods) // periods
+    effect = rng.uniform(-1, 1, n_groups)[g]
+    x = rng.normal(size=len(g)) + effect / 2
+    z = 1.0 * (x + rng.normal(size=len(g)) > 0)
+    mu = 4 * np.exp(SLOPE * x + effect)
+    shape = THETA if power == 2 else mu / 2
+    y = rng.negative_binomial(shape, shape / (shape + mu))
+    return pd.DataFrame({"y": y, "x": x, "z": z, "g": g})
+
+
+def slope_misses(fit: nb.Results, data: pd.DataFrame) -> float:
+    """Return 1 if the 95% interval misses the slope of x in a `short_panel`."""
+    low, high = fit.conf_int(LEVEL).loc["x"]
+    return float(not low <= SLOPE <= high)
+
+
 def poisson_rows(rng: np.random.Generator) -> pd.DataFrame:
     """Draw Poisson counts, with weights near 1,000."""
     x, z = rng.normal(size=(2, 200))
@@ -158,6 +177,15 @@ CASES = {
         poisson_rows, BY_W, lambda fit, data: fit.test_poisson().pvalue
     ),
     "survey of 30 clusters in 15 strata": Case(survey, {"strata": "h", **BY_G, **BY_W}),
+    **{
+        f"NB{power}, {n:,} absorbed groups of {periods}, intervals for a slope": Case(
+            partial(short_panel, n, periods, power),
+            {"absorb": "g", "family": f"nb{power}"},
+            slope_misses,
+            is_pvalue=False,
+        )
+        for power, n, periods in [(2, 100, 3), (2, 5_000, 3), (1, 100, 5), (1, 2_000, 3)]
+    },
     "quasi-Poisson, underdispersed": Case(underdispersed, {"family": "quasipoisson"}),
 }
 

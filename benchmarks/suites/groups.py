@@ -13,6 +13,7 @@ from benchmarks.data import covariates
 COLUMNS = 5
 MILLION = 1_000_000
 TERMS = " + ".join(covariates(COLUMNS))
+GRAVITY = ("origin_year", "destination_year", "pair")
 SALAMANDERS = Path(__file__).parents[2] / "tests" / "data" / "Salamanders.csv.gz"
 
 
@@ -48,18 +49,39 @@ def short_panel(workers: int = MILLION, years: int = 3) -> pd.DataFrame:
     return _counts(np.random.default_rng(0), worker=worker, year=year)
 
 
+def gravity(countries: int = 50, years: int = 30) -> pd.DataFrame:
+    """Each country trades with each in every year, as in the gravity model of trade."""
+    origin, destination, year = np.indices((countries, countries, years)).reshape(3, -1)
+    factors = {"origin_year": origin * years + year, "destination_year": destination * years + year}
+    return _counts(np.random.default_rng(0), **factors, pair=origin * countries + destination)
+
+
+def four_factors(rows: int = 200_000, *, shuffled: bool) -> pd.DataFrame:
+    """Groups of very unequal sizes, with text for labels."""
+    rng, sizes = np.random.default_rng(0), {"a": rows // 20, "b": 450, "c": 60, "d": 12}
+    codes = {name: (size * rng.random(rows) ** 2).astype(int) for name, size in sizes.items()}
+    data = _counts(rng, **codes)
+    data = data if shuffled else data.sort_values(list(sizes), ignore_index=True)
+    return data.assign(**{name: name + data[name].astype(str) for name in sizes})
+
+
 def sites(rows: int = 50_000, groups: int = 1_000) -> pd.DataFrame:
     """Each row has a site at random."""
     rng = np.random.default_rng(0)
     return _counts(rng, site=rng.integers(groups, size=rows))
 
 
-def _absorbed(name: str, data: Callable[[], pd.DataFrame], first: str, second: str) -> Case:
-    """Both sides give model-based standard errors, corrected for degrees of freedom."""
-    formula = f"y ~ {TERMS} | {first} + {second}"
-    call = f"fit <- fenegbin({formula}, d, vcov = 'iid', notes = FALSE); se(fit); fit"
+def _absorbed(
+    name: str, data: Callable[[], pd.DataFrame], *factors: str, family: str = "nb2"
+) -> Case:
+    """Both sides fit by maximum likelihood, and give model-based standard errors."""
+    absorb, function = " + ".join(factors), "fepois" if family == "poisson" else "fenegbin"
+    call = (
+        f"fit <- {function}(y ~ {TERMS} | {absorb}, d, vcov = 'iid', notes = FALSE); se(fit); fit"
+    )
     peer = R("fixest", call, prepare="setFixest_nthreads(0)")
-    return Case(name, data, negbin(f"y ~ {TERMS}", absorb=f"{first} + {second}"), {"fixest": peer})
+    ours = negbin(f"y ~ {TERMS}", absorb=absorb, family=family, method="ml")
+    return Case(name, data, ours, {"fixest": peer})
 
 
 def _random(name: str, data: Callable[[], pd.DataFrame], formula: str) -> Case:
@@ -73,10 +95,17 @@ CASES = [
     _absorbed("absorb-10000x50", crossed, "firm", "year"),
     _absorbed("absorb-near-moves", lambda: careers(reach=5), "worker", "firm"),
     _absorbed("absorb-far-moves", lambda: careers(reach=1_000), "worker", "firm"),
+    _absorbed("absorb-gravity", gravity, *GRAVITY),
+    _absorbed("absorb-gravity-poisson", gravity, *GRAVITY, family="poisson"),
+    _absorbed("absorb-four-sorted", lambda: four_factors(shuffled=False), *"abcd"),
+    _absorbed("absorb-four-shuffled", lambda: four_factors(shuffled=True), *"abcd"),
+    _absorbed(
+        "absorb-four-poisson", lambda: four_factors(shuffled=True), *"abcd", family="poisson"
+    ),
     Case(
         "absorb-million-levels",
         short_panel,
-        negbin(f"y ~ {TERMS}", absorb="worker + year"),
+        negbin(f"y ~ {TERMS}", absorb="worker + year", method="ml"),
         peers={},
         design=(3 * MILLION, COLUMNS),
     ),

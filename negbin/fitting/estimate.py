@@ -34,6 +34,9 @@ _MOST_DISPERSIONS, _SAME_DISPERSION, _LEAST_DISPERSION = 50, 1e-5, 1e-8
 RowWeights: TypeAlias = Callable[[Predictors], Floats]
 """From the predictors to what each row tells of the mean's, such as Fisher's information."""
 
+# A modified maximum is about four steps from the ML one. A climb of this many has lost its way.
+_MOST_MODIFIED_STEPS = 30
+
 
 def estimate(
     family: Family,
@@ -84,7 +87,8 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
 
     def climbed(criterion: Modified, last: Maximum) -> Maximum:
         # Newton's last step squares the error, and the criterion is then found afresh.
-        rough = replace(problem, criterion=criterion).with_stop(tol=problem.stop.tol**0.5)
+        maxiter, tol = min(problem.stop.maxiter, _MOST_MODIFIED_STEPS), problem.stop.tol**0.5
+        rough = replace(problem, criterion=criterion).with_stop(maxiter=maxiter, tol=tol)
         start, beta = last.solution.params, problem.layout.slices[MEAN]
         if last.plateau:  # No slope leads back from so far out.
             start = problem.start()

@@ -32,7 +32,7 @@ def both(terms, data, absorb, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", nb.SeparationWarning)
         return (
-            nb.fit(f"y ~ {terms}", data, absorb=absorb, **options),
+            nb.fit(f"y ~ {terms}", data, absorb=absorb, method="ml", **options),
             nb.fit(f"y ~ {' + '.join(dummies)} + {terms}", data, **options),
         )
 
@@ -53,7 +53,8 @@ def assert_same(absorbed, dummies, rtol=1e-6):
 
 @pytest.mark.parametrize("case", FIXEST.values(), ids=FIXEST)
 def test_a_fit_equals_fixests(case):
-    fit = nb.fit(case["formula"], load(case["data"]), absorb=case["absorb"], cov_type="nonrobust")
+    options = {"absorb": case["absorb"], "method": "ml", "cov_type": "nonrobust"}
+    fit = nb.fit(case["formula"], load(case["data"]), **options)
     assert fit.llf == pytest.approx(case["llf"], abs=1e-6)
     assert fit.theta == pytest.approx(case["theta"], rel=1e-5)
     assert_allclose(np.sort(fit.params), np.sort(case["params"]), atol=1e-5)
@@ -231,7 +232,7 @@ def test_zeros_that_alone_link_two_sets_of_groups_are_separated():
 
 
 def test_the_default_covariance_is_corrected_for_degrees_of_freedom():
-    fit = nb.fit("y ~ x", panel(years=3, level=3), absorb="firm")
+    fit = nb.fit("y ~ x", panel(years=3, level=3), absorb="firm", method="ml")
     assert_allclose(fit.bse, fit.with_cov(cov_type="nonrobust").bse * np.sqrt(90 / (90 - 31)))
     text = " ".join(fit.summary().as_text().split())
     assert "corrected for degrees of freedom" in text
@@ -256,7 +257,7 @@ def fits_with_and_without_dummies(fit, data, zero="", **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", nb.NegbinWarning)
         return (
-            fit(f"y ~ x{zero}", data, absorb="g", cov_type="nonrobust", **options),
+            fit(f"y ~ x{zero}", data, absorb="g", method="ml", cov_type="nonrobust", **options),
             fit(f"y ~ x + C(g){zero}", data, **options),
         )
 

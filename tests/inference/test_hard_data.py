@@ -19,7 +19,9 @@ FITTERS = {
     "truncated": lambda f, d, **o: nb.truncated(f, d, subset="y > 0", **o),
     "hurdle": lambda f, d, **o: nb.hurdle(f"{f} | 1", d, **o),
     "inflated": lambda f, d, **o: nb.zeroinfl(f"{f} | 1", d, **o),
-    "absorbed": lambda f, d, **o: nb.fit(f, d, absorb="site", cov_type="nonrobust", **o),
+    "absorbed": lambda f, d, **o: nb.fit(
+        f, d, absorb="site", method="ml", cov_type="nonrobust", **o
+    ),
     "random": lambda f, d, **o: nb.fit(f"{f} + (1 | site)", d, quadrature=5, **o),
 }
 

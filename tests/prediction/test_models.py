@@ -34,7 +34,7 @@ MODELS = {
     "truncated": lambda data: nb.truncated(FORMULA, data[data["y"] > 0], exposure="t"),
     "hurdle": lambda data: nb.hurdle(FORMULA + " | x", data, exposure="t"),
     "zeroinfl": lambda data: nb.zeroinfl(FORMULA + " | x", data, exposure="t"),
-    "absorb": lambda data: nb.fit(FORMULA, data, absorb="site", cov_type="nonrobust"),
+    "absorb": lambda data: nb.fit(FORMULA, data, absorb="site", method="ml", cov_type="nonrobust"),
     "random": lambda data: nb.fit(FORMULA + " + (1 | site)", data, exposure="t"),
 }
 each_model = pytest.mark.parametrize("name", MODELS)

@@ -102,7 +102,7 @@ def test_a_random_slope_moves_with_its_variable():
 
 @pytest.mark.parametrize("options", [{"cov_type": "nonrobust"}, {"cov_type": "HC0"}])
 def test_absorbed_effects_give_the_margins_that_dummies_give(options):
-    absorbed = nb.fit(FORMULA, DATA, absorb="site", **options)
+    absorbed = nb.fit(FORMULA, DATA, absorb="site", method="ml", **options)
     dummies = nb.fit(f"{FORMULA} + C(site)", DATA, **options)
     for table in (
         lambda fit: fit.margins("g", by="site").contrast("consecutive"),

@@ -27,7 +27,7 @@ def data():
 
 @pytest.fixture(scope="module")
 def absorbed(data):
-    return nb.fit("y ~ x + g", data, absorb="firm + year", cov_type="nonrobust")
+    return nb.fit("y ~ x + g", data, absorb="firm + year", method="ml", cov_type="nonrobust")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ COVARIANCES = [
 def test_the_chosen_covariance_reaches_the_effects(data, factors, options):
     data = data.assign(half=data.index % 2, block=data.index // 3, w=1000.0 + 30 * data.index)
     terms = " + ".join(f"C({name})" for name in factors)
-    ours = nb.fit("y ~ x + g", data, absorb=factors, weights="w", **options)
+    ours = nb.fit("y ~ x + g", data, absorb=factors, method="ml", weights="w", **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Two-way clustering")
         theirs = nb.fit(f"y ~ {terms} + x + g", data, weights="w", **options)
@@ -116,7 +116,14 @@ def test_robust_errors_with_three_factors_and_a_group_of_zeros(
     data = data.assign(y=data["y"].where(data["firm"] != 19, 0))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", nb.SeparationWarning)
-        ours = nb.fit("y ~ x", data, absorb="year + firm + g", cov_type="cluster", cluster=cluster)
+        ours = nb.fit(
+            "y ~ x",
+            data,
+            absorb="year + firm + g",
+            method="ml",
+            cov_type="cluster",
+            cluster=cluster,
+        )
         theirs = nb.fit("y ~ x + C(year) + C(firm) + g", data, cov_type="cluster", cluster=cluster)
     assert_allclose(ours.get_prediction().se, theirs.get_prediction().se, rtol=1e-5)
 
@@ -129,7 +136,7 @@ def test_a_bootstrap_gives_the_effects_no_errors(data):
 
 @pytest.mark.parametrize("family", ["nb1", "nbp"])
 def test_leverage_needs_no_expected_information(data, family):
-    ours = nb.fit("y ~ x", data, absorb="firm", family=family).get_influence().hat_diag
+    ours = nb.fit("y ~ x", data, absorb="firm", family=family, method="ml").get_influence().hat_diag
     theirs = nb.fit("y ~ x + C(firm)", data, family=family).get_influence().hat_diag
     assert_allclose(ours, theirs, rtol=1e-5)
     mixed = nb.fit("y ~ x + (1 | firm)", data, family=family).get_influence().hat_diag
@@ -138,7 +145,7 @@ def test_leverage_needs_no_expected_information(data, family):
 
 @pytest.mark.parametrize("absorb", ["firm", None])
 def test_a_profile_limit_is_where_the_likelihood_ratio_is_critical(data, absorb):
-    options = {"absorb": absorb, "cov_type": "nonrobust"} if absorb else {}
+    options = {"absorb": absorb, "method": "ml", "cov_type": "nonrobust"} if absorb else {}
     term = "1" if absorb else "(1 | firm)"
     fit = nb.fit(f"y ~ x + {term}", data, **options)
     for limit in fit.conf_int(method="profile").loc["x"]:
@@ -147,7 +154,7 @@ def test_a_profile_limit_is_where_the_likelihood_ratio_is_critical(data, absorb)
 
 
 def test_likelihood_ratios_follow_the_default_correction(data, absorbed):
-    corrected = nb.fit("y ~ x + g", data, absorb="firm + year")
+    corrected = nb.fit("y ~ x + g", data, absorb="firm + year", method="ml")
     factor = (corrected.bse["x"] / absorbed.bse["x"]) ** 2
     assert_allclose(corrected.drop1()["statistic"] * factor, absorbed.drop1()["statistic"])
 

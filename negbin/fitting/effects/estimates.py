@@ -390,9 +390,7 @@ def _level_scores(terms: tuple[Term, ...], final: Final) -> dict[int, Floats]:
     """Share the score among the levels of the terms. The first random one takes the rows'."""
     joint, shares = final.mode.joint, dict[int, Floats]()
     rows, by_row = joint.rows, dict(final.row_scores)
-    for index in (
-        k for k, term in enumerate(terms) if term.n_levels > 1 and k in final.level_scores
-    ):
+    for index in (k for k, t in enumerate(terms) if t.n_levels > 1 and k in final.level_scores):
         codes, scores = rows.terms[index].codes, final.level_scores[index].copy()
         levels = TermMatrix([Term(MEAN, len(scores.T))], [TermRows(codes)], rows.n_rows)
         if terms[index].is_random and not shares:

@@ -7,7 +7,7 @@ every level, however many there are (Neyman and Scott, 1948). Severini (1998) ad
 
 where J is the information on its effect, and I is the covariance between its score here and its
 score at an anchor, the maximum likelihood fit. With several factors the biases add (Fernández-Val
-and Weidner, 2016), and so do these terms. docs/method-groups.md has the derivation.
+and Weidner, 2016), and so do these terms. docs/method-effects.md has the derivation.
 """
 
 from __future__ import annotations
