@@ -43,7 +43,7 @@ def assert_same(absorbed, dummies, rtol=1e-6):
     finite = [fit.params[names].replace([-np.inf, np.inf], np.nan) for fit in (absorbed, dummies)]
     assert_allclose(*finite, rtol, 1e-9)
     assert_allclose(absorbed.bse, dummies.bse[names], rtol)
-    counts = absorbed.model.rows.weighted(np.ones((1, len(absorbed.fittedvalues))))[0] > 0
+    counts = dummies.fittedvalues.notna()
     assert_allclose(absorbed.fittedvalues[counts], dummies.fittedvalues[counts], rtol, 1e-9)
     for name in ("llf", "aic", "bic", "llnull", "nobs", "df_model", "df_resid", "pearson_chi2"):
         assert getattr(absorbed, name) == pytest.approx(getattr(dummies, name), rtol), name
