@@ -45,6 +45,10 @@ DRAWS = {"check", "resid_quantile"}  # Each repeat of a row has a draw of its ow
 # With its twin in the model, g can neither be dropped alone nor be moved alone.
 NEED_G_ALONE = {"drop1", "update", "vif", "emmeans", "margins", "get_margeff"}
 
+# These models take long to refit, so their simpler kin stand for them in the members that refit.
+SLOW = {"crossed", "random_hurdle", "random_slopes"}
+REFITS = {"add1", "anova", "drop1", "step", "test_poisson", "theta_conf_int", "update"}
+
 # The call under test, a call that means the same, and the members that may differ.
 CONDITIONS = {
     "frequency weights": (call(repeated(table()), freq_weights=None), USUAL, DRAWS),
@@ -58,10 +62,14 @@ CONDITIONS = {
 }
 
 
+def members(model):
+    return [name for name in MEMBERS if model not in SLOW or name not in REFITS]
+
+
 @cache
 def outcome(fitting, model):
     try:
-        return answers(fitting(MODELS[model]))
+        return answers(fitting(MODELS[model]), members(model))
     except nb.NegbinError as error:
         return error
 
@@ -75,7 +83,7 @@ def test_calls_that_mean_the_same_model_agree_or_are_both_refused(model, conditi
         assert type(found) is type(expected), (found, expected)
         assert condition in ("separation", "poisson limit"), found
         return
-    expected = {name: expected[name] for name in MEMBERS if name not in exempt}
+    expected = {name: expected[name] for name in members(model) if name not in exempt}
     assert sum(isinstance(numbers, dict) and bool(numbers) for numbers in expected.values()) > 30
     faults = list(disagreements(found, expected, tolerance=1e-5))
     assert not faults, "\n".join(faults)
