@@ -1,7 +1,7 @@
 """Simulation tests of a fitted model, which allow for all that it has estimated.
 
 Each test adds up a measure over the rows, in the data and in responses simulated from the fit.
-Nothing is refitted. As in Neyman's (1959) C(alpha) test, the part of each sum that the scores
+They are not refitted. As in Neyman's (1959) C(alpha) test, the part of each sum that the scores
 explain is taken out, and what is left does not move with small errors in the parameters.
 """
 
@@ -53,8 +53,7 @@ _ROUNDING = 1e-10
 
 def check(fit: Fitted, time: Any, seed: Seed) -> EstimateFrame:
     """Return the table of tests. That of autocorrelation needs a `time`."""
-    estimate = fit.estimate
-    rows = _rows_to_check(fit, time)
+    rows, estimate = _rows_to_check(fit, time), _with_unbiased_theta(fit.estimate)
     rng = generator(seed_from_counts(rows) if seed is None else seed)
     with np.errstate(all="ignore"), single_threaded_blas():
         is_certain = ~np.isfinite(estimate.predictors(rows)[MEAN][0])  # As separated rows are.
@@ -85,6 +84,15 @@ def _rows_to_check(fit: Fitted, time: Any) -> Block:
         ranks = periods.steps.argsort().argsort()[extra_codes(TIME_KEY, rows)]
         rows = replace(rows, extras={**rows.extras, TIME_KEY: ranks})
     return written_out(informative_rows(rows), "check()", "use plot.rootogram()")
+
+
+def _with_unbiased_theta(estimate: Estimate) -> Estimate:
+    """Refit where maximum likelihood, beside absorbed effects, has made theta too large."""
+    terms = estimate.problem.terms
+    is_biased = terms and terms.method == "ml" and terms.absorbed and not terms.are_integrated
+    if is_biased and estimate.family.estimates_theta:
+        return estimate.with_criterion("modified")
+    return estimate
 
 
 def _longest_absorbed(estimate: Estimate) -> int | None:
