@@ -14,6 +14,7 @@ nav:
       - Tables for papers: tables.md
       - Diagnostics and plots: diagnostics.md
       - Grouped data: groups.md
+      - Mixed models: mixed.md
       - Many responses: many.md
       - Dask and tensors: scale.md
       - Saving and serving: saving.md
@@ -24,6 +25,7 @@ nav:
   - The method for many responses: method-many.md
   - The method for penalties: method-penalties.md
   - How predictions are computed: method-prediction.md
+  - Inference in mixed models: method-mixed.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
