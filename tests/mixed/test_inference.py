@@ -128,3 +128,9 @@ def test_the_plot_has_the_effects_in_order_with_a_panel_for_each():
         assert_allclose(axes.lines[-1].get_xdata(), np.sort(modes[effect]))
     assert fit.plot.random("provnum", "died").get_title("left") == "provnum: died"
     pyplot.close("all")
+
+
+def test_a_smooth_can_be_dropped_beside_random_slopes():
+    formula = "count ~ mined + (0 + mined | spp)"
+    fit = nb.fit(f"{formula} + s(DOY, k=4, bs='cr')", load("Salamanders"))
+    assert fit.drop1()["pvalue"].between(0, 1).all()

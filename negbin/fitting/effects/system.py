@@ -80,7 +80,7 @@ class Stage:
         whitener = flipped(self.whitener) if transposed else self.whitener
         if len(whitener) == 1:
             return np.asarray(whitener[0].T * values)
-        by_column = values.reshape(len(whitener), -1, values.shape[1])
+        by_column = values.reshape(*whitener.shape[1:], values.shape[1])
         return np.asarray(np.einsum("ijl,jlk->ilk", whitener, by_column).reshape(values.shape))
 
     @cached_property
