@@ -96,10 +96,12 @@ CALLS = {
     "anova": lambda fit: fit.anova()[["df", "statistic", "pvalue"]],
     "check": lambda fit: fit.check("u"),
     "delta_method": lambda fit: fit.delta_method(lambda b: np.exp(b[slope(fit)])),
+    # A test depends on 1 / df, which is also all that a differenced information pins down.
+    "df": lambda fit: 1 / fit.df,
     "emmeans": lambda fit: [(means := fit.emmeans("g")), means.pairs("none")],
     "empirical_bayes": lambda fit: fit.empirical_bayes(by="site"),
     "evaluate": lambda fit: fit.evaluate(table()[table()["y"] > 0], weights="w"),
-    "f_test": lambda fit: fit.f_test(np.eye(len(fit.params))[:1]),
+    "f_test": lambda fit: fit.f_test(np.eye(len(fit.params))[:1]).pvalue,
     "get_distribution": lambda fit: fit.get_distribution(NEW).cdf(3),
     "get_margeff": lambda fit: [
         fit.get_margeff(variables="g"),

@@ -25,6 +25,7 @@ from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.intervals import theta_df
+from negbin.inference.term_parts import SmoothTest, smooth_tests
 from negbin.inference.wald import StoredDegrees
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.model import Regression
@@ -202,7 +203,10 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
     texts = (list(map(str, saved[key])) for key in ("warnings", "notes"))
     known[assembly.remarks.__name__] = assembly.Remarks(*texts)
     if smooths := fit.model.grouping.smooths:
-        known[smooth_statistics.__name__] = floats(saved["smooths"], len(smooths), -1)
+        known[smooth_statistics.__name__] = table = floats(saved["smooths"], len(smooths), -1)
+        known[smooth_tests.__name__] = [
+            SmoothTest(*row[: len(SmoothTest._fields)]) for row in table
+        ]
     if saved["effects"] is not None:
         effects.recall_errors(fit, saved["effects"])
     informed = informed_estimate(fit) if fit.estimate.effects else fit.estimate
