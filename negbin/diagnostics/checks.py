@@ -276,10 +276,13 @@ def _tests(
     """Return each test's observed statistic, its expectation and its p-value."""
     sd, expected = np.sqrt(covariance.diagonal()), observed - surplus
 
-    def test(at: int, step: float = 0, *, two_sided: bool = True) -> tuple[float, float, float]:
+    def test(
+        at: int, *, is_count: bool = False, two_sided: bool = True
+    ) -> tuple[float, float, float]:
         if not surplus[at]:  # The fit reproduces it, as a hurdle does the number of zeros.
             return observed[at], observed[at], 1.0
-        skew = third[at] / sd[at] ** 3
+        # A sum of rare events moves in steps of about 1, and gets a continuity correction.
+        skew, step = third[at] / sd[at] ** 3, is_count * min(1, sd[at])
         above, below = (
             _gamma_tail((s * surplus[at] - step / 2) / sd[at], s * skew) for s in (1, -1)
         )
@@ -291,8 +294,8 @@ def _tests(
     tests = {
         "uniformity": (statistic, mean, chdtrc(mean / scale, statistic / scale)),
         "dispersion": (observed[_DISPERSION] / expected[_DISPERSION], 1.0, test(_DISPERSION)[2]),
-        "zeros": test(_ZEROS, step=min(1, sd[_ZEROS])),
-        "outliers": test(_OUTLIERS, two_sided=False),
+        "zeros": test(_ZEROS, is_count=True),
+        "outliers": test(_OUTLIERS, is_count=True, two_sided=False),
     }
     if len(observed) > _AUTOCORRELATION:
         tests["autocorrelation"] = test(_AUTOCORRELATION)
