@@ -63,9 +63,11 @@ def _maximum(
 ) -> Estimate:
     with np.errstate(all="ignore"), single_threaded_blas():
         problem, effects = Problem.from_blocks(family, data, stop, terms), None
+        if terms and terms.method == "modified" and not _has_rows_to_spare(problem):
+            problem = replace(problem, terms=replace(terms, method="ml"))
         maximum, correction = fit(problem, problem.start(start)), None
         loglik = float(maximum.solution.loglik[0])
-        if terms and terms.method == "modified":
+        if problem.terms and problem.terms.method == "modified":
             maximum, correction = _modified(maximum)
         problem, best, history, edge, plateau = maximum
         if criterion := problem.criterion:
@@ -76,6 +78,12 @@ def _maximum(
     point = best.params[0], best.information[0], loglik
     outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
     return Estimate(data, problem, *point, *outcome, edge, plateau, effects, correction)
+
+
+def _has_rows_to_spare(problem: Problem) -> bool:
+    """Without any, the counts are fitted exactly, and a modified likelihood is flat in theta."""
+    absorbed = problem.screening.span.rank if problem.screening else 0
+    return problem.n_repeated_rows > absorbed + problem.bases[MEAN].rank
 
 
 def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:

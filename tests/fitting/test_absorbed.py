@@ -295,3 +295,16 @@ def test_a_model_for_zeros_absorbs_in_its_count_part(fit, lowest):
     if lowest == 1 and fit is not nb.zeroinfl:
         assert absorbed.fixef["g"][3] == -np.inf
         assert "too low for a finite effect: 1 of g" in " ".join(str(absorbed.summary()).split())
+
+
+@pytest.mark.parametrize("share", [1.0, 0.6])
+def test_conjugate_gradients_on_a_gravity_model_give_the_fit_with_dummies(share, monkeypatch):
+    monkeypatch.setattr("negbin.fitting.effects.system.DENSE_LEVELS", 0)
+    monkeypatch.setattr("negbin.fitting.effects.system.narrow_order", lambda *_: None)
+    rng = np.random.default_rng(0)
+    origin, destination, year = np.indices((6, 6, 6)).reshape(3, -1)
+    x = rng.normal(size=len(year))
+    data = pd.DataFrame({"a": 6 * origin + year, "b": 6 * destination + year, "x": x})
+    data = data.assign(pair=6 * origin + destination, y=rng.poisson(20 * np.exp(0.3 * x)))
+    data = data[rng.random(len(data)) < share]
+    assert_same(*both("x", data, "a + b + pair", family="poisson"))

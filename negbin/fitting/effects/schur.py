@@ -29,6 +29,8 @@ _FEWEST_ROWS = 100_000
 _HUB = 10
 # Exact arithmetic would need one iteration a level.
 _ITERATIONS_A_LEVEL = 20
+# A coarse direction with less than this share of the largest diagonal entry is a null one.
+_FLAT = 1e-8
 
 
 class Schur(Protocol):
@@ -110,18 +112,22 @@ class SparseSchur:
 
 @dataclass(frozen=True)
 class IterativeSchur:
-    """S for conjugate gradients: the sparse `matrix`, less U'U where a `coupling` U is given."""
+    """S for conjugate gradients: the sparse `matrix`, less U'U where a `coupling` U is given.
+
+    Holding one level in each null direction leaves S nearly singular in it, which would cost many
+    iterations. The preconditioner solves exactly in those `coarse` directions (Nicolaides, 1987).
+    """
 
     matrix: Any
     free: Mask
     coupling: Any = None
+    coarse: Any = None
 
     def solve(self, sides: Floats, tolerance: float) -> Floats:
         """Solve for all the columns of `sides` at once, which SciPy's `cg` cannot."""
         dot = partial(np.einsum, "ij,ij->j")
-        scale = np.repeat(self._preconditioner[:, None], sides.shape[1], axis=1)
         solution, residual = np.zeros(sides.shape), sides.copy()
-        direction = scale * residual
+        direction = self._preconditioned(residual)
         size = dot(residual, direction)
         goal = tolerance**2 * size
         for _ in range(_ITERATIONS_A_LEVEL * len(sides)):
@@ -135,7 +141,7 @@ class IterativeSchur:
             length = size / curvature
             solution += length * direction
             residual -= length * product
-            scaled = scale * residual
+            scaled = self._preconditioned(residual)
             size, previous = dot(residual, scaled), size
             direction *= np.where(going, size / previous, 0)
             direction += scaled
@@ -150,8 +156,28 @@ class IterativeSchur:
             product -= self.coupling.T @ (self.coupling @ values)
         return product
 
+    def _preconditioned(self, residual: Floats) -> Floats:
+        scaled = self._inverse_diagonal[:, None] * residual
+        if self.coarse is not None:
+            Z, transposed, inverse = self._coarse_solver
+            scaled += Z @ (inverse @ (transposed @ residual))
+        return scaled
+
     @cached_property
-    def _preconditioner(self) -> Floats:
+    def _coarse_solver(self) -> tuple[Any, Any, Floats]:
+        """The coarse directions Z on the free effects, Z', and a generalised inverse of Z'SZ."""
+        Z: Any = diags_array(self.free.astype(float)) @ self.coarse
+        gram = csr_array(Z.T @ (self.matrix @ Z)).toarray()
+        floor = _FLAT * gram.diagonal().max()
+        if self.coupling is not None:
+            coupled = csr_array(self.coupling @ Z).toarray()
+            gram -= coupled.T @ coupled
+        values, vectors = np.linalg.eigh(np.nan_to_num(gram))
+        values, vectors = values[values > floor], vectors[:, values > floor]
+        return Z, Z.T, vectors / values @ vectors.T
+
+    @cached_property
+    def _inverse_diagonal(self) -> Floats:
         """The inverse of the diagonal of S, and 0 for the effects that are not free."""
         diagonal = self.matrix.diagonal()
         if self.coupling is not None:

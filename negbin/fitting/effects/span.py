@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import qr
@@ -20,6 +20,8 @@ from negbin.parallel import cached_property
 _FIRST_PROBES = 6
 _SPARE_PROBES = 4
 _MOST_PROBE_CELLS = 10**8
+# Up to so many dependences between pairs of factors, in so many numbers, are handled densely.
+_MOST_COARSE, _MOST_KNOWN_CELLS = 1_000, 3 * 10**7
 # Far below the least curvature of any connected design, and far above rounding.
 _RIDGE = 1e-11
 _PROBE_TOLERANCES = (1e-11, 1e-2)
@@ -58,16 +60,35 @@ class Span:
         unused = np.flatnonzero(counts[dummies.slices[0]] == 0)
         held = [unused]
         null = [_columns(unused, np.arange(len(unused)), 1.0, (dummies.size, len(unused)))]
+        spare = []
         for later in range(1, len(codes)):
             options = (_connected_sets(dummies, codes, earlier, later) for earlier in range(later))
-            levels, shifts = max(options, key=lambda option: len(option[0]))
+            (levels, shifts), *others = sorted(options, key=lambda option: -len(option[0]))
             held, null = [*held, levels], [*null, shifts]
+            spare += [shifts for _, shifts in others]
         free = np.ones(dummies.size, dtype=bool)
         free[np.concatenate(held)] = False
-        if len(codes) > 2:
-            levels, shifts = _other_dependences(elimination, weights, counts, free)
-            free[levels], held, null = False, [*held, levels], [*null, shifts]
-        return cls(elimination, weights, free, np.concatenate(held), csc_array(hstack(null)))
+        span = cls(elimination, weights, free, np.concatenate(held), csc_array(hstack(null)))
+        if not spare:
+            return span
+        # The other pairs of factors show more dependences, which then need not be probed for.
+        known = csc_array(hstack([*null[1:], *spare]))
+        if known.shape[1] <= _MOST_COARSE and known.shape[1] * dummies.size <= _MOST_KNOWN_CELLS:
+            span = replace(span, elimination=replace(elimination, coarse=known))
+            span = span._holding(span.normalised(hstack(spare).toarray()))
+        return span._holding(_other_dependences(span.elimination, weights, counts, span.free))
+
+    def _holding(self, dependences: Floats) -> Span:
+        """Hold a level for each dimension that some dependences among the free levels have."""
+        values, vectors = np.linalg.eigh(dependences.T @ dependences)
+        if not (is_new := values > _SURVIVED**2).any():
+            return self
+        null = dependences @ (vectors[:, is_new] / np.sqrt(values[is_new]))
+        held = qr(null.T, mode="r", pivoting=True)[1][: null.shape[1]].astype(np.intp)
+        null, free = null @ np.linalg.inv(null[held]), self.free.copy()
+        free[held] = False
+        both = csc_array(hstack([self.null, csc_array(np.where(abs(null) > _ROUNDING, null, 0))]))
+        return replace(self, free=free, held=np.append(self.held, held), null=both)
 
     @property
     def dummies(self) -> TermMatrix:
@@ -84,7 +105,8 @@ class Span:
         if not len(self.held):
             return effects
         shifts = spsolve(csc_array(self.null[self.held]), effects[self.held])
-        return np.where(self.free, effects - self.null @ shifts, 0.0)
+        moved = effects - self.null @ shifts.reshape(effects[self.held].shape)
+        return np.where(self.free, moved.T, 0.0).T
 
     def regress(self, columns: Floats, tolerance: float) -> Floats:
         """Return the effects that best fit columns of shape (rows, columns) on the chosen rows."""
@@ -126,8 +148,8 @@ def _connected_sets(
 
 def _other_dependences(
     elimination: Elimination, weights: Floats, counts: Floats, free: Mask
-) -> tuple[Indices, csc_array[np.float64]]:
-    """Return a level to hold for each dependence left among the free ones, and the dependences.
+) -> Floats:
+    """Return a basis of the dependences that are left among the free levels.
 
     Regressing D z on D, under a slight ridge, recovers all of z but its part in the null space.
     """
@@ -138,6 +160,8 @@ def _other_dependences(
         for tolerance in _PROBE_TOLERANCES:
             sides = dummies.sums(weights[:, None] * dummies.spread(probes))
             probes = probes - system.solve(sides, tolerance)
+            if np.linalg.norm(probes) < _SURVIVED:
+                break
         return probes
 
     found, batches = np.empty((len(free), 0)), 1
@@ -147,11 +171,7 @@ def _other_dependences(
         vectors, lengths, _ = np.linalg.svd(found, full_matrices=False)
         null = vectors[:, lengths > _SURVIVED]
         if null.shape[1] <= found.shape[1] - _SPARE_PROBES:
-            if not null.size:
-                return np.empty(0, dtype=np.intp), csc_array(null)
-            held = qr(null.T, mode="r", pivoting=True)[1][: null.shape[1]].astype(np.intp)
-            null = np.linalg.solve(null[held].T, null.T).T
-            return held, csc_array(np.where(abs(null) > _ROUNDING, null, 0))
+            return null
         batches = found.shape[1] // _FIRST_PROBES
     raise DataError(
         f"the absorbed factors depend on each other in over {found.shape[1] - _SPARE_PROBES} ways "

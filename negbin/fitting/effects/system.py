@@ -263,9 +263,13 @@ class Assembly:
 
 @dataclass(frozen=True, eq=False)
 class Elimination:
-    """What a pattern settles about the factors of H, whatever the weights."""
+    """What a pattern settles about the factors of H, whatever the weights.
+
+    Any `coarse` columns are directions of the effects in which H is nearly singular.
+    """
 
     pattern: Pattern
+    coarse: Any = None
 
     def __post_init__(self) -> None:
         if self.pattern.is_exact and len(self.rest) > MOST_CROSSED:
@@ -337,15 +341,19 @@ class Elimination:
 
     def _schur(self, matrix: Any, couplings: list[Any], free: Mask) -> Schur:
         if not self._is_formed:
-            return IterativeSchur(csr_array(matrix), free, couplings[0])
+            return IterativeSchur(csr_array(matrix), free, couplings[0], self._coarse)
         for coupling in couplings:
             product = coupling.T @ coupling
             matrix -= product.toarray() if self._is_dense and not _is_array(product) else product
         if self._is_dense:
             return DenseSchur.from_matrix(matrix, free)
         if self._narrow_order is None:
-            return IterativeSchur(matrix, free)
+            return IterativeSchur(matrix, free, coarse=self._coarse)
         return SparseSchur(matrix, free, self._narrow_order)
+
+    @cached_property
+    def _coarse(self) -> Any:
+        return None if self.coarse is None else csr_array(self.coarse)[self.rest]
 
     @cached_property
     def _chain(self) -> range:
