@@ -26,6 +26,7 @@ nav:
   - The method for penalties: method-penalties.md
   - How predictions are computed: method-prediction.md
   - Inference in mixed models: method-mixed.md
+  - How the checks work: method-checks.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md

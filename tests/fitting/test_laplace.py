@@ -107,9 +107,6 @@ def test_modes_and_errors_of_predictions_are_the_dense_ones():
     root = np.kron(effects.factor(0), np.eye(24))
     sds = np.sqrt(np.diag(root @ covariance[:48, :48] @ root.T))
     assert_allclose(effects.conditional_sds(0).ravel(), sds, rtol=1e-6)
-    rng = np.random.default_rng(0)
-    draws = np.array([effects.drawn_given_data(rng).u for _ in range(1000)])
-    assert_allclose(np.cov(draws.T), covariance, atol=0.15)
     copy = pickle.loads(pickle.dumps(fit))
     assert_allclose(copy.get_prediction(data).se, fit.get_prediction(data).se)
 

@@ -303,11 +303,6 @@ class Effects:
             u[self.slices[index]] = rng.standard_normal(self.terms[index].size)
         return replace(self, u=u)
 
-    def drawn_given_data(self, rng: np.random.Generator) -> Effects:
-        """Return the effects at one draw from the normal approximation to their posterior."""
-        noise = self.system.draw(rng)[: len(self.u)]
-        return replace(self, u=self.u + noise)
-
     def weighted(
         self, rows: Block, weights: Floats, screening: Screening | None
     ) -> tuple[Effects, Floats]:

@@ -115,12 +115,6 @@ class System:
         left[-1] = self.schur.solve(left[-1], tolerance)
         return self._substituted(left).reshape(sides.shape)
 
-    def draw(self, rng: np.random.Generator) -> Floats:
-        """Draw from the normal distribution whose covariance is H^-1."""
-        noise = rng.standard_normal((self.size, 1))
-        *own, rest = (noise[at] for at in self._places)
-        return self._substituted([*own, self._schur_root @ rest])[:, 0]
-
     @property
     def logdet(self) -> float:
         assert isinstance(self.schur, DenseSchur)
