@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from negbin.errors import NegbinError, UndefinedError, one_of, quoted
-from negbin.families import DISPERSION, MEAN
+from negbin.families import DISPERSION, MEAN, NegativeBinomialP
 from negbin.fitting import Effects, Estimate
 from negbin.formula.learn import distinct_names
 from negbin.formula.spec import RandomSpec
@@ -31,6 +31,8 @@ from negbin.tables.numbers import format_column
 _LONG_PANEL = 50
 # With T rows for each effect, a modified fit leaves about this much, over (T - 1)^2, in log(theta).
 _THETA_BIAS_LEFT = 0.13
+# NB1's slopes need a larger correction than NB2's, of which about this much less is left.
+_SHARE_LEFT_BY_NBP = 0.5
 # A bias of this many standard errors takes the coverage of a 95% interval down to 92%.
 _SMALL_BIAS = 0.5
 # A step that makes a difference to a standard deviation, on the scale of a log link.
@@ -377,4 +379,6 @@ def biased_slopes(fit: Fitted) -> list[str]:
         return []
     beta = fit.estimate.layout.slices[MEAN]
     left = abs(fit.jacobian[:, beta] @ correction.shift[beta]) / correction.rows_per_effect
+    if isinstance(fit.family, NegativeBinomialP):
+        left *= _SHARE_LEFT_BY_NBP
     return fit.names_where(left > _SMALL_BIAS * fit.standard_errors)
