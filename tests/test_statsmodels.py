@@ -146,3 +146,10 @@ def test_a_script_for_statsmodels_glm_ports_by_changing_the_fitting_line():
     for name, values in expected.items():
         assert_allclose(np.squeeze(found[name]), np.squeeze(values), rtol=1e-6, err_msg=name)
     assert list(found["intervals"]) == list(expected["intervals"])
+
+
+@pytest.mark.parametrize("name", ["predict", "df_resid", "fit_regularized", "score_obs"])
+def test_what_a_model_lacks_of_statsmodels_members_names_ours(name):
+    model = nb.Model.from_formula("los ~ hmo", nb.datasets.medpar())
+    with pytest.raises(AttributeError, match=f"statsmodels' {name} is not in negbin; use "):
+        getattr(model, name)

@@ -394,6 +394,9 @@ class Estimates:
             notes[-1] += (
                 f" They and the p-values are adjusted by {ADJUSTMENTS[self.adjust]}{within}."
             )
+        is_mean = self.default_contrast == "ratio" and not self.is_tested
+        if is_mean and (self._limits(alpha) < 0).any():
+            notes.append("A limit is below 0; on_scale('log') gives intervals that stay positive.")
         if (np.isnan(self._df) & (self.wald.errors > 0)).any():
             notes.append("Where df is NA, too few clusters bear on the estimate to test it.")
         return tuple(notes)

@@ -12,6 +12,7 @@ import pandas as pd
 from pandas.api.types import is_list_like
 
 from negbin.errors import NegbinError, flag, unknown_name, whole_number
+from negbin.families import MEAN
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import critical_z
 from negbin.prediction.coefficients import unspaced
@@ -167,15 +168,16 @@ def compare(
         list(_estimate_rows(shown[1], parameters, style, choice)),
         [[choice.label(name), *facts[name]] for name in shown[2]],
     ]
-    has_one_part = all(len(fit.model.specs) == 1 for fit in fits)
-    ratios = "Rate ratios" if has_one_part else "Exponentiated coefficients"
+    rates = {name for fit in fits for name in fit.names[fit.model.slices[MEAN]]}
+    is_rates = rates.issuperset(shown[0])
+    ratios = "Rate ratios" if is_rates else "Exponentiated coefficients"
     table = Table(
         rows=[row for section in sections for row in section],
         header=["", *headings],
         align="l" + "d" * len(fits),
         title=ratios if style.irr else "",
         caption=caption or "",
-        footer=list(_footer(fits, headings, style)),
+        footer=list(_footer(fits, headings, style, has_odds=style.irr and not is_rates)),
         rules=np.cumsum([len(section) for section in sections if section])[:-1].tolist(),
     )
     numbers = [t.loc[[name for name in shown[0] if name in t.index]] for t in tables]
@@ -304,7 +306,9 @@ def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:
     return rows
 
 
-def _footer(fits: Sequence[Fitted], headings: list[str], style: CellFormat) -> Iterator[str]:
+def _footer(
+    fits: Sequence[Fitted], headings: list[str], style: CellFormat, *, has_odds: bool
+) -> Iterator[str]:
     users: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):
         users.setdefault(fit.covariance.description, []).append(heading)
@@ -319,6 +323,6 @@ def _footer(fits: Sequence[Fitted], headings: list[str], style: CellFormat) -> I
     notes: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):
         texts = [*assembly.remarks(fit).warnings, *assembly.unit_notes(fit)]
-        for text in [*texts, *(assembly.ratio_notes(fit) if style.irr else ())]:
+        for text in [*texts, *(assembly.ratio_notes(fit) if has_odds else ())]:
             notes.setdefault(text, []).append(heading)
     yield from (f"{', '.join(names)}: {text}" for text, names in notes.items())

@@ -87,6 +87,12 @@ def test_on_the_log_scale_the_margin_of_one_cell_has_the_interval_of_its_predict
     assert_frame_equal(margins.on_scale("log").contrast().tidy(), margins.contrast().tidy())
 
 
+def test_a_margin_with_a_negative_limit_names_the_remedy():
+    fit = nb.fit("y ~ g", {"y": [0, 0, 0, 1, 3, 5, 2, 4], "g": list("aaaabbbb")})
+    assert "on_scale('log')" in str(fit.margins("g"))
+    assert "on_scale" not in str(fit.margins("g").on_scale("log"))
+
+
 def test_a_random_slope_moves_with_its_variable():
     rng = np.random.default_rng(0)
     mean = np.exp(1 + DATA["x"] * rng.normal(0.2, 0.4, 12)[DATA["site"]])
