@@ -3,6 +3,7 @@ site_description: Negative binomial regression for Python
 
 nav:
   - Getting started: index.md
+  - Recipes: recipes.md
   - Coming from R: from-r.md
   - Coming from statsmodels or Stata: from-statsmodels.md
   - Guide:

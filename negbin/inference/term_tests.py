@@ -56,6 +56,7 @@ from negbin.inference.wald import TestResult, no_test, upper_pvalue
 from negbin.matrix import Mask
 from negbin.model import Regression
 from negbin.progress import Progress, tracked
+from negbin.tables import EstimateFrame
 
 
 def sequential_tests(fit: Fitted, *, refit_theta: bool | None) -> pd.DataFrame:
@@ -155,7 +156,7 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
     fits = [fits[index] for index in order]
     tests = _test_columns([_test_of_fits(*pair, fits[-1]) for pair in pairwise(fits)], order[1:])
     rows = [(_described(fit), _theta(fit), fit.df_resid, fit.llf, fit.aic) for fit in fits]
-    return pd.DataFrame(rows, order, ["model", "theta", "df_resid", "llf", "aic"]).join(tests)
+    return EstimateFrame(rows, order, ["model", "theta", "df_resid", "llf", "aic"]).join(tests)
 
 
 def _uses_wald(fit: Fitted, what: str, instead: str) -> bool:
@@ -296,7 +297,7 @@ def _table(
 def _test_columns(tests: Sequence[TestResult], labels: Sequence[object]) -> pd.DataFrame:
     """Tabulate tests, and name them unless all are likelihood ratios."""
     rows = [(t.df, t.statistic, t.pvalue, t.df_denom, _name(t)) for t in tests]
-    table = pd.DataFrame(rows, list(labels), ["df", "statistic", "pvalue", "df_denom", "test"])
+    table = EstimateFrame(rows, list(labels), ["df", "statistic", "pvalue", "df_denom", "test"])
     is_usual = all(test.title == LIKELIHOOD_RATIO for test in tests)
     return table.drop(columns=["df_denom", "test"]) if is_usual else table
 

@@ -1,4 +1,4 @@
-"""The less common members of statsmodels' results and models: a value, or the name of ours to use."""
+"""The less common members of statsmodels' results and models: a value, or ours to use."""
 
 import math
 from collections.abc import Callable

@@ -164,7 +164,7 @@ class Summary:
 
 
 class EstimateFrame(pd.DataFrame):
-    """A data frame of estimates that prints every column and its notes, and renders for a paper.
+    """A data frame of estimates or tests that prints whole, with notes, and renders for a paper.
 
     Attributes
     ----------

@@ -75,10 +75,10 @@ def test_long_names_leave_each_pvalue_on_one_line_with_its_stars(articles, lengt
 
 
 def test_a_table_of_tests_prints_its_pvalues_beside_long_names(articles):
-    name = "m" * 50
+    name = "m" * 60
     data = articles.rename(columns={"ment": name})
-    fit = nb.fit(f"art ~ fem + {name}", data)
-    for table in (fit.wald_test_terms(),):
+    small, fit = nb.fit("art ~ fem", data), nb.fit(f"art ~ fem + {name}", data)
+    for table in (fit.drop1(), fit.anova(), fit.wald_test_terms(), nb.anova(small, fit)):
         assert "2e-16" in str(table)
         assert "..." not in str(table)
         assert table.tidy()["p_value"].iloc[-1] == table["pvalue"].iloc[-1]
