@@ -123,7 +123,8 @@ class _BlasLimit:
     @contextmanager
     def held(self) -> Iterator[int]:
         """Hold BLAS to one thread, and give the number that the user had allowed it."""
-        holder, libraries = object(), _blas_libraries()
+        with self._lock:  # Threads that came here first together would each get their own list.
+            holder, libraries = object(), _blas_libraries()
         try:
             with self._lock:
                 self._holders[holder] = threading.get_ident()

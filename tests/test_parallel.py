@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -40,6 +41,23 @@ def test_fits_in_several_threads_get_the_lone_answer_and_restore_blas():
         answers = list(pool.map(lambda _: fit(), range(8)))
     assert_array_equal(answers, [alone] * 8)
     assert state() == before
+
+
+def test_the_first_fits_of_a_process_may_start_together():
+    def hold(seconds):
+        together.wait()
+        with parallel.single_threaded_blas():
+            time.sleep(seconds)
+            return parallel._blas_libraries()
+
+    together, before = threading.Barrier(8, timeout=10), state()
+    for _ in range(3):
+        parallel._blas_libraries.cache_clear()
+        with ThreadPoolExecutor(8) as pool:
+            found = list(pool.map(hold, np.linspace(0, 0.05, 8)))
+        assert parallel._blas_libraries.cache_info().misses == 1
+        assert all(libraries is found[0] for libraries in found)
+        assert state() == before
 
 
 @pytest.mark.parametrize("calls", [1, 2, 5, 9])
