@@ -110,7 +110,7 @@ def arguments(fit: Fitted) -> dict[str, str]:
     model, found = fit.model, {}
     recipe = model.recipe
     if recipe and ZERO in model.specs:
-        found["zero"] = f"~ {recipe.formula.parts[-1]}"
+        found["zero"] = f"~ {recipe.formula.with_parts(2).parts[-1]}"
     if recipe and recipe.dispersion:
         found["dispersion"] = recipe.dispersion
     if model.grouping.absorbs_intercept:

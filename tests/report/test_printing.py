@@ -114,3 +114,9 @@ def test_every_table_prints_in_a_narrow_encoding(quine, function, encoding):
         tables = fit.irr(), fit.drop1(), fit.emmeans("Age"), fit.get_margeff(), fit.test_poisson()
         print(fit.summary(), nb.compare(fit), *tables, flush=True)
     assert b"Signif. codes:  0 '***' 0.001" in stream.buffer.getvalue()
+
+
+def test_a_zero_part_that_is_not_written_is_shown_without_the_random_terms():
+    data = nb.datasets.medpar()
+    fit = nb.hurdle("I(los - 1) ~ hmo + (1 | provnum)", data)
+    assert "Zero part: ~ hmo Link:" in " ".join(str(fit.summary()).split())
