@@ -39,6 +39,7 @@ CALLS = {
     "arrays": lambda d: nb.fit(
         "y ~ x", d, subset=d.keep.values, offset=d.w.values / 1e3, cluster=d.unit.values
     ),
+    "relevel": lambda d: nb.fit("y ~ relevel(g, 'b')", d, subset="keep"),
     "categories": lambda d: nb.fit("y ~ x + g", d.astype({"g": "category"}), subset="keep"),
     "zero weights": lambda d: nb.hurdle("y ~ x + g", d.reset_index(), freq_weights="1 * keep"),
     "with_cov": lambda d: nb.fit("y ~ x", d, subset="keep").with_cov(cluster=["unit", d.g]),

@@ -202,6 +202,8 @@ def build_partitioned_frame(
         if evaluator.factors_shown:
             partitions.reduce(partial(_refuse_own_levels, reader, rows), max)
     reader = replace(reader, specs=[design.spec for design in sample_frame.designs])
+    for spec in reader.specs:
+        _refuse_numbers_as_text(spec, rows)
     return PartitionedFrame(
         data,
         partitions,
@@ -239,6 +241,19 @@ def _learn(
         if isinstance(source, str):
             evaluate_grouping(evaluator, source, key)
     return TransformState.from_evaluator(evaluator)
+
+
+def _refuse_numbers_as_text(spec: Spec, sample: pd.DataFrame) -> None:
+    """Dask turns an object column into text, and then nothing tells ages from postcodes."""
+    for variable in spec.variables:
+        name = variable.column
+        is_text = name in sample and isinstance(sample[name].dtype, pd.StringDtype)
+        if is_text and sample[name].dropna().str.fullmatch(r"-?(?:0|[1-9][0-9]*)").all():
+            raise DataError(
+                f"{name!r} is whole numbers as text, which is also what Dask makes of numbers in "
+                f"an object column; for a slope convert it with .astype({{{name!r}: 'Int64'}}), "
+                f"and for a factor write C({variable.text})"
+            )
 
 
 def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame) -> bool:

@@ -84,11 +84,6 @@ def _packed(function: Callable[..., Any]) -> bytes:
 
 _Result = TypeVar("_Result")
 
-_NUMBER_TYPES = {
-    "integer": "Int64",
-    **dict.fromkeys(("floating", "mixed-integer-float", "decimal"), "Float64"),
-}
-
 
 @dataclass(frozen=True)
 class Carried:
@@ -100,30 +95,6 @@ class Carried:
 def within(source: Any, rows: pd.DataFrame) -> Any:
     """Return an argument as some rows of a partition see it."""
     return rows[source.column].array if isinstance(source, Carried) else source
-
-
-def _with_numbers_restored(data: Any) -> Any:
-    """Undo the conversion to text that ``from_pandas`` makes of numbers in an object column.
-
-    As text, whole numbers would get a dummy each. The same graph without the conversion shows
-    which columns they are.
-    """
-    texts = [name for name, kind in data.dtypes.items() if isinstance(kind, pd.StringDtype)]
-    steps = data.expr.walk() if texts else ()
-    sources = [step for step in steps if type(step).__name__ == "FromPandas"]
-    if not sources:
-        return data
-    graph = data.expr
-    try:
-        for source in sources:
-            plain = source.substitute_parameters({"pyarrow_strings_enabled": False})
-            graph = graph.substitute(source, plain)
-        first = type(data)(graph)[texts].partitions[0].compute()
-    except (AttributeError, TypeError, ValueError):  # A later step of the user's needs the text.
-        return data
-    kinds = {name: _NUMBER_TYPES.get(pd.api.types.infer_dtype(first[name])) for name in texts}
-    numbers = {name: kind for name, kind in kinds.items() if kind}
-    return data.astype(numbers) if numbers else data
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +111,7 @@ class Partitions(NotSerialised):
         """Take a Dask DataFrame, and refuse Dask's other collections."""
         if getattr(data, "ndim", None) != 2 or not hasattr(data, "map_partitions"):
             raise DataError(f"the data must be a Dask DataFrame, not a Dask {type(data).__name__}")
-        return cls(_with_numbers_restored(data))
+        return cls(data)
 
     def carrying(self, arguments: Mapping[str, Any]) -> tuple[Partitions, dict[str, Any]]:
         """Make a column of each argument that is a Dask Series; an array cannot be split."""

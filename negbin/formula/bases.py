@@ -148,6 +148,8 @@ def bs(
     )
     if not call.learning and ((values < low) | (values > high)).any():
         Caution(EXTRAPOLATED, f" beyond its range of {low:g} to {high:g}").give()
+    if degree == 0:  # A step includes its left end, so one that starts at the boundary has rows.
+        high = np.nextafter(high, np.inf)
     # A knot on the boundary adds a B-spline that is 0 everywhere, which SciPy must not be shown.
     inside = inner[(low < inner) & (inner < high)]
     all_knots = np.concatenate([[low] * (degree + 1), inside, [high] * (degree + 1)])

@@ -332,9 +332,7 @@ def warn_of_near_levels(name: str, levels: Sequence[Any]) -> None:
             warn_of_near_levels(name, list(dict.fromkeys(values)))
         return
     texts = [level for level in levels if isinstance(level, str)]
-    # One string is normalised several times faster than each of many thousands.
-    folded = unicodedata.normalize("NFC", "\0".join(texts)).casefold()
-    plain = " ".join(folded.split()).replace(" \0", "\0").replace("\0 ", "\0").split("\0")
+    plain = folded(texts)
     if len(set(plain)) < len(plain) == len(texts):
         alike = defaultdict(list)
         for key, text in zip(plain, texts, strict=True):
@@ -343,8 +341,15 @@ def warn_of_near_levels(name: str, levels: Sequence[Any]) -> None:
         Caution(
             f"{name!r} has levels that differ only in case or spaces",
             f": {'; '.join(sets[:5])}{'; ...' if len(sets) > 5 else ''}. If they are the same, "
-            "merge them with .str.normalize('NFC').str.strip().str.lower()",
+            "merge them with .str.normalize('NFC').str.lower().str.split().str.join(' ')",
         ).give()
+
+
+def folded(texts: Iterable[str]) -> list[str]:
+    """Spell each text with one letter case, one encoding of accents, and single spaces."""
+    # One string is normalised several times faster than each of many thousands.
+    words = unicodedata.normalize("NFC", "\0".join(texts)).casefold().split()
+    return " ".join(words).replace(" \0", "\0").replace("\0 ", "\0").split("\0")
 
 
 def _spelled(text: str) -> str:

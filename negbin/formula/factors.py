@@ -123,15 +123,19 @@ def categorical(
 
 def relevel(call: CallState, x: Any, ref: Any) -> Factor:
     """Put the level `ref` first. A number is a position from 1, as in R."""
-    made = call.fix_levels(replace(as_factor(x), declared=True), passes_on=True)
-    levels = made.levels.tolist()
-    if isinstance(ref, str | bool):
-        first = find_level(ref, levels)
-    elif ref in range(1, len(levels) + 1):
-        first = int(ref) - 1
-    else:
+
+    def reference(whole: Factor) -> Any:
+        levels = whole.levels.tolist()
+        if isinstance(ref, str | bool):
+            return levels[find_level(ref, levels)]
+        if ref in range(1, len(levels) + 1):
+            return levels[int(ref) - 1]
         raise FormulaError(f"ref={ref} is a position from 1 to {len(levels)}; quote a level's name")
-    return made.select(np.array([first, *range(first), *range(first + 1, len(levels))]))
+
+    made = call.style.sort(replace(as_factor(x), declared=True))
+    # The other levels are not remembered, since some may belong to rows outside the subset.
+    first = call.remember_levels(reference, made)
+    return made.select(np.argsort([level != first for level in made.levels], kind="stable"))
 
 
 def indicators(

@@ -7,7 +7,7 @@ order of terms and its reading of ``%in%`` and of a nested ``- 1`` are not formu
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -266,6 +266,7 @@ def expand_part(
     known = expansion.variables
     position = {key: index for index, key in enumerate(known)}
     offsets = {key: variable for key, variable in known.items() if variable.is_offset}
+    _refuse_misplaced(offsets, found)
     terms = tuple(
         FormulaTerm(
             tuple(known[key] for key in sorted(written, key=position.__getitem__)),
@@ -280,6 +281,18 @@ def expand_part(
     return FormulaPart(
         expansion.intercept, terms, tuple(offsets.values()), tuple(variables), tuple(random)
     )
+
+
+def _refuse_misplaced(offsets: Collection[str], terms: _Terms) -> None:
+    """R adds any offset that is named, and drops its interactions, as ``(. + z)^2`` needs."""
+    for offset in offsets:
+        crossed = {key for keys in terms if offset in keys for key in keys}
+        kept = {key for keys in terms if keys.isdisjoint(offsets) for key in keys}
+        if not crossed or not crossed <= {*kept, *offsets}:
+            raise FormulaError(
+                f"{offset} can only be added, as in y ~ x + {offset}; write a sign or a product "
+                "inside its brackets, and for a model without it write the formula without it"
+            )
 
 
 def expand_groupings(tokens: Tokens) -> list[FormulaTerm]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from negbin.errors import DataError, FormulaError
-from negbin.formula.columns import MISSING, NEW_LEVEL, UNSEEN, Factor, object_array
+from negbin.formula.columns import MISSING, UNSEEN, Factor
 from negbin.formula.contrasts import Style
 from negbin.matrix import Floats, Indices
 from negbin.parallel import cached_property
@@ -195,17 +195,17 @@ class CallState:
         samples = (self._sample(values, at, skip_missing) for at, values in enumerate(columns))
         return self._once(lambda: learn(*samples), columns)
 
-    def fix_levels(self, factor: Factor, *, passes_on: bool = False) -> Factor:
-        """Give a factor the levels that it had at the fit, for uses that depend on their order.
+    def remember_levels(self, learn: Callable[[Factor], _Result], factor: Factor) -> _Result:
+        """As `remember`, but `learn` is given a factor that has every level, in order."""
 
-        A call that `passes_on` the levels leaves it to the design to deal with an unseen one.
-        """
+        def from_whole() -> _Result:
+            return learn(self.style.sort(self.remote.factor(self.node) if self.remote else factor))
 
-        def learn() -> tuple[Any, bool]:
-            whole = self.remote.factor(self.node) if self.remote else factor
-            return self.style.sort(whole).levels, whole.ordered
+        return self._once(from_whole, (factor,))
 
-        levels, ordered = self._once(learn, (factor,))
+    def fix_levels(self, factor: Factor) -> Factor:
+        """Give a factor the levels that it had at the fit, for uses that depend on their order."""
+        levels, ordered = self.remember_levels(lambda whole: (whole.levels, whole.ordered), factor)
         codes = factor.codes_in(levels.tolist())
         if (is_new := codes == UNSEEN).any():
             if self.unseen == "raise":
@@ -213,10 +213,7 @@ class CallState:
                     f"the fit has not seen the level {factor.values()[np.argmax(is_new)]!r}; "
                     "drop or recode those rows, or predict with unseen='nan'"
                 )
-            if passes_on:
-                levels, codes[is_new] = object_array([*levels.tolist(), NEW_LEVEL]), len(levels)
-            else:
-                codes[is_new] = MISSING if self.unseen == "nan" else 0
+            codes[is_new] = MISSING if self.unseen == "nan" else 0
         return Factor(codes, levels, ordered, contrast=factor.contrast)
 
     def _once(self, learn: Callable[[], _Result], values: tuple[Any, ...]) -> _Result:

@@ -15,6 +15,7 @@ from negbin.families import MEAN, Family
 from negbin.fitting import Block, Term, TermRows, Terms
 from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
 from negbin.formula import MISSING, UNSEEN, DataTable, Design, Factor, Frame, Spec
+from negbin.formula.checks import folded
 from negbin.formula.parsing import RandomTerm
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomDesign, RandomSpec
@@ -277,7 +278,7 @@ def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
     def plain(label: Any) -> Any:
         if isinstance(label, tuple):
             return tuple(map(plain, label))
-        return str(label).strip().casefold().removesuffix(".0").lstrip("0")
+        return folded([str(label)])[0].removesuffix(".0").lstrip("0")
 
     spellings = {plain(label): label for label in known} if unseen else {}
     for label in unseen:

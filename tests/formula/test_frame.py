@@ -204,3 +204,9 @@ def test_polynomial_contrasts_are_the_orthogonal_polynomials(n_levels, build):
     # The polynomial of the highest degree on even steps has alternating binomial coefficients.
     last = np.array([(-1.0) ** k * math.comb(n_levels - 1, k) for k in range(n_levels)])[::-1]
     assert_allclose(polynomials[-1], last / np.linalg.norm(last), atol=1e-13)
+
+
+def test_a_step_may_start_at_the_upper_boundary(data, build):
+    x = np.arange(len(data)) % 4
+    (design,) = build("y ~ bs(x, degree=0, knots=c(1, 3))", data.assign(x=x)).designs
+    assert (design.matrix.to_numpy()[:, 1:] == np.c_[(x == 1) | (x == 2), x == 3]).all()

@@ -118,10 +118,13 @@ def test_dask_gives_what_memory_gives():
         }
     )
     formula = "y ~ C(day.dt.day_name()) + I(day >= '2024-06-01') + C(dose) + ns(x, 3)"
-    formula += " + age + postcode"
+    formula += " + age + C(postcode)"
     options = {"subset": "dose <= 0.2", "freq_weights": "w"}
     expected = nb.fit(formula, data[data.w > 0], **options)
-    fit = nb.fit(formula, dd.from_pandas(data, npartitions=3), **options)
+    split = dd.from_pandas(data, npartitions=3)
+    with pytest.raises(nb.DataError, match=r"'age' is whole numbers as text.* object column"):
+        nb.fit(formula, split, **options)
+    fit = nb.fit(formula, split.astype({"age": "Int64"}), **options)
     pd.testing.assert_series_equal(fit.params, expected.params, rtol=1e-6)
 
 

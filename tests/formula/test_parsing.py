@@ -30,7 +30,7 @@ def test_marginality_is_a_subset_test_whatever_the_spelling():
         ("y ~ a + b", "~ .^2", "y ~ a + b + a:b"),
         ("y ~ x - 1", "~ . + z", "y ~ x + z - 1"),
         ("y ~ x + offset(t) + z", ". ~ . + w", "y ~ x + z + w + offset(t)"),
-        ("y ~ x + offset(t)", ". ~ . - offset(t)", "y ~ x + offset(t)"),
+        ("y ~ x + offset(t)", ". ~ (. + z)^2", "y ~ x + z + x:z + offset(t)"),
         ("y ~ x", "log(.) ~ . - x", "log(y) ~ 1"),
         # Beyond R's.
         ("y ~ x + z | x", ". ~ . - x", "y ~ z | 1"),
@@ -86,3 +86,9 @@ def test_a_sum_of_thousands_of_terms_is_read():
 def test_what_cannot_be_read_is_refused(text, message):
     with pytest.raises(FormulaError, match=message):
         parse(text)
+
+
+@pytest.mark.parametrize("terms", ["x:offset(t)", "z + offset(t)/x", "x - offset(t)"])
+def test_an_offset_can_only_be_added(terms):
+    with pytest.raises(FormulaError, match=r"offset\(t\) can only be added"):
+        parse(f"y ~ {terms}")

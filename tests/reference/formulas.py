@@ -55,7 +55,7 @@ bs(x, knots=0, degree=1) ; bs(x, df=5, Boundary.knots=c(-1,1)) ; bs(tied, 6)
 0 + bs(x, df=5, intercept=TRUE) ; a*ns(x, 2) ; C(factor(a), contr.sum) ; C(factor(k), helmert)
 C(factor(k), contr.poly) ; C(o, treatment) ; C(factor(a), contr.treatment(3, base=2))
 C(factor(a), base=3) ; C(factor(a), sum)*b ; C(o, contr.SAS) ; offset(x)
-z + offset(log(t)) + offset(x) ; offset(x) + offset(x) ; z - offset(t) ; z + z:offset(t)
+z + offset(log(t)) + offset(x) ; offset(x) + offset(x) ; z + z:offset(t)
 a*offset(m) ; many ; 0 + many ; many:x ; x + many:x ; b + many:b ; b*many - many ; many:poly(x, 2)
 o:many - 1 ; x + many + z + a
 (x - x)/z + w ; (x - x)*z + w ; z*(x - x) ; z/(x - x) ; z %in% (x - x)

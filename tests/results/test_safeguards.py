@@ -54,7 +54,7 @@ def test_a_fitted_group_in_another_spelling_is_not_a_new_group(label):
     with pytest.raises(nb.DataError, match="where the fit had 30001"):
         fit.predict({"hmo": [0], "provnum": [label]})
     new = fit.predict({"hmo": [0], "provnum": ["new"]})
-    assert_allclose(new, np.exp(fit.params["Intercept"]))
+    assert_allclose(new, np.exp(fit.params["Intercept"] + fit.random_sd**2 / 2))
 
 
 def test_absorbing_a_level_for_each_row_is_refused():
@@ -146,3 +146,10 @@ def test_a_saturated_fit_says_that_no_row_is_left_to_show_overdispersion():
     summary = " ".join(str(nb.fit("y ~ g", {"y": [1, 5, 2], "g": list("abc")}).summary()).split())
     assert "no row is left" in summary
     assert "show no overdispersion" not in summary
+
+
+@pytest.mark.parametrize("label", ["K\u00f6ln\t30001", "K\u00f6ln \n30001", "Ko\u0308ln 30001"])
+def test_a_fitted_group_with_other_spaces_or_accents_is_not_a_new_group(label):
+    data = MEDPAR.assign(site="K\u00f6ln " + MEDPAR["provnum"].astype(str))
+    with pytest.raises(nb.DataError, match="where the fit had 'K\u00f6ln 30001'"):
+        nb.fit("los ~ (1 | site)", data).predict({"site": [label]})
