@@ -249,10 +249,11 @@ class Blocks(Protocol):
 
 @dataclass(frozen=True)
 class MemoryBlocks:
-    """Slices of arrays in memory."""
+    """Slices of arrays in memory, and the `whole` from which they were cut, if that is known."""
 
     parts: tuple[Block, ...]
     changes: tuple[Callable[[Block], Block], ...] = ()
+    whole: Block | None = None
 
     @classmethod
     def from_rows(cls, rows: Block) -> MemoryBlocks:
@@ -264,7 +265,7 @@ class MemoryBlocks:
         count = 2 * -(-rows.n_rows // (2 * length))  # An even number keeps threads level.
         edges = np.linspace(0, rows.n_rows, count + 1).astype(int).tolist()
         parts = (rows.take(slice(*pair)) for pair in pairwise(edges))
-        return cls(tuple(replace(part, number=number) for number, part in enumerate(parts)))
+        return cls(tuple(replace(part, number=k) for k, part in enumerate(parts)), whole=rows)
 
     @property
     def n_rows(self) -> int:
@@ -290,7 +291,7 @@ class MemoryBlocks:
     def apply(self, function: Callable[[Block], Block]) -> MemoryBlocks:
         if len(self.parts) == 1:
             return type(self)((function(self._changed(self.parts[0])),))
-        return type(self)(self.parts, (*self.changes, function))
+        return type(self)(self.parts, (*self.changes, function), self.whole)
 
     def sample(self, n_rows: int) -> MemoryBlocks:
         share = n_rows / self.n_rows
@@ -299,6 +300,8 @@ class MemoryBlocks:
 
     def collect(self, purpose: str) -> Block:
         parts = self.reduce(lambda block: [block])
+        if self.whole and all(map(operator.is_, parts, self.parts)):
+            return self.whole
         return parts[0] if len(parts) == 1 else Block.joined(parts)
 
     def _changed(self, block: Block) -> Block:

@@ -26,7 +26,7 @@ _FAR, _SAME = 50.0, 1e-12
 # The modes follow a change in alpha in a straight line while it at most triples.
 _MOST_ALPHA_GAIN = 2.0
 # Under about this variance the data say little of an effect, and u follows the scales more
-# nearly in a straight line than b does.
+# nearly in a straight line than b does. Where a level has many rows, it is one over their number.
 _SMALL_VARIANCE = 0.01
 # Over a change in the scales of under this, either line will do.
 _STRAIGHT = 1e-3
@@ -184,11 +184,13 @@ class Criterion:
             return u
         old, new = self.joint.scaling(near.params), self.joint.scaling(params)
         b = old.times(u) + old.derivatives(near.modes) @ change[self.joint.scales]
-        sides = new.times(b, transposed=True) + _SMALL_VARIANCE * u
+        sides = new.times(b, transposed=True)
         for index, _, at, _ in new.priors:
-            factor = new.factors[index]
-            inverse = np.linalg.inv(factor.T @ factor + _SMALL_VARIANCE * np.eye(len(factor)))
-            u[at] = np.dot(inverse, sides[at].reshape(len(factor), -1)).ravel()
+            factor, levels = new.factors[index], self.terms.members[index].n_levels
+            small = min(_SMALL_VARIANCE, levels / self.joint.rows.n_rows)
+            square = factor.T @ factor + small * np.eye(len(factor))
+            own = (sides[at] + small * u[at]).reshape(len(factor), -1)
+            u[at] = np.dot(np.linalg.inv(square), own).ravel()
         return u
 
     def conditional_rows(self, params: Floats) -> Blocks:

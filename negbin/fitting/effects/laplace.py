@@ -13,11 +13,12 @@ effects are what the coefficients among the parameters still lack.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from negbin.families import MEAN, Derivatives
+from negbin.families import MEAN, Derivatives, Predictors
 from negbin.fitting.effects.criterion import Climb, Criterion, Final, Visit, overflow_error
 from negbin.fitting.effects.modes import Mode, pair_values
 from negbin.fitting.effects.pattern import PairValues, Pattern
@@ -25,9 +26,10 @@ from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.effects.terms import Scaling
 from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
+from negbin.fitting.rows import Block
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats, Mask
-from negbin.parallel import cached_property
+from negbin.parallel import cached_property, for_each
 
 # The modes are sought to this Newton decrement. What is left is allowed for to first order.
 _ROUGH, _NEAR, _EXACT = 1e-2, 1e-8, 1e-14
@@ -85,8 +87,8 @@ class Marginal(NamedTuple):
 
     Attributes
     ----------
-    step
-        What `mode.u` lacks of the modes.
+    step, decrement
+        What `mode.u` lacks of the modes, and Newton's decrement for that per unit of weight.
     by_row, by_factor
         As for the `determinant`, but of the whole criterion, with the modes free to move.
     """
@@ -96,6 +98,7 @@ class Marginal(NamedTuple):
     loglik: float
     score: Floats
     step: Floats
+    decrement: float
     tilt: Floats | float
     by_row: dict[str, Floats]
     by_factor: dict[int, Floats]
@@ -116,6 +119,7 @@ class Laplace(Criterion):
     metric: Floats = field(kw_only=True)
     constant: float = field(kw_only=True, default=0.0)
     _last: tuple[Floats, System] | None = field(default=None, init=False, repr=False)
+    _visited: Marginal | None = field(default=None, init=False, repr=False)
 
     passes = 6
 
@@ -129,11 +133,8 @@ class Laplace(Criterion):
         if near:
             decrement = min(_ROUGH, _NEAR + _SHARE_OF_STEP * _length(near, params) / weight)
         visit = self._visit(params, near, decrement)
-        if (
-            visit
-            and decrement > 2 * _NEAR
-            and decrement * weight > _SHARE_OF_GAIN * self._gain(visit)
-        ):
+        left = self._visited.decrement if self._visited else decrement
+        if visit and left > 2 * _NEAR and left * weight > _SHARE_OF_GAIN * self._gain(visit):
             return self._visit(params, replace(visit, secant=None), _NEAR)
         return visit
 
@@ -149,6 +150,7 @@ class Laplace(Criterion):
     def _visit(self, params: Floats, near: Visit | None, decrement: float) -> Visit | None:
         if not (found := self._marginal(params, near, decrement)):
             return None
+        self._visited = found
         mode, score, drifts = found.mode, found.score, found.mode.profile.drifts
         modes, approximate = mode.u + found.step, self._approximate_information(found)
         correction, is_trusted = self._correction(params, score, approximate, near)
@@ -210,6 +212,9 @@ class Laplace(Criterion):
         Effects that are not integrated maximise the criterion, as coefficients do, and not h. So h
         is tilted by the log-determinant's slope in them, until that slope settles.
         """
+        if self._has_just_found(params, decrement):
+            return self._visited
+        self._visited = None  # Its rows are freed before the next are made.
         u, tilt = self.predicted(params, near), near.tilt if near else 0.0
         rate, last_gap = 1.0, None
         for _ in range(_MOST_TILTS):
@@ -225,14 +230,18 @@ class Laplace(Criterion):
                 return found
             gap = np.asarray(found.tilt - tilt)
             shift = mode.system.solve(gap)
-            if gap @ shift <= decrement * self.joint.row_weight:
-                return found
+            if (left := float(gap @ shift) / self.joint.row_weight) <= decrement:
+                return found._replace(decrement=max(found.decrement, left))
             if last_gap is not None:  # Aitken's acceleration, which also damps any swinging.
                 change = gap - last_gap
                 solved = mode.system.solve(change)
                 rate = float(np.clip(-rate * (last_gap @ solved) / (change @ solved), 0.05, 20))
             u, tilt, last_gap = mode.u + found.step + rate * shift, tilt + rate * gap, gap
         return None
+
+    def _has_just_found(self, params: Floats, decrement: float) -> bool:
+        last = self._visited
+        return bool(last and last.decrement <= decrement and (last.mode.params == params).all())
 
     def _at_mode(self, mode: Mode, tilt: Floats | float) -> Marginal:
         joint, scaling = self.joint, mode.scaling
@@ -262,7 +271,10 @@ class Laplace(Criterion):
         if system is not mode.system:
             net = _net_of(mode, determinant.by_row, system.solve(slope))
             tilt = scaling.times(mode.totals(net), transposed=True) * ~self._is_integrated
-        return Marginal(mode, determinant, float(loglik), score, step, tilt, by_row, by_factor)
+        left = float(sides[:, 0] @ step) / joint.row_weight
+        return Marginal(
+            mode, determinant, float(loglik), score, step, left, tilt, by_row, by_factor
+        )
 
     def _log_determinant(self, mode: Mode) -> tuple[System, LogDeterminant]:
         elimination, scaling = self._integrated, mode.scaling
@@ -287,12 +299,17 @@ class Laplace(Criterion):
         Third derivatives are symmetric, so only the predictors that have terms need be moved.
         """
         slopes = {name: np.zeros(self.joint.rows.n_rows) for name in mode.derivatives.score}
+
+        def add_run(eta: Predictors, moved: str, run: tuple[slice, Block]) -> None:
+            at = run[0]
+            for (own, name), W in pair_values(self.joint.run_terms(eta, run)).items():
+                if (own, moved) in forms:
+                    fall = mode.weights[own, name][at] - W
+                    slopes[name][at] += forms[own, moved][at] * fall * (0.5 / _PREDICTOR_STEP)
+
         for moved in dict.fromkeys(second for _, second in forms):
             eta = {**mode.eta, moved: mode.eta[moved] + _PREDICTOR_STEP}
-            for (own, name), W in pair_values(self.joint.derivatives(eta)).items():
-                if (own, moved) in forms:
-                    fall = mode.weights[own, name] - W
-                    slopes[name] += forms[own, moved] * fall * (0.5 / _PREDICTOR_STEP)
+            for_each(partial(add_run, eta, moved), self.joint.runs)
         return slopes
 
     def _approximate_information(self, found: Marginal) -> Floats:

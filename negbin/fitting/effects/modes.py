@@ -15,7 +15,6 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from negbin.families import DISPERSION, MEAN, Derivatives, Family, Predictors
-from negbin.families.arrays import Array
 from negbin.fitting.effects.pattern import PairValues, Tables
 from negbin.fitting.effects.system import EXACT, Elimination, System
 from negbin.fitting.effects.terms import Scaling, TermMatrix, consecutive
@@ -82,28 +81,36 @@ class JointLikelihood:
     def scaling(self, params: Floats) -> Scaling:
         return Scaling(self.matrix.terms, params[self.scales])
 
+    def run_terms(self, eta: Predictors, run: tuple[slice, Block]) -> Derivatives:
+        """Return the weighted derivatives of the rows in one of the `runs`, and their sum."""
+        at, y = run[0], run[1].y
+        own = {name: v[:, at] if v.shape[1] > 1 else v for name, v in eta.items()}
+        terms = self.family.row_terms(y, own)
+        if self.moves_counts:
+            terms = terms.plus(self.family.count_terms(y, own))
+        if self.rows.weights is None:
+            return terms._replace(value=float(terms.value.sum()))
+        weights = self.rows.weights[:, at]
+        return Derivatives(
+            float(terms.value[0] @ weights[0]),
+            {name: weights * values for name, values in terms.score.items()},
+            {pair: weights * values for pair, values in terms.information.items()},
+        )
+
     def derivatives(self, eta: Predictors) -> Derivatives:
         """Return each row's weighted derivatives, and as their `value` the sum over the rows."""
+        if len(self.runs) == 1:
+            return self.run_terms(eta, self.runs[0])
+        joined = Derivatives(0.0, {}, {})
 
-        def of_run(run: tuple[slice, Block]) -> list[Derivatives]:
-            at, y = run[0], run[1].y
-            own = {name: v[:, at] if v.shape[1] > 1 else v for name, v in eta.items()}
-            terms = self.family.row_terms(y, own)
-            if self.moves_counts:
-                terms = terms.plus(self.family.count_terms(y, own))
-            return [terms._replace(value=self._total(terms.value, at))]
+        def of_run(run: tuple[slice, Block]) -> float:
+            terms = self.run_terms(eta, run)
+            for whole, own in zip(joined[1:], terms[1:], strict=True):
+                for key, values in own.items():
+                    whole.setdefault(key, np.empty(self.rows.y.shape))[:, run[0]] = values
+            return float(terms.value)
 
-        def joined(values: list[Floats]) -> Array:
-            return self.rows.weighted(np.concatenate(values, axis=1))
-
-        runs: list[Derivatives] = fold(of_run, self.runs, add)
-        if len(runs) == 1 and self.rows.weights is None:
-            return runs[0]
-        return Derivatives(
-            sum(run.value for run in runs),
-            {name: joined([run.score[name] for run in runs]) for name in runs[0].score},
-            {pair: joined([run.information[pair] for run in runs]) for pair in runs[0].information},
-        )
+        return joined._replace(value=fold(of_run, self.runs, add))
 
     def summed(self, terms: Derivatives) -> Expansion:
         """Turn what `derivatives` gives into derivatives in the parameters, at fixed effects."""
@@ -148,10 +155,6 @@ class JointLikelihood:
         found = maximize(climb, start[None], Stop(tol=tol, row_weight=self.row_weight))
         climb.latest.is_reached &= bool(found.converged[0])
         return climb.latest
-
-    def _total(self, values: Floats, at: slice) -> float:
-        weights = self.rows.weights
-        return float(values.sum() if weights is None else values[0] @ weights[0, at])
 
 
 def pair_values(terms: Derivatives) -> PairValues:
@@ -268,7 +271,7 @@ class Mode:
         if len(scaling.scales):
             turns = scaling.derivatives(self.raw_score, transposed=True)
             columns = scaling.derivatives(self.u) + scaling.times(turns)
-            cross[:, scales] = self._gram_times(columns)
+            cross[:, scales] = joint.elimination.pattern.times(self.gram, columns)
             information[0, scales] = columns.T @ cross
             information[0, :, scales] = information[0, scales].T
         sides = np.column_stack([self.gradient, scaling.times(cross, transposed=True)])
@@ -293,14 +296,6 @@ class Mode:
                 cross[:, joint.layout.slices[other]] += sums
         return cross
 
-    def _gram_times(self, columns: Floats) -> Floats:
-        matrix, product = self.joint.matrix, np.zeros(columns.shape)
-        moves = {name: matrix.spread(columns, name) for name in matrix.predictors}
-        for (own, other), W in self.weights.items():
-            if own in moves and other in moves:
-                product += matrix.sums(W[:, None] * moves[other], own)
-        return product
-
 
 @dataclass(eq=False)
 class _Pirls(Objective):
@@ -317,6 +312,7 @@ class _Pirls(Objective):
     latest: Mode = field(init=False)
 
     def propose(self, point: Floats) -> Proposal:
+        vars(self).pop("latest", None)  # Its rows are freed before the next are made.
         mode = self.latest = self.joint.at(self.params, self.scaling, point[0].copy(), self.fixed)
         mode.tolerance = _ROUGH if self.goal is None else EXACT
         gradient = mode.gradient + self.tilt

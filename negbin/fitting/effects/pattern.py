@@ -81,6 +81,10 @@ class Part:
         """Return the columns on some rows, with shape (width, rows)."""
         return np.concatenate([columns[:, run] for columns in self.columns])
 
+    def table(self, values: Floats) -> Floats:
+        """Return its rows of a matrix of all the effects, with shape (width, columns, levels)."""
+        return values[self.at].reshape(self.width, self.n_levels, -1).swapaxes(1, 2)
+
     def factor(self, scaling: Scaling) -> Floats | None:
         """Return one level's block of Lambda. None stands for the identity."""
         if len(self.members) == 1:
@@ -214,6 +218,22 @@ class Pattern:
                 table = np.array([np.bincount(cells.of_row, p, cells.count) for p in products])
             tables[a, b] = table.reshape(first.width, second.width, cells.count)
         return tables
+
+    def times(self, tables: Tables, columns: Floats) -> Floats:
+        """Multiply a matrix, whose rows are the effects, by the one that some tables make."""
+        sides = [part.table(columns) for part in self.parts]
+        sums = [np.zeros(side.shape) for side in sides]
+        for (a, b), cells in self.cells.items():
+            table, first, second = tables[a, b], self.parts[a], self.parts[b]
+            right = sides[b].take(cells.across, axis=2)
+            sums[a] += summed_products(table, right, cells.down, first.n_levels)
+            if a != b:
+                right = cells.spread(sides[a])
+                sums[b] += summed_products(flipped(table), right, cells.across, second.n_levels)
+        product = np.zeros(columns.shape)
+        for part, table in zip(self.parts, sums, strict=True):
+            product[part.at] = table.swapaxes(1, 2).reshape(part.size, -1)
+        return product
 
     def scaled(self, tables: Tables, scaling: Scaling, *, transposed: bool = False) -> Tables:
         """Return Lambda T Lambda', or Lambda' T Lambda."""

@@ -24,15 +24,18 @@ from scipy.sparse import block_diag, csr_array, eye_array, kron
 
 from negbin.families import MEAN
 from negbin.fitting.effects.priors import Cholesky, Prior, Wiggliness
-from negbin.fitting.rows import Block, TermRows
-from negbin.matrix import Floats, Mask, Matrix
-from negbin.parallel import cached_property
+from negbin.fitting.rows import Block, TermRows, add
+from negbin.matrix import Floats, Mask, Matrix, slices_of
+from negbin.parallel import cached_property, fold, for_each
 
 TYPICAL = -1
 """The code of a row that stands for no group in particular, as in a reference grid."""
 
 NEW = -2
 """The code of a group that the fit has not seen. Each lower code is another such group."""
+
+# Threads share the products with dense columns in runs of this many rows.
+_RUN_ROWS = 16_384
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,10 +206,18 @@ class TermMatrix:
 
     def spread(self, effects: Floats, predictor: str = MEAN) -> Floats:
         """Return Z b, for effects that run along the first axis."""
-        products = [columns.T @ effects[at] for at, columns in self._dense[predictor]]
-        if predictor in self._grouped:
-            products.append(self._grouped[predictor] @ effects)
-        return sum(products[1:], products[0])
+        if not (dense := self._dense[predictor]):
+            return np.asarray(self._grouped[predictor] @ effects)
+        shape, grouped = (self.n_rows, *effects.shape[1:]), self._grouped.get(predictor)
+        spread: Floats = np.zeros(shape) if grouped is None else grouped @ effects
+
+        def add_run(run: slice) -> None:
+            own = spread[run]
+            for at, columns in dense:
+                own += columns[:, run].T @ effects[at]
+
+        for_each(add_run, self._runs)
+        return spread
 
     def sums(self, values: Any, predictor: str = MEAN) -> Floats:
         """Return Z'v, for rows that run along the first axis. A sparse v gives a dense result."""
@@ -215,8 +226,15 @@ class TermMatrix:
             sums: Floats = product if isinstance(product, np.ndarray) else product.toarray()
         else:
             sums = np.zeros((self.size, *values.shape[1:]))
-        for at, columns in self._dense[predictor]:
-            sums[at] = columns @ values
+        if (dense := self._dense[predictor]) and self.n_rows:
+            rows = values if isinstance(values, np.ndarray) else csr_array(values)
+
+            def of_run(run: slice) -> tuple[Floats, ...]:
+                own = rows[run]
+                return tuple(columns[:, run] @ own for _, columns in dense)
+
+            for (at, _), total in zip(dense, fold(of_run, self._runs, add), strict=True):
+                sums[at] = total
         return sums
 
     def cross(self, design: Matrix, weights: Floats, predictor: str = MEAN) -> Floats:
@@ -234,6 +252,10 @@ class TermMatrix:
         if predictor in self._grouped and not self._dense[predictor]:
             return self._grouped[predictor]
         return self._sparse([k for k, t in enumerate(self.terms) if t.predictor == predictor])
+
+    @cached_property
+    def _runs(self) -> list[slice]:
+        return slices_of(self.n_rows, _RUN_ROWS)
 
     @cached_property
     def _dense(self) -> dict[str, list[tuple[slice, Floats]]]:
