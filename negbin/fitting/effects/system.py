@@ -174,17 +174,6 @@ class System:
             return self.schur.inverse()
         return self.schur.solve(np.eye(len(self.rest)), EXACT)
 
-    @cached_property
-    def _schur_root(self) -> Floats:
-        """A matrix R for which R R' is `schur_inverse`."""
-        if not self.is_invertible:
-            raise DataError(
-                f"with {len(self.rest):,} levels beside those of the largest factor, the effects "
-                f"cannot be drawn given the data; the limit is {_MOST_INVERTED:,}"
-            )
-        is_free = self.schur_inverse.diagonal() > 0
-        return np.linalg.cholesky(self.schur_inverse + np.diag(1.0 - is_free)) * is_free
-
     def _substituted(self, left: list[Floats]) -> Floats:
         """Go back through the stages, from what is `left` of each and the solution for the rest."""
         solved = np.zeros((self.size, left[-1].shape[1]))
