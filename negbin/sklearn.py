@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import traceback
 from collections.abc import Mapping
 from copy import copy
 from numbers import Integral, Real
@@ -35,7 +34,6 @@ from negbin.parallel import for_each
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
-from sklearn.feature_selection import RFE, SelectorMixin, SequentialFeatureSelector  # noqa: E402
 from sklearn.pipeline import Pipeline  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
@@ -105,7 +103,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
     Attributes
     ----------
     coef_ : ndarray of shape (n_features,)
-        An exposure column is no predictor, so its entry is 0.
+        An exposure column is no predictor, so its entry is masked.
     intercept_ : float
     theta_ : float
         Infinite if the counts are no more spread about their means than a Poisson's.
@@ -174,14 +172,16 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
 
     @property
     def coef_(self) -> Floats:
-        """The coefficients. To a selector of features, an exposure column's is the largest."""
+        """The coefficients, in a masked array if one of the columns is the exposure."""
         check_is_fitted(self)
-        if self._exposure_at is None or not _calling_selector():
+        if self._exposure_at is None:
             return self._coef
-        # Selectors rank by coef_ and drop the smallest, and have no way to protect a column.
-        ranked: Floats = self._coef.copy()
-        ranked[self._exposure_at] = 2 * abs(ranked).max() or 1
-        return ranked
+        # RFE reads beneath the mask and drops the smallest. It keeps the largest, so a first or
+        # last column stays in its place. Any other would move, and RFE refuses a NaN.
+        stays = self.exposure_column in (0, -1)
+        beneath = 1 + 2 * abs(self._coef).max() if stays else np.nan
+        is_exposure = np.arange(len(self._coef)) == self._exposure_at
+        return np.ma.array(np.where(is_exposure, beneath, self._coef), mask=is_exposure)
 
     def path(
         self, X: Any, y: Any, sample_weight: Any = None, exposure: Any = None, *, alphas: Any = 100
@@ -407,19 +407,12 @@ def _position(column: Any, names: Any, width: int) -> int | None:
     """Find the exposure among the columns of X."""
     if column is None:
         return None
-    selector = _calling_selector()
-    if isinstance(selector, SequentialFeatureSelector):
-        raise NegbinError("SequentialFeatureSelector would drop the exposure column; use RFECV")
-    if isinstance(selector, RFE) and column not in (0, -1):
-        raise NegbinError(
-            f"RFE drops columns and their names, so it would lose exposure_column={column!r}. "
-            "Put the exposure first or last in X, and set exposure_column to 0 or -1"
-        )
     if isinstance(column, str):
         if names is None:
             raise DataError(
                 f"exposure_column={column!r} is a name, but X has no column names. Give a "
-                "position, or in a Pipeline keep the names with set_output(transform='pandas')"
+                "position, or in a Pipeline keep the names with set_output(transform='pandas'). "
+                "RFE and RFECV need the exposure first or last in X, as position 0 or -1"
             )
         if column not in names:
             raise unknown_name("column", column, list(names))
@@ -429,19 +422,6 @@ def _position(column: Any, names: Any, width: int) -> int | None:
     if not -width <= int(column) < width:
         raise DataError(f"exposure_column={column} is out of range, since X has {width} columns")
     return int(column) % width
-
-
-def _calling_selector() -> Any:
-    """Return the selector of features that is calling, if any is.
-
-    A selector passes some of the columns as a bare array. If it dropped or moved the exposure,
-    another column would silently take its place, and only the call stack can show that danger.
-    """
-    for frame, _ in traceback.walk_stack(None):
-        is_near = frame.f_globals.get("__name__", "").startswith("sklearn.feature_selection")
-        if is_near and isinstance(caller := frame.f_locals.get("self"), SelectorMixin):
-            return caller
-    return None
 
 
 def _exposure_in(X: Any, at: int) -> Floats:

@@ -37,7 +37,7 @@ def model(column=None, **settings):
 def test_the_column_is_the_exposure_and_no_predictor(table):
     X, column = TABLES[table]
     fit, expected = model(column).fit(X, Y), model().fit(Z, Y, exposure=YEARS)
-    assert_allclose(fit.coef_, np.insert(expected.coef_, 2, 0))
+    assert_allclose(fit.coef_.filled(0), np.insert(expected.coef_, 2, 0))
     assert_allclose(fit.predict(X), expected.predict(Z, YEARS))
     assert_allclose(fit.predict(X, exposure=1), expected.predict(Z, 1))
     assert fit.score(X, Y) == pytest.approx(expected.score(Z, Y, exposure=YEARS))
@@ -63,7 +63,7 @@ def test_elimination_keeps_the_exposure_although_other_coefficients_exceed_one(c
     X = container(np.c_[YEARS, Z] if at == 0 else np.c_[Z, YEARS])
     search = RFECV(model(at), cv=2, scoring=log_likelihood_scorer).fit(X, Y)
     assert search.support_[at]
-    assert search.estimator_.coef_[at] == 0
+    assert search.estimator_.coef_[at] is np.ma.masked
     kept = np.delete(search.support_, at)
     assert kept[[1, 3]].all()
     expected = model().fit(Z[:, kept], Y, exposure=YEARS).predict(Z[:, kept], YEARS)
@@ -71,15 +71,15 @@ def test_elimination_keeps_the_exposure_although_other_coefficients_exceed_one(c
     assert RFE(model(at), n_features_to_select=1).fit(X, Y).support_[at]
 
 
-@pytest.mark.parametrize("column", ["years", 2])
-def test_elimination_that_would_take_another_column_for_the_exposure_is_refused(column):
-    with pytest.raises(nb.NegbinError, match="0 or -1"):
-        RFECV(model(column)).fit(abs(FRAME), Y)
+@pytest.mark.parametrize(("column", "message"), [("years", "0 or -1"), (2, "NaN")])
+def test_elimination_that_would_take_another_column_for_the_exposure_is_refused(column, message):
+    with pytest.raises(ValueError, match=message):
+        RFE(model(column), n_features_to_select=4).fit(abs(FRAME), Y)
 
 
 def test_sequential_selection_which_would_drop_the_exposure_is_refused():
-    with pytest.raises(ValueError, match="use RFECV"):
-        SequentialFeatureSelector(model(0), cv=2).fit(abs(FRAME), Y)
+    with pytest.raises(ValueError, match="no column names"):
+        SequentialFeatureSelector(model("years"), cv=2).fit(abs(FRAME), Y)
 
 
 def test_selection_by_the_lasso_keeps_the_exposure():
