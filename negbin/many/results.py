@@ -10,7 +10,7 @@ import pandas as pd
 
 from negbin.api import Model
 from negbin.conventions import STANDARD
-from negbin.errors import ConvergenceWarning, NegbinError, unknown_name, warn
+from negbin.errors import ConvergenceWarning, DataError, NegbinError, unknown_name, warn
 from negbin.families import DISPERSION, MEAN
 from negbin.families.arrays import Array
 from negbin.fitting import Block
@@ -233,6 +233,8 @@ class ManyResults:
         {'Intercept': 1.39, 'g[T.b]': 2.37}
         """
         at, frame, responses = self._position(response), self._frame, self._plan.responses
+        if self.all_zero.iloc[at[0]]:
+            raise DataError(f"{response!r} has only zeros, so it has no fit; choose another")
         block, table = responses.block(at), frame.table
         name = response if isinstance(response, str) and "`" not in response else "count"
         while name in table:

@@ -156,3 +156,9 @@ def test_the_plots_draw_the_table(three_groups):
     with pytest.raises(nb.NegbinError, match="one coefficient or contrast"):
         fits.plot.volcano("g")
     plt.close("all")
+
+
+def test_a_response_of_only_zeros_has_no_full_fit():
+    Y = {"silent": [0] * 6, "flat": [20, 31, 24, 22, 30, 27]}
+    with pytest.raises(nb.DataError, match="'silent' has only zeros"):
+        nb.fit_many(Y, "~ g", {"g": list("aaabbb")}).fit("silent")
