@@ -71,9 +71,15 @@ def theta_conf_int(fit: Fitted, alpha: float, method: str | None) -> tuple[float
         limits = (fit.constant(DISPERSION) - margin, fit.constant(DISPERSION) + margin)
     with np.errstate(over="ignore"):
         low, high = np.exp(limits).tolist()
-    if bias := theta_bias(fit):
+    if bias := theta_caveat(fit):
         warn(f"{bias}, so this interval may miss it. A random intercept has no such bias.")
     return low, high
+
+
+@remembered
+def theta_caveat(fit: Fitted) -> str | None:
+    """Say why an interval for theta may miss it, if there is a reason."""
+    return theta_bias(fit)
 
 
 @remembered

@@ -133,11 +133,15 @@ class EffectiveRows:
     rest: Floats
     rest_kurtosis: float
 
+    def parts(self, gradients: Floats) -> Floats:
+        """Return each heavy row's part in the variance of each function: (rows, functions)."""
+        return np.asarray(np.square(self.influence @ gradients.T).sum(axis=0))
+
     def df(self, gradients: Floats, *, conditional: bool) -> Floats:
         total, rest = (np.vecdot(gradients @ form, gradients) for form in (self.total, self.rest))
         squares = self.rest_kurtosis * rest**2
         for run in slices_of(len(gradients), _CELLS // (1 + 4 * len(self.repeats))):
-            parts = np.square(self.influence @ gradients[run].T).sum(axis=0)
+            parts = self.parts(gradients[run])
             is_exact = parts[self.repeats == 0].sum(axis=0) > UNTESTABLE_SHARE * total[run]
             squares[run] += np.where(is_exact, np.nan, self.repeats @ parts**2)
         with np.errstate(all="ignore"):
@@ -150,10 +154,7 @@ class EffectiveRows:
             _inverse_root(gradients @ self.total @ gradients.T, np.eye(len(gradients))).T
             @ gradients
         )
-        parts, rest = (
-            np.square(self.influence @ scaled.T).sum((0, 2)),
-            scaled @ self.rest @ scaled.T,
-        )
+        parts, rest = self.parts(scaled).sum(axis=1), scaled @ self.rest @ scaled.T
         squares = self.rest_kurtosis * (rest.trace() ** 2 + 2 * np.square(rest).sum()) / 3
         return max(
             1.0, len(scaled) * (len(scaled) + 1) / 2 / float(squares + self.repeats @ parts**2)

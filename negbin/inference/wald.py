@@ -12,7 +12,7 @@ from numpy.polynomial import Chebyshev
 from scipy.linalg import solve_triangular
 from scipy.special import chdtrc, fdtrc, ndtr, ndtri, stdtr, stdtrit
 
-from negbin.errors import DataError, NegbinError, warn
+from negbin.errors import DataError, NegbinError
 from negbin.matrix import Floats
 
 # A combination of standardised parameters with less variance than this has none.
@@ -20,8 +20,6 @@ _NO_VARIANCE = 1e-12
 # A quantile of t takes microseconds. For more than this many, its logarithm is interpolated in
 # 1 / df, by a polynomial whose degree gives ten digits.
 _MOST_QUANTILES, _DEGREE = 1_000, 32
-# Unit vectors whose product is this near to 1 point the same way.
-_PARALLEL = 1 - 1e-13
 
 
 def critical_z(alpha: float) -> float:
@@ -239,35 +237,6 @@ class Covariance:
             statistic *= df_denom / (df * count)
         pvalue = upper_pvalue(statistic, count, df_denom)
         return TestResult(title, statistic, count, pvalue, df_denom=float(df_denom))
-
-
-@dataclass(frozen=True, eq=False)
-class StoredDegrees:
-    """The degrees of freedom of each coefficient, the smallest of which serves anything else."""
-
-    jacobian: Floats
-    degrees: Floats
-
-    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
-        is_estimated = self.jacobian.any(axis=1)
-        jacobian, degrees = self.jacobian[is_estimated], self.degrees[is_estimated]
-        df = np.full(len(gradients), np.fmin.reduce(degrees, initial=np.nan))
-        with np.errstate(all="ignore"):
-            weights = gradients @ np.linalg.pinv(jacobian) * np.linalg.norm(jacobian, axis=1)
-            weights = abs(weights) / np.linalg.norm(weights, axis=1, keepdims=True)
-        functions, coefficients = np.nonzero(weights > _PARALLEL)
-        df[functions] = degrees[coefficients]
-        if len(set(functions)) < np.count_nonzero(np.isfinite(weights).all(axis=1)):
-            warn(
-                "A saved model has no rows from which to work out new degrees of freedom, so this "
-                "uses the smallest of any coefficient."
-            )
-        if not conditional:
-            df[(weights[:, np.isnan(degrees)] ** 2 > 1 - _PARALLEL).any(axis=1)] = np.nan
-        return df
-
-    def joint_df(self, gradients: Floats) -> float:
-        return float(self.df(gradients, conditional=False).min())
 
 
 def _wald_statistic(effects: Floats, gradients: Floats, covariance: Floats) -> float:

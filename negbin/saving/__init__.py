@@ -23,10 +23,9 @@ from negbin.families import MEAN, Family
 from negbin.fitting import Block, Blocks, Estimate, Layout, Problem, Stop, Term, TermRows, Terms
 from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
-from negbin.inference.fitted import Fitted, informed_estimate
-from negbin.inference.intervals import theta_df
+from negbin.inference.fitted import Fitted
+from negbin.inference.intervals import theta_caveat, theta_df
 from negbin.inference.term_parts import SmoothTest, smooth_tests
-from negbin.inference.wald import StoredDegrees
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.model import Regression
 from negbin.model.recipe import Recipe
@@ -120,17 +119,14 @@ def _write(fit: Fitted) -> dict[str, Any]:
             for index, name in enumerate(model.exog_names)
         ],
         "predictors": [_write_predictor(fit, name) for name in estimate.layout.slices],
-        "covariance": {
-            "type": fit.cov_choice.kind,
-            "information": fit.cov_choice.information,
-            **estimates.write_covariance(fit.covariance),
-        },
+        "covariance": estimates.write_covariance(fit),
         **estimates.write_edges(estimate),
         "effects": effects.write_effects(fit),
         "statistics": _write_statistics(fit),
         "smooths": plain(smooth_statistics(fit)) if model.grouping.smooths else None,
         "converged": estimate.converged,
         "iterations": estimate.iterations,
+        "theta_caveat": theta_caveat(fit),
         "warnings": warnings,
         "notes": notes,
     }
@@ -200,6 +196,7 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
         known[_STATISTICS[name].__name__] = (
             floats(value, -1) if type(value) is list else _number(value)
         )
+    known[theta_caveat.__name__] = saved["theta_caveat"]
     texts = (list(map(str, saved[key])) for key in ("warnings", "notes"))
     known[assembly.remarks.__name__] = assembly.Remarks(*texts)
     if smooths := fit.model.grouping.smooths:
@@ -209,9 +206,7 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
         ]
     if saved["effects"] is not None:
         effects.recall_errors(fit, saved["effects"])
-    informed = informed_estimate(fit) if fit.estimate.effects else fit.estimate
-    stored = StoredDegrees(fit.jacobian, degrees)
-    known["covariance"] = estimates.read_covariance(saved["covariance"], informed, stored)
+    known["covariance"] = estimates.read_covariance(saved["covariance"], fit, degrees)
     vars(fit.model)["row_arguments"] = {key: str(text) for key, text in saved["arguments"].items()}
 
 

@@ -20,10 +20,11 @@ from negbin.families import (
     ZeroInflated,
 )
 from negbin.fitting import Basis, Edge, Estimate, Layout, Plateau, Separation, forced_limit
-from negbin.inference.few_groups import FewGroups
-from negbin.inference.wald import Covariance, Reference, StoredDegrees
+from negbin.inference.fitted import Fitted
+from negbin.inference.wald import Covariance
 from negbin.matrix import Floats
-from negbin.saving.file import floats, from_triangle, mask, plain, triangle
+from negbin.saving.degrees import read_degrees, write_degrees
+from negbin.saving.file import floats, mask, plain, symmetric, triangle
 
 Values = Mapping[str, Any]
 
@@ -36,7 +37,6 @@ _COUNTS: dict[str, Any] = {
 _ZEROS: dict[str, Any] = {"truncated": Truncated, "hurdle": Hurdle, "inflated": ZeroInflated}
 # The arguments of each family beside its link. They are numbers, or "estimate".
 _ARGUMENTS = {"nb2": ("theta",), "nbp": ("theta", "power")}
-_FEW_GROUPS = "few groups"
 # A vector of unit length lies in a cone if it is this near to it.
 _IN_CONE = 1e-10
 
@@ -151,28 +151,23 @@ def _edges_of(cone: Floats) -> Any:
     return plain(kept)
 
 
-def write_covariance(covariance: Covariance) -> dict[str, Any]:
-    """Give the lower triangle of a covariance, and the distribution of its tests."""
-    matrix = (covariance.matrix + covariance.matrix.T) / 2
+def write_covariance(fit: Fitted) -> dict[str, Any]:
+    """Give the lower triangle of a fit's covariance, and the distribution of its tests."""
+    covariance = fit.covariance
     return {
+        "type": fit.cov_choice.kind,
+        "information": fit.cov_choice.information,
         "description": covariance.description,
-        "df": _FEW_GROUPS
-        if isinstance(covariance.reference, FewGroups)
-        else plain(covariance.fixed_df),
+        "df": write_degrees(fit),
         "one_scale": covariance.is_scaled,
         "notes": list(covariance.notes),
-        "lower_triangle": triangle(matrix),
+        "lower_triangle": triangle((covariance.matrix + covariance.matrix.T) / 2),
     }
 
 
-def read_covariance(saved: Values, estimate: Estimate, by_coefficient: StoredDegrees) -> Covariance:
-    """Return a covariance, whose degrees of freedom may be those of each coefficient."""
-    lower = from_triangle(saved["lower_triangle"], estimate.layout.size)
-    matrix = lower + np.tril(lower, -1).T
-    reference: Reference | float = by_coefficient
-    if saved["df"] == _FEW_GROUPS:
-        reference = FewGroups.from_estimate(estimate, matrix) or by_coefficient
-    elif saved["df"] is not None:
-        reference = float(saved["df"])
+def read_covariance(saved: Values, fit: Fitted, by_coefficient: Floats) -> Covariance:
+    """Return a covariance, given the degrees of freedom of each coefficient."""
+    matrix = symmetric(saved["lower_triangle"], fit.estimate.layout.size)
+    reference = read_degrees(saved["df"], fit, matrix, by_coefficient)
     notes = tuple(map(str, saved["notes"]))
     return Covariance(matrix, str(saved["description"]), reference, bool(saved["one_scale"]), notes)

@@ -127,6 +127,12 @@ def from_triangle(saved: Any, size: int) -> Floats:
     return lower
 
 
+def symmetric(saved: Any, size: int) -> Floats:
+    """Return the symmetric matrix that `triangle` wrote."""
+    lower = from_triangle(saved, size)
+    return lower + np.tril(lower, -1).T
+
+
 def mask(positions: Any, size: int) -> Mask:
     """Return the mask that is true at some positions."""
     chosen = np.zeros(size, dtype=bool)

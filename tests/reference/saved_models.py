@@ -26,6 +26,15 @@ calls["smooths"] = (
     Kind(nb.hurdle, "y ~ s(x, by=g, k=4) + g + te(u, z, k=3) | s(z, bs='ps', k=5)"),
     data,
 )
+for name, options in {
+    "quasipoisson": {"family": "quasipoisson"},
+    "survey": {"weights": "w", "cluster": "site", "strata": "half"},
+    "two_way": {"cluster": ["site", "block"]},
+    "hac": {"cov_type": "HAC", "time": "site", "maxlags": 2},
+    "absorbed_ml": {"absorb": "site + block", "method": "ml", "cov_type": "HC1"},
+}.items():
+    calls[name] = Kind(nb.fit, "y ~ x + g", **options), data.assign(half=data["site"] % 2)
+calls["smooth_clustered"] = Kind(nb.fit, "y ~ s(x, bs='cr', k=4)", cluster="site"), data
 calls["aliased"] = Kind(nb.glm_nb, "y ~ I(x + 1e5) + g + twin"), data
 calls["separated"] = MODELS["nb2"], data.assign(y=data["y"].where(data["g"] != "c", 0))
 calls["poisson_limit"] = MODELS["nb2"], data.assign(y=np.round(5 + data["x"]))

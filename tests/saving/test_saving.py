@@ -61,11 +61,10 @@ def test_a_loaded_model_gives_the_numbers_of_its_fit_or_asks_for_the_rows(model,
     found = answers(copy)
     asks = {name for name in found if "a saved model holds none" in str(found[name])}
     expected = answers(fit, [name for name in found if name in PROMISED or name not in asks])
-    if json.loads(path.read_text())["model"]["covariance"]["df"] is None:
+    if '"by coefficient"' in path.read_text():
         # These use the smallest degrees of freedom.
         assert_allclose(copy.get_prediction(NEW).se, fit.get_prediction(NEW).se, 1e-10)
-        for name in ("get_prediction", "wald_test_terms", "llr_pvalue", "drop1"):
-            expected.pop(name, None)
+        del expected["get_prediction"]
     expected = {
         name: value
         for name, value in expected.items()
@@ -83,6 +82,26 @@ def test_a_new_contrast_of_a_cr2_fit_uses_the_smallest_degrees_of_freedom_and_sa
     with pytest.warns(nb.NegbinWarning, match="smallest of any coefficient"):
         test = copy.t_test("x + g[T.b]")
     assert_allclose(test.pvalue, 2 * stats.t.sf(abs(test.statistic), fit.df.min()), 1e-10)
+
+
+@pytest.mark.parametrize(("n", "is_exact"), [(20, False), (300, True), (20_000, True)])
+def test_sampling_weights_keep_their_degrees_of_freedom_unless_that_would_show_rows(
+    n, is_exact, path
+):
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame(rng.uniform(1, 3, (n, 4)), columns=list("xzuw"))
+    fit = nb.fit("y ~ x + z + u", data.assign(y=rng.negative_binomial(2, 0.2, n)), weights="w")
+    copy = loaded(loaded(fit, path), path)
+    assert ('"sampling weights"' in path.read_text()) == is_exact
+    if is_exact:
+        frames = (each.get_prediction(data[:5]).summary_frame() for each in (copy, fit))
+        assert_allclose(*frames, 1e-10)
+        assert_allclose(*(each.wald_test("x = z, u = 1").df_denom for each in (copy, fit)), 1e-10)
+
+
+def test_a_loaded_model_with_absorbed_effects_has_walds_interval_for_theta(path):
+    fit = MODELS["absorbed_clustered"].fit(table())
+    assert_allclose(loaded(fit, path).theta_conf_int(), fit.theta_conf_int(), 1e-10)
 
 
 def test_a_file_holds_no_value_or_label_of_a_row(path):
