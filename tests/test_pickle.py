@@ -115,6 +115,14 @@ def test_a_large_factor_stays_sparse():
     assert len(pickle.dumps(fit)) < n * 400 * 8 / 5
 
 
+@pytest.mark.parametrize("keys", [["unit"], ["unit", "site"]])
+def test_a_pickle_has_no_unused_category_of_the_index(data, keys):
+    fit = nb.fit("y ~ x", data.astype({"unit": "category"}).set_index(keys), subset="keep")
+    for held in (fit, fit.get_influence(), fit.get_prediction(), fit.get_distribution()):
+        assert b"SECRET" not in pickle.dumps(held)
+    assert again(fit).fittedvalues.to_dict() == fit.fittedvalues.to_dict()
+
+
 def test_a_pickle_of_a_dask_fit_has_no_unused_column(data):
     split = pytest.importorskip("dask.dataframe").from_pandas(
         table().reset_index(drop=True).assign(ssn="SECRET"), 2

@@ -263,7 +263,8 @@ class Rows:
 def bare_index(index: pd.Index[Any]) -> pd.Index[Any]:
     """A copy of an index without the labels of the rows that were taken out of it."""
     if isinstance(index, pd.MultiIndex):
-        return index.remove_unused_levels()
+        index = index.remove_unused_levels()
+        return index.set_levels(cast(Any, [bare_index(level) for level in index.levels]))
     is_coded = isinstance(index, pd.CategoricalIndex)
     return cast(Any, index).remove_unused_categories() if is_coded else index.copy(deep=True)
 

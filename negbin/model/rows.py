@@ -12,6 +12,7 @@ import pandas as pd
 
 from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, TermRows
 from negbin.formula import Design, Listing
+from negbin.formula.table import bare_index
 from negbin.matrix import Floats, Mask
 
 _Result = TypeVar("_Result")
@@ -66,6 +67,9 @@ class MemoryRows(NewRows):
     index: pd.Index[Any]
     listing: Listing | None = None
     blank: float | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"index": bare_index(self.index)}
 
     def listed(self, blank: float = np.nan) -> MemoryRows:
         return self if self.listing is None else replace(self, blank=blank)
