@@ -282,7 +282,7 @@ def _mixture(
 
     def cdf(counts: Floats, rows: Indices) -> Floats:
         own = {name: values[:, rows] for name, values in eta.items()}
-        return shares @ average(family.cdf, family, counts, own)
+        return np.asarray(shares @ average(family.cdf, family, counts, own))
 
     return cdf
 

@@ -315,6 +315,6 @@ def _collapsed(cells: Block, first: Indices, average: csr_array[np.float64]) -> 
     """Return weighted means of some cells. In all else they are like the `first` of each."""
     matrices = {name: Matrix((average @ x.to_numpy()).T) for name, x in cells.matrices.items()}
     offsets = {name: (average @ offset.T).T for name, offset in cells.offsets.items()}
-    means = [(average @ columns.T).T for columns in term_columns(cells)]
+    means = [np.asarray(average @ columns.T).T for columns in term_columns(cells)]
     cells = replace(cells.take(first), matrices=matrices, offsets=offsets)
     return with_term_columns(cells, means)

@@ -123,8 +123,8 @@ def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[in
         y_values = range(largest_count(fit) + 1)
     counts = y_values if isinstance(y_values, range) else np.atleast_1d(y_values)
     check_size(n_rows, len(counts), "choose fewer counts with y_values=")
-    counts = _whole_numbers(np.asarray(counts))
-    return {count: _probability(family, count).over_groups(family, count) for count in counts}
+    whole = _whole_numbers(np.asarray(counts))
+    return {count: _probability(family, count).over_groups(family, count) for count in whole}
 
 
 def read_target(fit: Fitted, which: str) -> Target:

@@ -135,7 +135,8 @@ def random_effects(
         )
     for each, (title, (groups, modes, margins)) in zip(np.ravel(ax), panels.items(), strict=True):
         axes, order, rows = one_axes(each), np.argsort(modes), np.arange(len(modes))
-        is_named, style = len(rows) <= _MOST_NAMED, {"rasterized": len(rows) > MOST_VECTOR_POINTS}
+        is_named = len(rows) <= _MOST_NAMED
+        style: dict[str, Any] = {"rasterized": len(rows) > MOST_VECTOR_POINTS}
         modes, margins = modes[order], margins[order]
         axes.axvline(0, **GUIDE)
         axes.hlines(rows, modes - margins, modes + margins, BLUE, lw=1, alpha=0.45, **style)
