@@ -75,7 +75,9 @@ class StoredDegrees:
                 "A saved model has no rows from which to work out new degrees of freedom, so this "
                 "uses the smallest of any coefficient."
             )
-        df = np.where(involved.sum(axis=1) == 1, self.degrees[involved.argmax(axis=1)], smallest)
+        df = np.full(len(gradients), smallest)
+        functions, coefficients = np.nonzero(involved & ~is_new[:, None])
+        df[functions] = self.degrees[coefficients]
         if not conditional:
             df[involved[:, np.isnan(self.degrees)].any(axis=1)] = np.nan
         return df

@@ -104,6 +104,11 @@ def test_a_loaded_model_with_absorbed_effects_has_walds_interval_for_theta(path)
     assert_allclose(loaded(fit, path).theta_conf_int(), fit.theta_conf_int(), 1e-10)
 
 
+def test_a_clustered_model_of_absorbed_effects_alone_is_saved(path):
+    fit = nb.fit("y ~ 1", table(), absorb="g", cluster="site")
+    assert str(loaded(fit, path).summary()) == str(fit.summary())
+
+
 def test_a_file_holds_no_value_or_label_of_a_row(path):
     rng, n = np.random.default_rng(0), 2_000
     data = pd.DataFrame(rng.normal(size=(n, 26)), [f"SECRET{i}" for i in range(n)]).add_prefix("x")
