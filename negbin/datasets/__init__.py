@@ -1,10 +1,10 @@
-"""Two classic count data sets, for examples and for checks against other software."""
+"""Classic count data sets, for examples and for checks against other software."""
 
 from importlib.resources import files
 
 import pandas as pd
 
-__all__ = ["medpar", "quine"]
+__all__ = ["medpar", "quine", "seatbelts"]
 
 
 def medpar() -> pd.DataFrame:
@@ -67,6 +67,37 @@ def quine() -> pd.DataFrame:
     ['F0', 'F1', 'F2', 'F3']
     """
     return _read("quine.csv").astype(dict.fromkeys(["Eth", "Sex", "Age", "Lrn"], "category"))
+
+
+def seatbelts() -> pd.DataFrame:
+    """Monthly road casualties in Great Britain, 1969 to 1984.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A new frame with a row a month, in order of time:
+
+        - ``year``, ``month``: the date, with January as 1;
+        - ``DriversKilled``, ``VanKilled``: drivers of cars, and of vans, who were killed;
+        - ``drivers``, ``front``, ``rear``: car drivers, and passengers in front and rear seats,
+          who were killed or seriously injured;
+        - ``kms``: the distance driven;
+        - ``PetrolPrice``: the price of petrol;
+        - ``law``: 1 from February 1983, when seat belts were compulsory in front seats.
+
+    References
+    ----------
+    Harvey, A. C. and Durbin, J. (1986), "The effects of seat belt legislation on British road
+    casualties", *Journal of the Royal Statistical Society A* 149, 187-227. Published as
+    ``Seatbelts`` in R's package datasets.
+
+    Examples
+    --------
+    >>> import negbin as nb
+    >>> nb.datasets.seatbelts().shape
+    (192, 10)
+    """
+    return _read("seatbelts.csv")
 
 
 def _read(name: str) -> pd.DataFrame:

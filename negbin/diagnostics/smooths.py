@@ -95,11 +95,8 @@ class SmoothView(NamedTuple):
 
 def smooth_views(fit: Fitted, labels: Collection[str]) -> Iterator[SmoothView]:
     """Evaluate the smooths that have these labels, over the range of their covariates."""
-    rows, parts = (
-        fit.estimate.data.collect("plot.smooths()"),
-        smooth_parts(fit),
-    )
-    for (smooth, part), points in zip(parts, covariate_values(fit), strict=True):
+    rows = fit.estimate.data.collect("plot.smooths()")
+    for (smooth, part), points in zip(smooth_parts(fit), covariate_values(fit), strict=True):
         if part.label not in labels:
             continue
         design = part.design(rows)
@@ -108,7 +105,7 @@ def smooth_views(fit: Fitted, labels: Collection[str]) -> Iterator[SmoothView]:
         grid = np.meshgrid(*axes, indexing="ij")
         drawn = part.values(Matrix(smooth.basis.columns(np.reshape(grid, (len(axes), -1)))))
         residuals = None
-        if part.predictor == MEAN and (smooth.term.by is None or smooth.level is not None):
+        if part.predictor == MEAN and not smooth.is_slope:
             with np.errstate(all="ignore"):
                 fitted = design.predict(part.coefficients[None])[0]
                 residuals = (fitted + working(fit.estimate, rows))[is_used]

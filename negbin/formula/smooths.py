@@ -57,6 +57,11 @@ class Smooth:
     kinds: tuple[str, ...]
     null_columns: slice
 
+    @property
+    def is_slope(self) -> bool:
+        """Whether it is the varying slope of a number in ``by=``."""
+        return self.term.by is not None and self.level is None
+
     def columns(self, arrays: Mapping[str, Array], complete: Mask | bool = True) -> Floats:
         """Return all its columns on new rows, and warn of `complete` rows beyond its range."""
         points, by = _points(self.term, arrays), self.multiplier(arrays)

@@ -6,21 +6,24 @@ piecewise polynomial. SciPy's interpolation is imported on first use, because it
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, chain, count
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from negbin.matrix import Floats, slices_of
+from negbin.parallel import for_each
 
 MOST_KNOTS = 2_000
 """A thin-plate basis has a knot at each distinct point of the data, up to this many."""
 
-# Distances from rows to knots are taken in runs of about this many, which stay in cache.
-_DISTANCES = 100_000
+# Rows are taken in runs of about this many values or distances to knots, which stay in cache.
+_RUN_CELLS = 100_000
 # So many rows, spread over the data, are enough to give the columns a convenient scale.
 _ROWS_FOR_SCALE = 5_000
 # Eigenvectors this accurate move a fit by far less than the digits that are printed.
@@ -45,12 +48,26 @@ class Curves:
     coefficients: Floats
     is_cyclic: bool = False
 
+    @property
+    def size(self) -> int:
+        """The number of functions."""
+        return int(self.coefficients.shape[2])
+
     def __call__(self, points: Floats) -> Floats:
         """Return the functions, with shape (rows, functions), at points of shape (1, rows)."""
-        from scipy.interpolate import PPoly
-
-        pieces = PPoly(self.coefficients, self.breaks, "periodic" if self.is_cyclic else True)
-        return np.asarray(pieces(points[0]))
+        (x,), breaks = points, self.breaks
+        if self.is_cyclic:
+            x = breaks[0] + (x - breaks[0]) % (breaks[-1] - breaks[0])
+        pieces = breaks[1:-1].searchsorted(x, "right")
+        powers = np.ones((len(x), 4))
+        powers[:, 2] = distances = x - breaks[pieces]
+        powers[:, 1] = squares = distances * distances
+        powers[:, 0] = squares * distances
+        # As a sparse product this is quicker than SciPy's PPoly, and lets other threads run.
+        table = self.coefficients.reshape(-1, self.size)
+        places = np.add.outer(np.arange(4) * (len(breaks) - 1), pieces).T
+        arrays: Any = powers.ravel(), places.ravel(), np.arange(0, powers.size + 1, 4)
+        return np.asarray(csr_array(arrays, shape=(len(x), len(table))) @ table)
 
     def with_straight_ends(self) -> Curves:
         """Return the curves that go on as their tangents beyond the breaks."""
@@ -61,7 +78,8 @@ class Curves:
         ends[2:, 0] = slope, value - reach * slope
         ends[2:, 1] = (3 * a * h + 2 * b) * h + c, ((a * h + b) * h + c) * h + d
         breaks = np.r_[self.breaks[0] - reach, self.breaks, self.breaks[-1] + reach]
-        return Curves(breaks, np.concatenate([ends[:, :1], self.coefficients, ends[:, 1:]], axis=1))
+        pieces = np.concatenate([ends[:, :1], self.coefficients, ends[:, 1:]], axis=1)
+        return Curves(breaks, np.ascontiguousarray(pieces))
 
     def curvature_penalty(self) -> Floats:
         """Return the integral of f''(x) g''(x) for each pair of functions."""
@@ -87,12 +105,17 @@ class Surfaces:
     knots: Floats
     weights: Floats
 
+    @property
+    def size(self) -> int:
+        """The number of functions."""
+        return int(self.weights.shape[1]) + 3
+
     def __call__(self, points: Floats) -> Floats:
         """Return the functions, with shape (rows, functions), at points of shape (2, rows)."""
         points = points - self.centre[:, None]
-        values = np.ones((points.shape[1], self.weights.shape[1] + 3))
+        values = np.ones((points.shape[1], self.size))
         values[:, -2:] = points.T / abs(self.knots).max()
-        for run in slices_of(len(values), _DISTANCES // len(self.weights)):
+        for run in slices_of(len(values), _RUN_CELLS // len(self.weights)):
             values[run, :-3] = _radial(points[:, run], self.knots) @ self.weights
         return values
 
@@ -170,11 +193,12 @@ def _sample_as_in_r(population: int, size: int) -> list[int]:
     state = {"key": np.array([*seeds][-624:], dtype=np.uint32), "pos": 624}
     twister = np.random.MT19937()
     twister.state = {"bit_generator": "MT19937", "state": state}  # type: ignore[typeddict-item]
+    halves = chain.from_iterable((twister.random_raw(size) >> 16).tolist() for _ in count())
     drawn, moved = list[int](), dict[int, int]()
     while len(drawn) < size:
-        bits, draw = (population - 1).bit_length(), 0
-        for _ in range(0, bits + 1, 16):
-            draw = draw << 16 | twister.random_raw() >> 16
+        bits, draw = (population - 1).bit_length(), next(halves)
+        for _ in range(bits // 16):
+            draw = draw << 16 | next(halves)
         if (position := draw % 2**bits) < population:
             population -= 1
             drawn.append(moved.get(position, position))
@@ -191,21 +215,25 @@ def thin_plate_curves(knots: Floats, centre: float, size: int) -> Spline:
     scale = knots[-1] - knots[0]
     x = (knots - centre) / scale
     powers = np.array([x * x * x, x * x, x, np.ones_like(x)])
-    binomial = np.array([[1], [-3], [3], [-1]]) * powers[::-1]
+    binomial = 2 * np.array([[1], [-3], [3], [-1]]) * powers[::-1]
 
     def about_zero(weights: Floats) -> Floats:
         """Return the coefficients of x^3, x^2, x and 1 to the right of each knot."""
-        sums = np.cumsum(binomial * weights[..., None, :], axis=-1)
-        return np.asarray(2 * sums - sums[..., -1:])
+        steps = binomial * weights[..., None, :]
+        steps[..., 0] -= (weights @ binomial.T) / 2
+        return np.asarray(steps.cumsum(axis=-1, out=steps))
 
     def kernel_times(weights: Floats) -> Floats:
         return np.asarray(np.einsum("pn,...pn->...n", powers, about_zero(weights)))
 
     weights, penalty = _truncated(kernel_times, powers[2:], size)
-    a, b, c, d = np.concatenate([about_zero(weights.T), np.zeros((2, 4, len(x)))]).swapaxes(0, 1)
-    d[-2], c[-1] = 1, 1
-    at_knots = [a, 3 * a * x + b, (3 * a * x + 2 * b) * x + c, ((a * x + b) * x + c) * x + d]
-    coefficients = np.array(at_knots).mT[:, :-1] / scale ** np.arange(3, -1, -1)[:, None, None]
+    cubics = np.zeros((4, size, len(x)))
+    cubics[:, :-2] = about_zero(weights.T).swapaxes(0, 1)
+    cubics[3, -2], cubics[2, -1] = 1, 1
+    for power in (1, 2, 3, 1, 2, 1):  # Horner's scheme moves each cubic's origin to its knot.
+        cubics[power] += cubics[power - 1] * x
+    cubics /= scale ** np.arange(3, -1, -1)[:, None, None]
+    coefficients = cubics.mT[:, :-1]
     return Spline(Curves(knots, coefficients).with_straight_ends(), penalty, 2)
 
 
@@ -276,7 +304,7 @@ class SmoothBasis:
 
     def columns(self, points: Floats) -> Floats:
         """Return the columns, with shape (columns, rows), at points of shape (covariates, rows)."""
-        return self.transform.T @ _products(self.margins, points).T
+        return _combined(self.transform, _products(self.margins, points))
 
 
 def learn_basis(
@@ -292,25 +320,46 @@ def learn_basis(
     is_null = ~penalties.any(axis=0)
     null, wiggly, penalties = rotation[:, is_null], rotation[:, ~is_null], penalties[:, ~is_null]
     if centred:
-        totals = (np.ones(len(products)) if frequencies is None else frequencies) @ products
+        totals = products.sum(axis=1) if frequencies is None else products @ frequencies
         null, wiggly = _centred(null, wiggly, totals)
 
-    few = products[:: 1 + len(products) // _ROWS_FOR_SCALE]
+    few = products[:, :: 1 + points.shape[1] // _ROWS_FOR_SCALE].T
     squares = np.mean((few @ wiggly) ** 2, axis=0)
     for penalty in penalties:
         penalty *= np.sum(squares[penalty > 0] / penalty[penalty > 0])
     precisions = penalties.sum(axis=0)
     null = null / np.sqrt(np.mean((few @ null) ** 2, axis=0))
     transform = np.hstack([null, wiggly / np.sqrt(precisions)])
-    return SmoothBasis(margins, transform, penalties / precisions), transform.T @ products.T
+    return SmoothBasis(margins, transform, penalties / precisions), _combined(transform, products)
 
 
 def _products(margins: Sequence[Curves | Surfaces], points: Floats) -> Floats:
-    """Return each product of one function from each margin, with shape (rows, products)."""
-    first, *others = map(lambda f, x: f(x), margins, np.split(points, len(margins)))
-    for other in others:
-        first = (first[:, :, None] * other[:, None]).reshape(-1, first.shape[1] * other.shape[1])
-    return first
+    """Return each product of one function from each margin, with shape (products, rows)."""
+    products = np.empty((math.prod(margin.size for margin in margins), points.shape[1]))
+
+    def fill(run: slice) -> None:
+        first, *others = map(lambda f, x: f(x).T, margins, np.split(points[:, run], len(margins)))
+        for other in others:
+            first = (first[:, None] * other).reshape(len(first) * len(other), -1)
+        products[:, run] = first
+
+    for_each(fill, _runs(products))
+    return products
+
+
+def _combined(transform: Floats, products: Floats) -> Floats:
+    """Overwrite the products with the columns that are made of them, and return those."""
+    columns = products[: transform.shape[1]]
+
+    def fill(run: slice) -> None:
+        columns[:, run] = transform.T @ products[:, run]
+
+    for_each(fill, _runs(products))
+    return columns
+
+
+def _runs(products: Floats) -> list[slice]:
+    return slices_of(products.shape[1], max(1, _RUN_CELLS // len(products)))
 
 
 def _diagonalised(splines: Sequence[Spline]) -> tuple[Floats, Floats]:

@@ -156,13 +156,20 @@ def _first_month(quarter: re.Match[str]) -> str:
 
 
 def _chosen_lags(estimate: Estimate, steps: Floats, scores: Floats) -> int:
-    """Apply Newey and West's (1994) rule to the sum of the slopes' scores, as R's does."""
+    """Apply Newey and West's (1994) rule to the sum of the slopes' scores, as R's does.
+
+    Smooths take the slow part out of the scores, which the rule would answer with long lags and
+    errors that are too small. They get the lags that the rule starts from.
+    """
+    first = int(4 * (len(steps) / 100) ** (2 / 9))
+    if estimate.has_smooths:
+        return first
     kept = estimate.problem.bases[MEAN].kept
     is_slope = estimate.data.reduce(lambda block: _differs_from_one(block.matrices[MEAN]))[kept] > 0
     weights = 1.0 * (is_slope | ~is_slope.any())
     in_params = np.linalg.pinv(estimate.jacobian(MEAN)[kept]) @ weights
     series = scores[:, : len(in_params)] @ in_params
-    lags = np.arange(int(4 * (len(steps) / 100) ** (2 / 9)) + 1)
+    lags = np.arange(first + 1)
     products = _lagged_products(steps, series, lags)
     total = 2 * products.sum() - products[0]
     ratio = 2 * (lags @ products) / total if total else 0.0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag, null_space
 
+from negbin.families import DISPERSION
 from negbin.fitting import SCALES, Block, Effects, Estimate
 from negbin.fitting.effects.modes import pair_values
 from negbin.fitting.effects.terms import Scaling
@@ -99,6 +100,14 @@ def for_smoothness(estimate: Estimate, n_named: Mapping[str, int]) -> Adjustment
     return Adjustment(wiggles - taken, -moves, quasi_dispersion(estimate) * posterior)
 
 
+def mean_level_variance(estimate: Estimate, name: str) -> float:
+    """Return the variance that a predictor's mean level would have, were all else known."""
+    information = estimate.problem.rows.reduce(
+        lambda block: float(np.sum(_row_information(estimate, block).get((name, name), 0.0)))
+    )
+    return quasi_dispersion(estimate) / information if information > 0 else 0.0
+
+
 def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
     """Return the root of what the prior variance of each of the smooths' effects gains."""
     scaling, scales = effects.scaling, estimate.layout.slices[SCALES]
@@ -111,19 +120,15 @@ def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
 
 def _information_with(estimate: Estimate, changes: Floats) -> tuple[Floats, Floats]:
     """Return the rows' information between changes in b and, in turn, b and the parameters."""
-    effects, layout, family = estimate.effects, estimate.layout, estimate.family
+    effects, layout = estimate.effects, estimate.layout
     assert effects is not None
 
     def of_block(block: Block) -> tuple[Floats, Floats]:
-        eta = layout.predictors(block, estimate.params[None])
-        terms = family.row_terms(block.y, eta)
-        if len(estimate.problem.bases) > 1:
-            terms = terms.plus(family.count_terms(block.y, eta))
         moves = {name: effects.spread(block, changes, name).T for name in effects.predictors}
         pulls: dict[str, Floats] = {}
-        for (name, moved), weights in pair_values(terms).items():
+        for (name, moved), weights in _row_information(estimate, block).items():
             if moved in moves and name in estimate.problem.bases:
-                pulls[name] = pulls.get(name, 0.0) + block.weighted(weights[None]) * moves[moved]
+                pulls[name] = pulls.get(name, 0.0) + weights * moves[moved]
         direct = np.zeros((changes.shape[1], layout.size))
         for name, values in pulls.items():
             direct[:, layout.slices[name]] = block.design(name).project(values)
@@ -131,3 +136,12 @@ def _information_with(estimate: Estimate, changes: Floats) -> tuple[Floats, Floa
 
     totals, direct = estimate.problem.rows.reduce(of_block)
     return totals, direct + effects.shift(totals)
+
+
+def _row_information(estimate: Estimate, block: Block) -> dict[tuple[str, str], Floats]:
+    """Return the weighted information of some working rows in each pair of predictors."""
+    eta, family = estimate.layout.predictors(block, estimate.params[None]), estimate.family
+    terms = family.row_terms(block.y, eta)
+    if DISPERSION in estimate.problem.bases:
+        terms = terms.plus(family.count_terms(block.y, eta))
+    return {pair: block.weighted(values[None]) for pair, values in pair_values(terms).items()}
