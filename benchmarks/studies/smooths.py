@@ -5,9 +5,12 @@ Run ``python -m benchmarks.studies.smooths [replicates]``.
 
 import sys
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
 
 import negbin as nb
 
@@ -44,14 +47,31 @@ def outcome(
     )
 
 
+def step_outcome(rng: np.random.Generator, correlation: float) -> tuple[bool, bool]:
+    """Tell whether the model's errors, and HAC's, find a step that a series does not have."""
+    t, shocks = np.arange(192), rng.normal(0, 0.2 * np.sqrt(1 - correlation**2), 242)
+    noise = lfilter([1], [1, -correlation], shocks)[-len(t) :]
+    y = rng.poisson(np.exp(4 + 0.2 * np.sin(t / 35) + noise))
+    fit = nb.fit("y ~ step + s(t, bs='cr')", {"y": y, "t": t, "step": 1 * (t >= 130)})
+    return fit.pvalues["step"] < 0.05, fit.with_cov(time="t").pvalues["step"] < 0.05
+
+
+def row(trial: Callable[..., Any], design: tuple[Any, ...], number: int, replicates: int) -> str:
+    """Return a design and its mean outcomes, as a row of a table."""
+    rng = np.random.default_rng([replicates, number])
+    shares = np.mean([trial(rng, *design) for _ in range(replicates)], axis=0)
+    return "| " + " | ".join([*map(str, design), *(f"{share:.1%}" for share in shares)]) + " |"
+
+
 def main(replicates: int = 1_000) -> None:
     """Print a row for each design."""
-    print("| Curve | Basis | Rows | Mean | Theta | Mean covered | Smooth covered | Rejects |")
     warnings.simplefilter("ignore", nb.NegbinWarning)
+    print("| Curve | Basis | Rows | Mean | Theta | Mean covered | Smooth covered | Rejects |")
     for number, design in enumerate(DESIGNS):
-        rng = np.random.default_rng([replicates, number])
-        shares = np.mean([outcome(rng, *design) for _ in range(replicates)], axis=0)
-        print("|", " | ".join([*map(str, design), *(f"{share:.1%}" for share in shares)]), "|")
+        print(row(outcome, design, number, replicates))
+    print("| Autocorrelation | The model's errors | HAC |")
+    for number, correlation in enumerate((0, 0.5)):
+        print(row(step_outcome, (correlation,), number, replicates))
 
 
 if __name__ == "__main__":

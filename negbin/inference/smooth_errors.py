@@ -24,6 +24,10 @@ from negbin.inference.covariance import (
 )
 from negbin.matrix import Floats, Matrix
 
+# The share of a scale's variance that is added to its square. All of it would give the square's
+# posterior mean, but the delta method counts some already, and bands then cover over 98%.
+_SHARE_OF_VARIANCE = 0.5
+
 
 class Adjustment(NamedTuple):
     """What the joint covariance of the effects and the parameters gains: L `weights` L'.
@@ -77,7 +81,7 @@ def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
 
 
 def for_smoothness(estimate: Estimate, n_named: Mapping[str, int]) -> Adjustment:
-    """Widen each smooth's prior from its scale's square to the posterior mean of that square.
+    """Widen each smooth's prior from its scale's square towards that square's posterior mean.
 
     The delta method allows nothing for a scale that is estimated as 0, though the data seldom
     rule out a curve. The first `n_named` coefficients of each predictor keep their errors.
@@ -113,7 +117,7 @@ def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
     scaling, scales = effects.scaling, estimate.layout.slices[SCALES]
     information = np.nan_to_num(abs(estimate.information[scales, scales].diagonal()))
     variances = quasi_dispersion(estimate) / np.where(information > 0, information, np.inf)
-    wider = Scaling(effects.terms, np.sqrt(scaling.scales**2 + variances))
+    wider = Scaling(effects.terms, np.sqrt(scaling.scales**2 + _SHARE_OF_VARIANCE * variances))
     gains = [(wider.factors[k] ** 2 - scaling.factors[k] ** 2).diagonal() for k in effects.smooths]
     return np.asarray(np.sqrt(np.concatenate(gains).clip(0)))
 

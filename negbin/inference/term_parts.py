@@ -93,7 +93,7 @@ def smooth_parts(
     effects, smooths = fit.estimate.effects, fit.model.grouping.smooths
     for index, (name, smooth) in zip(effects.smooths if effects else (), smooths, strict=True):
         part = term_part(fit, smooth.label, name, smooth.null_columns, index, errors)
-        if fit.model.convention.holds_level and not smooth.is_slope:
+        if fit.model.convention.holds_level and smooth.basis.null_size and not smooth.is_slope:
             part = replace(part, level_variance=level_variances(fit)[name])
         yield smooth, part
 
@@ -102,8 +102,8 @@ def smooth_parts(
 def level_variances(fit: Fitted) -> dict[str, float]:
     """Return the variance of the mean level of each predictor that has smooths.
 
-    A centred smooth's band is too narrow where the smooth crosses zero, unless it counts that
-    variance (Marra and Wood, 2012).
+    Where a centred smooth may be nearly a line, its band is too narrow at the crossing of zero,
+    unless it counts that variance (Marra and Wood, 2012).
     """
     names = dict.fromkeys(name for name, _ in fit.model.grouping.smooths)
     with np.errstate(all="ignore"):

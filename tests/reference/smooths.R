@@ -2,13 +2,15 @@
 source("tests/reference/support.R")
 suppressMessages(library(mgcv))
 
-additive <- function(data, formula, method = "REML", family = "nb2", knots = NULL, weights = NULL) {
+additive <- function(data, formula, method = "REML", family = "nb2", knots = NULL, weights = NULL,
+                     start = NULL) {
   d <- load_data(data)
   if (data == "Seatbelts") d <- transform(d, t = seq_len(nrow(d)), month = rep(1:12, 16))
   d$w <- if (is.null(weights)) 1 else d[[weights]]
   fit <- gam(
     as.formula(formula), if (family == "nb2") nb() else poisson(), d, weights = w, method = method,
-    knots = knots, control = gam.control(epsilon = 1e-10, newton = list(conv.tol = 1e-9))
+    knots = knots, in.out = start,
+    control = gam.control(epsilon = 1e-10, newton = list(conv.tol = 1e-9))
   )
   table <- summary(fit)
   rows <- unique(round(seq(1, nobs(fit), length.out = 25)))
@@ -49,7 +51,8 @@ cases <- list(
   additive("bioChemists", "art ~ fem + s(ment) + s(phd)"),
   additive("NMES1988", "visits ~ health + s(age) + s(school) + s(chronic, k=5) + s(income)"),
   additive("NMES1988", "hospital ~ s(income, k=12)"),
-  additive("grouseticks", "TICKS ~ factor(YEAR) + s(HEIGHT)"),
+  # From its own start gam stops at a line, which is the lower of two peaks.
+  additive("grouseticks", "TICKS ~ factor(YEAR) + s(HEIGHT)", start = list(sp = 0.005, scale = 1)),
   additive("Owls", "SiblingNegotiation ~ FoodTreatment + s(ArrivalTime) + s(Nest, bs='re')"),
   additive("Owls", "SiblingNegotiation ~ s(ArrivalTime, bs='ps')", weights = "BroodSize"),
   additive("Salamanders", "count ~ spp + mined + s(DOY) + s(Wtemp) + s(site, bs='re')")

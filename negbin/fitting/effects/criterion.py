@@ -10,6 +10,7 @@ import numpy as np
 
 from negbin.errors import DataError
 from negbin.fitting.effects.modes import JointLikelihood, Mode, Profile
+from negbin.fitting.effects.priors import normal_gain
 from negbin.fitting.effects.system import System
 from negbin.fitting.effects.terms import Terms
 from negbin.fitting.irls import solve_uphill
@@ -35,6 +36,8 @@ _STRAIGHT = 1e-3
 _WEAK, _LARGE_SD, _SMALL_SHARE = 3.0, 2.0, 0.02
 # In groups of fewer rows than this theta can mimic it, so that it is in doubt for longer.
 _SMALL_GROUP, _WEAK_IN_SMALL_GROUPS = 4, 4.5
+# A smooth is climbed again from scales that promise this much more log-likelihood.
+_WORTH_A_CLIMB = 0.05
 # A scale within so many standard errors of 0 is taken to be 0, if that loses no more than this.
 _AT_ZERO, _NO_LOSS = 1e-3, 1e-7
 
@@ -222,6 +225,7 @@ class Criterion:
         """Return starts at which a random term that the data barely show is large, or small.
 
         Theta and each of the terms can explain the same spread, and each explanation may be a peak.
+        A smooth may have one peak as a line, and another as a curve.
         """
         joint, params, starts = self.joint, best.params[0], []
         moving = self.moving(params)
@@ -242,7 +246,36 @@ class Criterion:
                 large, small = params.copy(), params.copy()
                 large[at], small[at] = _LARGE_SD, _SMALL_SHARE * params[at]
                 starts += [large, small] if abs(params[at]).max() > _AT_ZERO else [large]
+        starts += self._other_smoothness(params, moving[joint.scales] & ~(ratios > _WEAK))
         return np.reshape(starts, (len(starts), len(params)))
+
+    def _other_smoothness(self, params: Floats, is_weak: Mask) -> list[Floats]:
+        """Return starts at which a weak smooth would fit better, were the likelihood normal."""
+        joint, scaling, starts = self.joint, self.joint.scaling(params), []
+        weak = [
+            (index, prior, at, own)
+            for index, prior, at, own in scaling.priors
+            if not self.terms.members[index].is_random and is_weak[own].all()
+        ]
+        if not weak:
+            return []
+        mode = joint.at(params, scaling, self.predicted(params, self.nearest(params)))
+        for index, prior, at, own in weak:
+            # At scales of 1, its block of H^-1 shows its information net of the other effects.
+            start, factor = params.copy(), scaling.factors[index]
+            start[joint.scales][own] = 1
+            tables = joint.elimination.pattern.penalised(mode.gram, joint.scaling(start))
+            units = np.eye(len(mode.u), len(factor), -at.start)
+            covariance = joint.elimination.factor(tables, joint.free).solve(units)[at]
+            information = np.linalg.pinv(covariance) - units[at]
+            score = mode.raw_score[at] + information @ factor @ mode.u[at]
+            guess = prior.start(score[:, None], information[:, :, None])
+            for scales in (guess, _SMALL_SHARE * guess):
+                gains = [normal_gain(f, score, information) for f in (prior.factor(scales), factor)]
+                if gains[0] > gains[1] + _WORTH_A_CLIMB:
+                    start[joint.scales][own] = scales
+                    starts.append(start.copy())
+        return starts
 
     def moving(self, params: Floats) -> Mask:
         """Tell which parameters are estimated, and finite."""
