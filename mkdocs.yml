@@ -16,12 +16,14 @@ nav:
       - Diagnostics and plots: diagnostics.md
       - Grouped data: groups.md
       - Mixed models: mixed.md
+      - Smooths (GAMs): smooths.md
       - Many responses: many.md
       - Dask and tensors: scale.md
       - Saving and serving: saving.md
       - scikit-learn: sklearn.md
   - The mathematics: method.md
   - The method for effects: method-effects.md
+  - The method for smooths: method-smooths.md
   - How standard errors are computed: method-inference.md
   - The method for many responses: method-many.md
   - The method for penalties: method-penalties.md

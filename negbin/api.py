@@ -53,7 +53,8 @@ def fit(formula: str, data: Any, **options: Unpack[Options]) -> Results:
     ----------
     formula : str
         Such as ``"y ~ x + g"``, written for R or for statsmodels. It is run as Python code, so
-        never take one from a stranger. ``"y ~ x + (1 | site)"`` adds a normal random intercept.
+        never take one from a stranger. ``"y ~ x + (1 | site)"`` adds a normal random intercept,
+        and ``"y ~ s(x) + te(u, v)"`` a smooth curve and a surface, as in mgcv.
     data : table
         A pandas, polars or pyarrow table, or a dict of arrays. It is never changed. A Dask
         DataFrame is fitted a partition at a time, and gives lazy results for each row.

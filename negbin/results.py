@@ -1313,7 +1313,7 @@ class Results:
         """
         return measures.empirical_bayes(self._fit, by)
 
-    # Absorbed and random effects
+    # Smooths, and absorbed and random effects
 
     @property
     def smooths(self) -> pd.DataFrame:
@@ -1327,10 +1327,10 @@ class Results:
         Examples
         --------
         >>> import negbin as nb
-        >>> fit = nb.fit("los ~ hmo + s(age, k=5)", nb.datasets.medpar())
-        >>> fit.smooths[["edf", "pvalue"]].round(2)
-                edf  pvalue
-        s(age)  1.0    0.09
+        >>> fit = nb.fit("DriversKilled ~ law + s(month)", nb.datasets.seatbelts())
+        >>> fit.smooths[["edf", "pvalue"]].round(1)
+                  edf  pvalue
+        s(month)  3.9     0.0
         """
         return smooths_table(self._fit)
 

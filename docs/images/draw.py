@@ -1,4 +1,4 @@
-"""Draw the figures of the README and the recipes. Run it from the top of the repository."""
+"""Draw the figures of the README and the manual. Run it from the top of the repository."""
 
 import os
 import re
@@ -13,6 +13,11 @@ figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constraine
 fit.plot.coefficients(ax=left)
 fit.plot.rootogram(ax=right)
 figure.savefig("docs/images/quine.png", dpi=130)
+
+roads = nb.datasets.seatbelts().eval("t = year + (month - 0.5) / 12")
+formula = "DriversKilled ~ law + s(t, k=20) + s(month, bs='cc')"
+trend, _ = nb.fit(formula, roads, knots={"month": (0.5, 12.5)}).plot.smooths()
+trend.figure.savefig("docs/images/smooths.png", dpi=130)
 
 # The recipes' own code saves their figures, in the working directory.
 recipes = re.findall(r"```python\n(.*?)```", Path("docs/recipes.md").read_text("utf-8"), re.DOTALL)

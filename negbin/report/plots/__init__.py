@@ -371,8 +371,8 @@ class Plots:
         Examples
         --------
         >>> import negbin as nb
-        >>> nb.fit("los ~ s(age, k=5)", nb.datasets.medpar()).plot.smooths().get_xlabel()
-        'age'
+        >>> nb.fit("front ~ s(month)", nb.datasets.seatbelts()).plot.smooths().get_xlabel()
+        'month'
         """
         edf = smooths_table(self._fit)["edf"].to_dict()
         chosen = list(edf) if names is None else read_names("smooth", names, list(edf))
