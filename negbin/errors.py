@@ -87,7 +87,7 @@ def one_of(argument: str, value: _Option, options: Collection[object]) -> _Optio
 def flag(argument: str, value: object) -> bool:
     """Return a switch as a bool, or refuse a value such as ``"no"``, which would count as true."""
     if not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
-        raise NegbinError(f"{argument} must be True or False, not {value!r}")
+        raise NegbinError(f"{argument}={value!r} is not known; use True or False")
     return bool(value)
 
 

@@ -79,7 +79,8 @@ def poisson_saturated(y: Array) -> Array:
     """Return log P(Y = y) for a Poisson variable whose mean is y."""
     xp = namespace(y)
     excess = xp.reshape(gamma_excess(xp.reshape(y + 1, (-1,)))[0], y.shape)
-    return 1 - excess - xp.log1p(y) - y * xp.log1p(1 / (y + xp.finfo(y.dtype).smallest_normal))
+    value = 1 - excess - xp.log1p(y) - y * xp.log1p(1 / (y + xp.finfo(y.dtype).smallest_normal))
+    return value * (y != 0)  # Rounding must not make a certain zero less than certain.
 
 
 def logistic(x: Array) -> tuple[Array, Array, Array]:

@@ -129,6 +129,7 @@ def refusals(spec):
         "r2",
         "random",
         "ranef",
+        "smooths",
         "random_sd",
         "random_sd_se",
         "random_sd_conf_int",
