@@ -263,11 +263,13 @@ def _random_codes(spec: RandomSpec, table: DataTable) -> Indices:
         ) from error
     known = spec.levels.tolist()
     codes = given.codes_in(known)
+    found = np.where(codes == MISSING, TYPICAL, codes).astype(np.int64)
+    if UNSEEN not in codes:
+        return found
     new = given[codes == UNSEEN].drop_unused()
     _refuse_respelled(spec.term.name, labels := new.levels.tolist(), known)
     # A new group's code comes from its label alone, so that all partitions of the rows agree on it.
     hashes = pd.util.hash_array(np.array([*map(repr, labels)], dtype=object)) >> 2
-    found = np.where(codes == MISSING, TYPICAL, codes).astype(np.int64)
     found[codes == UNSEEN] = NEW - hashes.astype(np.int64)[new.codes]
     return found
 
@@ -280,7 +282,7 @@ def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
             return tuple(map(plain, label))
         return folded([str(label)])[0].removesuffix(".0").lstrip("0")
 
-    spellings = {plain(label): label for label in known} if unseen else {}
+    spellings = {plain(label): label for label in known}
     for label in unseen:
         if (fitted := spellings.get(plain(label))) is not None:
             raise DataError(
