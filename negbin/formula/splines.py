@@ -348,11 +348,11 @@ def _products(margins: Sequence[Curves | Surfaces], points: Floats) -> Floats:
 
 
 def _combined(transform: Floats, products: Floats) -> Floats:
-    """Overwrite the products with the columns that are made of them, and return those."""
-    columns = products[: transform.shape[1]]
+    """Return the columns that a transform makes of the products."""
+    columns = np.empty((transform.shape[1], products.shape[1]))
 
     def fill(run: slice) -> None:
-        columns[:, run] = transform.T @ products[:, run]
+        np.matmul(transform.T, products[:, run], out=columns[:, run])
 
     for_each(fill, _runs(products))
     return columns
