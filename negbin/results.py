@@ -739,6 +739,7 @@ class Results:
 
         Every model has the same rows and its own theta, and no interaction loses its margins.
         The result's `steps` gives the path. Its p-values take no account of the search.
+        Under a sandwich, each parameter counts as its design effect (Lumley and Scott, 2015).
 
         Parameters
         ----------
@@ -759,7 +760,7 @@ class Results:
         'Days ~ Eth + Age'
         """
         fit = self._fit.with_data(data)
-        search = Search.from_call(fit.model, scope, direction, k, caller_scope())
+        search = Search.from_call(fit, scope, direction, k, caller_scope())
         fit.model.refuse_changed_data()
         model, estimate, path = search.run(fit.model, fit.by_ml)
         if model is not fit.model and fit.is_restricted:

@@ -12,7 +12,7 @@ from negbin.errors import DataWarning, warn
 from negbin.fitting import SCALES, Block, Blocks, Estimate, informative_rows
 from negbin.inference.bootstrap import bootstrap_covariance
 from negbin.inference.clusters import Clusters, Way
-from negbin.inference.cr2 import bias_reduced, with_absorbed_terms
+from negbin.inference.cr2 import bias_reduced, unless_lone, with_absorbed_terms
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.leverage import effective_rows, working_problem
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
@@ -177,7 +177,13 @@ def _by_cluster(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     assert isinstance(choice.units, Clusters)
     matrix, description = _sandwich(estimate, choice), f"sandwich over {choice.units}"
     _warn_of_negative_variances(estimate, choice.units, matrix)
-    return Covariance(matrix, description, choice.units.fewest - 1.0 if choice.uses_t else math.inf)
+    if not choice.uses_t:
+        return Covariance(matrix, description)
+    problem = working_problem(estimate, choice.units.rows)
+    groupings = [codes for sign, codes in choice.units.groupings if sign > 0]
+    return Covariance(
+        matrix, description, unless_lone(choice.units.fewest - 1.0, problem, groupings)
+    )
 
 
 def _cr2(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
@@ -197,8 +203,12 @@ def _cr2(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 
 def _survey(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     assert isinstance(choice.units, Survey)
-    description = f"survey design, {choice.units}"
-    return Covariance(_sandwich(estimate, choice), description, choice.units.df)
+    design = choice.units
+    found = Covariance(_sandwich(estimate, choice), f"survey design, {design}", design.df)
+    if not (choice.uses_t and (codes := design.ways[0].codes)):
+        return found
+    problem = working_problem(estimate, design.rows)
+    return replace(found, reference=unless_lone(design.df, problem, [codes]))
 
 
 def _newey_west(estimate: Estimate, choice: CovarianceChoice) -> Covariance:

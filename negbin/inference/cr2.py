@@ -22,7 +22,14 @@ from negbin.fitting.effects.pattern import Pattern
 from negbin.fitting.effects.span import Span
 from negbin.fitting.effects.system import Elimination
 from negbin.fitting.effects.terms import Term, TermMatrix
-from negbin.inference.clusters import Codes, Totals, Way, crossed_terms, totals_within
+from negbin.inference.clusters import (
+    Codes,
+    Totals,
+    Way,
+    crossed_terms,
+    distinct_codes,
+    totals_within,
+)
 from negbin.inference.leverage import (
     FULL_LEVERAGE,
     NO_INFORMATION,
@@ -41,6 +48,8 @@ _ROWS_FOR_EACH_EXACT = 200
 _LARGE_LEVERAGE = 0.5
 # Arrays that are worked on at once hold about this many numbers.
 _CELLS = 250_000
+# Other sandwiches look for what rests on one cluster in designs of up to so many columns.
+_MOST_CHECKED_COLUMNS = 200
 # The joint degrees of freedom take an array of up to this size, and past it a lower bound.
 _MOST_JOINT_CELLS = 10_000_000
 
@@ -231,13 +240,15 @@ class Satterthwaite:
                 products = columns[first] * columns[second]
                 found[part] = np.einsum("ij,ij->j", form @ products, products)
             return found
-        for part in slices_of(count, max(1, _CELLS // max(1, len(weights) * size))):
-            own = np.einsum("gr,grk->gk", self.values, np.square(self.vectors @ contrasts[part].T))
-            spilt = _spectral(
-                self.vectors, self._spill * np.sqrt(weights)[:, None], contrasts[part].T
-            )
-            between = _squared_gram(spilt.transpose(2, 0, 1).copy())
-            found[part] = weights @ own**2 + between - np.square(np.square(spilt).sum(1)).sum(0)
+        # A run as long as a cluster has leverages needs no more memory than `vectors` does.
+        length = max(1, self.values.shape[1], _CELLS // max(1, len(weights) * size))
+        spill = (self._spill * np.sqrt(weights)[:, None])[:, None]
+        for part in slices_of(count, length):
+            along = contrasts[part] @ self.vectors.mT
+            own = np.vecdot(along * self.values[:, None], along)
+            along *= spill
+            between = _squared_gram((along @ self.vectors).swapaxes(0, 1))
+            found[part] = weights @ own**2 + between - np.square(np.vecdot(along, along)).sum(0)
         return found
 
     @cached_property
@@ -257,6 +268,51 @@ class Satterthwaite:
         return first, second, form * np.outer(halves, halves)
 
 
+@dataclass(frozen=True, eq=False)
+class LoneClusters:
+    """Fixed degrees of freedom, and none for a function that rests on one cluster.
+
+    Attributes
+    ----------
+    scaled, exclusive
+        They take a gradient to all the scaled directions, and to those that rest on one cluster.
+    """
+
+    degrees: float
+    scaled: Floats
+    exclusive: Floats
+    has_cluster_effects: bool
+
+    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
+        own, total = (np.square(gradients @ to).sum(1) for to in (self.exclusive, self.scaled))
+        is_given = conditional and self.has_cluster_effects
+        return np.where((own > UNTESTABLE_SHARE * total) & (not is_given), np.nan, self.degrees)
+
+    def joint_df(self, gradients: Floats) -> float:
+        return float(self.df(gradients, conditional=False).min())
+
+
+def unless_lone(
+    df: float, problem: WorkingProblem, groupings: Sequence[Codes]
+) -> LoneClusters | float:
+    """Return a cluster sandwich's `df`, which a function that rests on one cluster does not get."""
+    if sum(map(len, problem.free)) > _MOST_CHECKED_COLUMNS:
+        return df
+    roots = problem.inverse_roots(problem.rows.reduce(problem.grams))
+    exclusive, has_cluster_effects = [], False
+    for codes, clusters in zip(groupings, distinct_codes(problem.rows, groupings), strict=True):
+        leverage = _total_leverage(problem, Way(1.0, codes, n_units=len(clusters)), clusters, roots)
+        if len(suspects := clusters[leverage > FULL_LEVERAGE]):
+            values, vectors = _spectra(problem, codes, suspects, roots)
+            is_full = values > FULL_LEVERAGE
+            exclusive += list(vectors[is_full])
+            has_cluster_effects |= 2 < len(clusters) == is_full.any(axis=1).sum()
+    if not exclusive:
+        return df
+    root = block_diag(*roots)
+    return LoneClusters(df, root, root @ np.transpose(exclusive), has_cluster_effects)
+
+
 def _spectral(vectors: Floats, values: Floats, columns: Floats) -> Floats:
     """Multiply columns by each cluster's matrix that has these eigenvectors and eigenvalues."""
     return np.asarray(vectors.mT @ (values[..., None] * (vectors @ columns)))
@@ -265,7 +321,7 @@ def _spectral(vectors: Floats, values: Floats, columns: Floats) -> Floats:
 def _squared_gram(rows: Floats) -> Any:
     """Return the sum of the squares of A'A for each matrix A. That of AA' is the same."""
     gram = rows @ rows.mT if rows.shape[-2] < rows.shape[-1] else rows.mT @ rows
-    return np.square(gram).sum((-2, -1))
+    return np.einsum("...ij,...ij->...", gram, gram)
 
 
 def _wishart_sum(matrices: Floats) -> Floats:

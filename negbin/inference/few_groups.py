@@ -7,12 +7,14 @@ small. The standard errors are left as they are, and the degrees of freedom allo
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import fdtri
+from scipy.special import exprel, fdtri
 
-from negbin.fitting import SCALES, Estimate
+from negbin.fitting import SCALES, Estimate, informative_rows
+from negbin.inference.clusters import Totals
+from negbin.inference.wald import TestResult, upper_pvalue
 from negbin.matrix import Floats, Mask
 
 # From this many groups or degrees of freedom on, a z interval covers 94% of the time or more.
@@ -21,6 +23,8 @@ _MANY = 50
 _LEVEL = 0.95
 # Quantiles are interpolated between these degrees of freedom. No test has fewer than the last.
 _DEGREES = np.geomspace(1e4, 1, 400)
+# A column with less than this share of its squares within groups is constant within them.
+_CONSTANT = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +37,24 @@ class FewGroups:
         The covariance of the parameters, and its derivative in each scale of the random terms.
     of_scales, bias
         The covariance of those scales, and how far their estimates fall short of REML's.
+    floors
+        See `between_floors`.
     """
 
     covariance: Floats
     slopes: Floats
     of_scales: Floats
     bias: Floats
+    floors: Floats
 
     @classmethod
-    def from_estimate(cls, estimate: Estimate, covariance: Floats) -> FewGroups | None:
-        """Return the reference, unless every random term has many groups or no variance."""
+    def from_estimate(
+        cls, estimate: Estimate, covariance: Floats, floors: Floats | None = None
+    ) -> FewGroups | None:
+        """Return the reference, unless every random term has many groups or no variance.
+
+        A saved model has no rows, so it gives its `floors`.
+        """
         effects, terms = estimate.effects, estimate.problem.terms
         if not (effects and terms and np.isfinite(covariance).all()):
             return None
@@ -64,7 +76,9 @@ class FewGroups:
         of_scales = _given(covariance, ~is_scale)[np.ix_(is_scale, is_scale)]
         # REML adds half the log-determinant of the coefficients' covariance to the likelihood.
         score = np.tensordot(losses, given_scales) / 2 * (terms.method != "reml")
-        return cls(covariance, given_scales @ losses @ given_scales, of_scales, of_scales @ score)
+        floors = between_floors(estimate, covariance) if floors is None else floors
+        slopes = given_scales @ losses @ given_scales
+        return cls(covariance, slopes, of_scales, of_scales @ score, floors)
 
     def df(self, gradients: Floats, *, conditional: bool) -> Floats:
         return _degrees(*self._errors(gradients), 1)
@@ -77,17 +91,76 @@ class FewGroups:
         return _degrees(spread * share**2, shortfall * share, 1)
 
     def joint_df(self, gradients: Floats) -> float:
+        return float(_degrees(*self._joint_errors(gradients), len(gradients)))
+
+    def ratio_test(self, ratio: TestResult, gradients: Floats) -> TestResult:
+        """Give a likelihood ratio of some functions the p-value that allows for few groups.
+
+        With G equal groups the ratio is G log(1 + W / G), where W is Wald's statistic.
+        """
+        count = len(gradients)
+        if not count or (df := self.joint_df(gradients)) == np.inf:
+            return ratio
+        spread, _ = self._joint_errors(gradients)
+        with np.errstate(over="ignore"):
+            wald = float(ratio.statistic * exprel(spread * ratio.statistic))
+        return replace(ratio, pvalue=upper_pvalue(wald / count, count, df), df_denom=df)
+
+    def _joint_errors(self, gradients: Floats) -> tuple[Floats, Floats]:
         """Average over combinations that are uncorrelated (after Fai and Cornelius, 1996)."""
         axes = np.linalg.eigh(gradients @ self.covariance @ gradients.T).eigenvectors
         spread, shortfall = np.mean(self._errors(axes.T @ gradients), axis=1)
-        return float(_degrees(spread, shortfall, len(gradients)))
+        return spread, shortfall
 
     def _errors(self, gradients: Floats) -> tuple[Floats, Floats]:
         """Return 1 / df of each function's variance, and the share by which it is too small."""
         variances = np.vecdot(gradients @ self.covariance, gradients)
-        changes = np.array([np.vecdot(gradients @ slope, gradients) for slope in self.slopes])
+        forms = *self.floors, *self.slopes
+        changes = np.array([np.vecdot(gradients @ form, gradients) for form in forms])
         shares = changes.T / np.where(variances > 0, variances, np.inf)[:, None]
-        return np.vecdot(shares @ self.of_scales, shares) / 2, np.maximum(shares @ self.bias, 0)
+        floors, shares = shares[:, :2].T, shares[:, 2:]
+        spread = np.vecdot(shares @ self.of_scales, shares) / 2
+        return np.maximum(spread, floors[0]), np.maximum(shares @ self.bias, floors[1].clip(0))
+
+
+def between_floors(estimate: Estimate, covariance: Floats) -> Floats:
+    """Return two forms that bound a variance's spread and shortfall, beside correlated effects.
+
+    A coefficient that is constant within groups is then adjusted for each group's other effects,
+    as in an analysis of covariance, and each of those costs a degree of freedom. Where the
+    correlation is near 1 the variance seems better known than that, but is not.
+    """
+    effects, floors = estimate.effects, np.zeros((2, *covariance.shape))
+    assert effects is not None
+    assert estimate.problem.terms is not None
+    for index in effects.random:
+        term = effects.terms[index]
+        if term.n_scales == term.width or term.n_levels >= _MANY:
+            continue
+        within, part = _within_groups(estimate, index), estimate.layout.slices[term.predictor]
+        if (n_between := len(within) - within.shape[1]) > 1:
+            own = covariance[part, part]
+            between = own - own @ within @ np.linalg.pinv(within.T @ own @ within) @ within.T @ own
+            lost = min(n_between + term.width - 1, term.n_levels - 1)
+            if estimate.problem.terms.method == "reml":
+                floors[0, part, part] += between / (term.n_levels - lost)
+            else:
+                floors[:, part, part] += np.multiply.outer([1, lost], between / term.n_levels)
+    return floors
+
+
+def _within_groups(estimate: Estimate, index: int) -> Floats:
+    """Return the directions in which a random term's predictor varies within its groups."""
+    assert estimate.effects is not None
+    rows = estimate.data.apply(informative_rows).collect("a random term")
+    design = estimate.working(rows).design(estimate.effects.terms[index].predictor)
+    codes = rows.terms[index].codes
+    groups, sums = Totals.from_rows(codes, design, None)
+    total = design.gram(np.ones((1, design.n_rows)))[0]
+    between = sums.gram(1 / np.maximum(np.bincount(codes)[groups], 1)[None])[0]
+    sizes = np.sqrt(np.where(total.diagonal() > 0, total.diagonal(), 1))
+    values, axes = np.linalg.eigh((total - between) / np.outer(sizes, sizes))
+    return np.asarray(sizes[:, None] * axes[:, values > _CONSTANT])
 
 
 def _given(covariance: Floats, is_known: Mask) -> Floats:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag
 
 from negbin.errors import NegbinError, one_of, warn
 from negbin.families import DISPERSION
@@ -22,6 +23,7 @@ from negbin.inference.bootstrap import (
     simulated_pvalue,
 )
 from negbin.inference.covariance import covariance, degrees_correction, pearson_dispersion
+from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted
 from negbin.inference.hypotheses import term_test, zero_test
 from negbin.inference.likelihood_ratio import (
@@ -53,7 +55,7 @@ from negbin.inference.terms import (
     terms_to_drop,
 )
 from negbin.inference.wald import TestResult, no_test, upper_pvalue
-from negbin.matrix import Mask
+from negbin.matrix import Floats, Mask
 from negbin.model import Regression
 from negbin.progress import Progress, tracked
 from negbin.tables import EstimateFrame
@@ -69,7 +71,11 @@ def sequential_tests(fit: Fitted, *, refit_theta: bool | None) -> pd.DataFrame:
     kept = [columns_without(fit.model, terms[count:]) for count in range(len(terms) + 1)]
     fits = [restricted(full, keep) for keep in tracked(kept[:-1], "anova")] + [full]
     tests = [
-        _wald_of_columns(fit, larger, keep, term) if is_wald else _ratio(fit, smaller, larger)
+        _wald_of_columns(fit, larger, keep, term)
+        if is_wald
+        else _for_few_groups(
+            _ratio(fit, smaller, larger), fit, larger, partial(_columns, fit, larger, keep, term)
+        )
         for term, keep, (smaller, larger) in zip(terms, kept[1:], pairwise(fits), strict=True)
     ]
     return _table(fit, full, fits[1:], tests, [term.label for term in terms])
@@ -106,6 +112,10 @@ def drop1(
             model, null = _without(fit, full, term, refit_theta)
             if not is_wald:
                 found = _ratio(fit, null, full, by_deviance=True)
+                if not is_simulated:
+                    found = _for_few_groups(
+                        found, fit, full, partial(_columns, fit, full, {}, term)
+                    )
             elif model is None:
                 found = _wald_of_columns(fit, fit.estimate, {}, term)
             else:
@@ -143,7 +153,11 @@ def add1(
         elif is_wald:
             tests.append(_wald_of_fits(replace(fit, estimate=base), fit.like(wider, larger)))
         else:
-            tests.append(_ratio(fit, base, larger, larger, by_deviance=True))
+            ratio = _ratio(fit, base, larger, larger, by_deviance=True)
+            added = partial(
+                _added, replace(fit, estimate=base), replace(fit, model=wider, estimate=larger)
+            )
+            tests.append(_for_few_groups(ratio, fit, larger, added))
     return _table(fit, base, fits, tests, [move.label(model) for move in moves])
 
 
@@ -199,20 +213,46 @@ def _ratio(
     return TestResult("quasi-likelihood", statistic, ratio.df, pvalue, df_denom=df_denom)
 
 
-def _wald_of_columns(
-    fit: Fitted, estimate: Estimate, kept: Mapping[str, Mask], term: FittedTerm
+def _for_few_groups(
+    ratio: TestResult, fit: Fitted, larger: Estimate, tested: Callable[[], Mapping[str, Floats]]
 ) -> TestResult:
-    """Test a term in an estimate that has only the `kept` columns of the fit's model."""
+    """Allow for few groups in the ratio of some `tested` coefficients, as the fit's t tests do."""
+    if not (fit.model.grouping.random and fit.cov_choice.uses_t) or fit.cov_choice.is_robust:
+        return ratio
+    groups = covariance(larger, fit.cov_choice).reference
+    if not (isinstance(groups, FewGroups) and (matrices := tested())):
+        return ratio
+    jacobian = np.concatenate([larger.jacobian(name) for name in matrices])
+    return groups.ratio_test(ratio, block_diag(*matrices.values()) @ np.nan_to_num(jacobian))
+
+
+def _added(smaller: Fitted, larger: Fitted) -> Mapping[str, Floats]:
+    """Return the constraints that make one fit of another, if they differ by coefficients alone."""
+    constraints = constraints_between(smaller, larger)
+    return constraints[0] if constraints else {}
+
+
+def _columns(
+    fit: Fitted, estimate: Estimate, kept: Mapping[str, Mask], term: FittedTerm
+) -> Mapping[str, Floats]:
+    """Return the constraints that drop a term from an estimate that has the `kept` columns."""
     name = term.predictor
     others = np.ones(fit.model.specs[name].n_columns, dtype=bool)
     others[term.columns] = False
     others = others[kept.get(name, slice(None))]
-    matrix = constraints_to(estimate, name, np.eye(len(others))[:, others])
+    return {name: constraints_to(estimate, name, np.eye(len(others))[:, others])}
+
+
+def _wald_of_columns(
+    fit: Fitted, estimate: Estimate, kept: Mapping[str, Mask], term: FittedTerm
+) -> TestResult:
+    """Test a term in an estimate that has only the `kept` columns of the fit's model."""
+    matrices = _columns(fit, estimate, kept, term)
     if not kept:
-        return zero_test(fit.estimate, fit.covariance, {name: matrix})
+        return zero_test(fit.estimate, fit.covariance, matrices)
     with np.errstate(all="ignore"):
         found = covariance(estimate, fit.cov_choice.applying(partial(with_columns, kept)))
-    return zero_test(estimate, found, {name: matrix})
+    return zero_test(estimate, found, matrices)
 
 
 def _wald_of_fits(smaller: Fitted, larger: Fitted) -> TestResult:
@@ -256,7 +296,9 @@ def _test_of_fits(smaller: Fitted, larger: Fitted, largest: Fitted) -> TestResul
     if fault is None:
         if is_wald and not larger.needs_wald:
             is_wald = constraints_between(smaller, larger) is not None
-        return _wald_of_fits(smaller, larger) if is_wald else test
+        if is_wald:
+            return _wald_of_fits(smaller, larger)
+        return _for_few_groups(test, larger, larger.estimate, partial(_added, smaller, larger))
     warn(
         f"{_described(smaller)!r} and {_described(larger)!r} {fault}, so their likelihood ratio "
         "has no chi-squared distribution and gets no p-value. Compare them by aic."
@@ -295,14 +337,16 @@ def _table(
 
 
 def _test_columns(tests: Sequence[TestResult], labels: Sequence[object]) -> pd.DataFrame:
-    """Tabulate tests, and name them unless all are likelihood ratios."""
+    """Tabulate tests, and name them unless all are plain likelihood ratios."""
     rows = [(t.df, t.statistic, t.pvalue, t.df_denom, _name(t)) for t in tests]
     table = EstimateFrame(rows, list(labels), ["df", "statistic", "pvalue", "df_denom", "test"])
-    is_usual = all(test.title == LIKELIHOOD_RATIO for test in tests)
+    is_usual = all(test.title == LIKELIHOOD_RATIO and test.df_denom == math.inf for test in tests)
     return table.drop(columns=["df_denom", "test"]) if is_usual else table
 
 
 def _name(test: TestResult) -> str:
+    if test.title == LIKELIHOOD_RATIO and test.df_denom < math.inf:
+        return f"{test.title}, few groups"
     return f"{test.title} {'chi2' if test.df_denom == math.inf else 'F'}"
 
 

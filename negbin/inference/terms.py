@@ -16,6 +16,7 @@ from negbin.errors import NegbinError, one_of, unknown_name
 from negbin.families import MEAN
 from negbin.fitting import Estimate
 from negbin.formula import Formula, FormulaTerm, parse
+from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.smooths import Score, score
 from negbin.matrix import Mask
 from negbin.model import Regression
@@ -210,6 +211,7 @@ class _Candidate(NamedTuple):
     move: Move
     model: Regression
     estimate: Estimate
+    criterion: float
 
 
 @dataclass(frozen=True)
@@ -218,10 +220,13 @@ class Search:
 
     Attributes
     ----------
+    fit
+        The fit that it starts from.
     names
         The caller's names, which a term of the scope may use.
     """
 
+    fit: Fitted
     lower: Scope
     upper: Scope
     direction: str
@@ -232,13 +237,14 @@ class Search:
     @classmethod
     def from_call(
         cls,
-        model: Regression,
+        fit: Fitted,
         scope: Any,
         direction: str | None,
         k: float,
         names: Mapping[str, Any],
     ) -> Search:
         """Check the arguments of ``step``."""
+        model = fit.model
         if model.family.is_quasi:
             raise NegbinError(
                 "step() searches by AIC, and a quasi-Poisson fit has none; use family='nb1', or "
@@ -263,49 +269,64 @@ class Search:
         upper = read_scope(model, bounds.get("upper", "."))
         variables = (v for terms in upper.values() for term in terms for v in term.factors)
         is_smooth = model.grouping.smooths or any(v.calls("s") or v.calls("te") for v in variables)
-        return cls(lower, upper, direction, float(k), names, bool(is_smooth))
+        search = cls(fit, lower, upper, direction, float(k), names, bool(is_smooth))
+        if not search._uses_sandwich:
+            fit.warn_if_robust("step()", "wald_test_terms()")
+        return search
 
     def run(
         self, model: Regression, estimate: Estimate
     ) -> tuple[Regression, Estimate, tuple[Step, ...]]:
         """Return the model at which no move lowers the criterion, and the path to it."""
-        path = [self._step("start", 0, math.nan, estimate)]
+        path = [self._step("start", 0, math.nan, estimate, self._criterion(model, estimate))]
         with Progress("step") as progress:
-            while best := self._best(model, estimate, progress):
+            while best := self._best(model, estimate, path[-1].aic, progress):
                 pair = (best.estimate, estimate)
                 smaller, larger = map(self._score, pair if best.move.sign == "-" else pair[::-1])
                 df, statistic = larger.n_params - smaller.n_params, 2 * (larger.llf - smaller.llf)
                 label = f"{best.move.sign} {best.move.label(model)}"
-                _, model, estimate = best
-                path.append(self._step(label, df, statistic, estimate))
+                _, model, estimate, criterion = best
+                path.append(self._step(label, df, statistic, estimate, criterion))
         return model, estimate, tuple(path)
 
-    def _best(self, model: Regression, estimate: Estimate, progress: Progress) -> _Candidate | None:
+    def _best(
+        self, model: Regression, estimate: Estimate, current: float, progress: Progress
+    ) -> _Candidate | None:
         present = own_scope(model)
         # As in R, the last of the terms that add nothing is the first to go.
         moves = [] if self.direction == "forward" else removals(present, self.lower)[::-1]
         moves += [] if self.direction == "backward" else additions(present, self.upper)
-        best, lowest = None, self._criterion(estimate) - _LEAST_GAIN
+        best, lowest = None, current - _LEAST_GAIN
         for move in moves:
             other = model.updated(move.change(model), self.names, same_rows=True)
             found = refitted(estimate, other)
+            criterion = self._criterion(other, found)
             progress.advance()
             if found.n_params == estimate.n_params:
-                if (
-                    move.sign == "-"
-                    and self._criterion(found) < self._criterion(estimate) + _LEAST_GAIN
-                ):
-                    return _Candidate(move, other, found)
-            elif self._criterion(found) < lowest:
-                best, lowest = _Candidate(move, other, found), self._criterion(found)
+                if move.sign == "-" and criterion < current + _LEAST_GAIN:
+                    return _Candidate(move, other, found, criterion)
+            elif criterion < lowest:
+                best, lowest = _Candidate(move, other, found, criterion), criterion
         return best
 
-    def _criterion(self, estimate: Estimate) -> float:
-        return self._score(estimate).penalised(self.k)
+    @property
+    def _uses_sandwich(self) -> bool:
+        is_costly = self.fit.cov_choice.kind == "bootstrap"
+        return self.fit.needs_wald and not (self.has_smooths or is_costly)
+
+    def _criterion(self, model: Regression, estimate: Estimate) -> float:
+        """Under a sandwich, a parameter counts as its design effect (Lumley and Scott, 2015)."""
+        if not self._uses_sandwich:
+            return self._score(estimate).penalised(self.k)
+        fit = self.fit.like(model, estimate)
+        counted = float(np.vdot(informed_estimate(fit).information, fit.covariance.matrix))
+        return self.k * counted - 2 * fit.llf
 
     def _score(self, estimate: Estimate) -> Score:
         return score(estimate, beside_smooths=self.has_smooths)
 
-    def _step(self, label: str, df: float, statistic: float, estimate: Estimate) -> Step:
+    def _step(
+        self, label: str, df: float, statistic: float, estimate: Estimate, aic: float
+    ) -> Step:
         found = self._score(estimate)
-        return Step(label, df, statistic, found.df_resid, found.llf, found.penalised(self.k))
+        return Step(label, df, statistic, found.df_resid, found.llf, aic)

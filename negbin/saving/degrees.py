@@ -30,7 +30,8 @@ def write_degrees(fit: Fitted) -> Any:
     if isinstance(reference, float | int):
         return plain(reference)
     if isinstance(reference, FewGroups):
-        return _FEW_GROUPS
+        floors = [triangle(floor) for floor in reference.floors if floor.any()]
+        return {**_FEW_GROUPS, "floors": floors} if floors else _FEW_GROUPS
     if isinstance(reference, EffectiveRows) and (pooled := _write_pooled(reference)):
         return pooled
     positions, is_estimated = np.arange(len(fit.coefficients)), fit.jacobian.any(axis=1)
@@ -50,8 +51,12 @@ def read_degrees(
     """Read what `write_degrees` wrote, for a fit whose covariance is `matrix`."""
     if not isinstance(saved, dict):
         return float(saved)
-    if saved == _FEW_GROUPS and (few := FewGroups.from_estimate(informed_estimate(fit), matrix)):
-        return few
+    if saved["form"] == _FEW_GROUPS["form"]:
+        floors = np.zeros((2, *matrix.shape))
+        for floor, lower in zip(floors, saved.get("floors", ()), strict=False):
+            floor += symmetric(lower, len(matrix))
+        if few := FewGroups.from_estimate(informed_estimate(fit), matrix, floors):
+            return few
     if saved["form"] == "sampling weights":
         return _read_pooled(saved, fit.estimate.layout.size)
     joint = {tuple(test["coefficients"]): float(test["df"]) for test in saved.get("joint", ())}

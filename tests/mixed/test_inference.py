@@ -134,3 +134,27 @@ def test_a_smooth_can_be_dropped_beside_random_slopes():
     formula = "count ~ mined + (0 + mined | spp)"
     fit = nb.fit(f"{formula} + s(DOY, k=4, bs='cr')", load("Salamanders"))
     assert fit.drop1()["pvalue"].between(0, 1).all()
+
+
+@pytest.mark.parametrize("method", ["ml", "reml"])
+def test_likelihood_ratios_between_few_groups_are_the_exact_t_test(method):
+    data = balanced(8)
+    logs = np.log(data.groupby("g")["y"].mean())
+    data["y"] = (data["y"] * np.exp(0.5 * data["arm"])).round()
+    exact = stats.ttest_ind(logs[1::2] + 0.5, logs[::2]).pvalue
+    small, fit = (
+        nb.fit(f"y ~ x {arm} + (1 | g)", data, family="poisson", method=method)
+        for arm in ("", "+ arm")
+    )
+    tables = fit.drop1(), fit.anova(), small.add1("~ . + arm"), nb.anova(small, fit)
+    assert_allclose([table["pvalue"].iloc[-1] for table in tables], exact, atol=0.006)
+    assert list(tables[0]["test"]) == ["likelihood ratio chi2", "likelihood ratio, few groups"]
+
+
+def test_a_correlated_slope_costs_a_treatment_of_whole_groups_a_degree_of_freedom(tmp_path):
+    data = balanced(8)
+    fit = nb.fit("sloped ~ arm + x + (1 + x | g)", data, family="poisson", method="reml")
+    assert_allclose(fit.df["arm"], 8 - 3, 0.02)
+    fit.save(tmp_path / "fit.json")
+    loaded = nb.load(tmp_path / "fit.json")
+    assert_allclose(loaded.t_test("2 * arm + x").pvalue, fit.t_test("2 * arm + x").pvalue)

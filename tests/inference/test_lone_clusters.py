@@ -1,0 +1,45 @@
+"""What every default sandwich owes to clusters: no test of a lone one, and a fair search."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import negbin as nb
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, g = np.random.default_rng(1), np.arange(360) % 12
+    x, means = rng.normal(size=360), np.exp(1.5 + rng.normal(0, 0.6, 12)[g])
+    columns = {"g": g, "s": g // 3, "t": np.arange(360) // 36, "x": x, "one": 1 * (g == 0)}
+    return pd.DataFrame(columns).assign(w=rng.uniform(1, 3, 360), y=rng.poisson(means * 1.4**x))
+
+
+@pytest.mark.parametrize(
+    ("terms", "options"),
+    [
+        ("", {"cluster": "g", "weights": "w"}),
+        ("", {"cluster": "g", "strata": "s"}),
+        ("", {"cluster": ["t", "g"]}),
+        ("+ (1 | g)", {"cluster": "g"}),
+        ("+ (1 | g)", {"weights": "w"}),
+    ],
+)
+def test_a_coefficient_that_rests_on_one_cluster_has_no_test(data, terms, options):
+    fit = nb.fit(f"y ~ x + one {terms}", data, family="poisson", **options)
+    assert list(fit.pvalues.isna()) == [False, False, True]
+    assert list(fit.drop1()["pvalue"].isna()) == [False, True]
+    assert "No test or interval exists" in fit.summary().as_text()
+
+
+def test_a_search_does_not_depend_on_the_scale_of_sampling_weights(data):
+    fits = [nb.fit("y ~ x + t", data, weights=scale * data["w"]) for scale in (1, 1000)]
+    small, large = (fit.step() for fit in fits)
+    assert small.formula == large.formula == "y ~ x"
+    assert_allclose(1000 * small.steps["aic"], large.steps["aic"], 1e-6)
+
+
+def test_a_search_by_the_plain_aic_warns_under_a_sandwich(data):
+    with pytest.warns(nb.NegbinWarning, match="rests on the likelihood"):
+        nb.glm_nb("y ~ x", data, cov_type="HC1").step()
