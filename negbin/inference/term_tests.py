@@ -110,18 +110,15 @@ def drop1(
     with Progress("drop1", len(terms) * (1 + is_simulated * replicates)) as progress:
         for term in terms:
             model, null = _without(fit, full, term, refit_theta)
+            pair = model and (Fitted(model, null, fit.cov_choice), replace(fit, estimate=full))
             if not is_wald:
+                tested = partial(_added, *pair) if pair else partial(_columns, fit, full, {}, term)
                 found = _ratio(fit, null, full, by_deviance=True)
-                if not is_simulated:
-                    found = _for_few_groups(
-                        found, fit, full, partial(_columns, fit, full, {}, term)
-                    )
-            elif model is None:
-                found = _wald_of_columns(fit, fit.estimate, {}, term)
+                found = found if is_simulated else _for_few_groups(found, fit, full, tested)
+            elif pair:
+                found = _wald_of_fits(*pair)
             else:
-                found = _wald_of_fits(
-                    Fitted(model, null, fit.cov_choice), replace(fit, estimate=full)
-                )
+                found = _wald_of_columns(fit, fit.estimate, {}, term)
             if is_simulated and found.df:
                 rng = np.random.default_rng(seed)  # So that `scope` changes no p-value.
                 found = replace(
