@@ -1,5 +1,6 @@
 """Fixtures that tests of several layers share."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -39,6 +40,12 @@ def framework(request):
         module.Array,
     )
     module.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture(autouse=True)
+def no_open_figures():
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
 
 
 @pytest.fixture(scope="module")

@@ -187,9 +187,9 @@ class _Simulation:
         measures -= measures[1:].mean(axis=0)
         before = np.einsum("dmu,dmu->m", measures[1:], measures[1:])
         self._take_out_scores(measures, scores)
-        covariance = sum(each @ each.T for each in measures[1:])
+        covariance = (measures[1:] @ measures[1:].mT).sum(axis=0)
         is_free = covariance.diagonal() >= _ROUNDING * before
-        third = sum((each * each * each).sum(axis=1) for each in measures[1:])
+        third = np.einsum("dmu,dmu,dmu->m", *[measures[1:]] * 3)
         unseen = np.flatnonzero(before == 0)  # If no draw has a zero, say, one draw might have.
         covariance[unseen, unseen] = third[unseen] = 1
         # The simulated mean has an error of its own, and has narrowed the draws around itself.
@@ -214,7 +214,8 @@ class _Simulation:
             return draws(count)
 
         def score(y: Floats) -> Floats:
-            return np.bincount(groups, family.row_scores(y[None], self.eta)[MEAN][0])
+            scores = family.row_scores(y[None], self.eta)[MEAN][0]
+            return np.asarray(np.bincount(groups, scores), dtype=float)
 
         # The bias that is left, in standard errors, goes as the root of the number of groups over
         # the square of the number of tries.
@@ -247,7 +248,7 @@ class _Simulation:
         scores -= scores[1:].mean(axis=0)
         working, free = self.estimate.working(self.rows), self.estimate.free
         ones = np.ones((1, measures.shape[-1]))
-        gram, cross = 0.0, 0.0
+        gram, cross = np.zeros((len(free), len(free))), np.zeros((measures.shape[1], len(free)))
         for own, design in zip(measures[1:], self._by_unit(working, scores[1:]), strict=True):
             gram, cross = gram + design.gram(ones)[0], cross + design.project(own)
         gram = free.T @ gram @ free

@@ -39,7 +39,7 @@ def quantile_residuals(
     if (effects := estimate.effects) and (effects.random or (draws_absorbed and effects.absorbed)):
         rows = informative_rows(estimate.data.collect("a quantile residual"))
         with np.errstate(all="ignore"):
-            estimate = draw_effects(estimate, rows, rng)
+            estimate = draw_effects(estimate, rows, rng.spawn(1)[0])
 
     def of_block(block: Block) -> Floats:
         eta, share = estimate.predictors(block), stream(block.number).random(block.y.shape)

@@ -73,7 +73,7 @@ class Smooth:
             if kind != "cc" and (((x < low) | (x > high)) & counted).any():
                 reach = f" beyond the fitted {variable.text} of {low:.6g} to {high:.6g}"
                 Caution(f"{self.term.label} is extrapolated", reach).give()
-        return self.basis.columns(points) * by
+        return np.asarray(self.basis.columns(points) * by)
 
     def multiplier(self, arrays: Mapping[str, Array]) -> Any:
         """Return what ``by=`` multiplies each row's columns by."""
@@ -193,7 +193,7 @@ class SmoothRows:
             values = np.ravel(np.array(given, dtype=object)).tolist()
             if len(values) not in (1, n_margins):
                 raise FormulaError(f"{name} must be one value, or in te() one for each covariate")
-            return values * (n_margins // len(values))
+            return list(values * (n_margins // len(values)))
 
         kinds, sizes = for_each_margin("bs", "cr" if term.is_tensor else "tp"), []
         for kind, k in zip(kinds, for_each_margin("k", size), strict=True):
@@ -251,7 +251,8 @@ class SmoothRows:
                 f"{names[0]} goes from {x.min():g} to {x.max():g}, beyond its knots; widen them"
             )
         if kind == "ps":
-            return splines.p_spline(*((x.min(), x.max()) if knots is None else knots), size)
+            low, high = (x.min(), x.max()) if knots is None else knots
+            return splines.p_spline(low, high, size)
         if knots is None or len(knots) != size:
             distinct = np.unique(x if knots is None else np.append(knots, x))
             _check_distinct(len(distinct), size, names[0])
@@ -266,7 +267,7 @@ class SmoothRows:
         _check_distinct(knots.shape[1], size, f"knots= for {name}" if given else name)
         if len(points) == 1:
             return splines.thin_plate_curves(knots[0], centre[0], size)
-        if abs(np.corrcoef(knots)[0, 1]) > 1 - 1e-12:
+        if abs(np.corrcoef(knots)).min() > 1 - 1e-12:
             raise DataError(f"{name} lie on one line, so they span no surface; smooth one of them")
         return splines.thin_plate_surfaces(knots, centre, size)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from negbin.errors import (
     NegbinError,
@@ -265,7 +266,7 @@ class Fitted:
         variance = self.covariance.matrix[index, index]
         return math.sqrt(variance) if variance > 0 else math.nan
 
-    def _named(self, by_column: Callable[[str], Any]) -> Any:
+    def _named(self, by_column: Callable[[str], NDArray[Any]]) -> NDArray[Any]:
         """Join the designs' values, less those of the smooths' null spaces, which have no names."""
         specs = self.model.specs
         return np.concatenate([by_column(name)[: len(specs[name].names)] for name in specs])

@@ -97,8 +97,10 @@ def effective_df(estimate: Estimate) -> EffectiveDf:
     sampling = among - among @ among
     allowance = _smoothness_allowance(estimate, among, sampling, effects.u[smooth])
     own = consecutive(effects.terms[k].width for k in effects.smooths)
-    blocks = ([matrix[at, at] for at in own] for matrix in (among, sampling))
-    return EffectiveDf(*blocks, float(total), float(total + min(allowance, np.trace(sampling))))
+    corrected = float(total + min(allowance, np.trace(sampling)))
+    return EffectiveDf(
+        [among[at, at] for at in own], [sampling[at, at] for at in own], float(total), corrected
+    )
 
 
 def _smoothness_allowance(
@@ -158,9 +160,8 @@ def penalised_test(u: Floats, posterior: Floats, sampling: Floats) -> tuple[floa
     """
     whitener = np.linalg.inv(np.linalg.cholesky(posterior))
     statistic = float(np.square(whitener @ u).sum())
-    return statistic, _chi2_sum_tail(
-        statistic, np.linalg.eigvalsh(whitener @ sampling @ whitener.T)
-    )
+    weights = np.asarray(np.linalg.eigvalsh(whitener @ sampling @ whitener.T), dtype=float)
+    return statistic, _chi2_sum_tail(statistic, weights)
 
 
 def _chi2_sum_tail(statistic: float, weights: Floats) -> float:

@@ -139,7 +139,7 @@ class TestResult:
     _is_f: bool = field(default=False, kw_only=True)
 
     @property
-    def df_num(self) -> int | None:
+    def df_num(self) -> float | None:
         """`df`, as statsmodels calls it in an F test."""
         return self.df
 
@@ -165,7 +165,7 @@ class TestResult:
         return f"{self.title}\n{name} = {self.statistic:.5g}, p {pvalue}"
 
 
-def no_test(df: int, title: str = "") -> TestResult:
+def no_test(df: float, title: str = "") -> TestResult:
     """Return the result for a hypothesis that the data cannot test."""
     return TestResult(title, math.nan, df, math.nan, df_denom=math.nan)
 

@@ -34,7 +34,10 @@ def write_degrees(fit: Fitted) -> Any:
         return {**_FEW_GROUPS, "floors": floors} if floors else _FEW_GROUPS
     if isinstance(reference, EffectiveRows) and (pooled := _write_pooled(reference)):
         return pooled
-    positions, is_estimated = np.arange(len(fit.coefficients)), fit.jacobian.any(axis=1)
+    positions, is_estimated = (
+        np.arange(len(fit.coefficients)),
+        np.count_nonzero(fit.jacobian, axis=1) > 0,
+    )
     terms = [positions[fit.model.slices[t.predictor]][t.columns] for t in fitted_terms(fit.model)]
     groups = {tuple(at[is_estimated[at]].tolist()) for at in [*terms, np.r_[positions[:0], *terms]]}
     joint = [
@@ -125,7 +128,7 @@ def _write_pooled(rows: EffectiveRows) -> dict[str, Any] | None:
             return None
         first, second = np.tril_indices(size)
         products = (root[..., first] * root[..., second]).sum(axis=0) * (1 + (first != second))
-        root = np.linalg.qr(products * np.sqrt(rows.repeats)[:, None], mode="r")
+        root = np.asarray(np.linalg.qr(products * np.sqrt(rows.repeats)[:, None], mode="r"))
     return {**saved, "heavy": {"rest": triangle(rows.rest), "moments": triangle(root.T)}}
 
 

@@ -164,7 +164,9 @@ def test_new_times_are_shown_in_the_zone_of_the_fit(build):
 def test_an_enum_is_coded_as_it_is_after_to_pandas(build):
     table = pl.DataFrame({"y": range(6), "e": ["lo", "mid", "hi"] * 2})
     table = table.cast({"e": pl.Enum(["lo", "mid", "hi"])})
-    ours, theirs = (build("y ~ e", t, R_STYLE).designs[0] for t in (table, table.to_pandas()))
+    converted = table.to_pandas()
+    converted["e"] = converted["e"].cat.as_ordered()  # The oldest polars leaves the order out.
+    ours, theirs = (build("y ~ e", t, R_STYLE).designs[0] for t in (table, converted))
     assert ours.spec.names == theirs.spec.names == ("(Intercept)", "e.L", "e.Q")
 
 

@@ -65,7 +65,9 @@ def test_the_ratio_of_a_contrast_and_its_error_are_statsmodels(three_groups):
         table = fits.test(hypothesis)
         for name in counts.columns[2:5]:
             family = sm.families.NegativeBinomial(alpha=fits.alpha[name])
-            glm = sm.GLM(counts[name], X, family, exposure=data.depth).fit(method="newton")
+            glm = sm.GLM(counts[name], X, family, exposure=data.depth.to_numpy()).fit(
+                method="newton"
+            )
             expected = glm.t_test(weights)
             found = table.loc[name, ["log2_ratio", "log2_ratio_se"]].astype(float) * np.log(2)
             np.testing.assert_allclose(found, [expected.effect[0], expected.sd[0, 0]], rtol=1e-3)

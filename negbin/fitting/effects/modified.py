@@ -184,7 +184,7 @@ class Modified(Criterion):
         )
 
         def placed(values: Floats) -> Floats:
-            return np.bincount(at, values[0], rows.n_rows)[None]
+            return np.asarray(np.bincount(at, values[0], rows.n_rows)[None], dtype=float)
 
         moves = self.joint.matrix.spread(mode.profile.step)[at]
         value = terms.value.sum() - terms.information[MEAN, MEAN][0] @ moves**2 / 2

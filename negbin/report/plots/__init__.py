@@ -374,7 +374,7 @@ class Plots:
         >>> nb.fit("front ~ s(month)", nb.datasets.seatbelts()).plot.smooths().get_xlabel()
         'month'
         """
-        edf = smooths_table(self._fit)["edf"].to_dict()
+        edf = {str(label): edf for label, edf in smooths_table(self._fit)["edf"].items()}
         chosen = list(edf) if names is None else read_names("smooth", names, list(edf))
         if not chosen:
             raise NegbinError("there is no smooth to draw; name one or more")

@@ -90,7 +90,8 @@ def _surface(axes: Axes, view: SmoothView) -> None:
     most = abs(values).max() or 1.0
     filled = axes.contourf(*view.axes, values, 12, cmap="RdBu_r", vmin=-most, vmax=most)
     axes.contour(filled, colors=GREY, linewidths=0.4)
-    axes.scatter(*view.points[:, _thinned(view)], s=2, color="black", alpha=0.4, linewidths=0)
+    x, z = view.points[:, _thinned(view)]
+    axes.scatter(x, z, s=2, color="black", alpha=0.4, linewidths=0)
     axes.figure.colorbar(filled, ax=axes, label="Effect")
     axes.set_ylabel(plain(view.names[1]))
 
