@@ -169,10 +169,11 @@ def _nodes(family: Family, y: Floats, eta: Predictors, sizes: Mapping[str, int])
     z, weights = {}, np.ones((1, len(y)))
     for key, positions in zip(sizes, np.indices([*sizes.values()]), strict=True):
         name, sd = SPREADS[key], abs(eta[key])
-        place: tuple[Any, Any, Any] = (np.zeros(1), 1.0, 0.0)
-        if name == MEAN:
-            place = _place(family, y, eta, sd)
-        z[key], shares = (part[positions.ravel()] for part in _rule(*place, sizes[key]))
+        place = _place(family, y, eta, sd) if name == MEAN else (np.zeros(1), 1.0, 0.0)
+        centre, width, extra = place
+        z[key], shares = (
+            part[positions.ravel()] for part in _rule(centre, width, extra, sizes[key])
+        )
         moved[name], weights = moved[name] + sd * z[key], weights * shares
     return Nodes(y, dict(zip(moved, np.broadcast_arrays(*moved.values()), strict=True)), z, weights)
 
