@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag, orth
 
 from negbin.families import MEAN, Family, Predictors
-from negbin.fitting import Block, Blocks, Estimate, informative_rows, is_informative
+from negbin.fitting import SCALES, Block, Blocks, Estimate, informative_rows, is_informative
 from negbin.matrix import Floats, Matrix, slices_of
 
 FULL_LEVERAGE = 1 - 1e-6
@@ -60,7 +60,10 @@ def working_problem(estimate: Estimate, rows: Blocks) -> WorkingProblem:
 
     def designs(block: Block) -> list[tuple[Matrix, Floats]]:
         working, weights = estimate.working(block), _working_weights(estimate, block)
-        return [(working.design(name), block.weighted(weights[name])[0]) for name in layout.slices]
+        columns = {name: working.design(name) for name in layout.slices}
+        if scales := layout.slices.get(SCALES):  # They belong to groups, and no row bears on them.
+            columns[SCALES] = Matrix(np.zeros((scales.stop - scales.start, block.n_rows)))
+        return [(design, block.weighted(weights[name])[0]) for name, design in columns.items()]
 
     return WorkingProblem(
         rows, designs, estimate.scores, [_free(estimate, n) for n in layout.slices]

@@ -16,6 +16,7 @@ def data():
     return pd.DataFrame(columns).assign(w=rng.uniform(1, 3, 360), y=rng.poisson(means * 1.4**x))
 
 
+@pytest.mark.filterwarnings("ignore::negbin.BoundaryWarning")
 @pytest.mark.parametrize(
     ("terms", "options"),
     [
@@ -23,7 +24,7 @@ def data():
         ("", {"cluster": "g", "strata": "s"}),
         ("", {"cluster": ["t", "g"]}),
         ("+ (1 | g)", {"cluster": "g"}),
-        ("+ (1 | g)", {"weights": "w"}),
+        ("+ (1 + x | g)", {"weights": "w"}),
     ],
 )
 def test_a_coefficient_that_rests_on_one_cluster_has_no_test(data, terms, options):
