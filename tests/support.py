@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +35,3 @@ def assert_same_coefficients(found: Any, expected: Any) -> None:
     """Compare two fits of the same rows, which were kept in different places."""
     pd.testing.assert_series_equal(found.params, expected.params, rtol=1e-8, atol=1e-10)
     pd.testing.assert_series_equal(found.bse, expected.bse, rtol=1e-8, atol=0)
-
-
-def assert_printed_as_in_r(lines, expected):
-    """Where R continues a table below, ours has the same cells and keeps each row together."""
-    headers = [line for line in expected if re.fullmatch(r" +| .*(Estimate|z value|Pr\(>).*", line)]
-    if len(headers) <= 1:
-        assert lines == expected
-        return
-    ours, theirs = (Counter(" ".join(text).split()) for text in (lines, expected))
-    assert ours.keys() == theirs.keys()
-    assert all(ours[word] == theirs[word] for word in ours if re.fullmatch(r"[-\d.e*]{2,}", word))
-    assert any("Estimate" in line and "Pr(" in line for line in lines)

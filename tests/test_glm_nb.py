@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import assert_printed_as_in_r, load, reference, without_call
+from support import load, reference, without_call
 
 import negbin as nb
 
@@ -70,5 +70,4 @@ def test_predictions_for_new_rows_are_rs(fit, r):
 
 
 def test_the_summary_is_rs_line_for_line(fit, r):
-    lines = str(fit.summary()).splitlines()
-    assert_printed_as_in_r(without_call(lines), without_call(r["summary"]))
+    assert without_call(str(fit.summary()).splitlines()) == without_call(r["summary"])

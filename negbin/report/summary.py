@@ -206,7 +206,7 @@ def _coefficient_tables(report: FitReport, *, as_r: bool) -> list[Element]:
         return [Text(["No Coefficients"])]
     if any(stars(p) for section in report.sections for p in section.p):
         tables[-1] = replace(tables[-1], footer=[_r_legend() if as_r else LEGEND])
-    return [replace(table, gap=1) if as_r else table for table in tables]
+    return [replace(table, gap=1, as_in_r=True) if as_r else table for table in tables]
 
 
 def _r_legend() -> str:

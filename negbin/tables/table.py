@@ -55,6 +55,8 @@ class Table:
         The positions of the rows that have a line above them.
     gap : int
         The spaces between columns, in text. A table that would be too wide has only one.
+    as_in_r : bool
+        Whether, in text, a table that is too wide is broken exactly as R breaks it.
 
     Examples
     --------
@@ -72,6 +74,7 @@ class Table:
     footer: Sequence[str] = ()
     rules: Sequence[int] = ()
     gap: int = 2
+    as_in_r: bool = False
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, title: str = "", footer: Sequence[str] = ()) -> Self:
@@ -90,12 +93,12 @@ class Table:
         """
         lines = [wrapped(text) for text in (self.caption, self.title) if text]
         columns, gap = self._text_columns(), self.gap
-        if self.header and _width(columns, gap) >= WIDTH:
+        if self.header and not self.as_in_r and _width(columns, gap) >= WIDTH:
             labels, *rest = columns
             gap, room = 1, WIDTH - 2 - _width(rest, 1)
             room = room if room >= _NARROWEST_LABELS else WIDTH // 2
             columns = [replace(labels, width=min(labels.width, room)), *rest]
-        for panel in _panels(columns, gap) if self.header else [columns]:
+        for panel in _panels(columns, gap, as_in_r=self.as_in_r) if self.header else [columns]:
             lines += self._text_lines(panel, gap)
         if self.footer:
             lines += ["---", *map(wrapped, self.footer)]
@@ -248,13 +251,15 @@ def _width(columns: Sequence[_TextColumn], gap: int) -> int:
     return sum(column.width + gap for column in columns) - gap
 
 
-def _panels(columns: Sequence[_TextColumn], gap: int) -> Iterator[list[_TextColumn]]:
+def _panels(
+    columns: Sequence[_TextColumn], gap: int, *, as_in_r: bool
+) -> Iterator[list[_TextColumn]]:
     """Give the columns in groups that fit the width, each group led by the labels."""
     panel = list(columns[:2])
     for column in columns[2:]:
         if _width([*panel, column], gap) >= WIDTH:
             # Stars go below together with the p-value that they mark.
-            n_kept = len(panel) - (column.side == "s" and len(panel) > 2)
+            n_kept = len(panel) - (column.side == "s" and len(panel) > 2 and not as_in_r)
             yield panel[:n_kept]
             panel = [columns[0], *panel[n_kept:]]
         panel.append(column)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_printed_as_in_r, reference, without_call
+from support import reference, without_call
 
 from negbin.report.summary import Coefficients, FitReport, Parameter, r_summary, standard_summary
 
@@ -40,14 +40,14 @@ def report_of(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_r_layout_is_rs_printout(name):
     lines = r_summary(report_of(name)).as_text().splitlines()
-    assert_printed_as_in_r(without_call(lines), without_call(MODELS[name]["summary"]))
+    assert without_call(lines) == without_call(MODELS[name]["summary"])
 
 
 @pytest.mark.parametrize("case", TABLES.values(), ids=TABLES)
 def test_coefficients_of_any_size_print_as_in_r(case):
     section = Coefficients("Coefficients", case["names"], *np.array(case["columns"], dtype=float))
     text = r_summary(replace(report_of("medpar"), sections=[section])).as_text()
-    assert_printed_as_in_r(text.split("\n\n")[1].splitlines()[1:], case["lines"])
+    assert text.split("\n\n")[1].splitlines()[1:] == case["lines"]
 
 
 def test_standard_layout_gives_the_dispersion_and_the_fit():
