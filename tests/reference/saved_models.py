@@ -35,6 +35,7 @@ for name, options in {
 }.items():
     calls[name] = Kind(nb.fit, "y ~ x + g", **options), data.assign(half=data["site"] % 2)
 calls["smooth_clustered"] = Kind(nb.fit, "y ~ s(x, bs='cr', k=4)", cluster="site"), data
+calls["between_groups"] = Kind(nb.fit, "y ~ x + I(site > 4) + (1 + x | site)"), data
 calls["aliased"] = Kind(nb.glm_nb, "y ~ I(x + 1e5) + g + twin"), data
 calls["separated"] = MODELS["nb2"], data.assign(y=data["y"].where(data["g"] != "c", 0))
 calls["poisson_limit"] = MODELS["nb2"], data.assign(y=np.round(5 + data["x"]))
