@@ -155,7 +155,7 @@ class Laplace(Criterion):
         modes, approximate = mode.u + found.step, self._approximate_information(found)
         correction, is_trusted = self._correction(params, score, approximate, near)
         secant, information = (score, approximate, correction), approximate + correction
-        if coefficients := self._coefficients:
+        if coefficients := self.joint.coefficients:
             # Any coefficients give the same criterion, so this only leads them to their modes.
             covariance = found.determinant.covariances[len(self.terms.members)][:, :, 0]
             pulls = np.linalg.solve(covariance, drifts[coefficients]).T
@@ -266,7 +266,7 @@ class Laplace(Criterion):
             )
             by_factor[index] = net[:, None] * u + raw[:, None] * v + determinant.by_factor[index]
             score[joint.scales][own] = (jacobian * by_factor[index].sum(axis=2)).sum(axis=(1, 2))
-        if self._coefficients:
+        if self.joint.coefficients:
             score[self.layout.slices[MEAN]] = 0
         if system is not mode.system:
             net = _net_of(mode, determinant.by_row, system.solve(slope))
@@ -326,7 +326,7 @@ class Laplace(Criterion):
             slope = found.score[theta] - score[0, theta]
             share = min(max(1 + 2 * slope / (found.determinant.edf + _TINY), 0), 1)
             information[theta, theta] += slope * share
-        if self._coefficients:
+        if self.joint.coefficients:
             information[self.layout.slices[MEAN]] = information[:, self.layout.slices[MEAN]] = 0
         return information
 
@@ -400,7 +400,7 @@ class Laplace(Criterion):
             level_scores[index] = np.zeros((self.layout.size, slopes.shape[1]))
             level_scores[index][self.joint.scales][own] = slopes
         system = mode.system
-        if coefficients := self._coefficients:
+        if coefficients := self.joint.coefficients:
             system = mode.factor(self.joint.free & (np.arange(len(mode.u)) < coefficients.start))
         profile = mode.profile_over(system)._replace(step=found.step)
         return Final(mode, system, profile, found.by_row, level_scores)
@@ -418,7 +418,7 @@ class Laplace(Criterion):
     def _differenced(self, params: Floats) -> Mask:
         """Tell in which of the parameters the information is not known exactly."""
         moving = self.moving(params)
-        moving[self.layout.slices[MEAN]] &= not self._coefficients
+        moving[self.layout.slices[MEAN]] &= not self.joint.coefficients
         return moving
 
     @property
@@ -427,12 +427,6 @@ class Laplace(Criterion):
         rows, size = self.joint.rows, self.joint.matrix.size
         is_dense = all(term.codes is None for term in rows.terms)
         return is_dense and rows.n_rows > _MANY_ROWS_AN_EFFECT * max(size, 10)
-
-    @cached_property
-    def _coefficients(self) -> slice | None:
-        """Under REML, where the mean's coefficients stand among the effects."""
-        slices = self.joint.matrix.slices
-        return slices[-1] if len(slices) > len(self.terms.members) else None
 
     @cached_property
     def _is_integrated(self) -> Mask:

@@ -8,7 +8,9 @@ unit of the parameters. So the modes follow each step, and one pass often serves
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +70,12 @@ class JointLikelihood:
         return DISPERSION in self.matrix.predictors
 
     @cached_property
+    def coefficients(self) -> slice | None:
+        """Under REML, where the mean's coefficients stand among the effects."""
+        is_flat = self.matrix.terms[-1].prior is None and self.matrix.rows[-1].codes is None
+        return self.matrix.slices[-1] if is_flat else None
+
+    @cached_property
     def unweighted(self) -> Block:
         """The rows, for summing what has been weighted already."""
         return replace(self.rows, weights=None, terms=())
@@ -79,7 +87,13 @@ class JointLikelihood:
         return list(zip(consecutive(block.n_rows for block in blocks), blocks, strict=True))
 
     def scaling(self, params: Floats) -> Scaling:
-        return Scaling(self.matrix.terms, params[self.scales])
+        return self._scalings(tuple(params[self.scales].tolist()))
+
+    @cached_property
+    def _scalings(self) -> Callable[[tuple[float, ...]], Scaling]:
+        """A step needs the factors at both its ends, several times each."""
+        terms = self.matrix.terms
+        return lru_cache(maxsize=2)(lambda scales: Scaling(terms, np.array(scales)))
 
     def run_terms(self, eta: Predictors, run: tuple[slice, Block]) -> Derivatives:
         """Return the weighted derivatives of the rows in one of the `runs`, and their sum."""
@@ -289,8 +303,11 @@ class Mode:
         """Return the information between the effects b and the predictors' own parameters."""
         joint, matrix = self.joint, self.joint.matrix
         cross = np.zeros((len(self.u), joint.layout.size))
+        if at := joint.coefficients:  # X is among the terms, so Z'WX is in Z'WZ.
+            units = np.eye(len(self.u), at.stop - at.start, -at.start)
+            cross[:, joint.layout.slices[MEAN]] = joint.elimination.pattern.times(self.gram, units)
         for (own, other), W in pair_values(self.derivatives).items():
-            if own in matrix.predictors:
+            if own in matrix.predictors and not (at and other == MEAN):
                 design = joint.rows.matrices.get(other)
                 sums = matrix.cross(design, W, own) if design else matrix.sums(W[:, None], own)
                 cross[:, joint.layout.slices[other]] += sums
