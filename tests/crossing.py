@@ -148,6 +148,11 @@ def answers(fit, members=MEMBERS):
 
 
 def _numbers(value, path):
+    if isinstance(value, pd.Series) and value.dtype == float:
+        yield from zip(
+            [(*path, label) for label in value.index.tolist()], value.tolist(), strict=True
+        )
+        return
     if hasattr(value, "summary_frame"):
         value = value.summary_frame()
     elif dataclasses.is_dataclass(value):
