@@ -24,7 +24,7 @@ from negbin.formula.spec import Design, RandomDesign, Spec, encode, find_missing
 from negbin.formula.table import DataTable, Rows, as_table, bare_index, labels_of
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask
-from negbin.parallel import cached_property
+from negbin.parallel import cached_property, single_threaded_blas
 
 NO_GROUPINGS: Mapping[str, object] = MappingProxyType({})
 WEIGHTS = ("weights", "freq_weights")
@@ -320,7 +320,9 @@ def _with_smooths(
     if rows.positions is not None:
         read = {key: values[..., rows.positions] for key, values in read.items()}
     fitted = SmoothRows(evaluator, read, spec.levels, found.weights.get("freq_weights"), knots)
-    smooths, columns, points = zip(*fitted.learn(part.smooths, len(spec.names)), strict=True)
+    with single_threaded_blas():  # The products are too small for its threads to pay.
+        learned = list(fitted.learn(part.smooths, len(spec.names)))
+    smooths, columns, points = zip(*learned, strict=True)
     return replace(design, spec=replace(spec, smooths=smooths), points=points).with_smooths(columns)
 
 
