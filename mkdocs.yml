@@ -21,15 +21,17 @@ nav:
       - Dask and tensors: scale.md
       - Saving and serving: saving.md
       - scikit-learn: sklearn.md
-  - The mathematics: method.md
-  - The method for effects: method-effects.md
-  - The method for smooths: method-smooths.md
-  - How standard errors are computed: method-inference.md
-  - The method for many responses: method-many.md
-  - The method for penalties: method-penalties.md
-  - How predictions are computed: method-prediction.md
-  - Inference in mixed models: method-mixed.md
-  - How the checks work: method-checks.md
+  - Methods:
+      - The negative binomial fit: method.md
+      - Other families and zeros: method-families.md
+      - Standard errors and tests: method-inference.md
+      - Predictions: method-prediction.md
+      - Model checks: method-checks.md
+      - Absorbed and random effects: method-effects.md
+      - Inference in mixed models: method-mixed.md
+      - Smooths: method-smooths.md
+      - Many responses: method-many.md
+      - Penalties: method-penalties.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
