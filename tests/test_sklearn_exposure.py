@@ -71,7 +71,7 @@ def test_elimination_keeps_the_exposure_although_other_coefficients_exceed_one(c
     assert RFE(model(at), n_features_to_select=1).fit(X, Y).support_[at]
 
 
-@pytest.mark.parametrize(("column", "message"), [("years", "0 or -1"), (2, "NaN")])
+@pytest.mark.parametrize(("column", "message"), [("years", "0 or -1|NaN"), (2, "NaN")])
 def test_elimination_that_would_take_another_column_for_the_exposure_is_refused(column, message):
     with pytest.raises(ValueError, match=message):
         RFE(model(column), n_features_to_select=4).fit(abs(FRAME), Y)

@@ -179,7 +179,8 @@ def _read(saved: Values, functions: Mapping[str, Any], kind: type[Regression]) -
     )
     estimate = _read_estimate(saved, _read_problem(saved, family, source))
     fit = Fitted(kind.from_source(family, convention, source), estimate, choice)
-    listed = pd.DataFrame(saved["coefficients"]).reindex(columns=["estimate", "df"]).astype(float)
+    records = list(map(dict, saved["coefficients"]))
+    listed = pd.DataFrame(records).reindex(columns=["estimate", "df"]).astype(float)
     _recall(fit, saved, listed["df"].to_numpy())
     scale = _SAME * np.nan_to_num(fit.standard_errors)
     if not np.allclose(fit.coefficients, listed["estimate"], _SAME, scale, equal_nan=True):

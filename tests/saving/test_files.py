@@ -20,7 +20,7 @@ KEPT = sorted(FOLDER.glob("*/*.model.json"))
 @pytest.mark.filterwarnings("ignore:A saved model has no rows")
 @pytest.mark.parametrize("path", KEPT, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_kept_file_gives_the_numbers_of_the_fit_that_wrote_it(path):
-    model, rows = nb.load(path), pd.read_csv(path.parent / "rows.csv", float_precision="round_trip")
+    model, rows = nb.load(path), pd.read_csv(path.parent / "rows.csv")
     expected = json.loads((path.parent / "expected.json").read_text())[path.name.partition(".")[0]]
     prediction = model.get_prediction(rows)
     found = {
