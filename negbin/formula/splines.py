@@ -265,7 +265,7 @@ def _truncated(
 
     n_free, n_knots = unpenalised.shape
     operator: Any = LinearOperator((n_knots, n_knots), kernel_times, dtype=float)
-    start = np.random.default_rng(0).normal(size=n_knots)
+    start = np.random.default_rng(0).normal(size=(n_knots,))
     leading = np.eye(size) if size == n_knots else eigsh(operator, size, v0=start, tol=_LANCZOS)[1]
     weights = leading @ np.linalg.svd(unpenalised @ leading)[2][n_free:].T
     values = kernel_times(weights.T).T

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-from crossing import MODELS, NEW, answers, disagreements, table
+from crossing import CALLS, MODELS, NEW, answers, disagreements, table
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -65,6 +65,11 @@ def test_a_loaded_model_gives_the_numbers_of_its_fit_or_asks_for_the_rows(model,
         # These use the smallest degrees of freedom.
         assert_allclose(copy.get_prediction(NEW).se, fit.get_prediction(NEW).se, 1e-10)
         del expected["get_prediction"]
+        if condition == "unscaled":
+            # On such columns a differenced gradient is too rough to pass for one coefficient's.
+            of_copy, of_fit = (CALLS["delta_method"](each).tidy() for each in (copy, fit))
+            assert_allclose(of_copy["std_error"], of_fit["std_error"], 1e-10)
+            del expected["delta_method"]
     expected = {
         name: value
         for name, value in expected.items()

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -119,7 +119,8 @@ class JointLikelihood:
 
         def of_run(run: tuple[slice, Block]) -> float:
             terms = self.run_terms(eta, run)
-            for whole, own in zip(joined[1:], terms[1:], strict=True):
+            pairs: Any = (joined.score, terms.score), (joined.information, terms.information)
+            for whole, own in pairs:
                 for key, values in own.items():
                     whole.setdefault(key, np.empty(self.rows.y.shape))[:, run[0]] = values
             return float(terms.value)
