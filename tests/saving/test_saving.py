@@ -67,7 +67,9 @@ def test_a_loaded_model_gives_the_numbers_of_its_fit_or_asks_for_the_rows(model,
         del expected["get_prediction"]
         if condition == "unscaled":
             # On such columns a differenced gradient is too rough to pass for one coefficient's.
-            of_copy, of_fit = (CALLS["delta_method"](each).tidy() for each in (copy, fit))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "A saved model has no rows")
+                of_copy, of_fit = (CALLS["delta_method"](each).tidy() for each in (copy, fit))
             assert_allclose(of_copy["std_error"], of_fit["std_error"], 1e-10)
             del expected["delta_method"]
     expected = {
