@@ -1350,7 +1350,7 @@ class Results:
         Examples
         --------
         >>> import negbin as nb
-        >>> fit = nb.fit("Days ~ Eth", nb.datasets.quine(), absorb="Age + Sex")
+        >>> fit = nb.fit("Days ~ Eth", nb.datasets.quine(), absorb="Age + Sex", method="ml")
         >>> fit.fixef["Sex"].round(3).to_dict()
         {'F': 0.0, 'M': 0.064}
         """
