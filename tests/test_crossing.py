@@ -61,8 +61,8 @@ CONDITIONS = {
     "poisson limit": (call(underdispersed()[::-1]), call(underdispersed()), DRAWS),
 }
 # This table has one zero. The error of the zero part's intercept, which comes from differences of
-# the score, is good to 2e-6, and exp() magnifies that sevenfold. conf_int has the same limits.
-ROUNDED = {("random_hurdle", "poisson limit"): {"irr"}}
+# the score, is good to 2e-6, and its limits magnify that. params and bse are still compared.
+ROUNDED = {("random_hurdle", "poisson limit"): {"conf_int", "irr", "tidy"}}
 
 
 def members(model):
