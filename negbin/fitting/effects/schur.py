@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.linalg import LinAlgError
-from scipy.linalg.lapack import dpotrf, dpotri, dpotrs
+from scipy.linalg.lapack import dpotrf, dpotri, dpotrs, dtrtrs
 from scipy.sparse import csr_array, diags_array
 
 from negbin.errors import DataError
@@ -68,6 +68,13 @@ class DenseSchur:
         if not sides.size:
             return sides
         return np.asarray(dpotrs(self.cholesky, self.free[:, None] * sides, lower=True)[0])
+
+    def half_solve(self, sides: Floats, *, transposed: bool) -> Floats:
+        """Solve with the Cholesky factor, or with its transpose."""
+        if not sides.size:
+            return sides
+        sides = self.free[:, None] * sides
+        return np.asarray(dtrtrs(self.cholesky, sides, lower=True, trans=int(transposed))[0])
 
     def inverse(self) -> Floats:
         if not len(self.free):

@@ -106,14 +106,21 @@ class System:
 
     def solve(self, sides: Floats, tolerance: float = EXACT) -> Floats:
         """Return H^-1 times a vector, or times the columns of a matrix."""
-        columns = sides if sides.ndim == 2 else sides[:, None]
-        left = [columns[at] for at in self._places]
-        for a, stage in enumerate(self.stages):
-            left[a] = stage.whiten(left[a])
-            for b, coupling in enumerate(stage.transposed_couplings, a + 1):
-                left[b] = left[b] - coupling @ left[a]
+        left = self._forward(sides if sides.ndim == 2 else sides[:, None])
         left[-1] = self.schur.solve(left[-1], tolerance)
         return self._substituted(left).reshape(sides.shape)
+
+    def half_solve(self, sides: Floats, *, transposed: bool = False) -> Floats:
+        """Return L^-1, or its transpose, times the columns of a matrix, where H = L L'."""
+        assert isinstance(self.schur, DenseSchur)
+        left = [sides[at].copy() for at in self._places] if transposed else self._forward(sides)
+        left[-1] = self.schur.half_solve(left[-1], transposed=transposed)
+        if transposed:
+            return self._substituted(left)
+        solved = np.zeros(sides.shape)
+        for at, own in zip(self._places, left, strict=True):
+            solved[at] = own
+        return solved
 
     @property
     def logdet(self) -> float:
@@ -173,6 +180,15 @@ class System:
         if isinstance(self.schur, DenseSchur):
             return self.schur.inverse()
         return self.schur.solve(np.eye(len(self.rest)), EXACT)
+
+    def _forward(self, columns: Floats) -> list[Floats]:
+        """Go through the stages, and return what is left of each and of the rest."""
+        left = [columns[at] for at in self._places]
+        for a, stage in enumerate(self.stages):
+            left[a] = stage.whiten(left[a])
+            for b, coupling in enumerate(stage.transposed_couplings, a + 1):
+                left[b] = left[b] - coupling @ left[a]
+        return left
 
     def _substituted(self, left: list[Floats]) -> Floats:
         """Go back through the stages, from what is `left` of each and the solution for the rest."""
