@@ -62,8 +62,8 @@ class Smooth:
         """Whether it is the varying slope of a number in ``by=``."""
         return self.term.by is not None and self.level is None
 
-    def columns(self, arrays: Mapping[str, Array], complete: Mask | bool = True) -> Floats:
-        """Return all its columns on new rows, and warn of `complete` rows beyond its range."""
+    def columns(self, arrays: Mapping[str, Array], complete: Mask | bool = True) -> list[Floats]:
+        """Return its null and penalised columns, and warn of `complete` rows beyond its range."""
         points, by = _points(self.term, arrays), self.multiplier(arrays)
         counted = complete & (by != 0)
         kinds = np.resize(self.kinds, len(points))
@@ -73,7 +73,7 @@ class Smooth:
             if kind != "cc" and (((x < low) | (x > high)) & counted).any():
                 reach = f" beyond the fitted {variable.text} of {low:.6g} to {high:.6g}"
                 Caution(f"{self.term.label} is extrapolated", reach).give()
-        return np.asarray(self.basis.columns(points) * by)
+        return np.split(self.basis.columns(points) * by, [self.basis.null_size])
 
     def multiplier(self, arrays: Mapping[str, Array]) -> Any:
         """Return what ``by=`` multiplies each row's columns by."""
@@ -148,7 +148,7 @@ class SmoothRows:
 
     def learn(
         self, terms: Sequence[SmoothTerm], n_named: int
-    ) -> Iterator[tuple[Smooth, Floats, Floats]]:
+    ) -> Iterator[tuple[Smooth, list[Floats], Floats]]:
         """Yield each smooth, its columns and its covariates. The design has `n_named` columns."""
         n_columns, labels = 0, set()
         for term in terms:
@@ -170,7 +170,7 @@ class SmoothRows:
             for level, suffix in self._by_levels(term).items():
                 null = slice(n_named, n_named := n_named + basis.null_size)
                 smooth = Smooth(term.label + suffix, term, level, basis, ranges, kinds, null)
-                own = columns * smooth.multiplier(self.arrays) if term.by else columns
+                own = [c * smooth.multiplier(self.arrays) for c in columns] if term.by else columns
                 yield smooth, own, points
 
     def _by_levels(self, term: SmoothTerm) -> dict[int | None, str]:
@@ -210,7 +210,7 @@ class SmoothRows:
 
     def _basis(
         self, term: SmoothTerm, kinds: Sequence[str], sizes: Sequence[int]
-    ) -> tuple[SmoothBasis, Floats, Floats]:
+    ) -> tuple[SmoothBasis, list[Floats], Floats]:
         for variable in term.variables:
             is_factor = variable.key in self.levels and variable is not term.by
             if is_factor or self.arrays[variable.key].ndim > 1:

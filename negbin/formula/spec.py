@@ -279,10 +279,9 @@ class Design:
     penalised: tuple[Floats, ...] = ()
     points: tuple[Floats, ...] = ()
 
-    def with_smooths(self, columns: Sequence[Floats]) -> Design:
-        """Add all the columns of each of the spec's smooths: to `matrix`, or as `penalised`."""
-        cuts = ([smooth.basis.null_size] for smooth in self.spec.smooths)
-        null, penalised = zip(*map(np.split, columns, cuts), strict=True)
+    def with_smooths(self, columns: Sequence[Sequence[Floats]]) -> Design:
+        """Add each smooth's null space to `matrix`, and its other columns as `penalised`."""
+        null, penalised = zip(*columns, strict=True)
         return replace(self, matrix=self.matrix.beside(null), penalised=penalised)
 
 

@@ -58,28 +58,29 @@ class Curves:
         (x,), breaks = points, self.breaks
         if self.is_cyclic:
             x = breaks[0] + (x - breaks[0]) % (breaks[-1] - breaks[0])
-        pieces = breaks[1:-1].searchsorted(x, "right")
-        powers = np.ones((len(x), 4))
-        powers[:, 2] = distances = x - breaks[pieces]
-        powers[:, 1] = squares = distances * distances
-        powers[:, 0] = squares * distances
+        order, pieces = x.argsort(), np.empty(len(x), np.int32)
+        pieces[order] = breaks[1:-1].searchsorted(x[order], "right")  # In order, it is far quicker.
+        distances, n_pieces = x - breaks.take(pieces), len(breaks) - 1
+        powers, places = np.ones((len(x), 4)), np.empty((len(x), 4), np.int32)
+        for at in range(4):
+            places[:, at] = pieces + at * n_pieces
+        for at in (2, 1, 0):
+            powers[:, at] = powers[:, at + 1] * distances
         # As a sparse product this is quicker than SciPy's PPoly, and lets other threads run.
-        table = self.coefficients.reshape(-1, self.size)
-        places = np.add.outer(np.arange(4) * (len(breaks) - 1), pieces).T
-        arrays: Any = powers.ravel(), places.ravel(), np.arange(0, powers.size + 1, 4)
-        return np.asarray(csr_array(arrays, shape=(len(x), len(table))) @ table)
+        starts = np.arange(0, powers.size + 1, 4, np.int32)
+        arrays: Any = powers.ravel(), places.ravel(), starts
+        by_piece = csr_array(arrays, shape=(len(x), 4 * n_pieces))
+        return np.asarray(by_piece @ self.coefficients.reshape(-1, self.size))
 
     def with_straight_ends(self) -> Curves:
         """Return the curves that go on as their tangents beyond the breaks."""
-        (a, b, c, d), widths = self.coefficients[:, -1], np.diff(self.breaks)
-        slope, value, h = self.coefficients[2, 0], self.coefficients[3, 0], widths[-1]
-        reach = self.breaks[-1] - self.breaks[0]
-        ends = np.zeros((4, 2, len(a)))
-        ends[2:, 0] = slope, value - reach * slope
-        ends[2:, 1] = (3 * a * h + 2 * b) * h + c, ((a * h + b) * h + c) * h + d
-        breaks = np.r_[self.breaks[0] - reach, self.breaks, self.breaks[-1] + reach]
-        pieces = np.concatenate([ends[:, :1], self.coefficients, ends[:, 1:]], axis=1)
-        return Curves(breaks, np.ascontiguousarray(pieces))
+        (a, b, c, d), (slope, value) = self.coefficients[:, -1], self.coefficients[2:, 0]
+        low, high, h = self.breaks[0], self.breaks[-1], self.breaks[-1] - self.breaks[-2]
+        pieces = np.zeros((4, len(self.breaks) + 1, self.size))
+        pieces[2:, 0] = slope, value - (high - low) * slope
+        pieces[:, 1:-1] = self.coefficients
+        pieces[2:, -1] = (3 * a * h + 2 * b) * h + c, ((a * h + b) * h + c) * h + d
+        return Curves(np.hstack([low - (high - low), self.breaks, high + (high - low)]), pieces)
 
     def curvature_penalty(self) -> Floats:
         """Return the integral of f''(x) g''(x) for each pair of functions."""
@@ -224,17 +225,17 @@ def thin_plate_curves(knots: Floats, centre: float, size: int) -> Spline:
         return np.asarray(steps.cumsum(axis=-1, out=steps))
 
     def kernel_times(weights: Floats) -> Floats:
-        return np.asarray(np.einsum("pn,...pn->...n", powers, about_zero(weights)))
+        return np.asarray(np.einsum("pn,pn->n", powers, about_zero(weights)))
 
-    weights, penalty = _truncated(kernel_times, powers[2:], size)
-    cubics = np.zeros((4, size, len(x)))
-    cubics[:, :-2] = about_zero(weights.T).swapaxes(0, 1)
-    cubics[3, -2], cubics[2, -1] = 1, 1
+    weights, penalty = _truncated(kernel_times, powers[:1:-1], size)
+    cubics = np.zeros((size, 4, len(x)))
+    cubics[:-2] = about_zero(weights.T)
+    cubics[-2, 3], cubics[-1, 2] = 1, 1
     for power in (1, 2, 3, 1, 2, 1):  # Horner's scheme moves each cubic's origin to its knot.
-        cubics[power] += cubics[power - 1] * x
-    cubics /= scale ** np.arange(3, -1, -1)[:, None, None]
-    coefficients = cubics.mT[:, :-1]
-    return Spline(Curves(knots, coefficients).with_straight_ends(), penalty, 2)
+        cubics[:, power] += cubics[:, power - 1] * x
+    cubics *= scale ** np.arange(-3.0, 1)[:, None]
+    curves = Curves(knots, cubics.transpose(1, 2, 0)[:, :-1])
+    return Spline(curves.with_straight_ends(), penalty, 2)
 
 
 def thin_plate_surfaces(knots: Floats, centre: Floats, size: int) -> Spline:
@@ -264,15 +265,18 @@ def _truncated(
     from scipy.sparse.linalg import LinearOperator, eigsh
 
     n_free, n_knots = unpenalised.shape
-    operator: Any = LinearOperator((n_knots, n_knots), kernel_times, dtype=float)
-    start = np.random.default_rng(0).normal(size=(n_knots,))
-    leading = np.eye(size) if size == n_knots else eigsh(operator, size, v0=start, tol=_LANCZOS)[1]
-    weights = leading @ np.linalg.svd(unpenalised @ leading)[2][n_free:].T
-    values = kernel_times(weights.T).T
-    sizes = np.sqrt(np.mean(values * values, axis=0))
+    if size == n_knots:
+        values, vectors = np.linalg.eigh([kernel_times(unit) for unit in np.eye(size)])
+    else:
+        operator: Any = LinearOperator((n_knots, n_knots), kernel_times, dtype=float)
+        start = np.random.default_rng(0).normal(size=(n_knots,))
+        values, vectors = eigsh(operator, size, v0=start, ncv=2 * size, tol=_LANCZOS)
+    # Householder's reflections, from the smallest eigenvalue up, give mgcv's very functions.
+    allowed = np.linalg.qr((unpenalised @ vectors).T, mode="complete").Q[:, : n_free - 1 : -1]
+    allowed = allowed / np.sqrt(values**2 @ allowed**2 / n_knots)
     penalty = np.zeros((size, size))
-    penalty[:-n_free, :-n_free] = (weights / sizes).T @ (values / sizes)
-    return weights / sizes, penalty
+    penalty[:-n_free, :-n_free] = allowed.T * values @ allowed
+    return (allowed.T @ vectors.T).T, penalty
 
 
 @dataclass(frozen=True, eq=False)
@@ -306,13 +310,26 @@ class SmoothBasis:
         """Return the columns, with shape (columns, rows), at points of shape (covariates, rows)."""
         return _combined(self.transform, _products(self.margins, points))
 
+    def to_mgcv(self, points: Floats, *, standardised: bool) -> Floats:
+        """Return the matrix that takes the columns' coefficients to mgcv's, fitted at `points`.
+
+        mgcv centres a smooth by one reflection, once any thin-plate functions are `standardised`.
+        """
+        products = _products(self.margins, points)
+        sizes = np.linalg.norm(products, axis=1, keepdims=True) if standardised else 1.0
+        if self.transform.shape[1] == len(products):
+            return sizes * self.transform
+        reflection = np.linalg.qr(products.sum(axis=1, keepdims=True) / sizes, mode="complete").Q
+        return np.asarray(reflection.T[1:] @ (sizes * self.transform))
+
 
 def learn_basis(
     splines: Sequence[Spline], points: Floats, frequencies: Floats | None, *, centred: bool
-) -> tuple[SmoothBasis, Floats]:
+) -> tuple[SmoothBasis, list[Floats]]:
     """Return the basis of one spline or of their tensor product, and its columns at `points`.
 
-    A `centred` smooth sums to zero over the rows, which leaves the constant to the intercept.
+    A `centred` smooth sums to zero over the rows, which leaves the constant to the intercept. The
+    null space and the penalised columns are two arrays, so that the first can be freed.
     """
     margins = tuple(spline.functions for spline in splines)
     products = _products(margins, points)
@@ -329,8 +346,9 @@ def learn_basis(
         penalty *= np.sum(squares[penalty > 0] / penalty[penalty > 0])
     precisions = penalties.sum(axis=0)
     null = null / np.sqrt(np.mean((few @ null) ** 2, axis=0))
-    transform = np.hstack([null, wiggly / np.sqrt(precisions)])
-    return SmoothBasis(margins, transform, penalties / precisions), _combined(transform, products)
+    transforms = null, wiggly / np.sqrt(precisions)
+    basis = SmoothBasis(margins, np.hstack(transforms), penalties / precisions)
+    return basis, [_combined(transform, products) for transform in transforms]
 
 
 def _products(margins: Sequence[Curves | Surfaces], points: Floats) -> Floats:
