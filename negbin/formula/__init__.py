@@ -16,8 +16,8 @@ from negbin.formula.arrays import frame_from_arrays
 from negbin.formula.columns import MISSING, UNSEEN, Factor
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Style
 from negbin.formula.frame import Frame, Listing, build_frame
-from negbin.formula.groups import read_absorb, read_grouping
-from negbin.formula.parsing import Formula, FormulaPart, FormulaTerm, RandomTerm, parse
+from negbin.formula.groups import read_grouping
+from negbin.formula.parsing import Formula, parse, read_absorb
 from negbin.formula.scope import caller_scope
 from negbin.formula.spec import (
     Design,
@@ -30,6 +30,7 @@ from negbin.formula.spec import (
 )
 from negbin.formula.storage import spec_from_json, spec_to_json, value_from_json, value_to_json
 from negbin.formula.table import DataTable, as_table, labels_of
+from negbin.formula.terms import FormulaPart, FormulaTerm, RandomTerm
 
 __all__ = [
     "MISSING",

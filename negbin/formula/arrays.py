@@ -16,9 +16,10 @@ from negbin.formula.columns import Column, Factor, floats, refuse_dask
 from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.frame import NO_GROUPINGS, Frame, Request, assemble
-from negbin.formula.parsing import FormulaPart, FormulaTerm
+from negbin.formula.parsing import interaction_of
 from negbin.formula.spec import Spec, TermColumns
 from negbin.formula.table import DataTable, as_table, labels_of
+from negbin.formula.terms import FormulaPart
 from negbin.formula.variables import column_variable
 
 
@@ -76,9 +77,7 @@ def frame_from_arrays(
         table = table.assign({key: table.align(endog, name)}).beside(labels_of(endog), name)
     response = None if endog is None else replace(column_variable(key), text=name)
     variables = tuple(map(column_variable, names))
-    part = FormulaPart(
-        False, tuple(FormulaTerm((v,), (v,), frozenset({v.key})) for v in variables), (), variables
-    )
+    part = FormulaPart(False, tuple(interaction_of([v], [v]) for v in variables), (), variables)
     given = {
         "weights": weights,
         "freq_weights": freq_weights,

@@ -18,10 +18,11 @@ from negbin.formula.contrasts import Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.groups import evaluate_grouping, warn_of_near_labels
 from negbin.formula.learn import TrainingRows, learn_spec
-from negbin.formula.parsing import Formula, FormulaPart
+from negbin.formula.parsing import Formula
 from negbin.formula.smooths import SmoothRows, read_knots, with_smooths_apart
 from negbin.formula.spec import Design, RandomDesign, Spec, encode, find_missing
 from negbin.formula.table import DataTable, Rows, as_table, bare_index, labels_of
+from negbin.formula.terms import FormulaPart
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask
 from negbin.parallel import cached_property, single_threaded_blas

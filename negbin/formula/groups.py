@@ -3,32 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
-from negbin.errors import DataError, FormulaError, NegbinError
+from negbin.errors import DataError
 from negbin.formula.checks import warn_of_near_levels
 from negbin.formula.columns import BasisColumns, Column, Factor, as_factor
 from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.factors import cross
-from negbin.formula.parsing import FormulaTerm, expand_groupings
+from negbin.formula.parsing import parse_groupings
 from negbin.formula.table import DataTable
-from negbin.formula.variables import Variable, tokenize
-
-
-def read_absorb(absorb: Any, table: DataTable) -> tuple[str, ...]:
-    """Return the text of each factor in ``"firm + firm^year"``, or in a list of such texts."""
-    if absorb is None:
-        return ()
-    texts = [absorb] if isinstance(absorb, str) else absorb
-    is_listed = isinstance(texts, list | tuple) and 0 < len(texts) < table.n_rows
-    if not is_listed or not all(isinstance(text, str) and text.strip("~ ") for text in texts):
-        raise NegbinError("absorb= names columns of the data, as in absorb='firm + year'")
-    sources: list[str] = []
-    for text in texts:
-        sources += [text] if text in table else [term.text for term in parse_groupings(text)]
-    return tuple(dict.fromkeys(sources))
+from negbin.formula.terms import FormulaTerm
+from negbin.formula.variables import Variable
 
 
 def read_grouping(table: DataTable, source: Any, name: str = "grouping") -> Factor:
@@ -60,15 +46,6 @@ def warn_of_near_labels(name: str, groups: Factor) -> None:
     """Warn of groups whose labels may be one label, typed in two ways."""
     if groups.levels.dtype == object:
         warn_of_near_levels(name, groups.levels.tolist())
-
-
-@lru_cache(maxsize=64)
-def parse_groupings(text: str) -> list[FormulaTerm]:
-    """Read text such as ``"firm + firm^year"``."""
-    tokens = tokenize(text.strip().removeprefix("~"))
-    if any(token.text in ("~", "|") for token in tokens):
-        raise FormulaError(f"{text!r} must have only factors, as in 'firm + firm:year'")
-    return expand_groupings(tokens)
 
 
 def _crossed(evaluator: Evaluator, variables: Sequence[Variable]) -> Factor:

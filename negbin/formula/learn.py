@@ -22,7 +22,6 @@ from negbin.formula.contrasts import (
     all_dummies,
 )
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.parsing import FormulaPart, FormulaTerm
 from negbin.formula.spec import (
     MAX_DENSE_DUMMIES,
     CodedTerm,
@@ -34,6 +33,7 @@ from negbin.formula.spec import (
     TermColumns,
 )
 from negbin.formula.table import Rows
+from negbin.formula.terms import FormulaPart, FormulaTerm
 from negbin.formula.variables import Variable
 
 # The information matrix of this many columns takes 200 MB, and a second to factor.
@@ -70,7 +70,8 @@ def learn_spec(
 ) -> Spec:
     """Fix the columns of `part` on the fitted rows. Nothing as large as the matrix is allocated."""
     evaluator, style = fitted.evaluator, fitted.evaluator.style
-    variables = part.encoded
+    used = [term.factors for term in part.terms] + [term.variables for term in part.smooths]
+    variables = tuple({v.key: v for variables in used for v in variables}.values())
     values = {variable.key: evaluator.value(variable) for variable in variables}
     levels = {v.key: _model_levels(v, fitted) for v in variables if is_factor(values[v.key])}
     full = _without_contrasts(part, values, levels)

@@ -1,527 +1,51 @@
-"""A formula, expanded into terms by the rules of Wilkinson and Rogers (1973), as R applies them.
+"""Expand a formula into terms, by the rules of Wilkinson and Rogers (1973) as R applies them.
 
-formulaic builds the tree from a table of operators. The expansion is written here, because R's
-order of terms and its reading of ``%in%`` and of a nested ``- 1`` are not formulaic's.
+formulaic is not used here, because R's order of terms and its reading of ``%in%`` and of a nested
+``- 1`` are not formulaic's.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import pairwise
-from typing import TypeAlias
+from itertools import pairwise, takewhile
+from typing import Any
 
-from formulaic.errors import FormulaSyntaxError  # type: ignore[import-untyped]
-from formulaic.parser import algos, types  # type: ignore[import-untyped]
-
-from negbin.errors import FormulaError
+from negbin.errors import FormulaError, NegbinError
 from negbin.formula.table import DataTable
+from negbin.formula.terms import FormulaPart, FormulaTerm, RandomTerm
 from negbin.formula.variables import (
     Token,
     Tokens,
     Variable,
     column_variable,
+    read_arguments,
     spell_as_patsy,
     split,
     tokenize,
     variable_from,
+    walk,
 )
-from negbin.parallel import cached_property
 
 # A model of this many columns already takes seconds an iteration; `.^9` would never finish.
 MAX_TERMS = 5_000
 
-_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 6, "**": 6}
-_SIGN_PRECEDENCE = 5
+# The operators that join terms, from those that R applies last. Signs and powers come before all.
+_PRECEDENCE = (("+", "-"), ("*", "/"), ("%in%",), (":",))
 # R applies these after `+`, so they make one logical variable of all that is round them.
 _LOGICAL = frozenset({"<", "<=", ">", ">=", "==", "!=", "&"})
 
 _DOT = Token("name", ".")
 _BARS = frozenset({"|", "||"})
-# glmmTMB's names for the covariance of a random term, and whether its effects are correlated.
-_STRUCTURES = {"us": True, "diag": False}
+# glmmTMB's names for the covariance of a random term, besides us() and diag().
 _OTHER_STRUCTURES = frozenset(
     {"ar1", "cs", "exp", "gau", "homcs", "homdiag", "mat", "ou", "rr", "toep"}
 )
 
-_SMOOTHERS = frozenset({"s", "te", "ti", "t2"})
-
-_Node: TypeAlias = types.ASTNode | types.Token
 # The variables of a term in the order written, under the set of them.
 _Terms = dict[frozenset[str], tuple[str, ...]]
-
-
-@dataclass(frozen=True)
-class FormulaTerm:
-    """A variable, or the interaction of several.
-
-    Attributes
-    ----------
-    factors
-        In the order of their first appearance in the formula, which is R's.
-    written
-        The same, in the order in which the term was written, which is patsy's.
-    """
-
-    factors: tuple[Variable, ...] = field(compare=False, repr=False)
-    written: tuple[Variable, ...] = field(compare=False, repr=False)
-    variables: frozenset[str]
-
-    @cached_property
-    def label(self) -> str:
-        """The term as R prints it."""
-        return ":".join(variable.key for variable in self.factors)
-
-    @cached_property
-    def text(self) -> str:
-        """The term as patsy prints it."""
-        return ":".join(map(_as_operand, self.written))
-
-
-@dataclass(frozen=True)
-class FormulaPart:
-    """The terms of one linear predictor.
-
-    Attributes
-    ----------
-    variables
-        All that the part mentions. As in R, one that is subtracted still decides which rows
-        are complete.
-    random
-        The random terms.
-    smooths
-        The calls of ``s()`` and ``te()``, once a frame has taken them out of `terms`.
-    """
-
-    intercept: bool
-    terms: tuple[FormulaTerm, ...]
-    offsets: tuple[Variable, ...] = ()
-    variables: tuple[Variable, ...] = field(default=(), compare=False)
-    random: tuple[RandomTerm, ...] = ()
-    smooths: tuple[SmoothTerm, ...] = ()
-
-    @cached_property
-    def smooth_calls(self) -> dict[Variable, str]:
-        """The variables that are calls of one of mgcv's functions, with that function's name."""
-        names = {v: getattr(getattr(v.tree, "func", None), "id", "") for v in self.variables}
-        return {variable: name for variable, name in names.items() if name in _SMOOTHERS}
-
-    def __str__(self) -> str:
-        words = [term.text for term in self.terms] + [offset.text for offset in self.offsets]
-        fixed = " + ".join(words) + ("" if self.intercept else " - 1")
-        fixed = fixed if words else str(int(self.intercept))
-        return " + ".join([fixed, *(term.label for term in self.random)])
-
-    @cached_property
-    def encoded(self) -> tuple[Variable, ...]:
-        """The variables of the fixed terms and the smooths, each once."""
-        used = (*(term.factors for term in self.terms), *(term.variables for term in self.smooths))
-        return tuple({v.key: v for variables in used for v in variables}.values())
-
-    def without_random(self) -> FormulaPart:
-        """The same part with only its fixed terms."""
-        return replace(self, random=())
-
-
-@dataclass(frozen=True)
-class RandomTerm:
-    """A random term of lme4 (Bates and others, 2015), such as ``(1 + x | a:b)``.
-
-    Attributes
-    ----------
-    effects
-        What varies between the groups: the left of the bar.
-    grouping
-        The factors whose combinations are the groups.
-    correlated
-        Whether the effects of a group have a full covariance, as after ``|`` but not ``||``.
-    """
-
-    effects: FormulaPart
-    grouping: FormulaTerm
-    correlated: bool = True
-
-    @property
-    def name(self) -> str:
-        """The grouping, as in ``"a:b"``."""
-        return ":".join(variable.column or variable.text for variable in self.grouping.written)
-
-    @property
-    def label(self) -> str:
-        """The term as a formula prints it."""
-        effects = [str(int(self.effects.intercept)), *(term.text for term in self.effects.terms)]
-        return f"({' + '.join(effects)} {'|' if self.correlated else '||'} {self.grouping.text})"
-
-
-@dataclass(frozen=True)
-class SmoothTerm:
-    """A call of mgcv's ``s()`` or ``te()``, whose `options` are yet to be evaluated."""
-
-    call: Variable
-    is_tensor: bool = field(compare=False)
-    covariates: tuple[Variable, ...] = field(compare=False)
-    by: Variable | None = field(compare=False)
-    options: Mapping[str, Variable] = field(compare=False)
-
-    @classmethod
-    def from_variable(cls, call: Variable) -> SmoothTerm:
-        """Read the call, and refuse by name what is not supported."""
-        function, brackets = tokenize(call.text)
-        covariates, options = _arguments(brackets.inside)
-        if function.text not in ("s", "te"):
-            raise FormulaError(f"{function.text}(), as in {call.text}, is not supported; use te()")
-        for name in sorted(options.keys() - {"k", "bs", "by"}):
-            raise FormulaError(
-                f"{name}=, as in {call.text}, is not supported; a smooth takes k=, bs= and by=, "
-                "and ns() gives a spline without a penalty"
-            )
-        if not covariates or len(set(covariates)) < len(covariates):
-            raise FormulaError(f"{call.text} must name each of its covariates once, as in s(x)")
-        return cls(call, function.text == "te", covariates, options.pop("by", None), options)
-
-    @property
-    def variables(self) -> tuple[Variable, ...]:
-        """What it reads from each row."""
-        return (*self.covariates, self.by) if self.by else self.covariates
-
-    @property
-    def label(self) -> str:
-        """The term as mgcv prints it."""
-        inside = ",".join(variable.key for variable in self.covariates)
-        return f"{'te' if self.is_tensor else 's'}({inside}){f':{self.by.key}' if self.by else ''}"
-
-
-def _arguments(tokens: Tokens) -> tuple[tuple[Variable, ...], dict[str, Variable]]:
-    """Return the arguments of a call that go by position, and those that go by name."""
-    pieces = [piece for piece in split(tokens, {","}) if piece]
-    named = [piece for piece in pieces if piece[2:] and piece[1].text == "="]
-    by_name = {piece[0].text: variable_from(piece[2:]) for piece in named}
-    if len(by_name) < len(named):
-        raise FormulaError(f"an argument is given twice in ({spell_as_patsy(tokens)})")
-    return tuple(variable_from(piece) for piece in pieces if piece not in named), by_name
-
-
-def _in_lme4_spelling(tokens: Tokens) -> Tokens:
-    """Respell mgcv's ``s(g, bs="re")`` as ``(1 | g)``, and leave anything else as it is."""
-    if len(tokens) != 2 or tokens[0].text != "s" or tokens[1].text != "(":
-        return tokens
-    if not any(token.text in ("'re'", '"re"') for token in tokens[1].inside):
-        return tokens
-    groupings, options = _arguments(tokens[1].inside)
-    if "bs" not in options:
-        return tokens
-    if len(groupings) != 1 or options.keys() - {"bs", "by"}:
-        raise FormulaError(
-            f"{spell_as_patsy(tokens)} is not supported; with bs='re' give one factor, or write "
-            "(0 + x | g) for a random slope, and (1 | a:b) for an interaction"
-        )
-    effects = f"0 + {_as_operand(options['by'])}" if "by" in options else "1"
-    return tokenize(f"({effects} || {_as_operand(groupings[0])})")
-
-
-def _as_operand(variable: Variable) -> str:
-    is_simple = isinstance(variable.tree, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
-    return variable.text if is_simple else f"({variable.text})"
-
-
-class _Operators(types.OperatorResolver):  # type: ignore[misc]
-    @property
-    def operators(self) -> list[types.Operator]:
-        infix = [
-            types.Operator(symbol, arity=2, precedence=precedence, associativity="left")
-            for symbol, precedence in _PRECEDENCE.items()
-        ]
-        signs = [
-            types.Operator(f"sign{sign}", arity=1, precedence=_SIGN_PRECEDENCE, fixity="prefix")
-            for sign in "+-"
-        ]
-        return infix + signs
-
-
-_OPERATORS = _Operators()
-
-
-def expand_part(
-    tokens: Tokens, response: Variable | None = None, dot: Sequence[Variable] = ()
-) -> FormulaPart:
-    """Return the part that `tokens` describe."""
-    expansion = _Expansion(dot, {response.key: response} if response else {})
-    try:
-        tree = algos.tokens_to_ast(list(expansion.operands(tokens)), _OPERATORS)
-    except FormulaSyntaxError:
-        tree = None
-    if tree is None:
-        raise FormulaError(
-            f"cannot read {spell_as_patsy(tokens)!r} as terms; look for a missing or doubled "
-            "operator, and put a name that has spaces in `backticks`"
-        )
-    found = expansion.terms(tree, adding=True)
-    if response:
-        found.pop(frozenset({response.key}), None)
-    random = [term for key, term in expansion.random.items() if found.pop(frozenset({key}), None)]
-    if not all(keys.isdisjoint(expansion.random) for keys in found):
-        raise FormulaError("a random term cannot interact; add it alone, as in y ~ x + (1 | site)")
-    known = expansion.variables
-    position = {key: index for index, key in enumerate(known)}
-    offsets = {key: variable for key, variable in known.items() if variable.is_offset}
-    _refuse_misplaced(offsets, found)
-    terms = tuple(
-        FormulaTerm(
-            tuple(known[key] for key in sorted(written, key=position.__getitem__)),
-            tuple(known[key] for key in written),
-            keys,
-        )
-        for keys, written in sorted(found.items(), key=lambda item: len(item[0]))
-        if keys.isdisjoint(offsets)
-    )
-    variables = [variable for variable in known.values() if variable is not response]
-    variables += [v for term in random for v in (*term.effects.variables, *term.grouping.factors)]
-    return FormulaPart(
-        expansion.intercept, terms, tuple(offsets.values()), tuple(variables), tuple(random)
-    )
-
-
-def _refuse_misplaced(offsets: Collection[str], terms: _Terms) -> None:
-    """R adds any offset that is named, and drops its interactions, as ``(. + z)^2`` needs."""
-    for offset in offsets:
-        crossed = {key for keys in terms if offset in keys for key in keys}
-        kept = {key for keys in terms if keys.isdisjoint(offsets) for key in keys}
-        if not crossed or not crossed <= {*kept, *offsets}:
-            raise FormulaError(
-                f"{offset} can only be added, as in y ~ x + {offset}; write a sign or a product "
-                "inside its brackets, and for a model without it write the formula without it"
-            )
-
-
-def expand_groupings(tokens: Tokens) -> list[FormulaTerm]:
-    """Return the factors and interactions that `tokens` name, in the order in which they do.
-
-    ``a/b`` is ``a + a:b``, as in lme4, and ``a^b`` is ``a:b``, as in fixest.
-    """
-    text = spell_as_patsy(tokens)
-    tokens = [
-        Token("operator", ":") if token.text == "^" and after.kind != "number" else token
-        for token, after in pairwise([*tokens, _DOT])
-    ]
-    if any(token.text == "[" for token in tokens):
-        raise FormulaError(f"varying slopes, as in {text}, are not supported; write g:x as a term")
-    part = expand_part(tokens)
-    if part.offsets or part.random or not part.terms or not part.intercept or _has_dot(tokens):
-        raise FormulaError(f"{text!r} must have only factors, as in 'firm + firm:year'")
-    # A formula puts interactions last, but the first absorbed factor is the one with the intercept.
-    written = [spell_as_patsy(piece) for piece in split(tokens, {"+"})]
-    return sorted(part.terms, key=lambda term: [*written, term.text].index(term.text))
-
-
-def _random_terms(tokens: Tokens, correlated: bool) -> list[RandomTerm]:
-    """Read what the brackets of a random term hold. A nested grouping gives several terms."""
-    sides, text = split(tokens, _BARS), spell_as_patsy(tokens)
-    if len(sides) != 2 or not all(sides):
-        raise FormulaError(f"cannot read ({text}); a random term is written as in (1 + x | site)")
-    effects = expand_part(sides[0])
-    if effects.random or effects.offsets or _has_dot(sides[0]):
-        raise FormulaError(f"the left of ({text}) must name its terms, with no offset or other bar")
-    if not (effects.terms or effects.intercept):
-        raise FormulaError(f"({text}) has no effect; write 1 for a random intercept")
-    correlated = not effects.terms or (correlated and Token("operator", "||") not in tokens)
-    return [RandomTerm(effects, grouping, correlated) for grouping in expand_groupings(sides[1])]
-
-
-def _is_random(token: Token) -> bool:
-    """Whether a token is brackets round a bar that is not a logical 'or'."""
-    inside = {each.text for each in token.inside}
-    return token.text == "(" and not inside.isdisjoint(_BARS) and inside.isdisjoint(_LOGICAL)
-
-
-@dataclass
-class _Expansion:
-    dot: Sequence[Variable]
-    variables: dict[str, Variable]
-    intercept: bool = True
-    random: dict[str, RandomTerm] = field(default_factory=dict)
-
-    def operands(self, tokens: Tokens) -> Iterator[types.Token]:
-        """Regroup tokens as formulaic's: a call or a comparison is one operand."""
-        if any(token.text in _LOGICAL for token in tokens):
-            yield self._operand(tokens)
-            return
-        start = 0
-        while start < len(tokens):
-            token, stop = tokens[start], _operand_end(tokens, start)
-            if token.text == "!":
-                stop = len(tokens)
-                yield self._operand(tokens[start:])
-            elif token.kind in ("operator", "prefix"):
-                yield _operator(token)
-            elif stop <= start + 2 and (random := self._random(tokens[start:stop])):
-                yield from random
-            elif stop > start + 1 or token.kind == "name":
-                yield self._operand(tokens[start:stop])
-            elif token.kind == "number":
-                yield types.Token(token.text.removesuffix("L"), kind="value")
-            elif token.text == "(" and token.inside:
-                yield from self._bracketed(token.inside)
-            else:
-                raise FormulaError(
-                    f"{spell_as_patsy([token])} is not a term; write a name in `backticks`, "
-                    "and arithmetic inside I()"
-                )
-            start = stop
-
-    def _bracketed(self, tokens: Tokens) -> Iterator[types.Token]:
-        if any(token.text in _BARS for token in tokens):
-            yield self._operand(tokens)
-        else:
-            yield from _in_brackets(self.operands(tokens))
-
-    def _random(self, tokens: Tokens) -> list[types.Token]:
-        """The operands of ``(1 | a/b)`` or ``diag(1 + x | g)``; none for anything else."""
-        tokens = _in_lme4_spelling(tokens)
-        structure = tokens[0].text if len(tokens) == 2 else "us"
-        if not _is_random(tokens[-1]) or structure not in {*_STRUCTURES, *_OTHER_STRUCTURES}:
-            return []
-        if structure not in _STRUCTURES:
-            raise FormulaError(
-                f"the covariance structure {structure}() is not supported; a random term has a "
-                "full covariance, as in (1 + x | g), or a diagonal one, as in (1 + x || g)"
-            )
-        operands = []
-        for term in _random_terms(tokens[-1].inside, _STRUCTURES[structure]):
-            key = next((key for key, known in self.random.items() if known == term), term.label)
-            self.random.setdefault(key, term)
-            operands += [types.Token("+", kind="operator"), types.Token(key, kind="python")]
-        return list(_in_brackets(operands[1:]))
-
-    def _operand(self, tokens: Tokens) -> types.Token:
-        if len(tokens) == 1 and tokens[0].text == ".":
-            for variable in self.dot:
-                self.variables.setdefault(variable.key, variable)
-            return types.Token(".", kind="name")
-        variable = variable_from(tokens)
-        self.variables.setdefault(variable.key, variable)
-        return types.Token(variable.key, kind="python")
-
-    def terms(self, node: _Node, adding: bool) -> _Terms:
-        """Expand a tree. `adding` is false under a minus, where ``1`` and ``0`` swap roles."""
-        # A long sum is a deep tree, so its left edge is walked without recursion.
-        pending = []
-        while isinstance(node, types.ASTNode) and node.operator.arity == 2:
-            symbol = node.operator.symbol
-            node, right = node.args
-            if symbol not in ("+", "-", "^", "**") and (_is_number(node) or _is_number(right)):
-                raise FormulaError(
-                    f"outside I(), {symbol} joins terms, not numbers; write arithmetic inside I()"
-                )
-            pending.append((symbol, right))
-        terms = self._leaf(node, adding)
-        for symbol, right in reversed(pending):
-            if symbol in ("^", "**"):
-                terms = _power(terms, right)
-            else:
-                terms = _combine(symbol, terms, self.terms(right, adding != (symbol == "-")))
-        return terms
-
-    def _leaf(self, node: _Node, adding: bool) -> _Terms:
-        if isinstance(node, types.ASTNode):
-            (operand,) = node.args
-            if node.operator.symbol == "sign+":
-                return self.terms(operand, adding)
-            self.terms(operand, not adding)
-            return {}
-        if _is_number(node):
-            if float(node.token) not in (0.0, 1.0):
-                raise FormulaError(
-                    f"the number {node.token} is not a term; write arithmetic inside I()"
-                )
-            self.intercept = adding == (float(node.token) == 1)
-            return {}
-        keys = [variable.key for variable in self.dot] if node.token == "." else [node.token]
-        return _distinct((key,) for key in keys)
-
-
-def _in_brackets(operands: Iterable[types.Token]) -> Iterator[types.Token]:
-    yield types.Token("(", kind="context")
-    yield from operands
-    yield types.Token(")", kind="context")
-
-
-def _operator(token: Token) -> types.Token:
-    if token.kind == "prefix" and token.text in "+-":
-        return types.Token(f"sign{token.text}", kind="operator")
-    if token.text not in _PRECEDENCE:
-        raise FormulaError(
-            f"{token.text!r} cannot join the terms of a formula; write arithmetic inside I()"
-        )
-    return types.Token(token.text, kind="operator")
-
-
-def _is_number(node: _Node) -> bool:
-    return isinstance(node, types.Token) and node.kind is types.Token.Kind.VALUE
-
-
-def _operand_end(tokens: Tokens, start: int) -> int:
-    """Where a name ends, with the calls, subscripts and attributes that follow it."""
-    stop = start + 1
-    if tokens[start].kind in ("name", "brackets"):
-        while stop < len(tokens):
-            if tokens[stop].text == "$":
-                stop += 2
-            elif tokens[stop].kind in ("brackets", "attribute"):
-                stop += 1
-            else:
-                break
-    return stop
-
-
-def _combine(symbol: str, left: _Terms, right: _Terms) -> _Terms:
-    if symbol == "-":
-        return {keys: term for keys, term in left.items() if keys not in right}
-    if symbol == "+":
-        return _extend(left, right.values())
-    if not left:
-        return {}
-    if symbol == "%in%":
-        return _distinct(term + _all_variables(right) for term in left.values())
-    if symbol == "/":
-        return _extend(dict(left), (_all_variables(left) + term for term in right.values()))
-    products = (first + second for first in left.values() for second in right.values())
-    return _extend(_extend(dict(left), right.values()) if symbol == "*" else {}, products)
-
-
-def _power(terms: _Terms, exponent: _Node) -> _Terms:
-    order = float(exponent.token) if _is_number(exponent) else 0.0
-    if order < 1 or not order.is_integer():
-        raise FormulaError(
-            "outside I(), ^ takes a whole number and crosses terms, as in (a + b)^2; "
-            "write a power as I(x^0.5)"
-        )
-    crossed = terms
-    for _ in range(min(int(order), len(terms)) - 1):
-        crossed = _combine(":", terms, crossed)
-    return crossed
-
-
-def _all_variables(terms: _Terms) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(key for term in terms.values() for key in term))
-
-
-def _distinct(terms: Iterable[tuple[str, ...]]) -> _Terms:
-    return _extend({}, terms)
-
-
-def _extend(terms: _Terms, more: Iterable[tuple[str, ...]]) -> _Terms:
-    for term in more:
-        keys = frozenset(term)
-        if keys not in terms:
-            terms[keys] = tuple(dict.fromkeys(term))
-            if len(terms) > MAX_TERMS:
-                raise FormulaError(
-                    f"the formula expands to more than {MAX_TERMS:,} terms, which is the limit; "
-                    "lower the order of the interactions, as in (a + b + c)^2"
-                )
-    return terms
 
 
 @dataclass(frozen=True)
@@ -560,7 +84,7 @@ class Formula:
         """Repeat a single part, as ``zeroinfl("y ~ x")`` does, but not its random terms."""
         if len(self.parts) >= n_parts:
             return self
-        repeats = [self.parts[-1].without_random()] * (n_parts - len(self.parts))
+        repeats = [replace(self.parts[-1], random=())] * (n_parts - len(self.parts))
         return replace(self, parts=(*self.parts, *repeats))
 
     def expand(
@@ -627,7 +151,7 @@ def _parse(text: str, columns: tuple[str, ...]) -> Formula:
     left, rights = _sides(text)
     response = variable_from(left) if left else None
     dot = list(map(column_variable, columns))
-    parts = tuple(expand_part(right, response, dot) for right in rights)
+    parts = tuple(_expand_part(right, response, dot) for right in rights)
     return Formula(text.strip(), response, parts, any(map(_has_dot, rights)))
 
 
@@ -654,13 +178,308 @@ def _sides(text: str) -> tuple[Tokens, list[tuple[Token, ...]]]:
     return left, rights
 
 
-def _has_dot(tokens: Tokens) -> bool:
-    return any(token == _DOT or _has_dot(token.inside) for token in tokens)
-
-
 def _replace_dots(tokens: Tokens, replacement: Sequence[Token]) -> Iterator[Token]:
     for token in tokens:
         if token == _DOT:
             yield from replacement
         else:
             yield token._replace(inside=tuple(_replace_dots(token.inside, replacement)))
+
+
+def _has_dot(tokens: Tokens) -> bool:
+    return _DOT in walk(tokens)
+
+
+def read_absorb(absorb: Any, table: DataTable) -> tuple[str, ...]:
+    """Return the text of each factor in ``"firm + firm^year"``, or in a list of such texts."""
+    texts = [absorb] if isinstance(absorb, str) else absorb
+    is_listed = isinstance(texts, list | tuple) and 0 < len(texts) < table.n_rows
+    if not is_listed or not all(isinstance(text, str) and text.strip("~ ") for text in texts):
+        raise NegbinError("absorb= names columns of the data, as in absorb='firm + year'")
+    sources: list[str] = []
+    for text in texts:
+        sources += [text] if text in table else [term.text for term in parse_groupings(text)]
+    return tuple(dict.fromkeys(sources))
+
+
+@lru_cache(maxsize=64)
+def parse_groupings(text: str) -> list[FormulaTerm]:
+    """Read text such as ``"firm + firm^year"``."""
+    tokens = tokenize(text.strip().removeprefix("~"))
+    if any(token.text in ("~", "|") for token in tokens):
+        raise FormulaError(f"{text!r} must have only factors, as in 'firm + firm:year'")
+    return _expand_groupings(tokens)
+
+
+def _expand_groupings(tokens: Tokens) -> list[FormulaTerm]:
+    """Return the factors and interactions that `tokens` name, in the order in which they do.
+
+    ``a/b`` is ``a + a:b``, as in lme4, and ``a^b`` is ``a:b``, as in fixest.
+    """
+    text = spell_as_patsy(tokens)
+    tokens = [
+        Token("operator", ":") if token.text == "^" and after.kind != "number" else token
+        for token, after in pairwise([*tokens, _DOT])
+    ]
+    if any(token.text == "[" for token in tokens):
+        raise FormulaError(f"varying slopes, as in {text}, are not supported; write g:x as a term")
+    part = _expand_part(tokens)
+    if part.offsets or part.random or not part.terms or not part.intercept or _has_dot(tokens):
+        raise FormulaError(f"{text!r} must have only factors, as in 'firm + firm:year'")
+    # A formula puts interactions last, but the first absorbed factor is the one with the intercept.
+    written = [spell_as_patsy(piece) for piece in split(tokens, {"+"})]
+    return sorted(part.terms, key=lambda term: [*written, term.text].index(term.text))
+
+
+def interaction_of(factors: Sequence[Variable], written: Sequence[Variable]) -> FormulaTerm:
+    """Return the term of some variables, given in R's order and as they were written."""
+    keys, text = [variable.key for variable in factors], ":".join(map(_as_operand, written))
+    return FormulaTerm(tuple(factors), tuple(written), frozenset(keys), ":".join(keys), text)
+
+
+def _as_operand(variable: Variable) -> str:
+    is_simple = isinstance(variable.tree, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
+    return variable.text if is_simple else f"({variable.text})"
+
+
+def _expand_part(
+    tokens: Tokens, response: Variable | None = None, dot: Sequence[Variable] = ()
+) -> FormulaPart:
+    expansion = _Expansion(tokens, dot, {response.key: response} if response else {})
+    found = expansion.terms(tokens, adding=True)
+    if response:
+        found.pop(frozenset({response.key}), None)
+    random = [term for term, key in expansion.random.items() if found.pop(frozenset({key}), None)]
+    if not all(keys.isdisjoint(expansion.random.values()) for keys in found):
+        raise FormulaError("a random term cannot interact; add it alone, as in y ~ x + (1 | site)")
+    known = expansion.variables
+    position = {key: index for index, key in enumerate(known)}
+    offsets = {key: variable for key, variable in known.items() if variable.function == "offset"}
+    _refuse_misplaced(offsets, found)
+    terms = tuple(
+        interaction_of(
+            [known[key] for key in sorted(written, key=position.__getitem__)],
+            [known[key] for key in written],
+        )
+        for written in sorted(found.values(), key=len)
+        if offsets.keys().isdisjoint(written)
+    )
+    variables = [variable for variable in known.values() if variable is not response]
+    variables += [v for term in random for v in (*term.effects.variables, *term.grouping.factors)]
+    return FormulaPart(
+        expansion.intercept, terms, tuple(offsets.values()), tuple(variables), tuple(random)
+    )
+
+
+def _refuse_misplaced(offsets: Collection[str], terms: _Terms) -> None:
+    """R adds any offset that is named, and drops its interactions, as ``(. + z)^2`` needs."""
+    for offset in offsets:
+        crossed = {key for keys in terms if offset in keys for key in keys}
+        kept = {key for keys in terms if keys.isdisjoint(offsets) for key in keys}
+        if not crossed or not crossed <= {*kept, *offsets}:
+            raise FormulaError(
+                f"{offset} can only be added, as in y ~ x + {offset}; write a sign or a product "
+                "inside its brackets, and for a model without it write the formula without it"
+            )
+
+
+@dataclass
+class _Expansion:
+    """Expands the tokens of one part, and gathers its variables in the order of their mention."""
+
+    whole: Tokens
+    dot: Sequence[Variable]
+    variables: dict[str, Variable]
+    intercept: bool = True
+    random: dict[RandomTerm, str] = field(default_factory=dict)
+
+    def terms(self, tokens: Tokens, adding: bool) -> _Terms:
+        """Expand a sum. `adding` is false under a minus, where ``1`` and ``0`` swap roles."""
+        texts = [token.text for token in tokens]
+        if not _LOGICAL.isdisjoint(texts):
+            return self._variable(tokens)
+        if "!" in texts:  # It negates all that follows it.
+            at = texts.index("!")
+            tokens = [*tokens[:at], Token("negation", "!", tuple(tokens[at:]))]
+        return self._joined(tokens, adding, 0)
+
+    def _joined(self, tokens: Tokens, adding: bool, level: int) -> _Terms:
+        """Apply the operators of one level of precedence, from left to right."""
+        if level == len(_PRECEDENCE):
+            return self._signed(tokens, adding)
+        operators = [Token("operator", symbol) for symbol in _PRECEDENCE[level]]
+        cuts = [at for at, token in enumerate(tokens) if token in operators]
+        pieces = [tokens[start + 1 : stop] for start, stop in pairwise([-1, *cuts, len(tokens)])]
+        if level and cuts and any(_number(piece) is not None for piece in pieces):
+            raise FormulaError(
+                f"outside I(), {tokens[cuts[0]].text} joins terms, not numbers; write arithmetic "
+                "inside I()"
+            )
+        terms = self._joined(pieces[0], adding, level + 1)
+        for cut, piece in zip(cuts, pieces[1:], strict=True):
+            symbol = tokens[cut].text
+            right = self._joined(piece, adding != (symbol == "-"), level + 1)
+            terms = _combine(symbol, terms, right)
+        return terms
+
+    def _signed(self, tokens: Tokens, adding: bool) -> _Terms:
+        """Expand an operand with its signs and powers. After a minus sign it leaves no term."""
+        signs = [*takewhile(lambda token: token.text in ("+", "-"), tokens)]
+        n_minus = signs.count(Token("prefix", "-"))
+        base, *exponents = split(tokens[len(signs) :], {"^", "**"})
+        terms = self._operand(base, adding != bool(n_minus % 2))
+        for exponent in exponents:
+            terms = _power(terms, _number(exponent) or 0)
+        return {} if n_minus else terms
+
+    def _operand(self, tokens: Tokens, adding: bool) -> _Terms:
+        for token in tokens:
+            if token.kind in ("operator", "prefix") and token.text != "$":
+                raise FormulaError(
+                    f"{token.text!r} cannot join the terms of a formula; write arithmetic "
+                    "inside I()"
+                )
+        if not _is_one_operand(tokens):
+            raise FormulaError(
+                f"cannot read {spell_as_patsy(self.whole)!r} as terms; look for a missing or "
+                "doubled operator, and put a name that has spaces in `backticks`"
+            )
+        first = tokens[0]
+        if (number := _number(tokens)) is not None:
+            if number not in (0, 1):
+                raise FormulaError(
+                    f"the number {number:g} is not a term; write arithmetic inside I()"
+                )
+            self.intercept = adding == (number == 1)
+            return {}
+        if first.kind == "negation":
+            return self._variable(first.inside)
+        if random := _random_terms(tokens):
+            return _distinct((self.random.setdefault(term, term.label),) for term in random)
+        if len(tokens) > 1 or first.kind == "name":
+            return self._variable(tokens)
+        if first.text != "(" or not first.inside:
+            raise FormulaError(
+                f"{spell_as_patsy(tokens)} is not a term; write a name in `backticks`, and "
+                "arithmetic inside I()"
+            )
+        return self.terms(first.inside, adding)
+
+    def _variable(self, tokens: Tokens) -> _Terms:
+        variables = self.dot if [*tokens] == [_DOT] else [variable_from(tokens)]
+        for variable in variables:
+            self.variables.setdefault(variable.key, variable)
+        return _distinct((variable.key,) for variable in variables)
+
+
+def _is_one_operand(tokens: Tokens) -> bool:
+    """Whether this is one token, or a name with the calls, subscripts and attributes after it."""
+    return len(tokens) == 1 or (
+        bool(tokens)
+        and tokens[0].kind in ("name", "brackets")
+        and all(
+            token.kind in ("brackets", "attribute") or "$" in (before.text, token.text)
+            for before, token in pairwise(tokens)
+        )
+    )
+
+
+def _number(tokens: Tokens) -> float | None:
+    """The number that the tokens are, in any brackets; None if they are anything else."""
+    if len(tokens) != 1:
+        return None
+    kind, text, inside = tokens[0]
+    if text == "(":
+        return _number(inside)
+    return float(text.removesuffix("L")) if kind == "number" else None
+
+
+def _combine(symbol: str, left: _Terms, right: _Terms) -> _Terms:
+    if symbol == "-":
+        return {keys: term for keys, term in left.items() if keys not in right}
+    if symbol == "+":
+        return _extend(left, right.values())
+    if not left:
+        return {}
+    if symbol == "%in%":
+        return _distinct(term + _all_variables(right) for term in left.values())
+    if symbol == "/":
+        return _extend(dict(left), (_all_variables(left) + term for term in right.values()))
+    products = (first + second for first in left.values() for second in right.values())
+    return _extend(_extend(dict(left), right.values()) if symbol == "*" else {}, products)
+
+
+def _power(terms: _Terms, order: float) -> _Terms:
+    if order < 1 or order % 1:
+        raise FormulaError(
+            "outside I(), ^ takes a whole number and crosses terms, as in (a + b)^2; "
+            "write a power as I(x^0.5)"
+        )
+    crossed = terms
+    for _ in range(min(int(order), len(terms)) - 1):
+        crossed = _combine(":", terms, crossed)
+    return crossed
+
+
+def _all_variables(terms: _Terms) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(key for term in terms.values() for key in term))
+
+
+def _distinct(terms: Iterable[tuple[str, ...]]) -> _Terms:
+    return _extend({}, terms)
+
+
+def _extend(terms: _Terms, more: Iterable[tuple[str, ...]]) -> _Terms:
+    for term in more:
+        keys = frozenset(term)
+        if keys not in terms:
+            terms[keys] = tuple(dict.fromkeys(term))
+            if len(terms) > MAX_TERMS:
+                raise FormulaError(
+                    f"the formula expands to more than {MAX_TERMS:,} terms, which is the limit; "
+                    "lower the order of the interactions, as in (a + b + c)^2"
+                )
+    return terms
+
+
+def _random_terms(tokens: Tokens) -> list[RandomTerm]:
+    """Read ``(1 | a/b)`` or ``diag(1 + x | g)``, with a term for each grouping; or else none."""
+    *function, brackets = _in_lme4_spelling(tokens)
+    structure, marks = spell_as_patsy(function) or "us", {each.text for each in brackets.inside}
+    if brackets.text != "(" or marks.isdisjoint(_BARS) or not marks.isdisjoint(_LOGICAL):
+        return []
+    if structure in _OTHER_STRUCTURES:
+        raise FormulaError(
+            f"the covariance structure {structure}() is not supported; a random term has a "
+            "full covariance, as in (1 + x | g), or a diagonal one, as in (1 + x || g)"
+        )
+    if structure not in ("us", "diag"):
+        return []
+    sides, text = split(brackets.inside, _BARS), spell_as_patsy(brackets.inside)
+    if len(sides) != 2 or not all(sides):
+        raise FormulaError(f"cannot read ({text}); a random term is written as in (1 + x | site)")
+    effects = _expand_part(sides[0])
+    if effects.random or effects.offsets or _has_dot(sides[0]):
+        raise FormulaError(f"the left of ({text}) must name its terms, with no offset or other bar")
+    if not (effects.terms or effects.intercept):
+        raise FormulaError(f"({text}) has no effect; write 1 for a random intercept")
+    correlated = not effects.terms or (structure == "us" and "||" not in marks)
+    return [RandomTerm(effects, grouping, correlated) for grouping in _expand_groupings(sides[1])]
+
+
+def _in_lme4_spelling(tokens: Tokens) -> Tokens:
+    """Respell mgcv's ``s(g, bs="re")`` as ``(1 | g)``, and leave anything else as it is."""
+    if len(tokens) != 2 or tokens[0].text != "s" or tokens[1].text != "(":
+        return tokens
+    if not any(token.text in ("'re'", '"re"') for token in tokens[1].inside):
+        return tokens
+    groupings, options = read_arguments(tokens[1].inside)
+    if "bs" not in options:
+        return tokens
+    if len(groupings) != 1 or options.keys() - {"bs", "by"}:
+        raise FormulaError(
+            f"{spell_as_patsy(tokens)} is not supported; with bs='re' give one factor, or write "
+            "(0 + x | g) for a random slope, and (1 | a:b) for an interaction"
+        )
+    effects = f"0 + {_as_operand(options['by'])}" if "by" in options else "1"
+    return tokenize(f"({effects} || {_as_operand(groupings[0])})")

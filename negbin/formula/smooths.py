@@ -20,9 +20,9 @@ from negbin.formula.checks import Caution
 from negbin.formula.columns import Array
 from negbin.formula.contrasts import all_dummies
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.parsing import FormulaPart, SmoothTerm
 from negbin.formula.scope import is_from_library
 from negbin.formula.splines import SmoothBasis, Spline
+from negbin.formula.terms import SMOOTHERS, FormulaPart, SmoothTerm
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Mask
 
@@ -85,18 +85,18 @@ class Smooth:
 
 def with_smooths_apart(part: FormulaPart, scope: Mapping[str, Any]) -> FormulaPart:
     """Move the calls of ``s()`` and ``te()`` out of the terms, unless the caller defines them."""
-    if not part.smooth_calls:
-        return part
     theirs = {
         name
-        for name in part.smooth_calls.values()
+        for name in SMOOTHERS
         if inspect.isfunction(scope.get(name)) and not is_from_library(scope[name])
     }
     smooths = {
         variable.key: SmoothTerm.from_variable(variable)
-        for variable, name in part.smooth_calls.items()
-        if name not in theirs
+        for variable in part.variables
+        if variable.function in SMOOTHERS - theirs
     }
+    if not smooths:
+        return part
     for term in part.terms:
         if len(term.variables) > 1 and not term.variables.isdisjoint(smooths):
             raise FormulaError(

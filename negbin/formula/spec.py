@@ -30,9 +30,9 @@ from negbin.formula.columns import (
 from negbin.formula.contrasts import Coding, Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.groups import evaluate_grouping
-from negbin.formula.parsing import RandomTerm
 from negbin.formula.smooths import Smooth
 from negbin.formula.table import DataTable, Rows, as_table
+from negbin.formula.terms import RandomTerm
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
 from negbin.parallel import for_each

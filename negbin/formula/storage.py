@@ -25,8 +25,7 @@ from negbin.formula.columns import object_array
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Coding
 from negbin.formula.evaluate import NEEDED_BY
 from negbin.formula.expressions import FROM_FILE
-from negbin.formula.groups import parse_groupings
-from negbin.formula.parsing import SmoothTerm, parse
+from negbin.formula.parsing import parse, parse_groupings
 from negbin.formula.scope import KeptScope
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import (
@@ -40,6 +39,7 @@ from negbin.formula.spec import (
 )
 from negbin.formula.splines import Curves, SmoothBasis, Surfaces
 from negbin.formula.state import source_of
+from negbin.formula.terms import SmoothTerm
 from negbin.formula.variables import Variable, column_variable, parse_argument, parse_variable
 
 _STATE_PREFIXES = ("", "value of ", "type of ", "categories of ", "whole column for ", NEEDED_BY)

@@ -161,6 +161,8 @@ class Variable:
         The name, where the variable is just a name.
     names
         Every name in the expression that is not being called.
+    function
+        The name of the function, where the variable is a call such as ``offset(t)``.
     """
 
     key: str
@@ -168,12 +170,7 @@ class Variable:
     column: str | None = field(compare=False)
     names: frozenset[str] = field(compare=False, repr=False)
     tree: ast.expr = field(compare=False, repr=False)
-
-    @property
-    def is_offset(self) -> bool:
-        """Whether this is a call of ``offset``."""
-        call = self.tree
-        return isinstance(call, ast.Call) and getattr(call.func, "id", None) == "offset"
+    function: str | None = field(default=None, compare=False, repr=False)
 
     def is_factor_of(self, column: str) -> bool:
         """Whether the expression makes a level of each of the column's values."""
@@ -215,7 +212,19 @@ def variable_from(tokens: Tokens) -> Variable:
         raise FormulaError(
             f"cannot read {text!r}; look for a missing operator or comma, or compute it as a column"
         ) from None
-    return Variable(spell_as_r(tokens), text, None, _restore_names(tree), tree)
+    names = _restore_names(tree)
+    function = getattr(tree.func, "id", None) if isinstance(tree, ast.Call) else None
+    return Variable(spell_as_r(tokens), text, None, names, tree, function)
+
+
+def read_arguments(tokens: Tokens) -> tuple[tuple[Variable, ...], dict[str, Variable]]:
+    """Return the arguments of a call that go by position, and those that go by name."""
+    pieces = [piece for piece in split(tokens, {","}) if piece]
+    named = [piece for piece in pieces if piece[2:] and piece[1].text == "="]
+    by_name = {piece[0].text: variable_from(piece[2:]) for piece in named}
+    if len(by_name) < len(named):
+        raise FormulaError(f"an argument is given twice in ({spell_as_patsy(tokens)})")
+    return tuple(variable_from(piece) for piece in pieces if piece not in named), by_name
 
 
 def column_variable(name: str) -> Variable:

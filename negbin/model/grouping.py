@@ -16,9 +16,9 @@ from negbin.fitting import Block, Term, TermRows, Terms
 from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
 from negbin.formula import MISSING, UNSEEN, DataTable, Design, Factor, Frame, Spec
 from negbin.formula.checks import folded
-from negbin.formula.parsing import RandomTerm
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomDesign, RandomSpec
+from negbin.formula.terms import RandomTerm
 from negbin.matrix import Floats, Indices, Mask
 
 Levels = Mapping[str, Any]

@@ -14,8 +14,8 @@ from negbin.conventions import Convention
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.families import DISPERSION, Family
 from negbin.formula import DataTable, Formula, Frame, Style, build_frame, parse, read_absorb
-from negbin.formula.parsing import FormulaPart
 from negbin.formula.smooths import smoothed_names, with_smooths_apart
+from negbin.formula.terms import FormulaPart
 from negbin.model.grouping import Grouping
 from negbin.model.options import RowOptions, copied, only, unit_groupings
 from negbin.parallel import cached_property
@@ -47,7 +47,7 @@ class Recipe:
         options: Mapping[str, Any],
     ) -> Recipe:
         """Read the formula and the keywords of a call."""
-        absorbed = read_absorb(options.get("absorb"), table)
+        absorbed = () if options.get("absorb") is None else read_absorb(options["absorb"], table)
         return cls(
             parse(formula).expand(table, groups=absorbed),
             family,
