@@ -52,8 +52,8 @@ class Visit:
         The spherical effects, and their derivative in each parameter.
     tilt
         The slope of the log-determinant in any effects that are not integrated.
-    secant
-        The score, an approximate information, and the correction that the steps so far suggest.
+    is_exact
+        Whether an information that is often approximated is exact here.
     is_sound
         False where an approximation to the likelihood has broken down.
     """
@@ -63,7 +63,7 @@ class Visit:
     modes: Floats
     drifts: Floats
     tilt: Floats | float = 0.0
-    secant: tuple[Floats, Floats, Floats] | None = None
+    is_exact: bool = False
     is_sound: bool = True
 
 

@@ -76,6 +76,11 @@ class JointLikelihood:
         return self.matrix.slices[-1] if is_flat else None
 
     @cached_property
+    def is_integrated(self) -> Mask:
+        terms = self.matrix.terms
+        return np.repeat([term.integrated for term in terms], [term.size for term in terms])
+
+    @cached_property
     def unweighted(self) -> Block:
         """The rows, for summing what has been weighted already."""
         return replace(self.rows, weights=None, terms=())

@@ -338,13 +338,20 @@ class Scaling:
         return product
 
     def derivatives(self, values: Floats, *, transposed: bool = False) -> Floats:
-        """Return the derivative of `times` of a vector, with a column for each scale."""
-        columns = np.zeros((len(values), len(self.scales)))
+        """Return the derivative of `times` in each scale, along a new last axis."""
+        slopes = np.zeros((len(self.scales), *values.shape))
         for index, _, at, own in self.priors:
             jacobian = self.jacobians[index].mT if transposed else self.jacobians[index]
             moved = jacobian @ values[at].reshape(jacobian.shape[-1], -1)
-            columns[at, own] = moved.reshape(len(jacobian), at.stop - at.start).T
-        return columns
+            slopes[own, at] = moved.reshape(len(jacobian), at.stop - at.start, *values.shape[1:])
+        return slopes.transpose(*range(1, slopes.ndim), 0)
+
+    def curvature(self, slopes: Mapping[int, Floats]) -> Floats:
+        """Return the Hessian in the scales of a linear function of each level's block."""
+        curvature = np.zeros((len(self.scales),) * 2)
+        for index, prior, _, own in self.priors:
+            curvature[own, own] = prior.curvature(self.scales[own], slopes[index])
+        return curvature
 
     def to_sparse(self) -> Any:
         blocks = [
