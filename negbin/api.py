@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import Any, Self, Unpack
 
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from negbin.conventions import STANDARD, Convention, R
-from negbin.errors import DataError, NegbinError
+from negbin.errors import DataError, NegbinError, names_replacements
 from negbin.families import DISPERSION, Family, Hurdle, Truncated, ZeroInflated, resolve_family
 from negbin.fitting import Expansion, Stop
 from negbin.formula import caller_scope, frame_from_arrays
@@ -37,7 +37,7 @@ from negbin.model.source import MemorySource
 from negbin.prediction.coefficients import Pooled, pool_fits, pool_tables
 from negbin.prediction.estimates import Estimates
 from negbin.report import compare as side_by_side
-from negbin.report.statsmodels import missing_on_model
+from negbin.report import statsmodels
 from negbin.results import Results, reported
 from negbin.saving import load as load_fit
 from negbin.tables import Summary
@@ -253,6 +253,7 @@ def _fit(
     return model.fit(**only(options, FitOptions))
 
 
+@names_replacements(statsmodels.ON_MODEL)
 class Model(Regression):
     """A count regression on a response and its columns. No intercept is added.
 
@@ -304,13 +305,6 @@ class Model(Regression):
         """
         check_keywords(options, FormulaOptions, "Model.from_formula")
         return cls.from_call(formula, data, options, caller_scope(), STANDARD)
-
-    if not TYPE_CHECKING:  # A type checker would take every name for a member.
-
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("_") or hasattr(type(self), name):
-                return object.__getattribute__(self, name)
-            raise missing_on_model(self, name)
 
     def loglike(self, params: ArrayLike) -> float:
         """Return the log-likelihood at the coefficients, followed by alpha if it is estimated."""

@@ -4,15 +4,17 @@ import importlib
 import inspect
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import wraps
 from numbers import Integral
 from types import FrameType, ModuleType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 _Option = TypeVar("_Option")
+_Class = TypeVar("_Class", bound=type)
 
 MOST_LISTED = 10
 """A message lists so many rows, so no more labels are fetched from rows kept elsewhere."""
@@ -36,6 +38,10 @@ class ModelFileError(NegbinError):
 
 class UndefinedError(NegbinError, AttributeError):
     """A quantity has no meaning for this model, so that `hasattr` says that it has none."""
+
+
+class UnknownKeywordError(NegbinError, TypeError):
+    """A call has a keyword that it does not take."""
 
 
 class MissingPackageError(NegbinError, ImportError):
@@ -142,3 +148,46 @@ def listed(items: Sequence[object], total: int | None = None) -> str:
     """Name the first few items, and count the rest. `total` counts any that were left out."""
     rest = (len(items) if total is None else total) - MOST_LISTED
     return ", ".join(map(str, items[:MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def names_replacements(
+    instead: Mapping[str, str | Callable[[Any], Any]], methods: Collection[str] = ()
+) -> Callable[[_Class], _Class]:
+    """Return a decorator for a class that stands where one of statsmodels' would.
+
+    For each member that the class lacks, `instead` says what to use, or has a function that gives
+    its value. Keys such as ``"transform="`` say the same for the keywords of the `methods`.
+    """
+
+    def missing(self: object, name: str) -> Any:
+        if name.startswith("_") or hasattr(type(self), name):
+            return object.__getattribute__(self, name)  # A property that refuses says why.
+        if callable(found := instead.get(name)):
+            return found(self)
+        if found:
+            raise UndefinedError(f"statsmodels' {name} is not in negbin; use {found}")
+        near = get_close_matches(name, [member for member in dir(self) if member[0] != "_"], n=1)
+        hint = f"; did you mean {near[0]!r}?" if near else ""
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
+
+    def checked(method: Callable[..., Any]) -> Callable[..., Any]:
+        _, *known = inspect.signature(method).parameters
+
+        @wraps(method)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            for keyword in (keyword for keyword in keywords if keyword not in known):
+                remedy = instead.get(f"{keyword}=") or f"it takes {', '.join(known) or 'none'}"
+                raise UnknownKeywordError(
+                    f"{method.__name__}() got an unexpected keyword argument {keyword!r}; {remedy}"
+                )
+            return method(*arguments, **keywords)
+
+        return call
+
+    def decorate(kind: Any) -> Any:
+        kind.__getattr__ = missing
+        for name in methods:
+            setattr(kind, name, checked(getattr(kind, name)))
+        return kind
+
+    return decorate

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, cast
+from typing import Any, NoReturn, Self, Unpack, cast
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from negbin.errors import (
     ModelFileError,
     NegbinError,
     UndefinedError,
+    names_replacements,
     running_version,
     warn,
 )
@@ -40,18 +41,18 @@ from negbin.prediction import coefficients, effects, margins, means, predictions
 from negbin.prediction.distribution import Distribution
 from negbin.prediction.estimates import Estimates
 from negbin.prediction.evaluation import evaluate
-from negbin.report import assembly
-from negbin.report.group_remarks import all_notices
+from negbin.report import statsmodels, summary
+from negbin.report.notices import notices
 from negbin.report.plots import Plots
-from negbin.report.statsmodels import statsmodels_member
 from negbin.saving import save
 from negbin.tables import EstimateFrame, Summary
+from negbin.tables.document import tidy_frame
 
 
 def reported(fit: Fitted) -> Results:
     """Warn of anything that is unusual in a new fit, and return its results."""
-    for notice in all_notices(fit):
-        warn(*notice)
+    for notice in notices(fit):
+        warn(str(notice), type(notice))
     return Results(fit)
 
 
@@ -75,6 +76,7 @@ def _unpickled(stamp: None, fit: Fitted, path: tuple[Step, ...]) -> Results:
     return Results(fit, path)
 
 
+@names_replacements(statsmodels.ON_RESULTS, statsmodels.SHARED_METHODS)
 @dataclass(frozen=True, eq=False, repr=False)
 class Results:
     """A fitted model. It never changes, and computes what few users read on first use.
@@ -108,14 +110,6 @@ class Results:
     def __repr__(self) -> str:
         model = self.formula or f"{len(self.model.exog_names)} columns"
         return f"<{self.family.title} fit of {model}, {self.nobs:g} rows; see .summary()>"
-
-    if not TYPE_CHECKING:  # A type checker would take every name for a member.
-
-        def __getattr__(self, name: str) -> Any:
-            # Ask again for one of our own, since a property that refuses says why.
-            if name.startswith("_") or hasattr(type(self), name):
-                return object.__getattribute__(self, name)
-            return statsmodels_member(self, self._fit, name)
 
     # Estimates, statistics and residuals
 
@@ -370,7 +364,7 @@ class Results:
         irr
             Whether to show rate ratios, and a zero part's odds ratios, with their intervals.
         """
-        return assembly.summary(self._fit, alpha, irr)
+        return summary.summary(self._fit, alpha, irr)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return a row for each coefficient, with its Wald test and interval.
@@ -383,11 +377,11 @@ class Results:
         0  Intercept      2.31      0.022    106.901    0.000     2.268      2.353
         1        hmo     -0.15      0.055     -2.746    0.006    -0.257     -0.043
         """
-        return assembly.tidy(self._fit, alpha)
+        return tidy_frame(summary.coefficients(self._fit, alpha), self._fit.names)
 
     def glance(self) -> pd.DataFrame:
         """Return one row of the statistics of the fit."""
-        return assembly.glance(self._fit)
+        return summary.glance(self._fit)
 
     def irr(self, alpha: float = 0.05) -> EstimateFrame:
         """Return incidence rate ratios, exp(coefficient), with their Wald intervals.
@@ -403,7 +397,7 @@ class Results:
         Intercept  10.079      0.218     9.661     10.515    0.000
         hmo         0.861      0.047     0.773      0.958    0.006
         """
-        return assembly.irr(self._fit, alpha)
+        return summary.irr(self._fit, alpha)
 
     # Intervals and tests
 

@@ -153,3 +153,21 @@ def test_what_a_model_lacks_of_statsmodels_members_names_ours(name):
     model = nb.Model.from_formula("los ~ hmo", nb.datasets.medpar())
     with pytest.raises(AttributeError, match=f"statsmodels' {name} is not in negbin; use "):
         getattr(model, name)
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        (lambda fit: fit.summary().tables, r"use tidy\(\)"),
+        (lambda fit: fit.summary(xname=["a", "b"]), "rename="),
+        (lambda fit: fit.predict(transform=False), "nb.Model"),
+        (lambda fit: fit.get_margeff(atexog={1: 0}), "use at="),
+        (lambda fit: fit.t_test(r_matrix=[0, 1]), "first argument"),
+        (lambda fit: fit.get_prediction().linpred, "which='link'"),
+        (lambda fit: fit.get_prediction().conf_int(method="delta"), "link's scale"),
+        (lambda fit: fit.conf_int(level=0.9), r"^conf_int\(\) .* it takes alpha, method"),
+    ],
+)
+def test_a_member_or_keyword_that_a_result_lacks_names_ours(call, remedy):
+    with pytest.raises(nb.NegbinError, match=remedy):
+        call(nb.fit("los ~ hmo", nb.datasets.medpar()))

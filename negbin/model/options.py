@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypedDict, TypeVar, get_args
 import numpy as np
 import pandas as pd
 
-from negbin.errors import NegbinError, whole_number
+from negbin.errors import NegbinError, UnknownKeywordError, whole_number
 from negbin.families import DISPERSION, Family
 from negbin.families.arrays import from_tensor
 from negbin.fitting import Stop
@@ -117,10 +117,6 @@ class FitOptions(CovarianceOptions, total=False):
 
 class Options(FormulaOptions, FitOptions, total=False):
     """The keywords of `negbin.fit`."""
-
-
-class UnknownKeywordError(NegbinError, TypeError):
-    """A call has a keyword that it does not take."""
 
 
 def lists_keywords(options: type) -> Callable[[_Function], _Function]:

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from negbin.errors import DataWarning, NegbinError, flag, one_of, warn, whole_number
+from negbin.errors import (
+    DataWarning,
+    NegbinError,
+    flag,
+    names_replacements,
+    one_of,
+    warn,
+    whole_number,
+)
 from negbin.families import MEAN
 from negbin.fitting import NEW, Block, Effects
 from negbin.formula import Spec
@@ -45,7 +53,17 @@ from negbin.prediction.unknown_groups import (
 )
 from negbin.tables import BROOM_COLUMNS
 
+_INSTEAD = {
+    **dict.fromkeys(["linpred", "linpred_se"], "get_prediction(new, which='link')"),
+    **dict.fromkeys(["t_test", "tvalues"], "conf_int(), or margins().contrast() to compare means"),
+    "row_labels": "predicted.index",
+    "var_pred_mean": "var_pred",
+    "var_resid": "predict(new, which='variance')",
+    "method=": "the limits are symmetric on the link's scale, as statsmodels' 'endpoint' ones are",
+}
 
+
+@names_replacements(_INSTEAD, ["conf_int"])
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """What `get_prediction` returns. For ``which="prob"``, each result has a column a count.

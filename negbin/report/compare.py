@@ -16,8 +16,8 @@ from negbin.families import MEAN
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import critical_z
 from negbin.prediction.coefficients import unspaced
-from negbin.report import assembly
-from negbin.report.summary import argument_label
+from negbin.report import summary
+from negbin.report.notices import remarks
 from negbin.tables import Summary, Table
 from negbin.tables.numbers import format_number
 
@@ -36,6 +36,7 @@ class _Cell(NamedTuple):
 
     estimate: float
     std_error: float
+    statistic: float
     p_value: float
     conf_low: float
     conf_high: float
@@ -157,8 +158,7 @@ def compare(
         raise NegbinError("rows must be a dict, such as {'Sample': ['All', 'Women']}")
     if not isinstance(caption, str | None):
         raise NegbinError(f"caption must be text, not {caption!r}")
-    tables = [assembly.estimate_table(fit, style.alpha, as_ratios=style.irr) for fit in fits]
-    coefficients = [*map(_cells, tables)]
+    coefficients = [dict(_coefficients(fit, style)) for fit in fits]
     parameters = [dict(_parameters(fit, style)) for fit in fits]
     own = {str(k): _for_each_fit(f"rows[{k!r}]", v, len(fits)) for k, v in (rows or {}).items()}
     facts = _descriptions(fits) | own | {k: v for k, v in _statistics(fits).items() if k not in own}
@@ -180,9 +180,14 @@ def compare(
         footer=list(_footer(fits, headings, style, has_odds=style.irr and not is_rates)),
         rules=np.cumsum([len(section) for section in sections if section])[:-1].tolist(),
     )
-    numbers = [t.loc[[name for name in shown[0] if name in t.index]] for t in tables]
-    estimates = pd.concat(numbers, keys=headings, names=["model", "term"])
-    return Summary([table], estimates.rename(index=choice.label, level="term"))
+    cells = [
+        (heading, choice.label(name), column[name])
+        for heading, column in zip(headings, coefficients, strict=True)
+        for name in shown[0]
+        if name in column
+    ]
+    index = pd.MultiIndex.from_tuples([cell[:2] for cell in cells], names=["model", "term"])
+    return Summary([table], ([cell[2] for cell in cells], index))
 
 
 def _for_each_fit(argument: str, values: Any, count: int) -> list[str]:
@@ -254,18 +259,19 @@ def _estimate_rows(
             yield ["", *below]
 
 
-def _cells(table: pd.DataFrame) -> dict[str, _Cell]:
-    return {name: _Cell(*row) for name, *row in table[list(_Cell._fields)].itertuples()}
+def _coefficients(fit: Fitted, style: CellFormat) -> Iterator[tuple[str, _Cell]]:
+    table = summary.coefficients(fit, style.alpha, as_ratios=style.irr).tolist()
+    return zip(fit.model.exog_names, map(_Cell._make, table), strict=True)
 
 
 def _parameters(fit: Fitted, style: CellFormat) -> Iterator[tuple[str, _Cell]]:
-    for parameter in assembly.parameters(fit):
-        name, value, error = parameter.name, parameter.estimate, parameter.se or math.nan
+    for name, (value, se, _) in summary.parameters(fit).items():
+        error = se or math.nan
         margins = critical_z(style.alpha) * error * np.array([-1, 1])
         with np.errstate(all="ignore"):  # Theta's interval is taken on the log scale.
             limits = value * np.exp(margins / value) if name == "theta" else value + margins
         if name != "alpha":
-            yield name, _Cell(value, error, math.nan, *limits.tolist())
+            yield name, _Cell(value, error, math.nan, math.nan, *limits.tolist())
 
 
 def _descriptions(fits: Sequence[Fitted]) -> dict[str, list[str]]:
@@ -278,8 +284,11 @@ def _descriptions(fits: Sequence[Fitted]) -> dict[str, list[str]]:
     rows = {name: values for name, values in kinds.items() if len(set(values)) > 1}
     arguments = [_row_arguments(fit) for fit in fits]
     for name in _union(arguments):
-        rows[argument_label(name)] = [given.get(name, "") for given in arguments]
-    groups = [assembly.group_labels(fit) for fit in fits]
+        rows[summary.argument_label(name)] = [given.get(name, "") for given in arguments]
+    groups = [
+        [*map("Absorbed: {}".format, own.absorbed), *map("Random: {}".format, own.random_labels)]
+        for own in (fit.model.grouping for fit in fits)
+    ]
     return rows | {
         name: ["Yes" if name in own else "No" for own in groups] for name in _union(groups)
     }
@@ -322,7 +331,7 @@ def _footer(
         yield ", ".join(reversed(marks))
     notes: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):
-        texts = [*assembly.remarks(fit).warnings, *assembly.unit_notes(fit)]
-        for text in [*texts, *(assembly.ratio_notes(fit) if has_odds else ())]:
+        texts = [*remarks(fit).warnings, *summary.unit_notes(fit)]
+        for text in [*texts, *(summary.ratio_notes(fit) if has_odds else ())]:
             notes.setdefault(text, []).append(heading)
     yield from (f"{', '.join(names)}: {text}" for text, names in notes.items())

@@ -1,30 +1,27 @@
-"""The less common members of statsmodels' results and models: a value, or ours to use."""
+"""The less common members and keywords of statsmodels' classes: a value, or ours to use."""
 
 import math
 from collections.abc import Callable
-from difflib import get_close_matches
 from typing import Any
 
-from negbin.errors import UndefinedError, one_of
-from negbin.inference.fitted import Fitted
+from negbin.errors import one_of
 
-# Each takes the results, and the fit behind them.
-_ALIASES: dict[str, Callable[[Any, Fitted], Any]] = {
-    "bic_deviance": lambda results, fit: results.deviance - fit.df_resid * math.log(fit.nobs),
-    "cov_type": lambda _, fit: fit.cov_choice.kind,
-    "info_criteria": lambda results, _: lambda crit: getattr(results, _criterion(crit)),
-    "k_constant": lambda _, fit: int(fit.has_intercept),
-    "llf_scaled": lambda _, fit: fit.llf,
-    "lnalpha": lambda _, fit: math.log(fit.alpha) if fit.alpha else -math.inf,
-    "lnalpha_std_err": lambda _, fit: fit.alpha_se / fit.alpha if fit.alpha else math.nan,
-    "mle_retvals": lambda results, fit: {
-        "converged": results.converged,
-        "iterations": fit.estimate.iterations,
-    },
-    "resid": lambda results, _: results.resid_response,
-    "use_t": lambda _, fit: fit.covariance.fixed_df != math.inf,
-}
-_INSTEAD = {
+SHARED_METHODS = (
+    *("predict", "get_prediction", "get_distribution", "get_margeff", "summary", "save"),
+    *("conf_int", "cov_params", "t_test", "f_test", "wald_test", "wald_test_terms"),
+    *("get_influence", "get_hat_matrix_diag"),
+)
+ON_RESULTS: dict[str, str | Callable[[Any], Any]] = {
+    "bic_deviance": lambda fit: fit.deviance - fit.df_resid * math.log(fit.nobs),
+    "cov_type": lambda fit: fit._fit.cov_choice.kind,
+    "info_criteria": lambda fit: lambda crit: getattr(fit, _criterion(crit)),
+    "k_constant": lambda fit: int(fit._fit.has_intercept),
+    "llf_scaled": lambda fit: fit.llf,
+    "lnalpha": lambda fit: math.log(fit.alpha) if fit.alpha else -math.inf,
+    "lnalpha_std_err": lambda fit: fit.alpha_se / fit.alpha if fit.alpha else math.nan,
+    "mle_retvals": lambda fit: {"converged": fit.converged, "iterations": fit.estimate.iterations},
+    "resid": lambda fit: fit.resid_response,
+    "use_t": lambda fit: fit._fit.covariance.fixed_df != math.inf,
     "cov_kwds": "with_cov(), whose keywords choose the covariance; summary() describes it",
     "fit_history": "history",
     "get_diagnostic": "test_poisson(), test_zeros() and plot.rootogram()",
@@ -47,8 +44,25 @@ _INSTEAD = {
     "set_null_options": "update('. ~ 1'), with the keywords that you want",
     "summary2": "summary(), or tidy() for the coefficients as a frame",
     "t_test_pairwise": "emmeans(factor).pairs()",
+    "agg_weights=": "use margins(weights=), which averages over the fitted rows",
+    "atexog=": "use at=, with the variables' names, as in at={'age': 40}",
+    "column=": "select from the result, as in cov_params().loc[names, names]",
+    "count=": "use margins(at={'x': [0, 1, 2]}).contrast('consecutive', 'difference')",
+    "fname=": "use path=",
+    "linear=": "use which='link'",
+    "observed=": "the leverages are those of statsmodels' observed=False, so leave it out",
+    "r_matrix=": "give it as the first argument of t_test(), wald_test() or f_test()",
+    "remove_data=": "the file never holds a row of the data, so leave it out",
+    "row_labels=": "the result has the index of the new rows, so label those",
+    "transform=": "new rows always go through the formula; for arrays, fit with nb.Model",
+    "use_f=": "use f_test() for an F statistic",
+    "use_t=": "tests are t or z as the covariance needs; fit.df has the degrees of freedom",
+    **dict.fromkeys(["scalar=", "skip_single="], "the result is a frame of all the terms"),
+    **dict.fromkeys(["combine_terms=", "extra_constraints="], "use wald_test() for those"),
+    **dict.fromkeys(["cov_p=", "invcov=", "scale="], "choose the covariance by with_cov() first"),
+    **dict.fromkeys(["title=", "xname=", "yname="], "use nb.compare(fit, caption=, rename=)"),
 }
-_INSTEAD_ON_MODEL = {
+ON_MODEL = {
     **dict.fromkeys(["df_model", "df_resid", "nobs"], "the fit's member of that name"),
     **dict.fromkeys(["predict", "get_distribution"], "the fit's method of that name"),
     **dict.fromkeys(["loglikeobs", "pdf", "cdf"], "the fit's get_distribution()"),
@@ -59,26 +73,6 @@ _INSTEAD_ON_MODEL = {
     "information": "hessian(), whose negative it is",
     "score_obs": "score() for their sum, or the fit's with_cov() for a sandwich",
 }
-
-
-def statsmodels_member(results: object, fit: Fitted, name: str) -> Any:
-    """Return a member that the results do not list, or raise an error that says what to use."""
-    if name in _ALIASES:
-        return _ALIASES[name](results, fit)
-    raise _missing(results, "a fit", name, _INSTEAD)
-
-
-def missing_on_model(model: object, name: str) -> AttributeError:
-    """Return the error for a member that a model lacks, which says what to use."""
-    return _missing(model, "a model", name, _INSTEAD_ON_MODEL)
-
-
-def _missing(owner: object, noun: str, name: str, instead: dict[str, str]) -> AttributeError:
-    if name in instead:
-        return UndefinedError(f"statsmodels' {name} is not in negbin; use {instead[name]}")
-    near = get_close_matches(name, [member for member in dir(owner) if member[0] != "_"], n=1)
-    hint = f"; did you mean {near[0]!r}?" if near else ""
-    return AttributeError(f"{noun} has no attribute {name!r}{hint}")
 
 
 def _criterion(name: object) -> str:

@@ -1,30 +1,33 @@
-"""What a fit has to report, and two layouts of it: R's and our own."""
+"""A fit's summary, in our layout or in R's, and the same numbers as data frames."""
+
+from __future__ import annotations
 
 import math
 import re
 import sys
-import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
-from negbin.tables import WIDTH, Element, Heading, Note, Summary, Table, Text
-from negbin.tables.numbers import (
-    LEGEND,
-    decimals_for,
-    format_column,
-    format_estimates,
-    format_number,
-    format_pvalues,
-    format_statistics,
-    stars,
-)
+from negbin.diagnostics.measures import deviance, null_deviance, pearson_chi2
+from negbin.diagnostics.smooths import smooths_table
+from negbin.errors import NegbinError, flag
+from negbin.families import DISPERSION, MEAN, ZERO, NegativeBinomial
+from negbin.fitting import is_informative
+from negbin.inference.covariance import CovarianceChoice
+from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.group_effects import has_one_intercept, lone_intercept, variance_components
+from negbin.matrix import Floats
+from negbin.report.notices import remarks
+from negbin.tables import BROOM_COLUMNS, EstimateFrame, Heading, Note, Summary, Table, Text, numbers
+from negbin.tables.document import GAP, WIDTH, Element, folded
+from negbin.tables.numbers import format_column, format_estimates, format_number
 
-Numbers = Sequence[float] | NDArray[np.float64]
-
-POISSON_LIMIT = "The counts show no overdispersion: theta is infinite, and this is the Poisson fit."
+_RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}
+_POISSON_FIT = "The counts show no overdispersion: theta is infinite, and this is the Poisson fit."
 _POISSON_PART = "The count part shows no overdispersion: theta is infinite, so it is Poisson."
 _SATURATED = (
     "The model is saturated: it has a coefficient for every row, so no row is left to tell whether "
@@ -33,161 +36,105 @@ _SATURATED = (
 _ARGUMENT_LABELS = {"zero": "Zero part", "absorb": "Absorbed", "freq_weights": "Frequencies"}
 
 
-@dataclass(frozen=True)
-class Coefficients:
-    """The coefficients of one linear predictor, with their Wald tests.
-
-    The heading has no colon. An estimate is NaN where its column is aliased, and is not finite
-    where it is separated.
-
-    Attributes
-    ----------
-    df
-        The degrees of freedom of each t; none for z tests.
-    limits
-        The lower and upper confidence limits by their headings, if they are to be shown.
-    label
-        What the estimates are called, such as ``"Rate ratio"``.
-    """
-
-    heading: str
-    names: Sequence[str]
-    estimates: Numbers
-    standard_errors: Numbers
-    statistics: Numbers
-    p: Numbers
-    df: Numbers | None = None
-    limits: Mapping[str, Numbers] = field(default_factory=dict)
-    label: str = "Estimate"
-
-
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     """A parameter that is no coefficient, such as theta."""
 
-    name: str
     estimate: float
-    se: float | None = None
-    fixed: bool = False
+    se: float
+    is_fixed: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class FitReport:
-    """The plain values in the summary of a fit.
-
-    The layouts themselves remark on aliased coefficients, dropped rows and an infinite
-    ``"theta"``. Anything else is for `warnings` or `notes` to say.
-
-    Attributes
-    ----------
-    title : str
-        The model, such as ``"Negative binomial regression"``.
-    formula : str or None
-        None for a model made from arrays.
-    arguments : mapping of str to str
-        What else defines the model, such as the exposure, by the keyword that sets it.
-    family_arguments : mapping of str to str
-        Those that choose a family other than the default. Only R's layout, which has no title,
-        shows them.
-    link : str
-        The name of the link of the mean.
-    variance : str or None
-        The variance function, where the title leaves it in doubt.
-    sections : sequence of Coefficients
-        One for each linear predictor.
-    parameters : sequence of Parameter
-        R's layout shows only the one named ``"theta"``.
-    extras : sequence of Element
-        Further tables, such as variance components. They follow the coefficients.
-    separated : sequence of str
-        Coefficients with no finite estimate, which are not counted as aliased where they are NaN.
-    covariance : str
-        What the standard errors come from, such as ``"observed information"``.
-    default_covariance : bool
-        Whether that is the one R uses, which R's layout leaves unsaid.
-    nobs, dropped, uninformative : number
-        The rows used, those dropped for missing values, and those with no weight or exposure.
-    log_likelihood, aic, bic : float
-        Statistics of the fit.
-    is_modified : bool
-        Whether those belong to the ML fit, and the estimates to a modified likelihood.
-    deviance, null_deviance, df_resid, df_null : float or None
-        The deviances, where the model has them, and their degrees of freedom.
-    iterations : int
-        The steps that the solver took.
-    warnings, notes : sequence of str
-        Sentences for the top of the summary, and for the bottom.
-    """
-
-    title: str
-    formula: str | None = None
-    arguments: Mapping[str, str] = field(default_factory=dict)
-    family_arguments: Mapping[str, str] = field(default_factory=dict)
-    link: str
-    variance: str | None = None
-    sections: Sequence[Coefficients]
-    parameters: Sequence[Parameter] = ()
-    extras: Sequence[Element] = ()
-    separated: Sequence[str] = ()
-    covariance: str
-    default_covariance: bool = True
-    nobs: float
-    dropped: int = 0
-    log_likelihood: float
-    aic: float
-    bic: float
-    is_modified: bool = False
-    deviance: float | None = None
-    null_deviance: float | None = None
-    df_resid: float | None = None
-    df_null: float | None = None
-    iterations: int
-    warnings: Sequence[str] = ()
-    notes: Sequence[str] = ()
-    uninformative: int = 0
+def summary(fit: Fitted, alpha: float | None, irr: bool) -> Summary:
+    """Return the summary, which has intervals if it shows ratios or `alpha` is given."""
+    if flag("irr", irr) and alpha is None:
+        alpha = 0.05
+    table = coefficients(fit, 0.05 if alpha is None else alpha, as_ratios=irr)
+    layout = _r_layout if fit.model.convention.prints_as_r else _standard_layout
+    blocks = [
+        *(Note(text, warning=True) for text in remarks(fit).warnings),
+        *layout(fit, [*_coefficient_tables(fit, table, alpha, irr), *_term_tables(fit)]),
+        *map(Note, _footnotes(fit)),
+    ]
+    return Summary(blocks, (table, fit.names))
 
 
-def standard_summary(report: FitReport) -> Summary:
-    """Lay out a fit much as R does, with its covariance named and its dispersion in full."""
-    return Summary(
-        [
-            *_warnings(report),
-            Heading(report.title),
-            _description(report),
-            *_coefficient_tables(report, as_r=False),
-            *report.extras,
-            *([_parameter_table(report.parameters)] if report.parameters else []),
-            _statistics(report),
-            *_aliasing_notes(report),
-            *_notes(report),
-        ]
-    )
+def coefficients(fit: Fitted, alpha: float, *, as_ratios: bool = False) -> Floats:
+    """Return the `BROOM_COLUMNS` of the coefficients, or of their exponentials."""
+    table = fit.wald.table(alpha)
+    if as_ratios:
+        if fit.family.link.is_bounded:
+            raise NegbinError(
+                f"under the {fit.family.link} link a coefficient is not the log of a rate ratio; "
+                "use the log link, or get_margeff()"
+            )
+        on_scale = [BROOM_COLUMNS.index(name) for name in ("estimate", "conf_low", "conf_high")]
+        with np.errstate(all="ignore"):
+            table[:, on_scale] = np.exp(table[:, on_scale])
+            table[:, 1] *= table[:, 0]
+    return table
 
 
-def r_summary(report: FitReport) -> Summary:
-    """Lay out a fit as R prints the summary of ``MASS::glm.nb``."""
-    theta = _theta(report)
-    scale = next((p.estimate for p in report.parameters if p.name == "scale"), None)
-    family, taken = ("poisson", "1") if scale is None else ("quasipoisson", format_number(scale))
-    if theta:
-        family = f"Negative Binomial({format_number(round(theta.estimate, 4))})"
-    model = f"glm_nb(formula = {report.formula}" if report.formula else "Model(endog, exog"
-    arguments = {**report.arguments, **report.family_arguments, "link": report.link}
-    call = ", ".join([model, *(f"{name} = {value}" for name, value in arguments.items())]) + ")"
-    return Summary(
-        [
-            *_warnings(report),
-            Text(["", "Call:", *_fold(call, WIDTH, indent="    ")]),
-            *_coefficient_tables(report, as_r=True),
-            *report.extras,
-            *([] if report.default_covariance else [Note(f"Std. errors: {report.covariance}")]),
-            Text([f"(Dispersion parameter for {family} family taken to be {taken})"]),
-            Text(_r_statistics(report)),
-            Text([f"Number of Fisher Scoring iterations: {report.iterations}"]),
-            *_r_theta(theta, report.log_likelihood),
-            *_notes(report),
-        ]
-    )
+def irr(fit: Fitted, alpha: float) -> EstimateFrame:
+    """Return the rate ratios of the mean and the odds ratios of a zero part."""
+    rows = np.r_[*(part for name, part in fit.model.slices.items() if name in _RATIOS)]
+    ratios, names = coefficients(fit, alpha, as_ratios=True)[rows], fit.names[rows]
+    columns = ["irr", "std_error", "conf_low", "conf_high", "p_value"]
+    table = EstimateFrame(ratios[:, [0, 1, 4, 5, 3]], names, columns)
+    table.estimates = pd.DataFrame(ratios, names, BROOM_COLUMNS)
+    table.notes = [*ratio_notes(fit), *unit_notes(fit)]
+    return table
+
+
+def glance(fit: Fitted) -> pd.DataFrame:
+    """Return one row of the statistics of the fit."""
+    names = ["nobs", "df_model", "df_resid", "llf", "aic", "bic"]
+    row = {name: getattr(fit, name) for name in names}
+    if fit.has_deviances:
+        row |= {"deviance": deviance(fit), "null_deviance": null_deviance(fit)}
+    for name, parameter in parameters(fit).items():
+        row |= {name: parameter.estimate, f"{name}_se": parameter.se}
+    row |= {"pearson_chi2": pearson_chi2(fit), "converged": fit.estimate.converged}
+    return pd.DataFrame([row])
+
+
+def parameters(fit: Fitted) -> dict[str, Parameter]:
+    """Return the parameters that have no design, such as theta."""
+    found = {}
+    if fit.estimate.layout.has_theta:
+        is_fixed = DISPERSION in fit.estimate.family.fixed
+        found["theta"] = Parameter(fit.theta, fit.theta_se, is_fixed)
+        found["alpha"] = Parameter(fit.alpha, fit.alpha_se, is_fixed)
+    if fit.estimate.family.is_quasi:
+        found["scale"] = Parameter(fit.scale, math.nan)
+    for name in fit.estimate.constants:
+        if name != DISPERSION:
+            found[name] = Parameter(fit.constant(name), fit.constant_se(name))
+    if has_one_intercept(fit):
+        intercept = lone_intercept(fit, "random_sd")
+        found["random_sd"] = Parameter(intercept.sd.item(), intercept.sd_se.item())
+    return found
+
+
+def ratio_notes(fit: Fitted) -> Iterator[str]:
+    """Say which of the exponentiated coefficients are not rate ratios."""
+    if ZERO in fit.model.specs:
+        yield f"The {fit.model.prefix(ZERO)} rows are odds ratios of {fit.family.zero_event}."
+
+
+def unit_notes(fit: Fitted) -> Iterator[str]:
+    """Give the unit of each time that enters as a number, since its slope is unreadable without."""
+    units = {k: unit for spec in fit.model.specs.values() for k, unit in spec.time_units.items()}
+    for name, unit in units.items():
+        yield (
+            f"The slope of {name} is per {unit}. For another unit, "
+            "add a column such as the years since the study began."
+        )
+
+
+@remembered
+def n_uninformative(fit: Fitted) -> int:
+    """Count the fitted rows that have no exposure."""
+    return fit.estimate.data.reduce(lambda block: int((~is_informative(block)).sum()))
 
 
 def argument_label(keyword: str) -> str:
@@ -195,168 +142,99 @@ def argument_label(keyword: str) -> str:
     return _ARGUMENT_LABELS.get(keyword, keyword.capitalize().replace("_", " "))
 
 
-def _coefficient_tables(report: FitReport, *, as_r: bool) -> list[Element]:
-    """A table for each predictor, and the legend under the last of them if any has a star."""
-    tables = [
-        _coefficient_table(section, len(_aliased(section, report)))
-        for section in report.sections
-        if len(section.names)
-    ]
-    if not tables:
-        return [Text(["No Coefficients"])]
-    if any(stars(p) for section in report.sections for p in section.p):
-        tables[-1] = replace(tables[-1], footer=[_r_legend() if as_r else LEGEND])
-    return [replace(table, gap=1, as_in_r=True) if as_r else table for table in tables]
-
-
-def _r_legend() -> str:
-    """R curls its quotation marks where it prints in UTF-8, and nowhere else."""
-    if str(getattr(sys.stdout, "encoding", None)).lower() not in ("utf-8", "utf8"):
-        return LEGEND
-    return re.sub("'(.+?)'", lambda quoted: f"\u2018{quoted[1]}\u2019", LEGEND)
-
-
-def _coefficient_table(section: Coefficients, aliased: int) -> Table:
-    estimates, errors = format_estimates(section.estimates, section.standard_errors)
-    width = max(map(len, estimates + errors))
-    columns = {
-        section.label: [cell.rjust(width) for cell in estimates],
-        "Std. Error": [cell.rjust(width) for cell in errors],
-    }
-    if section.limits:
-        low, high = section.limits.values()
-        columns |= zip(section.limits, format_estimates(low, high), strict=True)
-    letter = "z" if section.df is None else "t"
-    columns[f"{letter} value"] = format_statistics(section.statistics)
-    if section.df is not None:
-        columns["df"] = format_column(round(float(df), 1) for df in section.df)
-    columns[f"Pr(>|{letter}|)"] = format_pvalues(section.p)
+def coefficient_table(
+    title: str,
+    names: Sequence[str],
+    table: Floats,
+    df: Floats | None = None,
+    alpha: float | None = None,
+    label: str = "Estimate",
+) -> Table:
+    """Format `BROOM_COLUMNS` as R's ``printCoefmat``: t tests on `df`, and limits for `alpha`."""
+    estimates, errors, statistics, pvalues, *limits = table.T.tolist()
+    pair = format_estimates(estimates, errors)
+    columns = dict(zip((label, "Std. Error"), pair, strict=True))
+    width = max(map(len, pair[0] + pair[1]))
+    columns = {heading: [cell.rjust(width) for cell in cells] for heading, cells in columns.items()}
+    if alpha is not None:
+        levels = (f"{100 * tail:g} %" for tail in (alpha / 2, 1 - alpha / 2))
+        columns |= zip(levels, format_estimates(*limits), strict=True)
+    letter = "z" if df is None else "t"
+    columns[f"{letter} value"] = numbers.format_statistics(statistics)
+    if df is not None:
+        columns["df"] = format_column(round(each, 1) for each in df.tolist())
+    columns[f"Pr(>|{letter}|)"] = numbers.format_pvalues(pvalues)
     align = "l" + "d" * len(columns)
-    if any(marks := [stars(p) for p in section.p]):
+    if any(marks := [*map(numbers.stars, pvalues)]):
         columns[""], align = marks, align + "s"
-    remark = f" ({aliased} not defined because of singularities)" if aliased else ""
-    rows = list(zip(section.names, *columns.values(), strict=True))
-    return Table(rows, ["", *columns], align, title=f"{section.heading}:{remark}")
+    return Table(list(zip(names, *columns.values(), strict=True)), ["", *columns], align, title)
 
 
-def _description(report: FitReport) -> Table:
-    unused = {
-        "dropped for missing values": report.dropped,
-        "more with no weight or exposure": report.uninformative,
+def _coefficient_tables(
+    fit: Fitted, table: Floats, alpha: float | None, irr: bool
+) -> Sequence[Element]:
+    """Return a table for each predictor, with the legend under the last if any has a star."""
+    model, event, tables = fit.model, fit.estimate.family.zero_event, []
+    headings = {
+        MEAN: "Count part" if ZERO in model.specs else "Coefficients",
+        ZERO: f"Zero part (the {'odds' if irr else 'logit'} of {event})",
+        DISPERSION: "Theta" if irr else "Coefficients of log(theta)",
     }
-    remarks = ", ".join(f"{count} {reason}" for reason, count in unused.items() if count)
-    rows_used = _count(report.nobs) + (f" ({remarks})" if remarks else "")
-    facts = {
-        "Formula:": report.formula,
-        **{f"{argument_label(name)}:": text for name, text in report.arguments.items()},
-        "Link:": report.link,
-        "Variance:": report.variance,
-        "Observations:": rows_used,
-        "Covariance:": report.covariance,
-        "Iterations:": str(report.iterations),
-    }
-    room = WIDTH - max(len(label) for label, fact in facts.items() if fact) - Table.gap
-    rows = [
-        ("" if number else label, line)
-        for label, fact in facts.items()
-        for number, line in enumerate(_fold(fact or "", room))
+    names, has_t = model.exog_names, (fit.df != np.inf).any()
+    for name, at in model.slices.items():
+        title = headings.get(name, f"Coefficients of {name}") + ":"
+        if n_aliased := np.count_nonzero(fit.is_aliased[at]):
+            title += f" ({n_aliased} not defined because of singularities)"
+        label, df = _RATIOS.get(name, "Ratio") if irr else "Estimate", fit.df[at] if has_t else None
+        if names[at]:
+            tables.append(coefficient_table(title, names[at], table[at], df, alpha, label))
+    is_r, legend = model.convention.prints_as_r, numbers.LEGEND
+    if is_r and str(getattr(sys.stdout, "encoding", None)).lower() in ("utf-8", "utf8"):
+        legend = re.sub("'(.+?)'", "\u2018\\1\u2019", legend)  # R curls them where it can.
+    if any("s" in each.align for each in tables):
+        tables[-1] = replace(tables[-1], footer=[legend])
+    return [replace(each, as_in_r=is_r) for each in tables] or [Text(["No Coefficients"])]
+
+
+def _term_tables(fit: Fitted) -> Iterator[Element]:
+    """Give the tables of random terms and smooths. A lone intercept is listed with theta."""
+    if fit.model.grouping.random and not has_one_intercept(fit):
+        yield from variance_components(fit).summary().blocks
+    if fit.model.grouping.smooths:
+        table = smooths_table(fit)
+        cramped = table.index[(table["edf"] > 0.8 * table["max_edf"]) & (table["k_pvalue"] < 0.01)]
+        notes = [f"The basis of {label} may be too small; try doubling k." for label in cramped]
+        yield Table.from_frame(table[["edf", "max_edf", "statistic", "pvalue"]], "Smooths:", notes)
+
+
+def _footnotes(fit: Fitted) -> Iterator[str]:
+    if fit.estimate.at_boundary and fit.theta == math.inf:
+        limit = _POISSON_FIT if len(fit.model.specs) == 1 else _POISSON_PART
+        yield _SATURATED if fit.df_resid <= 0 else limit
+    yield from (*remarks(fit).notes, *fit.covariance.notes, *fit.untestable_notes, *unit_notes(fit))
+
+
+def _arguments(fit: Fitted) -> dict[str, str]:
+    """Return what defines a model beside its formula and family, by the keyword that sets it."""
+    model, found = fit.model, {}
+    recipe = model.recipe
+    if recipe and ZERO in model.specs:
+        found["zero"] = f"~ {recipe.formula.with_parts(2).parts[-1]}"
+    if recipe and recipe.dispersion:
+        found["dispersion"] = recipe.dispersion
+    if model.grouping.absorbs_intercept:
+        found["absorb"] = " + ".join(model.grouping.absorbed)
+    return found | model.row_arguments
+
+
+def _deviances(fit: Fitted) -> list[tuple[str, float, str]]:
+    """Return the label, value and degrees of freedom of each deviance that the model has."""
+    if not fit.has_deviances:
+        return []
+    return [
+        ("Null deviance:", null_deviance(fit), _count(fit.nobs - fit.has_intercept)),
+        ("Residual deviance:", deviance(fit), _count(fit.df_resid)),
     ]
-    return Table(rows, align="ll")
-
-
-def _parameter_table(parameters: Sequence[Parameter]) -> Table:
-    def row(parameter: Parameter) -> tuple[str, str, str]:
-        se = math.nan if parameter.se is None else parameter.se
-        (estimate,), (error,) = format_estimates([parameter.estimate], [se])
-        return parameter.name, estimate, "(fixed)" if parameter.fixed else error
-
-    return Table([*map(row, parameters)], header=["", "Estimate", "Std. Error"], align="ldd")
-
-
-def _statistics(report: FitReport) -> Table:
-    criteria = {"Log-likelihood:": report.log_likelihood, "AIC:": report.aic, "BIC:": report.bic}
-    source = "of the ML fit" if report.is_modified else ""
-    rows = [(label, f"{v:.3f}", source) for label, v in criteria.items() if not math.isnan(v)]
-    rows += [
-        (label, f"{deviance:.3f}", f"on {_count(df)} degrees of freedom")
-        for label, deviance, df in _deviances(report)
-    ]
-    return Table(rows, align="lrl")
-
-
-def _r_statistics(report: FitReport) -> list[str]:
-    lines = []
-    if deviances := _deviances(report):
-        labels, values, dfs = zip(*deviances, strict=True)
-        columns = map(_right_aligned, (labels, format_column(values, 5), [*map(_count, dfs)]))
-        lines += [
-            f"{label} {value}  on {df}  degrees of freedom"
-            for label, value, df in zip(*columns, strict=True)
-        ]
-    if report.dropped:
-        noun = "observation" if report.dropped == 1 else "observations"
-        lines.append(f"  ({report.dropped} {noun} deleted due to missingness)")
-    return [*lines, f"AIC: {format_number(report.aic, 5)}"]
-
-
-def _r_theta(theta: Parameter | None, log_likelihood: float) -> Iterator[Text]:
-    """Theta to three digits of its standard error. R's `glm` shows nothing for a fixed one."""
-    if theta is None or theta.fixed:
-        return
-    se = theta.se or math.nan
-    decimals = max(0, decimals_for(se, 3)) if math.isfinite(se) else 3
-
-    def show(value: float, places: int = decimals) -> str:
-        return format_number(round(float(value), places), min_decimals=decimals)
-
-    yield Text(
-        [
-            "",
-            f"              Theta:  {show(theta.estimate)} ",
-            f"          Std. Err.:  {show(se)} ",
-            "",
-            f" 2 x log-likelihood:  {show(2 * log_likelihood, places=3)} ",
-        ]
-    )
-
-
-def _warnings(report: FitReport) -> list[Note]:
-    return [Note(text, warning=True) for text in report.warnings]
-
-
-def _aliasing_notes(report: FitReport) -> Iterator[Note]:
-    if names := [name for section in report.sections for name in _aliased(section, report)]:
-        # A column may differ from the others only in rows that say nothing of its coefficient.
-        where = " in the rows that count" if report.separated or len(report.sections) > 1 else ""
-        yield Note(
-            f"Not estimated, as the other columns determine them{where}: {', '.join(names)}."
-        )
-
-
-def _notes(report: FitReport) -> Iterator[Note]:
-    theta = _theta(report)
-    if theta and not theta.fixed and math.isinf(theta.estimate):
-        limit = POISSON_LIMIT if len(report.sections) == 1 else _POISSON_PART
-        yield Note(_SATURATED if report.df_resid is not None and report.df_resid <= 0 else limit)
-    yield from map(Note, report.notes)
-
-
-def _theta(report: FitReport) -> Parameter | None:
-    return next((parameter for parameter in report.parameters if parameter.name == "theta"), None)
-
-
-def _aliased(section: Coefficients, report: FitReport) -> list[str]:
-    separated = set(report.separated)
-    pairs = zip(section.names, section.estimates, strict=True)
-    return [name for name, estimate in pairs if math.isnan(estimate) and name not in separated]
-
-
-def _deviances(report: FitReport) -> list[tuple[str, float, float]]:
-    rows = [
-        ("Null deviance:", report.null_deviance, report.df_null),
-        ("Residual deviance:", report.deviance, report.df_resid),
-    ]
-    return [(label, value, df) for label, value, df in rows if value is not None and df is not None]
 
 
 def _count(number: float) -> str:
@@ -364,11 +242,102 @@ def _count(number: float) -> str:
     return f"{round(number, 2):.12g}"
 
 
-def _right_aligned(cells: Sequence[str]) -> list[str]:
-    return [cell.rjust(max(map(len, cells))) for cell in cells]
+def _standard_layout(fit: Fitted, tables: Sequence[Element]) -> Iterator[Element]:
+    """Lay out a fit much as R does, with its covariance named and its dispersion in full."""
+    yield from (Heading(f"{fit.estimate.family.title} regression"), _description(fit), *tables)
+    rows = []
+    for name, parameter in parameters(fit).items():
+        (estimate,), (error,) = format_estimates([parameter.estimate], [parameter.se])
+        rows.append((name, estimate, "(fixed)" if parameter.is_fixed else error))
+    if rows:
+        yield Table(rows, ["", "Estimate", "Std. Error"], "ldd")
+    criteria = {"Log-likelihood:": fit.llf, "AIC:": fit.aic, "BIC:": fit.bic}
+    source = "of the ML fit" if fit.model.grouping.method == "modified" else ""
+    rows = [(label, f"{v:.3f}", source) for label, v in criteria.items() if not math.isnan(v)]
+    rows += [(label, f"{v:.3f}", f"on {df} degrees of freedom") for label, v, df in _deviances(fit)]
+    yield Table(rows, align="lrl")
+    if names := ", ".join(fit.aliased):
+        # A column may differ from the others only in rows that say nothing of its coefficient.
+        where = " in the rows that count" if fit.separated or len(fit.model.specs) > 1 else ""
+        yield Note(f"Not estimated, as the other columns determine them{where}: {names}.")
 
 
-def _fold(text: str, width: int, indent: str = "") -> list[str]:
-    return textwrap.wrap(
-        text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+def _description(fit: Fitted) -> Table:
+    family, source = fit.estimate.family, fit.model.source
+    unused = {
+        "dropped for missing values": source.n_dropped,
+        "more with no weight or exposure": source.n_weightless + n_uninformative(fit),
+    }
+    reasons = ", ".join(f"{count} {reason}" for reason, count in unused.items() if count)
+    facts = {
+        "Formula:": fit.formula,
+        **{f"{argument_label(name)}:": text for name, text in _arguments(fit).items()},
+        "Link:": str(family.link),
+        "Variance:": family.count_family.variance_formula,
+        "Observations:": _count(fit.nobs) + (f" ({reasons})" if reasons else ""),
+        "Covariance:": fit.covariance.description,
+        "Iterations:": str(fit.estimate.iterations),
+    }
+    room = WIDTH - max(len(label) for label, fact in facts.items() if fact) - GAP
+    rows = [
+        ("" if number else label, line)
+        for label, fact in facts.items()
+        for number, line in enumerate(folded(fact or "", room))
+    ]
+    return Table(rows, align="ll")
+
+
+def _r_layout(fit: Fitted, tables: Sequence[Element]) -> Iterator[Element]:
+    """Lay out a fit as R prints the summary of ``MASS::glm.nb``."""
+    family, theta = fit.estimate.family, parameters(fit).get("theta")
+    yield from (Text(["", "Call:", *folded(_r_call(fit), WIDTH, indent="    ")]), *tables)
+    if fit.cov_choice != CovarianceChoice("expected", "quasi" if family.is_quasi else "nonrobust"):
+        yield Note(f"Std. errors: {fit.covariance.description}")
+    name, scale = "quasipoisson" if family.is_quasi else "poisson", format_number(fit.scale)
+    if theta:
+        name = f"Negative Binomial({format_number(round(theta.estimate, 4))})"
+    yield Text([f"(Dispersion parameter for {name} family taken to be {scale})"])
+    yield Text([*_r_deviances(fit), f"AIC: {format_number(fit.aic, 5)}"])
+    yield Text([f"Number of Fisher Scoring iterations: {fit.estimate.iterations}"])
+    if theta and not theta.is_fixed:
+        yield _r_theta(theta, fit.llf)
+
+
+def _r_call(fit: Fitted) -> str:
+    """R's layout has no title, so its call names any family but the default."""
+    family, given = fit.estimate.family, _arguments(fit)
+    if not isinstance(family, NegativeBinomial):
+        given["family"] = family.title
+    if family.is_plain_count and not family.estimates_theta and DISPERSION in family.fixed:
+        given["theta"] = f"{fit.theta:g}"
+    model = f"glm_nb(formula = {fit.formula}" if fit.formula else "Model(endog, exog"
+    return ", ".join([model, *(f"{k} = {v}" for k, v in given.items()), f"link = {family.link})"])
+
+
+def _r_deviances(fit: Fitted) -> Iterator[str]:
+    if deviances := _deviances(fit):
+        labels, values, dfs = zip(*deviances, strict=True)
+        columns = labels, format_column(values, 5), dfs
+        aligned = ([cell.rjust(max(map(len, cells))) for cell in cells] for cells in columns)
+        yield from map("{} {}  on {}  degrees of freedom".format, *aligned)
+    if count := fit.model.source.n_dropped:
+        yield f"  ({count} observation{'s' * (count > 1)} deleted due to missingness)"
+
+
+def _r_theta(theta: Parameter, log_likelihood: float) -> Text:
+    """Show theta to three digits of its standard error."""
+    se = theta.se or math.nan
+    decimals = max(0, numbers.decimals_for(se, 3)) if math.isfinite(se) else 3
+
+    def show(value: float, places: int = decimals) -> str:
+        return format_number(round(float(value), places), min_decimals=decimals)
+
+    return Text(
+        [
+            "",
+            f"              Theta:  {show(theta.estimate)} ",
+            f"          Std. Err.:  {show(se)} ",
+            "",
+            f" 2 x log-likelihood:  {show(2 * log_likelihood, places=3)} ",
+        ]
     )

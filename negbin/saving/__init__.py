@@ -31,7 +31,8 @@ from negbin.model import Regression
 from negbin.model.recipe import Recipe
 from negbin.model.source import Source
 from negbin.prediction.targets import largest_count
-from negbin.report import assembly
+from negbin.report.notices import Remarks, remarks
+from negbin.report.summary import n_uninformative
 from negbin.saving import effects, estimates, file
 from negbin.saving.estimates import Values
 from negbin.saving.file import floats, plain
@@ -57,7 +58,7 @@ _STATISTICS: dict[str, Callable[[Fitted], Any]] = {
     "null_deviance": measures.null_deviance,
     "pearson_chi2": measures.pearson_chi2,
     "largest_count": largest_count,
-    "rows_without_exposure": assembly.n_uninformative,
+    "rows_without_exposure": n_uninformative,
 }
 # What reading an entry of the wrong type or shape can raise.
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -153,16 +154,16 @@ def _write_predictor(fit: Fitted, name: str) -> dict[str, Any]:
     }
 
 
-def _remarks(fit: Fitted) -> assembly.Remarks:
+def _remarks(fit: Fitted) -> Remarks:
     """Return a summary's warnings and notes, without any label that could identify a row."""
     if not fit.model.source.has_rows:
-        return assembly.remarks(fit)
+        return remarks(fit)
     source: Any = Anonymous(fit.model.source)
     anonymous = replace(
         fit, model=fit.model.from_source(fit.model.family, fit.model.convention, source)
     )
     anonymous.known["covariance"] = fit.covariance
-    return assembly.remarks(anonymous)
+    return remarks(anonymous)
 
 
 def _read(saved: Values, functions: Mapping[str, Any], kind: type[Regression]) -> Fitted:
@@ -199,7 +200,7 @@ def _recall(fit: Fitted, saved: Values, degrees: Floats) -> None:
         )
     known[theta_caveat.__name__] = saved["theta_caveat"]
     texts = (list(map(str, saved[key])) for key in ("warnings", "notes"))
-    known[assembly.remarks.__name__] = assembly.Remarks(*texts)
+    known[remarks.__name__] = Remarks(*texts)
     if smooths := fit.model.grouping.smooths:
         known[smooth_statistics.__name__] = table = floats(saved["smooths"], len(smooths), -1)
         known[smooth_tests.__name__] = [

@@ -1,6 +1,7 @@
 """Numbers as R prints them: those that stand in one column share a notation."""
 
 import math
+import re
 import sys
 from collections.abc import Iterable
 
@@ -10,6 +11,8 @@ SMALLEST_P = sys.float_info.epsilon
 SMALLEST_PLAIN_P = 1e-4
 STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
 LEGEND = "Signif. codes:  0 '***' 0.001 '**' 0.01 '*' 0.05 '.' 0.1 ' ' 1"
+NUMBER = re.compile(r"([(\[<]?(?:[-+\d.,e ]|Inf|NA)*(?:\d|Inf|NA))(\*+|[)\]]?)")
+"""A printed number or interval, and the stars or the bracket that hang after its last digit."""
 
 
 def format_column(values: Iterable[float], digits: int = 7, min_decimals: int = 0) -> list[str]:
@@ -98,6 +101,11 @@ def stars(pvalue: float) -> str:
     return next((mark for limit, mark in STARS if pvalue <= limit), "")
 
 
+def split_mark(cell: str) -> tuple[str, str]:
+    """Return a printed number and the mark that hangs after it. Text has no mark."""
+    return (found[1], found[2]) if (found := NUMBER.fullmatch(cell)) else (cell, "")
+
+
 def decimals_for(value: float, digits: int) -> int:
     """How many decimals show `digits` significant digits of a finite, non-zero number."""
     return digits - 1 - math.floor(math.log10(abs(value)))
@@ -105,24 +113,16 @@ def decimals_for(value: float, digits: int) -> int:
 
 def _shared_spec(numbers: list[float], digits: int, min_decimals: int) -> str:
     """The shorter of the fixed and scientific formats that serve all of `numbers`."""
-    if not numbers:
-        return ""
-    shapes = [_shape(x, digits) for x in numbers]
-    decimals = max(0, *(needed - 1 - exponent for needed, exponent in shapes))
-    scientific = f".{max(needed for needed, _ in shapes) - 1}e"
-
-    def width(spec: str) -> int:
-        return max(len(format(x, spec)) for x in numbers)
-
-    if width(f".{decimals}f") > width(scientific):
-        return scientific
-    return f".{max(decimals, min_decimals)}f"
-
-
-def _shape(number: float, digits: int) -> tuple[int, int]:
-    """The significant digits that a number needs, out of `digits`, and its power of ten."""
-    mantissa, _, exponent = f"{abs(number):.{digits - 1}e}".partition("e")
-    return max(1, len(mantissa.replace(".", "").rstrip("0"))), int(exponent)
+    most_digits, decimals = 1, 0
+    for number in numbers:
+        mantissa, _, exponent = f"{abs(number):.{digits - 1}e}".partition("e")
+        needed = max(1, len(mantissa.rstrip("0")) - 1)
+        most_digits, decimals = max(most_digits, needed), max(decimals, needed - 1 - int(exponent))
+    fixed, scientific = (
+        max([len(format(x, spec)) for x in numbers], default=0)
+        for spec in (f".{decimals}f", f".{most_digits - 1}e")
+    )
+    return f".{most_digits - 1}e" if fixed > scientific else f".{max(decimals, min_decimals)}f"
 
 
 def _not_finite(number: float) -> str:
