@@ -94,9 +94,8 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
     problem, anchor = by_ml.problem, by_ml
 
     def climbed(criterion: Modified, last: Maximum) -> Maximum:
-        # Newton's last step squares the error, and the criterion is then found afresh.
-        maxiter, tol = min(problem.stop.maxiter, _MOST_MODIFIED_STEPS), problem.stop.tol**0.5
-        rough = replace(problem, criterion=criterion).with_stop(maxiter=maxiter, tol=tol)
+        maxiter = min(problem.stop.maxiter, _MOST_MODIFIED_STEPS)
+        rough = replace(problem, criterion=criterion).with_stop(maxiter=maxiter)
         start, beta = last.solution.params, problem.layout.slices[MEAN]
         if last.plateau:  # No slope leads back from so far out.
             start = problem.start()

@@ -110,7 +110,8 @@ class Problem:
             basis=self.bases[MEAN],
             metric=self.metric,
         )
-        stop = replace(self.stop, tol=max(self.stop.tol, criterion.least_tol))
+        tol = max(self.stop.tol, criterion.least_tol)
+        stop = replace(self.stop, tol=tol, is_refined=not terms.are_integrated)
         return replace(self, stop=stop, terms=terms, screening=screening, criterion=criterion)
 
     def with_responses(

@@ -74,6 +74,8 @@ class Stop:
         A smaller loss of log-likelihood, per unit of weight, is rounding and not overshooting.
     most_cuts
         Give up on a step that still overshoots after it has been cut so many times.
+    is_refined
+        Whether the information will be taken again after the last step.
     """
 
     maxiter: int = 200
@@ -82,6 +84,7 @@ class Stop:
     row_weight: float = 1
     noise: float = 1e-7
     most_cuts: int = 19
+    is_refined: bool = False
 
     @property
     def same_peak(self) -> float:
@@ -103,7 +106,10 @@ class Stop:
         """The most that a last step may move a predictor, and leave the errors right to `tol`.
 
         A standard error is about 2 / sqrt(n_rows), and its relative change is under the move.
+        If the errors are found afresh, it is enough that Newton's step squares the distance left.
         """
+        if self.is_refined:
+            return math.sqrt(self.tol)
         return min(self.tol * math.sqrt(self.n_rows) / 2, self.tol / _FAST, _LARGEST_LAST_MOVE)
 
 
