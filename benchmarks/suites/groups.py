@@ -14,6 +14,7 @@ COLUMNS = 5
 MILLION = 1_000_000
 TERMS = " + ".join(covariates(COLUMNS))
 GRAVITY = ("origin_year", "destination_year", "pair")
+_FIXEST_SETTINGS = "setFixest_nthreads(0); setFixest_notes(FALSE)"
 SALAMANDERS = Path(__file__).parents[2] / "tests" / "data" / "Salamanders.csv.gz"
 
 
@@ -56,6 +57,30 @@ def gravity(countries: int = 50, years: int = 30) -> pd.DataFrame:
     return _counts(np.random.default_rng(0), **factors, pair=origin * countries + destination)
 
 
+def trade(countries: int = 70, years: int = 22) -> pd.DataFrame:
+    """The same with countries of very unequal sizes, missing pairs, many zeros and text labels."""
+    rng = np.random.default_rng(0)
+    origin, destination, year = np.indices((countries, countries, years)).reshape(3, -1)
+    pair, size = origin * countries + destination, rng.normal(scale=1.2, size=countries)
+    growth = rng.normal(scale=0.1, size=(countries, years)).cumsum(axis=1) + size[:, None]
+    x = rng.normal(size=(COLUMNS, len(pair)))
+    x[0] = year >= rng.integers(3 * years, size=countries**2)[pair]  # A trade agreement begins.
+    eta = growth[origin, year] + growth[destination, year] + rng.normal(size=countries**2)[pair]
+    y = rng.negative_binomial(2, 2 / (2 + np.exp(eta + rng.normal(scale=0.2, size=COLUMNS) @ x)))
+    codes = origin * years + year, destination * years + year, pair
+    data = pd.DataFrame({"y": y, **dict(zip(covariates(COLUMNS), x, strict=True))})
+    data = data.assign(**{name: c.astype(str) for name, c in zip(GRAVITY, codes, strict=True)})
+    is_listed = (rng.random(countries**2) < 0.8)[pair] & (rng.random(len(pair)) < 0.9)
+    return data[is_listed & (origin != destination)].sample(frac=1, random_state=0)
+
+
+def rotation(rows: int = 100_000, years: int = 10) -> pd.DataFrame:
+    """Workers pass through the firms in order, which links the firms only to their neighbours."""
+    worker, year = np.divmod(np.arange(rows), years)
+    firm = np.arange(rows) % round(rows / years / 23)
+    return _counts(np.random.default_rng(0), worker=worker, year=year, firm=firm)
+
+
 def four_factors(rows: int = 200_000, *, shuffled: bool) -> pd.DataFrame:
     """Groups of very unequal sizes, with text for labels."""
     rng, sizes = np.random.default_rng(0), {"a": rows // 20, "b": 450, "c": 60, "d": 12}
@@ -71,17 +96,17 @@ def sites(rows: int = 50_000, groups: int = 1_000) -> pd.DataFrame:
     return _counts(rng, site=rng.integers(groups, size=rows))
 
 
-def _absorbed(
-    name: str, data: Callable[[], pd.DataFrame], *factors: str, family: str = "nb2"
-) -> Case:
-    """Both sides fit by maximum likelihood, and give model-based standard errors."""
-    absorb, function = " + ".join(factors), "fepois" if family == "poisson" else "fenegbin"
-    call = (
-        f"fit <- {function}(y ~ {TERMS} | {absorb}, d, vcov = 'iid', notes = FALSE); se(fit); fit"
-    )
-    peer = R("fixest", call, prepare="setFixest_nthreads(0)")
-    ours = negbin(f"y ~ {TERMS}", absorb=absorb, family=family, method="ml")
-    return Case(name, data, ours, {"fixest": peer})
+def _absorbed(name: str, data: Callable[[], pd.DataFrame], *factors: str, **options: str) -> Case:
+    """Time our default against fixest's maximum likelihood.
+
+    Under NB2 ours goes on to the modified likelihood, and reports the ML fit's log-likelihood.
+    """
+    absorb = " + ".join(factors)
+    function = "fepois" if options.get("family") == "poisson" else "fenegbin"
+    vcov = f"~{options['cluster']}" if "cluster" in options else "'iid'"
+    call = f"{function}(y ~ {TERMS} | {absorb}, d, vcov = {vcov}, fixef.rm = 'infinite_coef')"
+    peer = R("fixest", f"fit <- {call}; se(fit); fit", prepare=_FIXEST_SETTINGS)
+    return Case(name, data, negbin(f"y ~ {TERMS}", absorb=absorb, **options), {"fixest": peer})
 
 
 def _random(name: str, data: Callable[[], pd.DataFrame], formula: str) -> Case:
@@ -97,6 +122,11 @@ CASES = [
     _absorbed("absorb-far-moves", lambda: careers(reach=1_000), "worker", "firm"),
     _absorbed("absorb-gravity", gravity, *GRAVITY),
     _absorbed("absorb-gravity-poisson", gravity, *GRAVITY, family="poisson"),
+    _absorbed("absorb-gravity-cluster", gravity, *GRAVITY, family="poisson", cluster="pair"),
+    _absorbed("absorb-gravity-750000", lambda: gravity(158), *GRAVITY, family="poisson"),
+    _absorbed("absorb-trade", trade, *GRAVITY, cluster="pair"),
+    _absorbed("absorb-trade-poisson", trade, *GRAVITY, family="poisson", cluster="pair"),
+    _absorbed("absorb-rotation", rotation, "worker", "year", "firm", family="poisson"),
     _absorbed("absorb-four-sorted", lambda: four_factors(shuffled=False), *"abcd"),
     _absorbed("absorb-four-shuffled", lambda: four_factors(shuffled=True), *"abcd"),
     _absorbed(
@@ -105,7 +135,7 @@ CASES = [
     Case(
         "absorb-million-levels",
         short_panel,
-        negbin(f"y ~ {TERMS}", absorb="worker + year", method="ml"),
+        negbin(f"y ~ {TERMS}", absorb="worker + year"),
         peers={},
         design=(3 * MILLION, COLUMNS),
     ),
