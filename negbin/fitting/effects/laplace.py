@@ -117,7 +117,12 @@ class Laplace(Criterion):
     def _visit(self, found: Marginal, *, exact: bool) -> Visit:
         mode, score, drifts = found.mode, found.score.copy(), found.mode.profile.drifts
         modes, is_sound = mode.u + found.step, not self._is_flat(found)
-        if exact and is_sound and not self._has_many_rows_an_effect:
+        if (
+            exact
+            and is_sound
+            and self._outer(mode.params).any()
+            and not self._has_many_rows_an_effect
+        ):
             moving, information = (
                 self._outer(mode.params),
                 mode.profile.expansion.information[0].copy(),
