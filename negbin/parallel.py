@@ -6,12 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from threadpoolctl import LibController, ThreadpoolController
 
-from negbin.progress import count_pass
+from negbin.progress import Progress
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -146,6 +147,36 @@ class _BlasLimit:
 
 
 single_threaded_blas = _BlasLimit().held
+
+
+@dataclass
+class _Passes:
+    """The passes of some work. Work on a single block counts none, and needs no bar."""
+
+    description: str
+    progress: Progress | None = None
+
+
+_passes: ContextVar[_Passes | None] = ContextVar("passes", default=None)
+
+
+@contextmanager
+def counting_passes(description: str) -> Iterator[None]:
+    """Count the passes that are made meanwhile, and show the count if they take long."""
+    token = _passes.set(passes := _Passes(description))
+    try:
+        yield
+    finally:
+        _passes.reset(token)
+        if passes.progress:
+            passes.progress.__exit__()
+
+
+def count_pass() -> None:
+    """Record a pass over several blocks."""
+    if passes := _passes.get():
+        passes.progress = passes.progress or Progress(f"{passes.description}, passes")
+        passes.progress.advance()
 
 
 class _Fold(Generic[_Item, _Result]):

@@ -2,8 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
-from contextvars import ContextVar
 from importlib import import_module
 from importlib.util import find_spec
 from time import monotonic
@@ -82,23 +80,3 @@ def _watched() -> bool:
         return sys.stderr.isatty() or "ipykernel" in sys.modules
     except (AttributeError, ValueError):  # There is no stream, or it is a logger's, or closed.
         return False
-
-
-_progress: ContextVar[Progress | None] = ContextVar("passes", default=None)
-
-
-@contextmanager
-def counting_passes(description: str) -> Iterator[Progress]:
-    """Count the passes that are made meanwhile, and show the count if they take long."""
-    with Progress(f"{description}, passes") as progress:
-        token = _progress.set(progress)
-        try:
-            yield progress
-        finally:
-            _progress.reset(token)
-
-
-def count_pass() -> None:
-    """Record that a pass is done."""
-    if progress := _progress.get():
-        progress.advance()

@@ -24,8 +24,8 @@ from negbin.fitting import MemoryBlocks
 from negbin.formula.columns import is_dask
 from negbin.formula.scope import KeptScope
 from negbin.matrix import slices_of
-from negbin.parallel import cached_property, single_threaded_blas
-from negbin.progress import Progress, count_pass
+from negbin.parallel import cached_property, count_pass, single_threaded_blas
+from negbin.progress import Progress
 
 
 class NotSerialised:

@@ -10,8 +10,7 @@ from typing import ClassVar, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from negbin.errors import NegbinError, UndefinedError, one_of
-from negbin.families.arrays import Array, is_traced, namespace
-from negbin.families.special import poisson_saturated
+from negbin.families.arrays import Array, gamma_excess, is_traced, namespace
 
 Predictors: TypeAlias = Mapping[str, Array]
 """Linear predictors by name. They broadcast against each other and against the counts."""
@@ -88,10 +87,14 @@ class Link(StrEnum):
     sqrt = "sqrt"
     identity = "identity"
 
+    @classmethod
+    def _missing_(cls, value: object) -> None:
+        one_of("link", value, [link.value for link in cls])
+
     @property
     def is_bounded(self) -> bool:
         """Whether the linear predictor must stay positive."""
-        return self is not Link.log
+        return self != "log"
 
     @property
     def _power(self) -> int:
@@ -133,11 +136,6 @@ class Link(StrEnum):
         }
         information[MEAN, MEAN] = information[MEAN, MEAN] + score / eta
         return Derivatives(terms.value, {**terms.score, MEAN: score}, information)
-
-
-def read_link(link: str) -> Link:
-    """Return the link of this name."""
-    return Link(one_of("link", link, ("log", "sqrt", "identity")))
 
 
 def from_log_mean(
@@ -268,8 +266,12 @@ class Family(ABC):
         return type(self.count_family).count_terms is not Family.count_terms
 
     def constant_term(self, y: Array) -> Array:
-        """Return the part that depends on the count alone."""
-        return poisson_saturated(y)
+        """Return the part that depends on the count alone: log P(Y = y) under Poisson(y)."""
+        xp = namespace(y)
+        excess = xp.reshape(gamma_excess(xp.reshape(y + 1, (-1,)))[0], y.shape)
+        tiny = xp.finfo(y.dtype).smallest_normal
+        value = 1 - excess - xp.log1p(y) - y * xp.log1p(1 / (y + tiny))
+        return value * (y != 0)  # Rounding must not make a certain zero less than certain.
 
     def terms(self, y: Array, eta: Predictors) -> Derivatives:
         """Return each row's whole log-likelihood with its derivatives."""
@@ -287,7 +289,8 @@ class Family(ABC):
         """
         anchor = (1 - _TOWARD_COUNT) * mu + _TOWARD_COUNT * y
         eta = self.link(anchor)
-        return {MEAN: eta + (y - anchor) / self.link.slope(eta)}
+        slope = self.link.slope(eta) if self.link.is_bounded else anchor
+        return {MEAN: eta + (y - anchor) / slope}
 
     def mean(self, eta: Predictors) -> Array:
         """Return E(Y)."""

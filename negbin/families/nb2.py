@@ -6,6 +6,7 @@ grows. Derivatives are in log(mu) and log(theta).
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,16 @@ from typing import Literal, Self
 import numpy as np
 
 from negbin.errors import NegbinError
-from negbin.families.arrays import Array, as_floats, is_seen, like, namespace
+from negbin.families.arrays import (
+    Array,
+    as_floats,
+    gamma_excess,
+    is_seen,
+    like,
+    log1p,
+    log_ratio,
+    namespace,
+)
 from negbin.families.family import (
     DISPERSION,
     LOG_MEAN_LIMIT,
@@ -25,15 +35,16 @@ from negbin.families.family import (
     Link,
     Predictors,
     from_log_mean,
-    read_link,
 )
-from negbin.families.special import gamma_excess, log1p, log_ratio, poisson_draws
 
 # An argument this near 1 has lost three digits, so the complement, ten times as slow, takes over.
 _NEAR_ONE = 1e-3
 # From about this mean on, SciPy's incomplete gamma function cuts its series short (it is 3% off at
 # 1e7), while the incomplete beta function at a huge theta stays exact.
 _LARGE_POISSON_MEAN = 1e5
+# NumPy's Poisson generator loses digits at huge means, and refuses those over 9e18. From this mean
+# on the skewness is under 1e-6, so a normal variable serves.
+_NORMAL_MEAN = 1e12
 
 
 def finite(theta: Array) -> Array:
@@ -112,13 +123,12 @@ def theta_terms(y: Array, theta: Array) -> Derivatives:
     y_theta = y + theta
     # One call for both arguments, since on small data a call costs more than its arithmetic.
     both = xp.concat([theta.reshape(-1), y_theta.reshape(-1)])
-    split = math.prod(theta.shape)
-    value, slope, curvature = (
-        part[split:].reshape(y_theta.shape) - part[:split].reshape(theta.shape)
-        for part in gamma_excess(both)
-    )
+    split, lower, upper = math.prod(theta.shape), theta.shape, y_theta.shape
+    value, slope, curvature = [
+        part[split:].reshape(upper) - part[:split].reshape(lower) for part in gamma_excess(both)
+    ]
     score = theta * slope
-    information = -theta * theta * curvature - score
+    information = -theta * (theta * curvature + slope)
     return Derivatives(value, {DISPERSION: score}, {(DISPERSION, DISPERSION): information})
 
 
@@ -148,14 +158,49 @@ def _tail(y: Array, mu: Array, theta: Array, *, upper: bool) -> Array:
     return tail
 
 
-def sample(mu: Array, theta: Array, rng: np.random.Generator) -> Array:
-    """Draw Poisson counts whose means are gamma distributed, for NumPy arrays."""
-    shape = np.broadcast_shapes(np.shape(mu), np.shape(theta))
-    return poisson_draws(mu / theta * rng.standard_gamma(theta, shape), rng)
+def poisson_draws(mu: Array, rng: np.random.Generator) -> Array:
+    """Draw Poisson counts with means of any size, for NumPy arrays."""
+    if not (is_huge := np.asarray(mu > _NORMAL_MEAN)).any():
+        return rng.poisson(mu)
+    normal = np.round(mu + np.sqrt(mu) * rng.standard_normal(is_huge.shape))
+    return as_counts(np.where(is_huge, normal, rng.poisson(np.where(is_huge, 0, mu))))
+
+
+def as_counts(draws: Array) -> Array:
+    """Return whole numbers as integers, unless one is too large for them."""
+    return draws.astype(np.int64) if (draws < 2.0**63).all() else draws
+
+
+class GammaMixture(Family):
+    """A Poisson count whose mean is gamma distributed. A subclass gives each row's `shape`."""
+
+    theta: float | Literal["estimate"]
+
+    @abstractmethod
+    def shape(self, eta: Predictors) -> Array:
+        """Return the k in Var(Y) = mu + mu^2 / k."""
+
+    @property
+    def fixed(self) -> Mapping[str, float]:
+        return {} if self.theta == "estimate" else {DISPERSION: math.log(self.theta)}
+
+    def response_variance(self, eta: Predictors) -> Array:
+        mu = self.mean(eta)
+        return mu + mu * mu / self.shape(eta)
+
+    def cdf(self, y: Array, eta: Predictors) -> Array:
+        return cdf(y, self.mean(eta), self.shape(eta))
+
+    def sf(self, y: Array, eta: Predictors) -> Array:
+        return sf(y, self.mean(eta), self.shape(eta))
+
+    def sample(self, eta: Predictors, rng: np.random.Generator) -> Array:
+        mu, shape = np.broadcast_arrays(self.mean(eta), self.shape(eta))
+        return poisson_draws(mu / shape * rng.standard_gamma(shape), rng)
 
 
 @dataclass(frozen=True, init=False)
-class NegativeBinomial(Family):
+class NegativeBinomial(GammaMixture):
     """The negative binomial distribution with Var(Y) = mu + mu^2 / theta (NB2).
 
     Methods that take `mu` accept NumPy, PyTorch or JAX arrays and answer in the same kind, so
@@ -180,11 +225,13 @@ class NegativeBinomial(Family):
     theta: float | Literal["estimate"]
     link: Link
 
+    title = "Negative binomial"
+    predictors = (MEAN, DISPERSION)
     is_concave = True
 
     def __init__(self, theta: float | Literal["estimate"] = "estimate", link: str = "log") -> None:
         object.__setattr__(self, "theta", read_theta(theta))
-        object.__setattr__(self, "link", read_link(link))
+        object.__setattr__(self, "link", Link(link))
 
     def __repr__(self) -> str:
         return f"NegativeBinomial(theta={self.theta!r}, link={self.link.value!r})"
@@ -239,17 +286,8 @@ class NegativeBinomial(Family):
 
     # What the engine uses; `Family` describes each.
 
-    @property
-    def title(self) -> str:
-        return "Negative binomial"
-
-    @property
-    def predictors(self) -> tuple[str, ...]:
-        return (MEAN, DISPERSION)
-
-    @property
-    def fixed(self) -> Mapping[str, float]:
-        return {} if self.theta == "estimate" else {DISPERSION: math.log(self.theta)}
+    def shape(self, eta: Predictors) -> Array:
+        return theta_from(eta[DISPERSION])
 
     def fixed_at(self, values: Mapping[str, float]) -> Self:
         if self.fixed or DISPERSION not in values:
@@ -277,19 +315,6 @@ class NegativeBinomial(Family):
 
     def first_guess(self, y: Array, mu: Array, theta: Array) -> Predictors:
         return {**super().first_guess(y, mu, theta), DISPERSION: namespace(theta).log(theta)}
-
-    def response_variance(self, eta: Predictors) -> Array:
-        mu = self.mean(eta)
-        return mu + mu * mu / theta_from(eta[DISPERSION])
-
-    def cdf(self, y: Array, eta: Predictors) -> Array:
-        return cdf(y, self.mean(eta), theta_from(eta[DISPERSION]))
-
-    def sf(self, y: Array, eta: Predictors) -> Array:
-        return sf(y, self.mean(eta), theta_from(eta[DISPERSION]))
-
-    def sample(self, eta: Predictors, rng: np.random.Generator) -> Array:
-        return sample(self.mean(eta), theta_from(eta[DISPERSION]), rng)
 
     def unit_deviance(self, y: Array, eta: Predictors) -> Array:
         return -2 * self.row_terms(y, eta).value

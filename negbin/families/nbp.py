@@ -21,11 +21,9 @@ from negbin.families.family import (
     MEAN,
     POWER,
     Derivatives,
-    Family,
     Link,
     Predictors,
     from_log_mean,
-    read_link,
 )
 
 # Halfway between NB1 and NB2.
@@ -35,7 +33,7 @@ _ANY_OVERDISPERSION = 1e30
 
 
 @dataclass(frozen=True, init=False)
-class NegativeBinomialP(Family):
+class NegativeBinomialP(nb2.GammaMixture):
     """The negative binomial distribution with Var(Y) = mu + mu^P / theta (NB-P).
 
     Parameters
@@ -71,7 +69,7 @@ class NegativeBinomialP(Family):
             raise NegbinError(f"power must be a finite number or 'estimate', not {power!r}")
         object.__setattr__(self, "theta", nb2.read_theta(theta))
         object.__setattr__(self, "power", power)
-        object.__setattr__(self, "link", read_link(link))
+        object.__setattr__(self, "link", Link(link))
 
     def __repr__(self) -> str:
         return (
@@ -95,10 +93,6 @@ class NegativeBinomialP(Family):
     @property
     def predictors(self) -> tuple[str, ...]:
         return (MEAN, DISPERSION, POWER) if self.power == "estimate" else (MEAN, DISPERSION)
-
-    @property
-    def fixed(self) -> Mapping[str, float]:
-        return {} if self.theta == "estimate" else {DISPERSION: math.log(self.theta)}
 
     def fixed_at(self, values: Mapping[str, float]) -> Self:
         is_new = DISPERSION in values and not self.fixed
@@ -126,33 +120,20 @@ class NegativeBinomialP(Family):
         guess |= super().first_guess(y, mu, theta)
         return {name: guess[name] for name in self.predictors}
 
-    def response_variance(self, eta: Predictors) -> Array:
-        mu = self.mean(eta)
-        return mu + mu * mu / self._shape(eta)
-
-    def cdf(self, y: Array, eta: Predictors) -> Array:
-        return nb2.cdf(y, self.mean(eta), self._shape(eta))
-
-    def sf(self, y: Array, eta: Predictors) -> Array:
-        return nb2.sf(y, self.mean(eta), self._shape(eta))
-
-    def sample(self, eta: Predictors, rng: np.random.Generator) -> Array:
-        return nb2.sample(self.mean(eta), self._shape(eta), rng)
-
     def _log_mean(self, eta: Predictors) -> Array:
         return self.link.log_mean(eta[MEAN]).clip(-LOG_MEAN_LIMIT, LOG_MEAN_LIMIT)
 
     def _exponent(self, eta: Predictors) -> Array:
         return 2 - (eta[POWER] if self.power == "estimate" else self.power)
 
-    def _shape(self, eta: Predictors) -> Array:
+    def shape(self, eta: Predictors) -> Array:
         return nb2.theta_from(eta[DISPERSION] + self._exponent(eta) * self._log_mean(eta))
 
     def _through_shape(
         self, of_nb2: Callable[[Array, Array], Derivatives], eta: Predictors
     ) -> Derivatives:
         """Turn derivatives in log(mu) and the log of the shape into those in the predictors."""
-        value, first, second = of_nb2(self.link.log_mean(eta[MEAN]), self._shape(eta))
+        value, first, second = of_nb2(self.link.log_mean(eta[MEAN]), self.shape(eta))
         exponent, slope = self._exponent(eta), first[DISPERSION]
         curvature, mixed = second[DISPERSION, DISPERSION], second[MEAN, DISPERSION]
         cross = mixed + exponent * curvature

@@ -8,17 +8,8 @@ import numpy as np
 
 from negbin.errors import UndefinedError
 from negbin.families import nb2
-from negbin.families.arrays import Array, namespace
-from negbin.families.family import (
-    MEAN,
-    Derivatives,
-    Family,
-    Link,
-    Predictors,
-    from_log_mean,
-    read_link,
-)
-from negbin.families.special import log1p, poisson_draws
+from negbin.families.arrays import Array, log1p, namespace
+from negbin.families.family import MEAN, Derivatives, Family, Link, Predictors, from_log_mean
 
 _POISSON_THETA = nb2.finite(np.array(math.inf))
 
@@ -47,7 +38,7 @@ class Poisson(Family):
     theta = math.inf
 
     def __init__(self, link: str = "log") -> None:
-        object.__setattr__(self, "link", read_link(link))
+        object.__setattr__(self, "link", Link(link))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(link={self.link.value!r})"
@@ -70,7 +61,7 @@ class Poisson(Family):
         return nb2.sf(y, self.mean(eta), _POISSON_THETA)
 
     def sample(self, eta: Predictors, rng: np.random.Generator) -> Array:
-        return poisson_draws(self.mean(eta), rng)
+        return nb2.poisson_draws(self.mean(eta), rng)
 
     def unit_deviance(self, y: Array, eta: Predictors) -> Array:
         return -2 * self.row_terms(y, eta).value

@@ -25,13 +25,12 @@ from negbin.families.family import (
     Predictors,
     Quantity,
 )
-from negbin.families.nb2 import NegativeBinomial
-from negbin.families.special import as_counts, log1p, logistic
+from negbin.families.nb2 import NegativeBinomial, as_counts
 
 # Below this log(mu), 1 - P(0) may underflow, and the likelihood is a straight line in it.
 _LEAST_LOG_MEAN = -150.0
-# Where P(0) is smaller than the exponential of this, truncation changes nothing.
-_LEAST_LOG_ZERO = -80.0
+# Past this logit a probability is 1 to 35 digits; its exponential is finite in single precision.
+_CERTAIN_LOGIT = 80.0
 # It stands for a log(mu) of minus infinity, which would give NaN where it meets a slope of zero.
 _FARTHEST = 2.0**52
 # A variance this small has lost half of its digits, and P(2) / P(1) is then nearer the truth.
@@ -149,14 +148,14 @@ class Truncated(Wrapper):
         """Return -log(1 - f(0))."""
         zero = self.count.zero_terms(eta)
         xp = namespace(zero.value)
-        odds = 1 / xp.expm1(-zero.value.clip(_LEAST_LOG_ZERO))
-        odds = xp.where(zero.value > _LEAST_LOG_ZERO, odds, 0.0)
+        factor = -1 / xp.expm1(zero.value)
+        odds = factor - 1  # f(0) / (1 - f(0))
         score = {name: odds * slope for name, slope in zero.score.items()}
         information = {
             (a, b): odds * zero.information.get((a, b), 0) - score[a] * (score[b] + zero.score[b])
             for a, b in self.count.pairs
         }
-        return Derivatives(log1p(odds), score, information)
+        return Derivatives(xp.log(factor), score, information)
 
     def expectation(self, eta: Predictors) -> Quantity:
         inside = _inside(eta)
@@ -244,7 +243,7 @@ class _Mixture(Wrapper):
         return self._main.expectation(eta).times(self._main_probability(eta))
 
     def response_variance(self, eta: Predictors) -> Array:
-        share, rest, _ = logistic(eta[ZERO])
+        share, rest, _ = _logistic(eta[ZERO])
         spread = self._main_probability(eta).value * self._main.response_variance(eta)
         return spread + share * rest * self._main.mean(eta) ** 2
 
@@ -287,9 +286,9 @@ class ZeroInflated(_Mixture):
     def row_terms(self, y: Array, eta: Predictors) -> Derivatives:
         count, is_zero = self.count.row_terms(y, eta), y == 0
         xp = namespace(count.value)
-        prior, prior_rest, normaliser = logistic(eta[ZERO])
+        prior, prior_rest, normaliser = _logistic(eta[ZERO])
         # The probabilities, given the count, that it came from each source.
-        main, structural, log_sum = logistic(count.value - eta[ZERO])
+        main, structural, log_sum = _logistic(count.value - eta[ZERO])
         structural = xp.where(is_zero, structural, 0.0)
         main = xp.where(is_zero, main, 1.0)
         value = xp.where(is_zero, log_sum + eta[ZERO], count.value) - normaliser
@@ -350,7 +349,7 @@ class Hurdle(_Mixture):
         # A zero is given the terms of a 1, which are finite, and then none of their weight.
         count = self._main.row_terms(y + (1 - cleared), eta)
         sign = 1 - 2 * cleared
-        other, observed, surprise = logistic(sign * eta[ZERO])
+        other, observed, surprise = _logistic(sign * eta[ZERO])
         score = {name: cleared * slope for name, slope in count.score.items()}
         information = {pair: cleared * values for pair, values in count.information.items()}
         score[ZERO], information[ZERO, ZERO] = -sign * other, other * observed
@@ -367,5 +366,14 @@ class Hurdle(_Mixture):
 
 def _probability(eta: Predictors, sign: int = 1) -> Quantity:
     """Return the probability that the zero part models, or with `sign` -1 its complement."""
-    share, rest, _ = logistic(sign * eta[ZERO])
+    share, rest, _ = _logistic(sign * eta[ZERO])
     return Quantity(share, {ZERO: sign * share * rest})
+
+
+def _logistic(x: Array) -> tuple[Array, Array, Array]:
+    """Return p = 1 / (1 + exp(-x)), 1 - p and log(1 + exp(x)), none of them by subtraction."""
+    xp = namespace(x)
+    inside = x.clip(None, _CERTAIN_LOGIT)
+    odds = xp.exp(inside)
+    total = 1 + odds
+    return odds / total, 1 / total, xp.log(total) + (x - inside)

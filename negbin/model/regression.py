@@ -33,8 +33,7 @@ from negbin.model.options import (
 from negbin.model.recipe import Recipe
 from negbin.model.rows import MemoryRows, NewRows, to_block
 from negbin.model.source import MemorySource, Source
-from negbin.parallel import cached_property
-from negbin.progress import counting_passes
+from negbin.parallel import cached_property, counting_passes
 
 _Result = TypeVar("_Result")
 
