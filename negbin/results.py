@@ -30,7 +30,7 @@ from negbin.inference import adequacy, group_effects, hypotheses, intervals, ter
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
-from negbin.inference.terms import Search, Step, refitted
+from negbin.inference.terms import Search, Step
 from negbin.inference.wald import (
     TestResult,
 )
@@ -754,12 +754,8 @@ class Results:
         'Days ~ Eth + Age'
         """
         fit = self._fit.with_data(data)
-        search = Search.from_call(fit, scope, direction, k, caller_scope())
-        fit.model.refuse_changed_data()
-        model, estimate, path = search.run(fit.model, fit.by_ml)
-        if model is not fit.model and fit.is_restricted:
-            estimate = refitted(fit.estimate, model)
-        found = self if model is fit.model else reported(fit.like(model, estimate))
+        best, path = Search.from_call(fit, scope, direction, k, caller_scope()).run()
+        found = self if best is fit else reported(best)
         return replace(found, _path=path)
 
     @property

@@ -461,13 +461,3 @@ class Estimate:
         return estimate(
             self.family, self.data, self.problem.stop, None, None if is_plain else terms
         )
-
-    def without_term(self, index: int) -> Estimate:
-        """Fit the same rows without one of the terms of effects."""
-        assert self.problem.terms is not None
-
-        def without(block: Block) -> Block:
-            return replace(block, terms=(*block.terms[:index], *block.terms[index + 1 :]))
-
-        terms, data = self.problem.terms.without(index), self.data.apply(without)
-        return estimate(self.family, data, self.problem.stop, None, terms)

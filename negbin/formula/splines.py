@@ -67,7 +67,7 @@ class Curves:
         for at in (2, 1, 0):
             powers[:, at] = powers[:, at + 1] * distances
         # As a sparse product this is quicker than SciPy's PPoly, and lets other threads run.
-        starts = np.arange(0, powers.size + 1, 4, np.int32)
+        starts = np.arange(0, powers.size + 1, 4, dtype=np.int32)
         arrays: Any = powers.ravel(), places.ravel(), starts
         by_piece = csr_array(arrays, shape=(len(x), 4 * n_pieces))
         return np.asarray(by_piece @ self.coefficients.reshape(-1, self.size))

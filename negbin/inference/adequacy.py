@@ -9,11 +9,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from negbin.errors import DataError, NegbinError, one_of, warn
-from negbin.families import POWER
+from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate, informative_rows
-from negbin.inference.covariance import inverse_information
-from negbin.inference.fitted import Fitted
-from negbin.inference.likelihood_ratio import rao_scott
+from negbin.inference.covariance import design_effects, inverse_information
+from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.submodels import estimates_one_theta, poisson_ratio
 from negbin.inference.wald import TestResult, boundary_pvalue
 from negbin.matrix import Floats
@@ -43,10 +42,23 @@ def test_poisson(fit: Fitted) -> TestResult:
     statistic = poisson_ratio(estimate)
     subject = "test of the Poisson model (alpha = 0, on the boundary)"
     if fit.needs_wald:
-        test = rao_scott(statistic, estimate.under(fit.cov_choice.information), fit.covariance)
-        return replace(test, title=f"Rao-Scott likelihood ratio {subject}")
+        return replace(rao_scott(fit, statistic), title=f"Rao-Scott likelihood ratio {subject}")
     fit.warn_if_robust("test_poisson()", "theta_conf_int()")
     return TestResult(f"Likelihood ratio {subject}", statistic, 1, boundary_pvalue(statistic))
+
+
+def rao_scott(fit: Fitted, statistic: float) -> TestResult:
+    """Test theta = infinity under a sandwich, from its likelihood ratio (Rao and Scott, 1984).
+
+    The ratio is divided by the design effect: the sandwich's variance of log(theta) over the
+    model's.
+    """
+    estimate = informed_estimate(fit)
+    unit = np.eye(estimate.layout.size)[estimate.layout.slices[DISPERSION]]
+    if not estimate.at_boundary:
+        statistic /= design_effects(estimate, fit.covariance, unit).item()
+    df = fit.covariance.df(unit).item()
+    return TestResult("Rao-Scott", statistic, 1, boundary_pvalue(statistic, 1, df), df_denom=df)
 
 
 def test_zeros(fit: Fitted, alternative: str) -> ZerosTest:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
@@ -27,8 +27,8 @@ from negbin.inference.covariance_options import (
     choose_covariance,
 )
 from negbin.inference.group_errors import GroupErrors, group_errors
-from negbin.inference.smooth_errors import for_smoothness
-from negbin.inference.smooths import Score, score
+from negbin.inference.smooth_errors import Adjustment, for_params, for_smoothness
+from negbin.inference.smooths import Score, conditional_score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from
 from negbin.matrix import Floats, Mask
@@ -93,7 +93,7 @@ class Fitted:
     @property
     @remembered
     def _score(self) -> Score:
-        return score(self.estimate)
+        return score(self.model, self.estimate)
 
     @property
     def df_model(self) -> float:
@@ -105,7 +105,7 @@ class Fitted:
     @property
     @remembered
     def df_resid(self) -> float:
-        return self._score.df_resid if self.model.grouping.smooths else self.estimate.df_resid
+        return self._score.df_resid
 
     @property
     def aic(self) -> float:
@@ -167,7 +167,10 @@ class Fitted:
     def covariance(self) -> Covariance:
         """The covariance of the estimate's working parameters."""
         with np.errstate(all="ignore"):
-            return covariance(self.estimate, self.cov_choice)
+            found = covariance(self.estimate, self.cov_choice)
+        if _widens_coefficients(self):
+            return replace(found, matrix=found.matrix + _smoothness_doubt(self).among_params)
+        return found
 
     @property
     @remembered
@@ -377,10 +380,46 @@ def informed_estimate(fit: Fitted) -> Estimate:
 @remembered
 def effect_errors(fit: Fitted) -> GroupErrors:
     """Return what the effects add to the error of a prediction."""
-    estimate = informed_estimate(fit)
+    errors = errors_at_smoothness(fit)
+    return errors.adjusted(_smoothness_doubt(fit)) if _doubts_smoothness(fit) else errors
+
+
+def errors_at_smoothness(fit: Fitted) -> GroupErrors:
+    """Return the same without the wider priors of `for_smoothness`, even in the parameters."""
     with np.errstate(all="ignore"):
-        errors = group_errors(estimate, fit.cov_choice)
-        if not (estimate.has_smooths and fit.model.convention.holds_level):
-            return errors
-        n_named = {name: len(spec.names) for name, spec in fit.model.specs.items()}
-        return errors.adjusted(for_smoothness(estimate, n_named))
+        errors = group_errors(informed_estimate(fit), fit.cov_choice)
+    if not _widens_coefficients(fit):
+        return errors
+    return errors.adjusted(for_params(-_smoothness_doubt(fit).among_params, len(errors.effects.u)))
+
+
+def _doubts_smoothness(fit: Fitted) -> bool:
+    return bool(fit.model.grouping.smooths) and fit.model.convention.holds_level
+
+
+def _widens_coefficients(fit: Fitted) -> bool:
+    """A term may be confounded with a curve that was missed. A lone intercept is not."""
+    return _doubts_smoothness(fit) and any(spec.terms for spec in fit.model.specs.values())
+
+
+@remembered
+def _smoothness_doubt(fit: Fitted) -> Adjustment:
+    with np.errstate(all="ignore"):
+        return for_smoothness(informed_estimate(fit))
+
+
+def score(
+    model: Regression,
+    estimate: Estimate,
+    *,
+    beside_smooths: bool = False,
+    dropped: Collection[int] = (),
+) -> Score:
+    """Assess a fit, which lacks any `dropped` smooths of its model.
+
+    One with smooths is judged at its estimates. So is one with random terms that is to be compared
+    with such a fit, `beside_smooths`.
+    """
+    if (effects := estimate.effects) and (effects.smooths or (beside_smooths and effects.random)):
+        return conditional_score(model, estimate, dropped)
+    return Score(estimate.loglik, estimate.n_params, estimate.df_resid)

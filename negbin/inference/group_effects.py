@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import combinations
 from typing import Any
 
@@ -20,8 +19,8 @@ from negbin.formula.learn import distinct_names
 from negbin.formula.spec import RandomSpec
 from negbin.inference.covariance import inverse_information
 from negbin.inference.fitted import Fitted, remembered
-from negbin.inference.likelihood_ratio import likelihood_ratio
 from negbin.inference.profile import Profile
+from negbin.inference.submodels import likelihood_ratio, submodel
 from negbin.inference.wald import TestResult, critical_z, errors_from
 from negbin.matrix import Floats
 from negbin.tables import BROOM_COLUMNS, Summary, Table
@@ -164,7 +163,7 @@ class RandomEffects:
         distributions. To test one slope, compare two fits with `negbin.anova`.
         """
         full = self._fit.estimate
-        without = reduce(Estimate.without_term, reversed(list(self._specs)), full)
+        without = submodel(full, lambda block: block, self._specs)
         test = likelihood_ratio(without, full, self._fit.cov_choice.correction(full))
         title = f"Likelihood ratio test of no variance between the groups of {self.name}"
         return replace(test, title=title)

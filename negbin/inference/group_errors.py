@@ -59,8 +59,7 @@ class GroupErrors:
     @cached_property
     def among_params(self) -> Floats | float:
         """What the covariance of the parameters gains, in a function of them and the effects."""
-        added = self.adjustment
-        return added.params @ added.weights @ added.params.T if added else 0.0
+        return self.adjustment.among_params if self.adjustment else 0.0
 
     def covariances(self, block: Block, names: Iterable[str]) -> dict[tuple[str, str], Floats]:
         """Return its covariance in each row, for each pair of these predictors that have terms."""

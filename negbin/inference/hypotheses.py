@@ -18,7 +18,7 @@ from negbin.errors import DataError, NegbinError, one_of, unknown_name
 from negbin.fitting import Estimate
 from negbin.inference.fitted import Fitted
 from negbin.inference.term_parts import smooth_term_test
-from negbin.inference.terms import FittedTerm, fitted_terms, smooth_terms
+from negbin.inference.terms import FittedTerm, all_terms
 from negbin.inference.wald import Covariance, TestResult, no_test
 from negbin.matrix import Floats
 from negbin.tables import EstimateFrame
@@ -91,7 +91,7 @@ def term_test(fit: Fitted, term: FittedTerm) -> TestResult:
 def wald_test_terms(fit: Fitted) -> pd.DataFrame:
     """Test, for each term, that all of its coefficients are zero, with the fit's covariance."""
     covariance, rows = fit.covariance, {}
-    for term in fitted_terms(fit.model) + smooth_terms(fit.model):
+    for term in all_terms(fit.model):
         test = term_test(fit, term)
         rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
     table = EstimateFrame([*rows.values()], [*rows], ["df", "statistic", "pvalue", "df_denom"])

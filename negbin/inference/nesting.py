@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -12,11 +12,11 @@ from scipy.sparse import csr_array, hstack
 from scipy.sparse.linalg import LinearOperator, lsmr
 
 from negbin.errors import DataError
-from negbin.families import DISPERSION, MEAN, ZERO
-from negbin.fitting import Block, Estimate
+from negbin.families import DISPERSION, MEAN, POWER, ZERO
+from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.fitted import Fitted
-from negbin.inference.likelihood_ratio import fingerprint
-from negbin.inference.terms import additions, own_scope
+from negbin.inference.submodels import is_poisson
+from negbin.inference.terms import additions, fitted_terms, own_scope
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model import Regression
 from negbin.model.source import MemorySource
@@ -31,8 +31,7 @@ _MOST_STEPS = 10_000
 
 def check_same_rows(one: Fitted, other: Fitted) -> None:
     """Refuse two fits whose likelihoods are not of the same counts and weights."""
-    sums = fingerprint(one.estimate), fingerprint(other.estimate)
-    is_same = np.allclose(sums[0], sums[1], rtol=_SAME_SUMS, atol=0)
+    is_same = _have_same(_count_sums, one, other)
     if is_same and _are_comparable(one.model, other.model):
         is_same = _pairing(one.model, other.model) is not None
     if not is_same:
@@ -45,24 +44,43 @@ def check_same_rows(one: Fitted, other: Fitted) -> None:
 
 
 def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
-    """Say what keeps the larger model from giving every linear predictor that the smaller can."""
+    """Say what keeps the larger model from giving every distribution that the smaller can."""
+    if fault := _why_not_in_family(smaller.estimate, larger.estimate):
+        return fault
     if not _covariances(smaller.model) <= _covariances(larger.model):
         return "have random terms that are not nested"
-    few, many = ({(n, s.label) for n, s in f.model.grouping.smooths} for f in (smaller, larger))
-    if not few <= many:
-        return "have smooths that are not nested"
     if not _are_comparable(smaller.model, larger.model):
         return _why_not_nested_by_terms(smaller, larger)
     rows, wide = smaller.model.rows.take(_paired(smaller.model, larger.model)), larger.model.rows
     for name in set(smaller.estimate.family.predictors) & set(larger.estimate.family.predictors):
         columns, effects = wide.design(name), _effects(larger.model, name)
-        with np.errstate(invalid="ignore"):  # Rows without exposure are infinite in both.
-            gap = (wide.offsets.get(name, 0 * wide.y) - rows.offsets.get(name, 0))[0]
+        gap = _extra_offset(rows, wide, name)
         if np.isinf(gap).any() or not _is_spanned(gap, columns, effects, gap):
             return "have different offsets or exposures"
         probe, left = _probe(smaller.model, larger.model, name, rows)
         if not _is_spanned(left, columns, effects, probe):
             return "are not nested"
+    return None
+
+
+def _why_not_in_family(smaller: Estimate, larger: Estimate) -> str | None:
+    """Say how two kinds of model differ, if that leaves their ratio no known distribution."""
+    kinds = {None if e.family.is_plain_count else type(e.family) for e in (smaller, larger)}
+    if len(kinds) > 1:
+        return "differ by a zero part or by truncation"
+    if smaller.family.is_quasi != larger.family.is_quasi:
+        return "are not both quasi-Poisson"
+    if smaller.family.link != larger.family.link:
+        return "have different links"
+    if is_poisson(smaller):
+        is_open = POWER in larger.constants or larger.ranks.get(DISPERSION, 0) > 1
+        return "differ by parameters that the Poisson model says nothing of" if is_open else None
+    held = larger.family.fixed.get(DISPERSION)
+    is_other_theta = held is not None and held != smaller.family.fixed.get(DISPERSION)
+    powers = {e.family.count_family.variance_power for e in (smaller, larger)}
+    is_other_power = POWER not in larger.constants and len(powers) > 1
+    if is_poisson(larger) or is_other_theta or is_other_power:
+        return "have variances that are not nested"
     return None
 
 
@@ -94,9 +112,7 @@ def on_one_footing(fits: Sequence[Fitted]) -> Sequence[Fitted]:
     """
     if any(fit.model.grouping.smooths for fit in fits):
         return fits  # They are not compared by their criteria at all.
-    first = fits[0]
-    are_restricted = all(fit.is_restricted for fit in fits)
-    if are_restricted and all(_has_same_mean(first, other) for other in fits[1:]):
+    if all(fit.is_restricted and _has_same_mean(fits[0], fit) for fit in fits):
         return fits
     estimates = [fit.by_ml for fit in fits]
     nodes = {e.effects.nodes for e in estimates if e.effects and e.effects.random}
@@ -110,14 +126,12 @@ def on_one_footing(fits: Sequence[Fitted]) -> Sequence[Fitted]:
 
 def _has_same_mean(one: Fitted, other: Fitted) -> bool:
     """A restricted likelihood changes even with the units of a column."""
-    is_same = one.model.specs[MEAN].names == other.model.specs[MEAN].names
-    if not is_same or one.model.grouping.absorbed != other.model.grouping.absorbed:
-        return False
-    sums = (
-        np.append(_offset_sums(rows), abs(rows.matrices[MEAN]).project(1 + rows.y))
-        for rows in (one.model.rows, other.model.rows)
-    )
-    return np.allclose(next(sums), next(sums), rtol=_SAME_SUMS, atol=0)
+
+    def sums(rows: Block) -> Floats:
+        return np.append(_offset_sums(rows), abs(rows.matrices[MEAN]).project(1 + rows.y))
+
+    names = [(f.model.specs[MEAN].names, f.model.grouping.absorbed) for f in (one, other)]
+    return names[0] == names[1] and _have_same(sums, one, other)
 
 
 def constraints_between(smaller: Fitted, larger: Fitted) -> tuple[dict[str, Floats], Floats] | None:
@@ -152,23 +166,24 @@ def _in_columns_of(smaller: Fitted, larger: Fitted, name: str) -> Floats | None:
     """Express the smaller model's extra offset, and then its columns, in the larger's columns."""
     own = smaller.model.specs[name].names if name in smaller.model.specs else None
     theirs = larger.model.specs[name].names
-    sums = [fit.estimate.data.reduce(_offset_sums) for fit in (smaller, larger)]
-    is_subset = own is not None and set(own) <= set(theirs)
-    if own is not None and is_subset and np.allclose(sums[0], sums[1], rtol=_SAME_SUMS, atol=0):
-        return np.array(
-            [[0, *(column == other for other in own)] for column in theirs], float
-        ).reshape(len(theirs), 1 + len(own))
+    if own is not None and set(own) <= set(theirs) and _have_same(_offset_sums, smaller, larger):
+        return np.pad(np.eye(len(theirs))[:, [*map(theirs.index, own)]], [(0, 0), (1, 0)])
     if not _are_comparable(smaller.model, larger.model):
         return None
     rows, wide = smaller.model.rows.take(_paired(smaller.model, larger.model)), larger.model.rows
-    with np.errstate(invalid="ignore"):
-        gap = (rows.offsets.get(name, 0 * wide.y) - wide.offsets.get(name, 0))[0]
+    gap = _extra_offset(rows, wide, name)
     is_known, design = ~np.isnan(gap), wide.design(name).to_numpy()
     targets = np.column_stack([gap, rows.design(name).to_numpy()])[is_known]
     sizes = np.where(design.any(axis=0), abs(design).max(axis=0), 1)
     found = np.linalg.lstsq(design[is_known] / sizes, targets)[0] / sizes[:, None]
     left = np.linalg.norm(targets - design[is_known] @ found, axis=0)
     return found if (left <= _UNEXPLAINED * np.linalg.norm(targets, axis=0)).all() else None
+
+
+def _extra_offset(rows: Block, other: Block, name: str) -> Floats:
+    """Rows without exposure are infinite in both blocks, and so get NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.ravel(rows.offsets.get(name, 0 * rows.y) - other.offsets.get(name, 0))
 
 
 def _are_comparable(one: Regression, other: Regression) -> bool:
@@ -256,8 +271,7 @@ def _is_spanned(vector: Floats, columns: Matrix, effects: csr_array, whole: Floa
 
 def _why_not_nested_by_terms(smaller: Fitted, larger: Fitted) -> str | None:
     """Where rows cannot be paired, add the smaller model's terms, and see if the rank grows."""
-    sums = [fit.estimate.data.reduce(_offset_sums) for fit in (smaller, larger)]
-    if not np.allclose(sums[0], sums[1], rtol=_SAME_SUMS, atol=0):
+    if not _have_same(_offset_sums, smaller, larger):
         return "have different offsets or exposures"
     if smaller.model.formula is None or larger.model.formula is None:
         return "have rows that cannot be paired, to see whether they are nested"
@@ -270,13 +284,23 @@ def _why_not_nested_by_terms(smaller: Fitted, larger: Fitted) -> str | None:
     is_wider = union is not larger.model and (
         larger.estimate.refit(union.blocks).n_params > larger.estimate.n_params
     )
-    dispersions = [
-        {term.variables for term in fit.model.specs[DISPERSION].terms}
-        if DISPERSION in fit.model.specs
-        else set()
+    few, many = (
+        {term.variables for term in fitted_terms(fit.model) if term.predictor == DISPERSION}
         for fit in (smaller, larger)
-    ]
-    return "are not nested" if is_wider or dispersions[0] - dispersions[1] else None
+    )
+    return "are not nested" if is_wider or few - many else None
+
+
+def _have_same(sums: Callable[[Block], Floats], one: Fitted, other: Fitted) -> bool:
+    """Tell whether some sums over the informative rows are the same in two fits."""
+    first, second = (f.estimate.data.apply(informative_rows).reduce(sums) for f in (one, other))
+    return np.allclose(first, second, rtol=_SAME_SUMS, atol=0)
+
+
+def _count_sums(block: Block) -> Floats:
+    """Return sums that differ where the counts or weights do, whatever the order of the rows."""
+    y = block.y
+    return np.concatenate([*map(block.total, (np.ones_like(y), y, np.sqrt(y), 1 / (1 + y)))])
 
 
 def _offset_sums(block: Block) -> Floats:

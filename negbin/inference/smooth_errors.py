@@ -6,11 +6,10 @@ to that a matrix whose rank is about the number of the smooths' columns.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, null_space
+from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION
 from negbin.fitting import SCALES, Block, Effects, Estimate
@@ -25,7 +24,7 @@ from negbin.inference.covariance import (
 from negbin.matrix import Floats, Matrix
 
 # The share of a scale's variance that is added to its square. All of it would give the square's
-# posterior mean, but the delta method counts some already, and bands then cover over 98%.
+# posterior mean, but the delta method counts the rest already.
 _SHARE_OF_VARIANCE = 0.5
 
 
@@ -42,12 +41,22 @@ class Adjustment(NamedTuple):
     params: Floats
     weights: Floats
 
+    @property
+    def among_params(self) -> Floats:
+        """What the covariance of the parameters gains."""
+        return self.params @ self.weights @ self.params.T
+
     def plus(self, other: Adjustment | None) -> Adjustment:
         """Return the sum of two adjustments."""
         if other is None:
             return self
         sides = np.hstack([self.effects, other.effects]), np.hstack([self.params, other.params])
         return Adjustment(*sides, block_diag(self.weights, other.weights))
+
+
+def for_params(gain: Floats, n_effects: int) -> Adjustment:
+    """Return the adjustment that adds to the covariance of the parameters alone."""
+    return Adjustment(np.zeros((n_effects, len(gain))), np.eye(len(gain)), gain)
 
 
 def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
@@ -80,11 +89,11 @@ def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
     )
 
 
-def for_smoothness(estimate: Estimate, n_named: Mapping[str, int]) -> Adjustment:
+def for_smoothness(estimate: Estimate) -> Adjustment:
     """Widen each smooth's prior from its scale's square towards that square's posterior mean.
 
     The delta method allows nothing for a scale that is estimated as 0, though the data seldom
-    rule out a curve. The first `n_named` coefficients of each predictor keep their errors.
+    rule out a curve.
     """
     effects = estimate.effects
     assert effects is not None
@@ -92,24 +101,14 @@ def for_smoothness(estimate: Estimate, n_named: Mapping[str, int]) -> Adjustment
     wiggles = np.zeros((len(effects.u), len(smooth)))
     wiggles[smooth, np.arange(len(smooth))] = _added_sds(estimate, effects)
     totals, in_params = _information_with(estimate, wiggles)
-    # The effects and the null spaces take over what they can of each added wiggle.
+    # The effects and the coefficients take over what they can of each added wiggle.
     taken = effects.solve(totals.T)
-    named = np.vstack([estimate.jacobian(name)[:count] for name, count in n_named.items()])
-    in_designs = np.vstack([estimate.jacobian(name) for name in n_named]).any(axis=0)
+    in_designs = np.vstack([*map(estimate.jacobian, estimate.problem.bases)]).any(axis=0)
     free = estimate.free[:, estimate.free[in_designs].any(axis=0)]
-    free = free @ null_space(named @ free) if len(named) else free
     moves = free @ np.linalg.pinv(free.T @ estimate.information @ free) @ (in_params @ free).T
     values, vectors = np.linalg.eigh(totals @ (wiggles - taken) - in_params @ moves)
     posterior = vectors / (1 + values.clip(0)) @ vectors.T
     return Adjustment(wiggles - taken, -moves, quasi_dispersion(estimate) * posterior)
-
-
-def mean_level_variance(estimate: Estimate, name: str) -> float:
-    """Return the variance that a predictor's mean level would have, were all else known."""
-    information = estimate.problem.rows.reduce(
-        lambda block: float(np.sum(_row_information(estimate, block).get((name, name), 0.0)))
-    )
-    return quasi_dispersion(estimate) / information if information > 0 else 0.0
 
 
 def _added_sds(estimate: Estimate, effects: Effects) -> Floats:

@@ -1,20 +1,75 @@
-"""An estimate's own model, with some of its parameters held or left out."""
+"""An estimate's own model with some parameters held or left out, and its likelihood ratio."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from negbin.errors import ConvergenceWarning, warn
 from negbin.families import DISPERSION, MEAN, Family
 from negbin.fitting import Block, Estimate, MemoryBlocks, estimate
+from negbin.inference.wald import TestResult, boundary_pvalue
 from negbin.matrix import Mask, Matrix
+
+LIKELIHOOD_RATIO = "likelihood ratio"
 
 # An error of this size in a likelihood ratio statistic changes no interval and no p-value.
 _SETTLED = 1e-7
+# Relative to the log-likelihood, a difference this small is rounding.
+_ROUNDING = 1e-11
+# A statistic below this is more than two converged fits leave to gain.
+_CLEARLY_NEGATIVE = -1e-3
+
+
+def likelihood_ratio(
+    smaller: Estimate, larger: Estimate, correction: float = 1.0, *, is_nested: bool = True
+) -> TestResult:
+    """Test a model within a larger one.
+
+    Where that adds overdispersion or random effects, the smaller model lies on its edge. The
+    statistic is divided by `correction`, as in quasi-likelihood. Unless the models are known
+    to be nested, a negative statistic is left for the caller to explain.
+    """
+    have_converged = smaller.converged and larger.converged
+    if not have_converged:
+        warn(
+            "A fit behind this likelihood ratio has not converged, so the test is not reliable. "
+            "Raise maxiter, or simplify the model.",
+            ConvergenceWarning,
+        )
+    low, high = (e.varying_loglik if e.family.is_quasi else e.loglik for e in (smaller, larger))
+    df, statistic = larger.n_params - smaller.n_params, 2 * (high - low)
+    if abs(statistic) < _ROUNDING * abs(high):
+        statistic = 0.0
+    statistic /= correction
+    if is_nested and have_converged and statistic < _CLEARLY_NEGATIVE:
+        warn(
+            f"A likelihood ratio statistic is negative ({statistic:.3g}): the larger model stopped "
+            "at a lower peak than a model within it, so its estimates and this test are not "
+            "reliable. Refit it with start= at the smaller model's estimates, or simplify it.",
+            ConvergenceWarning,
+        )
+    gains_theta = is_poisson(smaller) and larger.family.estimates_theta
+    if gains_theta and df == 1 and larger.correction and estimates_one_theta(larger):
+        statistic = poisson_ratio(larger)  # In a short panel the ML fit sees too little.
+    n_edges = min(max(_n_variances(larger) - _n_variances(smaller), int(gains_theta)), df)
+    pvalue = boundary_pvalue(statistic, df, n_edges=n_edges) if df > 0 else math.nan
+    return TestResult(LIKELIHOOD_RATIO, statistic, df, pvalue)
+
+
+def _n_variances(estimate: Estimate) -> int:
+    """Count the variances of the random terms. A correlation of 0 is at no edge."""
+    return sum(term.width for term in estimate.problem.terms or () if term.is_random)
+
+
+def is_poisson(estimate: Estimate) -> bool:
+    """Tell whether the model itself, and not only its estimate, has no overdispersion."""
+    family = estimate.family
+    return DISPERSION not in family.predictors or family.fixed.get(DISPERSION) == math.inf
 
 
 def estimates_one_theta(estimate: Estimate) -> bool:
@@ -58,9 +113,25 @@ def with_columns(keep: Mapping[str, Mask], block: Block) -> Block:
     return replace(block, matrices={**block.matrices, **kept})
 
 
-def restricted(estimate: Estimate, keep: Mapping[str, Mask]) -> Estimate:
-    """Fit the same rows with only some of the columns of some predictors."""
-    return estimate.refit(estimate.data.apply(partial(with_columns, keep)))
+def submodel(
+    full: Estimate,
+    change: Callable[[Block], Block],
+    without: Collection[int],
+    *,
+    by_ml: bool = False,
+) -> Estimate:
+    """Fit the same rows with a `change` of their columns, and `without` some terms of effects."""
+
+    def reduced(block: Block) -> Block:
+        kept = (rows for index, rows in enumerate(block.terms) if index not in without)
+        return replace(change(block), terms=tuple(kept))
+
+    terms = full.problem.terms
+    if terms and by_ml:
+        terms = replace(terms, method="ml")
+    for index in sorted(without, reverse=True):
+        terms = terms and terms.without(index)
+    return estimate(full.family, full.data.apply(reduced), full.problem.stop, None, terms)
 
 
 def null_estimate(full: Estimate, family: Family, *, intercept: bool) -> Estimate:
@@ -74,15 +145,8 @@ def null_estimate(full: Estimate, family: Family, *, intercept: bool) -> Estimat
 
 def random_null_estimate(full: Estimate) -> Estimate:
     """Fit the same rows with an intercept for each predictor, and the random terms alone."""
-    terms, widths = full.problem.terms, dict.fromkeys(full.data.widths, 1)
-    assert terms is not None
-    kept = [index for index, term in enumerate(terms) if term.is_random]
-
-    def reduced(block: Block) -> Block:
-        return replace(_with_ones(widths, block), terms=tuple(block.terms[k] for k in kept))
-
-    terms = replace(terms, members=tuple(terms.members[index] for index in kept))
-    return full.refit(full.data.apply(reduced), terms=terms)
+    others = [index for index, term in enumerate(full.problem.terms or ()) if not term.is_random]
+    return submodel(full, partial(_with_ones, dict.fromkeys(full.data.widths, 1)), others)
 
 
 def _tally(block: Block) -> tuple[list[Block], int]:

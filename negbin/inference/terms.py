@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from numbers import Real
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from negbin.errors import NegbinError, one_of, unknown_name
 from negbin.families import MEAN
 from negbin.fitting import Estimate
 from negbin.formula import Formula, FormulaTerm, parse
-from negbin.inference.fitted import Fitted, informed_estimate
-from negbin.inference.smooths import Score, score
+from negbin.inference.fitted import Fitted, informed_estimate, score
+from negbin.inference.smooths import Score
+from negbin.inference.submodels import submodel, with_columns
 from negbin.matrix import Mask
 from negbin.model import Regression
 from negbin.progress import Progress
@@ -57,6 +59,11 @@ class Move(NamedTuple):
         parts = (moved if name == self.predictor else "." for name in model.family.formula_parts)
         return f". ~ {' | '.join(parts)}"
 
+    def term_of(self, model: Regression) -> FittedTerm:
+        """Return the term in a model that has it."""
+        wanted = self.predictor, self.term.variables
+        return next(t for t in all_terms(model) if (t.predictor, t.variables) == wanted)
+
 
 Scope = Mapping[str, Sequence[FormulaTerm]]
 """Terms for each predictor that the formula describes."""
@@ -71,9 +78,9 @@ def fitted_terms(model: Regression) -> list[FittedTerm]:
     ]
 
 
-def smooth_terms(model: Regression) -> list[FittedTerm]:
-    """Return each call of ``s()`` or ``te()``."""
-    terms, smooths = [], enumerate(model.grouping.smooths)
+def all_terms(model: Regression) -> list[FittedTerm]:
+    """Return the `fitted_terms`, and then each call of ``s()`` or ``te()``."""
+    terms, smooths = fitted_terms(model), enumerate(model.grouping.smooths)
     for (name, term), group in groupby(smooths, lambda found: (found[1][0], found[1][1].term)):
         members = {place: smooth.null_columns for place, (_, smooth) in group}
         columns = slice(members[min(members)].start, members[max(members)].stop)
@@ -91,7 +98,7 @@ def refitted(estimate: Estimate, model: Regression) -> Estimate:
 
 def terms_to_drop(model: Regression, scope: Any) -> list[FittedTerm]:
     """Return the terms that labels or a formula name; by default, those in no interaction."""
-    terms = fitted_terms(model) + smooth_terms(model)
+    terms = all_terms(model)
     if scope is None:
         return [term for term in terms if not any(_is_margin(term, other) for other in terms)]
     by_label = {term.label: term for term in terms}
@@ -114,12 +121,21 @@ def _is_margin(term: FittedTerm, other: FittedTerm) -> bool:
     return term.predictor == other.predictor and term.variables < other.variables
 
 
-def columns_without(model: Regression, terms: Iterable[FittedTerm]) -> dict[str, Mask]:
+def columns_without(model: Regression, terms: Sequence[FittedTerm]) -> dict[str, Mask]:
     """Return which columns of each predictor are left when some terms go."""
     keep = {name: np.ones(spec.n_columns, dtype=bool) for name, spec in model.specs.items()}
     for term in terms:
         keep[term.predictor][term.columns] = False
     return {name: mask for name, mask in keep.items() if not mask.all()}
+
+
+def without_terms(model: Regression, full: Estimate, terms: Sequence[FittedTerm]) -> Estimate:
+    """Fit the same rows without some terms' columns, and without any smooths that they have."""
+    smooths = full.effects.smooths if full.effects else []
+    gone = [smooths[member] for term in terms for member in term.smooths]
+    is_unpenalised = 0 < len(gone) == len(smooths) and not model.grouping.random
+    narrowed = partial(with_columns, columns_without(model, terms))
+    return submodel(full, narrowed, gone, by_ml=is_unpenalised)
 
 
 def recoding_removal(model: Regression, term: FittedTerm) -> Move | None:
@@ -130,15 +146,15 @@ def recoding_removal(model: Regression, term: FittedTerm) -> Move | None:
     """
     if model.formula is None or term.predictor not in model.family.formula_parts:
         return None
+    if model.grouping.smooths:  # As in mgcv, Wald's test is of the columns as they are.
+        return None
     spec = model.specs[term.predictor]
     present = {other.variables for other in spec.terms}
     if spec.intercept or (term.predictor == MEAN and model.grouping.absorbs_intercept):
         present.add(frozenset())
     if all(variables - {one} in present for variables in present for one in variables):
         return None
-    moves = removals(own_scope(model), {})
-    wanted = (term.predictor, term.variables)
-    return next((m for m in moves if (m.predictor, m.term.variables) == wanted), None)
+    return next((m for m in removals(own_scope(model), {}) if m.term_of(model) == term), None)
 
 
 def read_scope(model: Regression, scope: Any) -> Scope:
@@ -208,10 +224,13 @@ class Step(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    move: Move
     model: Regression
     estimate: Estimate
+    score: Score
     criterion: float
+
+    def step(self, label: str, df: float, statistic: float) -> Step:
+        return Step(label, df, statistic, self.score.df_resid, self.score.llf, self.criterion)
 
 
 @dataclass(frozen=True)
@@ -274,39 +293,39 @@ class Search:
             fit.warn_if_robust("step()", "wald_test_terms()")
         return search
 
-    def run(
-        self, model: Regression, estimate: Estimate
-    ) -> tuple[Regression, Estimate, tuple[Step, ...]]:
-        """Return the model at which no move lowers the criterion, and the path to it."""
-        path = [self._step("start", 0, math.nan, estimate, self._criterion(model, estimate))]
+    def run(self) -> tuple[Fitted, tuple[Step, ...]]:
+        """Return the fit at which no move lowers the criterion, and the path to it."""
+        fit = self.fit
+        fit.model.refuse_changed_data()
+        current = self._assessed(fit.model, fit.by_ml)
+        path = [current.step("start", 0, math.nan)]
         with Progress("step") as progress:
-            while best := self._best(model, estimate, path[-1].aic, progress):
-                pair = (best.estimate, estimate)
-                smaller, larger = map(self._score, pair if best.move.sign == "-" else pair[::-1])
-                df, statistic = larger.n_params - smaller.n_params, 2 * (larger.llf - smaller.llf)
-                label = f"{best.move.sign} {best.move.label(model)}"
-                _, model, estimate, criterion = best
-                path.append(self._step(label, df, statistic, estimate, criterion))
-        return model, estimate, tuple(path)
+            while found := self._best(current, progress):
+                (move, best), sign = found, 1 if found[0].sign == "+" else -1
+                df = sign * (best.score.n_params - current.score.n_params)
+                statistic = 2 * sign * (best.score.llf - current.score.llf)
+                path.append(best.step(f"{move.sign} {move.label(fit.model)}", df, statistic))
+                current = best
+        model, estimate = current.model, current.estimate
+        if model is not fit.model:
+            fit = fit.like(model, refitted(fit.estimate, model) if fit.is_restricted else estimate)
+        return fit, tuple(path)
 
-    def _best(
-        self, model: Regression, estimate: Estimate, current: float, progress: Progress
-    ) -> _Candidate | None:
-        present = own_scope(model)
+    def _best(self, current: _Candidate, progress: Progress) -> tuple[Move, _Candidate] | None:
+        model, present = current.model, own_scope(current.model)
         # As in R, the last of the terms that add nothing is the first to go.
         moves = [] if self.direction == "forward" else removals(present, self.lower)[::-1]
         moves += [] if self.direction == "backward" else additions(present, self.upper)
-        best, lowest = None, current - _LEAST_GAIN
+        best, lowest = None, current.criterion - _LEAST_GAIN
         for move in moves:
             other = model.updated(move.change(model), self.names, same_rows=True)
-            found = refitted(estimate, other)
-            criterion = self._criterion(other, found)
+            found = self._assessed(other, refitted(current.estimate, other))
             progress.advance()
-            if found.n_params == estimate.n_params:
-                if move.sign == "-" and criterion < current + _LEAST_GAIN:
-                    return _Candidate(move, other, found, criterion)
-            elif criterion < lowest:
-                best, lowest = _Candidate(move, other, found, criterion), criterion
+            if found.estimate.n_params == current.estimate.n_params:
+                if move.sign == "-" and found.criterion < current.criterion + _LEAST_GAIN:
+                    return move, found
+            elif found.criterion < lowest:
+                best, lowest = (move, found), found.criterion
         return best
 
     @property
@@ -314,19 +333,11 @@ class Search:
         is_costly = self.fit.cov_choice.kind == "bootstrap"
         return self.fit.needs_wald and not (self.has_smooths or is_costly)
 
-    def _criterion(self, model: Regression, estimate: Estimate) -> float:
+    def _assessed(self, model: Regression, estimate: Estimate) -> _Candidate:
         """Under a sandwich, a parameter counts as its design effect (Lumley and Scott, 2015)."""
-        if not self._uses_sandwich:
-            return self._score(estimate).penalised(self.k)
-        fit = self.fit.like(model, estimate)
-        counted = float(np.vdot(informed_estimate(fit).information, fit.covariance.matrix))
-        return self.k * counted - 2 * fit.llf
-
-    def _score(self, estimate: Estimate) -> Score:
-        return score(estimate, beside_smooths=self.has_smooths)
-
-    def _step(
-        self, label: str, df: float, statistic: float, estimate: Estimate, aic: float
-    ) -> Step:
-        found = self._score(estimate)
-        return Step(label, df, statistic, found.df_resid, found.llf, aic)
+        found = score(model, estimate, beside_smooths=self.has_smooths)
+        counted = found.n_params
+        if self._uses_sandwich:
+            fit = self.fit.like(model, estimate)
+            counted = float(np.vdot(informed_estimate(fit).information, fit.covariance.matrix))
+        return _Candidate(model, estimate, found, self.k * counted - 2 * found.llf)

@@ -22,7 +22,6 @@ from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_effects import absorbed_effects
 from negbin.inference.group_errors import GroupErrors, Sandwich
 from negbin.inference.smooth_errors import Adjustment
-from negbin.inference.term_parts import level_variances
 from negbin.matrix import Floats, Mask
 from negbin.saving.estimates import Values
 from negbin.saving.file import floats, from_triangle, mask, matrix, plain, plain_matrix, triangle
@@ -104,8 +103,6 @@ def recall_errors(fit: Fitted, saved: Values) -> None:
             shapes = zip(Adjustment._fields, (size, n_params, rank), strict=True)
             found = found.adjusted(Adjustment(*(floats(added[k], n, rank) for k, n in shapes)))
         fit.known[effect_errors.__name__] = found
-        levels = errors.get("level_variances", {})
-        fit.known[level_variances.__name__] = {name: float(levels[name]) for name in levels}
     if absorbed := saved["absorbed"]:
         values = [floats(f["effects"], len(f["levels"])) for f in absorbed["factors"]]
         fit.known[absorbed_effects.__name__] = np.concatenate(values)
@@ -263,8 +260,6 @@ def _write_errors(fit: Fitted) -> dict[str, Any] | None:
         saved = {"factor": errors.factor, "meat": meat, "with_parameters": plain(errors.cross)}
         if added := errors.adjustment:
             saved["smooths"] = {name: plain(values) for name, values in added._asdict().items()}
-        if fit.estimate.has_smooths:
-            saved["level_variances"] = level_variances(fit)
         return saved
     return None
 

@@ -50,6 +50,11 @@ def test_the_table_of_smooths_is_gam_s(fits):
     assert fit.edf == pytest.approx(gam["total_edf"], rel=2e-3)
 
 
+def test_aic_is_gam_s(fits):
+    fit, gam = fits
+    assert fit.aic == pytest.approx(gam["aic"], abs=0.5)
+
+
 def test_a_smooth_s_part_of_the_predictor_is_gam_s(fits):
     fit, gam = fits
     terms, label, rows = fit.get_prediction(which="terms"), gam["smooths"][0], gam["rows"]

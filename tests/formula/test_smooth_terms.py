@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 import negbin as nb
 from negbin.formula.splines import thin_plate_knots
-from negbin.inference.smooths import smooth_test
+from negbin.inference.term_parts import smooth_test
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +83,17 @@ def test_drop1_gives_wood_s_test_and_the_aic_without_the_smooth(data, fit):
     assert_allclose(table.pvalue[["s(x)", "s(w)"]], fit.smooths.pvalue)
     assert table.aic["s(w)"] == pytest.approx(nb.fit("y ~ g + s(x)", data).aic, abs=1e-4)
     assert table.pvalue["g"] == pytest.approx(fit.wald_test_terms().pvalue["g"])
+
+
+def test_without_its_only_smooth_a_fit_has_the_aic_of_the_plain_model(data):
+    table = nb.fit("y ~ g + s(x)", data).drop1()
+    assert table.aic["s(x)"] == pytest.approx(nb.fit("y ~ g", data).aic)
+
+
+def test_add1_and_drop1_give_a_smooth_one_test_and_one_aic(data):
+    larger, added = nb.glm_nb("y ~ g + s(w)", data), nb.glm_nb("y ~ g", data).add1("~ . + s(w)")
+    assert added.aic.item() == pytest.approx(larger.aic)
+    assert added.pvalue.item() == pytest.approx(larger.drop1().pvalue["s(w)"])
 
 
 def test_step_finds_the_smooth_that_matters(data):
