@@ -83,7 +83,7 @@ class Nested:
     def wald_test(self) -> TestResult:
         """Test the smaller model with the covariance of the larger."""
         smaller, larger = self.smaller, self.larger
-        if self.term and self.term.smooths:
+        if self.term and larger.estimate.has_smooths:
             return term_test(larger, self.term)
         if (constraints := self.constraints()) is not None:
             return zero_test(larger.estimate, larger.covariance, *constraints)
