@@ -19,6 +19,7 @@ from negbin.errors import (
     ModelFileError,
     NegbinError,
     UndefinedError,
+    flag,
     names_replacements,
     running_version,
     warn,
@@ -38,6 +39,7 @@ from negbin.matrix import Floats
 from negbin.model import Regression
 from negbin.model.options import CovarianceSettings, check_keywords, lists_keywords
 from negbin.prediction import coefficients, effects, margins, means, predictions
+from negbin.prediction.covariates import Conditions
 from negbin.prediction.distribution import Distribution
 from negbin.prediction.estimates import Estimates
 from negbin.prediction.evaluation import evaluate
@@ -822,17 +824,8 @@ class Results:
         0  0.026  0.044  0.056
         1  0.034  0.056  0.069
         """
-        return predictions.predict(
-            self._fit,
-            newdata,
-            which,
-            offset=offset,
-            exposure=exposure,
-            unseen=unseen,
-            groups=groups,
-            y_values=y_values,
-            exog=exog,
-        )
+        rows = predictions.new_rows(self._fit, newdata, offset, exposure, unseen, groups, exog)
+        return predictions.predict(self._fit, rows, which, y_values)
 
     def get_prediction(
         self,
@@ -863,18 +856,12 @@ class Results:
         0  10.08     0.22           9.66          10.51           0.0          30.0
         1   8.67     0.44           7.86           9.57           0.0          26.0
         """
-        return predictions.get_prediction(
-            self._fit,
-            newdata,
-            which,
-            offset=offset,
-            exposure=exposure,
-            unseen=unseen,
-            groups=groups,
-            y_values=y_values,
-            average=average,
-            exog=exog,
-        )
+        rows = predictions.new_rows(self._fit, newdata, offset, exposure, unseen, groups, exog)
+        if flag("average", average):
+            return predictions.average_prediction(
+                self._fit, rows, which, y_values, groups, offset=offset, exposure=exposure
+            )
+        return predictions.get_prediction(self._fit, rows, which, y_values, groups)
 
     def get_distribution(
         self,
@@ -895,15 +882,8 @@ class Results:
         >>> fit.get_distribution({"hmo": [0, 1]}).sf(30).round(4)
         array([0.0215, 0.0104])
         """
-        return predictions.get_distribution(
-            self._fit,
-            newdata,
-            offset=offset,
-            exposure=exposure,
-            unseen=unseen,
-            groups=groups,
-            exog=exog,
-        )
+        rows = predictions.new_rows(self._fit, newdata, offset, exposure, unseen, groups, exog)
+        return predictions.get_distribution(self._fit, rows)
 
     def simulate(
         self,
@@ -925,9 +905,8 @@ class Results:
         >>> nb.fit("los ~ hmo", nb.datasets.medpar()).simulate(200, seed=1).shape
         (1495, 200)
         """
-        return predictions.simulate(
-            self._fit, n, seed, newdata=newdata, offset=offset, exposure=exposure, unseen=unseen
-        )
+        rows = predictions.new_rows(self._fit, newdata, offset, exposure, unseen)
+        return predictions.simulate(self._fit, rows, n, seed)
 
     def evaluate(
         self,
@@ -972,8 +951,9 @@ class Results:
         >>> fit.evaluate(medpar.iloc[1::2])[["mean_llf", "observed_to_expected"]].round(2).tolist()
         [-3.24, 1.04]
         """
-        rows = {"offset": offset, "exposure": exposure, "unseen": unseen}
-        return evaluate(self._fit, newdata, y, weights, rows)
+        return evaluate(
+            self._fit, newdata, y, weights, offset=offset, exposure=exposure, unseen=unseen
+        )
 
     def save(self, path: str | os.PathLike[str], *, keep_values: bool = False) -> None:
         """Write the model as one JSON file that holds no row of the data; `negbin.load` reads it.
@@ -1044,18 +1024,8 @@ class Results:
         A        21.29  2.43     16.53     26.06
         N        12.15  1.34      9.53     14.77
         """
-        return margins.margins(
-            self._fit,
-            variables,
-            by,
-            at=at,
-            weights=weights,
-            which=which,
-            y_values=y_values,
-            offset=offset,
-            exposure=exposure,
-            groups=groups,
-        )
+        conditions = Conditions.from_call(self._fit, at, offset, exposure, groups)
+        return margins.margins(conditions, variables, by, weights, which, y_values)
 
     def get_margeff(
         self,
@@ -1099,18 +1069,10 @@ class Results:
         >>> fit.get_margeff().margeff.round(2).to_dict()
         {'Eth[N - A]': -9.06, 'Sex[M - F]': 2.78}
         """
+        place, values = ("overall", at) if isinstance(at, Mapping) else (at, None)
+        conditions = Conditions.from_call(self._fit, values, offset, exposure, groups)
         return effects.get_margeff(
-            self._fit,
-            at,
-            method,
-            variables=variables,
-            dummy=dummy,
-            weights=weights,
-            by=by,
-            which=which,
-            offset=offset,
-            exposure=exposure,
-            groups=groups,
+            conditions, place, method, variables, dummy, by=by, weights=weights, which=which
         )
 
     def emmeans(
@@ -1163,17 +1125,8 @@ class Results:
         >>> means.pairs()["ratio"].round(4).to_dict()
         {'A / N': 1.7526}
         """
-        return means.emmeans(
-            self._fit,
-            variables,
-            by,
-            at=at,
-            weights=weights,
-            which=which,
-            offset=offset,
-            exposure=exposure,
-            groups=groups,
-        )
+        conditions = Conditions.from_call(self._fit, at, offset, exposure, groups)
+        return means.emmeans(conditions, variables, by, weights, which)
 
     def delta_method(
         self, function: Callable[[pd.Series[float]], Any], *, null: float = 0.0

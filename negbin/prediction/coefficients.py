@@ -19,7 +19,7 @@ from negbin.inference.wald import Wald
 from negbin.matrix import Floats
 from negbin.prediction.delta import Linearised
 from negbin.prediction.estimates import Estimates, Joint
-from negbin.prediction.targets import DIFFERENCE_STEP, Scale
+from negbin.prediction.quantities import DIFFERENCE_STEP, Scale
 from negbin.tables import EstimateFrame
 
 

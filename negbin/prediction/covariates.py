@@ -1,19 +1,18 @@
-"""The columns of the data that a model reads, summarised over the fitted rows."""
+"""The variables that a model reads: their summaries, and the values that a table gives them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from negbin.errors import NegbinError, quoted, read_names
+from negbin.errors import NegbinError, one_of, quoted, read_names
 from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Factor, Frame, Spec
@@ -27,10 +26,18 @@ from negbin.formula.columns import (
 )
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices
-from negbin.prediction.scenarios import FittedRows, column_names, offset_columns
+from negbin.prediction.contrasts import spell
+from negbin.prediction.scenarios import Columns, FittedRows, column_names, offset_columns
 
 EXPOSURE = "exp(offset)="
 """The covariate that stands for the whole exposure, however its offset was spelt."""
+
+GROUPS = {
+    "fitted": "Each row keeps its own group's fitted effect.",
+    "typical": "For a typical group, whose random effects are 0.",
+    "average": "Averaged over the population of groups.",
+}
+"""The choices of ``groups=``, and what a table says of each."""
 
 _LABELS = ("categories", "text")
 _TIME_UNITS = {"dates": "D", "times": "us"}
@@ -105,10 +112,110 @@ class Covariate:
         return ticks.astype(f"datetime64[{_TIME_UNITS[self.kind]}]")
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """What a table of margins, means or effects takes as given.
+
+    Attributes
+    ----------
+    at
+        The distinct values that the user has given some variables.
+    offset
+        A number that stands in for the whole of the mean's offset.
+    groups
+        Which effects of the groups count, as in ``predict``.
+    """
+
+    fit: Fitted
+    at: Mapping[str, list[Any]] = field(default_factory=dict)
+    offset: float | None = None
+    groups: str = "fitted"
+
+    @classmethod
+    def from_call(
+        cls, fit: Fitted, at: Any, offset: float | None, exposure: float | None, groups: str
+    ) -> Conditions:
+        """Check the keywords that have these names."""
+        if not isinstance(at, Mapping | None):
+            raise NegbinError(f"at must be a dict such as {{'age': 40}}, not {at!r}")
+        if offset is not None and not (isinstance(offset, Real) and math.isfinite(offset)):
+            raise NegbinError(f"offset must be one finite number here, not {offset!r}")
+        if exposure is not None:
+            if not (isinstance(exposure, Real) and 0 < exposure < math.inf):
+                raise NegbinError(f"exposure must be one positive number here, not {exposure!r}")
+            fit.family.link.check_exposure()
+            offset = (offset or 0.0) + math.log(exposure)
+        names = distinct_names("at", at, settable_names(fit))
+        values = {name: _read_values(fit, name, (at or {})[name]) for name in names}
+        return cls(fit, values, offset, read_groups(fit, groups))
+
+    def check_offset(self, moved: Collection[str] = ()) -> None:
+        """Refuse to set or move a variable that only a replaced offset would read."""
+        mean, *others = self.fit.model.specs.values()
+        unread = offset_columns(mean).difference(mean.predictors, *(spec.reads for spec in others))
+        if self.offset is not None and (idle := sorted(unread & {*self.at, *moved})):
+            raise NegbinError(
+                f"exposure= and offset= replace the whole offset, so {idle[0]!r} would have no "
+                "effect; set the exposure in one way only"
+            )
+
+    def columns(self, values: Mapping[str, Any], n_rows: int) -> Columns:
+        """Return columns that each hold one value throughout."""
+        first, known = np.zeros(n_rows, dtype=np.intp), covariates(self.fit)
+        return {name: known[name].column([value], first) for name, value in values.items()}
+
+    def notes(self, moved: Collection[str] = ()) -> Iterator[str]:
+        """Say what was set in the fitted rows, and what each kept of its own."""
+        fit, spec = self.fit, self.fit.model.specs[MEAN]
+        if self.at:
+            yield f"With {', '.join(f'{n} = {spell(v[0])}' for n, v in self.at.items())}."
+        if self.offset is not None:
+            yield f"At {describe_offset(fit, self.offset)}."
+        elif setting := sorted(offset_columns(spec) & {*self.at, *moved}):
+            yield f"At the exposure that {' and '.join(setting)} gives."
+        elif spec.offsets or spec.arguments:
+            own = "offset" if fit.family.link.is_bounded else "exposure; exposure= sets one for all"
+            yield f"Each row keeps its own {own}."
+        if fit.estimate.effects:
+            yield GROUPS[self.groups]
+
+
+def read_groups(fit: Fitted, groups: str) -> str:
+    """Check ``groups=``."""
+    if one_of("groups", groups, GROUPS) != "fitted" and not fit.model.grouping.random:
+        raise NegbinError(
+            f"groups={groups!r} is for a fit with a random term, such as (1 | site); leave it out"
+        )
+    return groups
+
+
+def describe_offset(fit: Fitted, offset: float) -> str:
+    """Name the exposure that an offset stands for. Under other links than the log there is none."""
+    if fit.family.link.is_bounded:
+        return f"an offset of {spell(offset)}"
+    return f"an exposure of {float(spell(np.exp(offset))):.12g}"
+
+
+def _read_values(fit: Fitted, name: str, given: Any) -> list[Any]:
+    values = list(given) if pd.api.types.is_list_like(given) else [given]
+    if not values or pd.isna(pd.Series(values, dtype=object)).any():
+        raise NegbinError(f"at= has no value, or a missing one, for {name!r}")
+    levels = next((s.levels[name] for s in fit.model.specs.values() if name in s.levels), ())
+    if covariates(fit)[name].kind in _LABELS and levels and not set(values) <= set(levels):
+        raise NegbinError(
+            f"at= gives {name!r} a level that the fit has not seen; use {quoted(levels)}"
+        )
+    return list(dict.fromkeys(values))
+
+
 @remembered
 def covariates(fit: Fitted) -> dict[str, Covariate]:
     """Summarise what the designs read, and the fit's arguments under names like ``"offset="``."""
-    return fit.model.reduce_frames(partial(_summarise_frame, fit.model.specs), merged)
+
+    def of_frame(frame: Frame, block: Block) -> dict[str, Covariate]:
+        return summarise(FittedRows.from_frame(fit.model.specs, frame, block), {})
+
+    return fit.model.reduce_frames(of_frame, merged)
 
 
 def summarise(sample: FittedRows, known: Mapping[str, Covariate]) -> dict[str, Covariate]:
@@ -139,46 +246,6 @@ def merged(left: dict[str, Covariate], right: dict[str, Covariate]) -> dict[str,
     return {name: covariate.plus(right[name]) for name, covariate in left.items()}
 
 
-def read_at(fit: Fitted, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
-    """Return the distinct values that ``at=`` gives each variable."""
-    if not isinstance(at, Mapping | None):
-        raise NegbinError(f"at must be a dict such as {{'age': 40}}, not {at!r}")
-    settings = {}
-    for name in distinct_names("at", at, settable_names(fit)):
-        given = (at or {})[name]
-        values = list(given) if pd.api.types.is_list_like(given) else [given]
-        if not values or pd.isna(pd.Series(values, dtype=object)).any():
-            raise NegbinError(f"at= has no value, or a missing one, for {name!r}")
-        levels = next((s.levels[name] for s in fit.model.specs.values() if name in s.levels), ())
-        if covariates(fit)[name].kind in _LABELS and levels and not set(values) <= set(levels):
-            raise NegbinError(
-                f"at= gives {name!r} a level that the fit has not seen; use {quoted(levels)}"
-            )
-        settings[name] = list(dict.fromkeys(values))
-    return settings
-
-
-def read_offset(
-    fit: Fitted, offset: float | None, exposure: float | None, moved: Collection[str]
-) -> float | None:
-    """Return the number that is to stand for the whole offset, if the keywords give one."""
-    if offset is not None and not (isinstance(offset, Real) and math.isfinite(offset)):
-        raise NegbinError(f"offset must be one finite number here, not {offset!r}")
-    if exposure is not None:
-        if not (isinstance(exposure, Real) and 0 < exposure < math.inf):
-            raise NegbinError(f"exposure must be one positive number here, not {exposure!r}")
-        fit.family.link.check_exposure()
-        offset = (offset or 0.0) + math.log(exposure)
-    mean, *others = fit.model.specs.values()
-    unread = offset_columns(mean).difference(mean.predictors, *(spec.reads for spec in others))
-    if offset is not None and (idle := sorted(unread.intersection(moved))):
-        raise NegbinError(
-            f"exposure= and offset= replace the whole offset, so {idle[0]!r} would have no "
-            "effect; set the exposure in one way only"
-        )
-    return offset
-
-
 def settable_names(fit: Fitted) -> list[str]:
     """Return the columns that the terms or the offsets read."""
     known = covariates(fit)
@@ -198,10 +265,6 @@ def distinct_names(
     if len(set(names)) < len(names):
         raise NegbinError(f"{argument} names a {kind} twice; name each once")
     return names
-
-
-def _summarise_frame(specs: Mapping[str, Spec], frame: Frame, block: Block) -> dict[str, Covariate]:
-    return summarise(FittedRows.from_frame(specs, frame, block), {})
 
 
 def _summary(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple, TypeAlias
@@ -19,11 +19,13 @@ from negbin.inference.leverage import row_products
 from negbin.inference.wald import errors_from
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
-from negbin.prediction.targets import Scale, Target
+from negbin.prediction.quantities import Quantity, Scale
 from negbin.prediction.unknown_groups import SPREADS, predictors, spread_gradient
 
 # x'd counts as zero below this share of the terms that were summed to give it, as in emmeans.
 _CANCELLED = 1e-8
+# The columns of `DeltaMethod.sums` that stand before the derivatives.
+_SUMS = 4
 
 Pairs: TypeAlias = dict[tuple[str, str], Floats]
 
@@ -62,35 +64,58 @@ class Scenario(NamedTuple):
     Attributes
     ----------
     changes
-        For a predictor, which columns of its design in `block` are replaced: as they were, and are.
+        For a predictor, which columns of its design in `block` have moved, and by how much.
+    is_inestimable
+        Which rows were moved to where the prediction depends on what is aliased.
     """
 
     block: Block
     eta: Predictors
-    changes: Mapping[str, tuple[Mask, Matrix, Matrix]] = {}
+    changes: Mapping[str, tuple[Mask, Matrix]] = {}
+    is_inestimable: Mask | None = None
 
 
 class RowFunction(NamedTuple):
-    """A value for each row, with its slopes in the predictors of each move that it rests on.
+    """A value for each row, with its slopes in the predictors of each scenario that it rests on.
 
-    A prediction rests on one move, and an effect on two.
+    A prediction rests on one scenario, and an effect on two.
+
+    Attributes
+    ----------
+    coarse
+        For a slope that might be a jump, the same slope over a longer step.
     """
 
     value: Floats
     parts: tuple[tuple[Scenario, Predictors], ...]
+    coarse: Floats | None = None
 
     @classmethod
-    def from_target(
-        cls, target: Target, move: Scenario, factor: Floats | float = 1.0
+    def from_quantity(
+        cls, quantity: Quantity, move: Scenario, factor: Floats | float = 1.0
     ) -> RowFunction:
         """Return what the rows predict, times a factor."""
-        shape = (1, move.block.n_rows)
-        slopes = {n: np.broadcast_to(factor * v, shape) for n, v in target.slopes(move.eta).items()}
-        return cls(np.broadcast_to(factor * target.value(move.eta), shape)[0], ((move, slopes),))
+        factors = np.full((1, move.block.n_rows), factor)
+        slopes = {name: factors * values for name, values in quantity.slopes(move.eta).items()}
+        return cls((factors * quantity.value(move.eta))[0], ((move, slopes),))
 
     def plus(self, other: RowFunction) -> RowFunction:
         """Return the sum of two functions of the same rows."""
         return RowFunction(self.value + other.value, self.parts + other.parts)
+
+    @property
+    def checks(self) -> tuple[Floats | float, Floats | float]:
+        """How many of its scenarios are inestimable in each row, and how far off `coarse` is."""
+        doubts: Any = sum(m.is_inestimable for m, _ in self.parts if m.is_inestimable is not None)
+        return doubts, 0.0 if self.coarse is None else self.coarse - self.value
+
+
+class Averages(NamedTuple):
+    """Means of `RowFunction`s over some rows, and of their `checks`."""
+
+    functions: Linearised
+    doubts: Floats
+    jumps: Floats
 
 
 @dataclass(frozen=True)
@@ -139,48 +164,66 @@ class DeltaMethod:
         return found
 
     def sums(
-        self, base: Block, functions: Iterable[RowFunction], count: int, weights: Floats
-    ) -> Linearised:
-        """Sum each of `count` functions over some rows, which most of them share with `base`.
+        self,
+        base: Block,
+        functions: Iterable[RowFunction],
+        count: int,
+        weights: Floats,
+        groups: Sequence[slice] = (slice(0, None),),
+    ) -> Floats:
+        """Sum `count` functions over each group of some rows, which most share with `base`.
 
-        The shared design is multiplied once, for all the functions together.
+        The result has shape (groups, functions, columns), and adds up over parts of the rows.
+        Its columns are the weight, the value, the `checks`, and the derivatives in the parameters
+        and in any effects. The shared design is multiplied once, for all the functions together.
         """
-        estimate, value = self.estimate, np.empty(count)
+        effects, size = self.estimate.effects, self.estimate.layout.size
+        found = np.zeros((len(groups), count, _SUMS + size + (len(effects.u) if effects else 0)))
+        if not base.n_rows:
+            return found
         shared: dict[str, Floats] = defaultdict(lambda: np.zeros((count, base.n_rows)))
-        gradient, totals = np.zeros((count, estimate.layout.size)), []
+        starts, derivatives = [at.start for at in groups], found[..., _SUMS:]
+        found[..., 0] = np.add.reduceat(weights, starts)[:, None]
         for index, function in enumerate(functions):
-            value[index], of_groups = weights @ function.value, []
+            for column, values in enumerate((function.value, *function.checks), 1):
+                if np.ndim(values):
+                    found[:, index, column] = np.add.reduceat(weights * values, starts)
             for move, unweighted in function.parts:
                 slopes = {name: weights * values for name, values in unweighted.items()}
                 if move.block is base:
                     for name, values in slopes.items():
                         shared[name][index] += values[0]
                 else:
-                    gradient[index] += self._projected(move.block, slopes)[0]
+                    self._add_derivatives(derivatives[:, index, None], move.block, slopes, groups)
                 for name in move.changes.keys() & slopes.keys():
-                    chosen, old, new = move.changes[name]
-                    change = new.project(slopes[name]) - old.project(slopes[name])
-                    gradient[index] += change[0] @ self._jacobians[name][chosen]
-                of_groups.append(self._group_totals(move.block, unweighted, weights))
-            totals.append(sum(of_groups[1:], of_groups[0]))
-        gradient += self._projected(base, shared)
-        stacked = np.concatenate(totals)
-        if estimate.effects:
-            gradient += estimate.effects.shift(stacked)
-        return Linearised(value, gradient, stacked, gradient[:, :0])
+                    chosen, change = move.changes[name]
+                    moved = _projected(change, slopes[name], groups)[:, 0]
+                    derivatives[:, index, :size] += moved @ self._jacobians[name][chosen]
+        if shared:
+            self._add_derivatives(derivatives, base, shared, groups)
+        return found
 
-    def each_row(self, target: Target, block: Block) -> Linearised:
+    def averages(self, sums: Floats) -> Averages:
+        """Divide `sums` by their weights. The result lists the functions group by group."""
+        means = (sums / sums[..., :1]).reshape(-1, sums.shape[-1])
+        _, value, doubts, jumps = means[:, :_SUMS].T
+        gradient, totals = np.hsplit(means[:, _SUMS:], [self.estimate.layout.size])
+        if effects := self.estimate.effects:
+            gradient = gradient + effects.shift(totals)
+        return Averages(Linearised(value, gradient, totals, gradient[:, :0]), doubts, jumps)
+
+    def each_row(self, quantity: Quantity, block: Block) -> Linearised:
         """Return a quantity for each of a few rows, such as the cells of a grid."""
         estimate, eta = self.estimate, predictors(self.estimate, block)
         if MEAN in estimate.problem.separations:
             finite = estimate.layout.predictors(estimate.working(block), estimate.params[None])
             eta[MEAN] = np.where(np.isfinite(eta[MEAN]), eta[MEAN], finite[MEAN])
-        function = RowFunction.from_target(target, Scenario(block, eta))
+        function = RowFunction.from_quantity(quantity, Scenario(block, eta))
         ((_, slopes),) = function.parts
         gradient = self.row_gradients(function)
         totals = columns = gradient[:, :0]
         if estimate.effects:
-            totals = self._group_totals(block, slopes, np.eye(block.n_rows))
+            totals = estimate.effects.totals(block, {n: np.diag(v[0]) for n, v in slopes.items()})
         if not is_regular(estimate):
             designs = ((name, block.matrices[name].to_numpy()) for name in self.fit.model.slices)
             columns = np.hstack([np.transpose(slopes.get(name, 0.0)) * x for name, x in designs])
@@ -196,9 +239,8 @@ class DeltaMethod:
                 design, part = self._design(move.block, working, name)
                 gradient[:, part] += values.T * design.to_numpy()
                 if name in move.changes:
-                    chosen, old, new = move.changes[name]
-                    change = new.to_numpy() - old.to_numpy()
-                    gradient += values.T * (change @ self._jacobians[name][chosen])
+                    chosen, change = move.changes[name]
+                    gradient += (values * change.predict(self._jacobians[name][chosen].T)).T
                 if effects and name in effects.predictors:
                     gradient += (values * effects.gradient(move.block, name)).T
         return gradient
@@ -227,7 +269,7 @@ class DeltaMethod:
 
         It needs only the `predictor_covariances`, so a sparse design stays sparse.
         """
-        (((block, eta, _), slopes),) = function.parts
+        (((block, eta, *_), slopes),) = function.parts
         errors = np.sqrt(_variances(slopes, covariances, block))
         if MEAN in slopes and not (is_finite := np.isfinite(eta[MEAN])).all():
             errors = np.where(is_finite | (block.offsets.get(MEAN, 0) == -np.inf), errors, np.nan)
@@ -273,14 +315,19 @@ class DeltaMethod:
         """For each design, the derivative of its coefficients in the working parameters."""
         return {name: self.estimate.jacobian(name) for name in self.estimate.problem.bases}
 
-    def _projected(self, block: Block, slopes: Predictors) -> Floats:
-        """Return the gradient of sums over the rows, one for each row of the slopes."""
-        working, layout = self.estimate.working(block), self.estimate.layout
-        gradient = np.zeros((max(map(len, slopes.values()), default=1), layout.size))
+    def _add_derivatives(
+        self, sums: Floats, block: Block, slopes: Predictors, groups: Sequence[slice]
+    ) -> None:
+        """Add to the derivatives of each group's sums, one sum for each row of the slopes."""
+        working, size = self.estimate.working(block), self.estimate.layout.size
         for name, values in slopes.items():
             design, part = self._design(block, working, name)
-            gradient[:, part] += design.project(values)
-        return gradient
+            sums[..., part] += _projected(design, values, groups)
+        if effects := self.estimate.effects:
+            for own, at in zip(sums, groups, strict=True):
+                own[:, size:] += effects.totals(
+                    block.take(at), {n: v[:, at] for n, v in slopes.items()}
+                )
 
     def _design(self, block: Block, working: Block, name: str) -> tuple[Matrix, slice]:
         """Return the derivative of a predictor or its spread in its own parameters, and those."""
@@ -288,13 +335,6 @@ class DeltaMethod:
         if effects and name in SPREADS:
             return Matrix(spread_gradient(effects, block, name)), slices[SCALES]
         return working.design(name), slices[name]
-
-    def _group_totals(self, block: Block, slopes: Predictors, weights: Floats) -> Floats:
-        """Return the derivatives of weighted sums in the groups' effects."""
-        if not self.estimate.effects:
-            return np.zeros((1, 0))
-        weighted = {name: np.atleast_2d(weights * values) for name, values in slopes.items()}
-        return self.estimate.effects.totals(block, weighted)
 
     def _products(self, block: Block, names: Collection[str], form: Floats) -> Pairs:
         """Return a quadratic form in each row's gradients of each pair of predictors."""
@@ -334,6 +374,12 @@ def is_inestimable(estimate: Estimate, block: Block) -> Mask:
         share = estimate.effects.aliased_shares(block, name) if estimate.effects else 0.0
         found |= is_finite & _leaves_span(estimate, name, matrix, share)
     return found
+
+
+def _projected(matrix: Matrix, values: Floats, groups: Sequence[slice]) -> Floats:
+    """Return X'v within each group of rows, with shape (groups, rows of `values`, columns)."""
+    parts = map(matrix.take, groups) if groups[1:] else [matrix]
+    return np.array([x.project(values[:, at]) for x, at in zip(parts, groups, strict=True)])
 
 
 def _separated_limits(estimate: Estimate, name: str, matrix: Matrix) -> Floats:

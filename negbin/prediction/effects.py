@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,38 +15,32 @@ from negbin.formula.checks import holding_cautions
 from negbin.formula.columns import Column, floats
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import Wald
-from negbin.matrix import Floats, Mask
+from negbin.matrix import Floats
 from negbin.parallel import cached_property
 from negbin.prediction.contrasts import label_index
 from negbin.prediction.covariates import (
+    Conditions,
     Covariate,
     covariates,
     distinct_names,
     merged,
-    read_at,
-    read_offset,
     sample_columns,
     settable_names,
     summarise,
     variable_names,
 )
-from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
+from negbin.prediction.delta import Averages, DeltaMethod, Linearised, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
-from negbin.prediction.grid import Grid, Setting
-from negbin.prediction.margins import Sums, average, average_notes, constant_columns, row_notes
-from negbin.prediction.means import exposure_notes, grid_notes
-from negbin.prediction.scenarios import (
-    FittedRows,
-    Key,
-    Scenarios,
-    SettableRows,
-    check_estimates,
-    offset_columns,
-    read_by,
-    reduce_groups,
+from negbin.prediction.grid import Grid, Setting, exposure_notes
+from negbin.prediction.margins import Key, average, average_note, read_by, reduce_groups
+from negbin.prediction.quantities import (
+    DIFFERENCE_STEP,
+    Quantity,
+    Scale,
+    check_size,
+    read_quantity,
 )
-from negbin.prediction.targets import DIFFERENCE_STEP, Scale, Target, check_size, read_target
-from negbin.prediction.unknown_groups import read_groups
+from negbin.prediction.scenarios import FittedRows, Scenarios, offset_columns
 
 METHODS = ("dydx", "eydx", "dyex", "eyex")
 PLACES = ("overall", "mean", "median", "zero", "all")
@@ -111,110 +105,69 @@ class Change(NamedTuple):
         return [f"{self.name}[{level} - {self.levels[0]}]" for level in self.levels[1:]]
 
 
-class RowEffect(NamedTuple):
-    """One effect in each of some rows.
-
-    Attributes
-    ----------
-    coarse
-        The effect again, with a slope taken over a longer step.
-    inestimable
-        Which rows were moved to where the prediction depends on what is aliased.
-    """
-
-    function: RowFunction
-    coarse: Floats
-    inestimable: Mask
-
-
 @dataclass(frozen=True)
 class Differences:
     """Which effects to take, by one of `METHODS`: "e" stands for a logarithm, as in Stata."""
 
-    delta: DeltaMethod
-    target: Target
+    fit: Fitted
+    quantity: Quantity
     changes: Sequence[Change]
     method: str
-    groups: str
 
     @property
     def labels(self) -> list[str]:
         return [label for change in self.changes for label in change.labels]
 
-    def summed(self, rows: SettableRows, weights: Floats) -> Sums:
-        """Return the fields of the effects' `Linearised` sums, and the sums of their checks."""
-        checks = []
-
-        def functions() -> Iterator[RowFunction]:
-            for function, coarse, inestimable in self._effects(rows):
-                checks.append((weights @ coarse, inestimable.sum()))
-                yield function
-
-        sums = self.delta.sums(rows.block, functions(), len(self.labels), weights)
-        return *sums, *np.transpose(checks)
-
-    def in_each(self, rows: SettableRows) -> Floats:
-        """Return the effects, errors, degrees of freedom and checks: shape (5, effects, rows)."""
-        found = [
-            (function.value, *self.delta.row_errors(function), coarse, inestimable)
-            for function, coarse, inestimable in self._effects(rows)
-        ]
-        return np.array(found).swapaxes(0, 1)
-
-    @cached_property
-    def _transformed(self) -> set[str]:
-        return _transformed(self.delta.fit)
-
-    def _effects(self, rows: SettableRows) -> Iterator[RowEffect]:
-        fit = self.delta.fit
-        scenarios = Scenarios(self.delta.estimate, fit.model.specs, rows)
+    def __call__(self, scenarios: Scenarios) -> Iterator[RowFunction]:
+        """Yield each effect in some rows."""
         for name, levels in self.changes:
             if levels is None:
                 yield self._slope(scenarios, name)
                 continue
-            codes = (np.full(rows.block.n_rows, code) for code in range(len(levels)))
-            columns = (covariates(fit)[name].column(levels, each) for each in codes)
-            base, doubts = self._at(scenarios, name, next(columns), -1.0)
-            for column in columns:
-                level, more = self._at(scenarios, name, column, 1.0)
-                yield RowEffect(change := level.plus(base), change.value, doubts | more)
+            codes = (np.full(scenarios.rows.block.n_rows, code) for code in range(len(levels)))
+            columns = (covariates(self.fit)[name].column(levels, each) for each in codes)
+            base = self._at(scenarios, name, next(columns), -1.0)
+            yield from (self._at(scenarios, name, column, 1.0).plus(base) for column in columns)
 
-    def _at(
-        self, scenarios: Scenarios, name: str, column: Column, factor: Floats | float
-    ) -> tuple[RowFunction, Mask]:
+    @cached_property
+    def _transformed(self) -> set[str]:
+        """The variables that some term or offset does not take as they are."""
+        specs = self.fit.model.specs.values()
+        bare = {variable.key for spec in specs for variable in spec.variables if variable.column}
+        found = {n for spec in specs for n, use in spec.predictors.items() if use.variables - bare}
+        return found.union(*map(offset_columns, specs))
+
+    def _at(self, scenarios: Scenarios, name: str, column: Column, factor: Any) -> RowFunction:
         # A step past the end of the data is no extrapolation that the user asked for.
         with holding_cautions():
-            move = scenarios.move({name: column})
-        return RowFunction.from_target(self.target, move, factor), scenarios.inestimable(move)
+            return RowFunction.from_quantity(self.quantity, scenarios.move({name: column}), factor)
 
-    def _slope(self, scenarios: Scenarios, name: str) -> RowEffect:
+    def _slope(self, scenarios: Scenarios, name: str) -> RowFunction:
         """Take a central difference. A variable that every term takes as it is cannot jump."""
-        covariate = covariates(self.delta.fit)[name]
+        covariate = covariates(self.fit)[name]
         values = floats(np.asanyarray(scenarios.rows.column(name)))
 
-        def difference(steps: Floats | float) -> tuple[RowFunction, Mask]:
+        def difference(steps: Floats | float) -> RowFunction:
             below, above = (covariate.from_numbers(values + sign * steps) for sign in (-1, 1))
             run = floats(np.asarray(above)) - floats(np.asarray(below))
             factor = (values if self.method.endswith("ex") else 1) / run
-            low, doubts = self._at(scenarios, name, below, -factor)
-            high, more = self._at(scenarios, name, above, factor)
-            return high.plus(low), doubts | more
+            low = self._at(scenarios, name, below, -factor)
+            return self._at(scenarios, name, above, factor).plus(low)
 
         is_bare = name not in self._transformed
         width = covariate.span[-1] - covariate.span[0] or abs(covariate.span[0]) or 1.0
         steps: Floats | float = 1.0 if covariate.kind == "dates" else DIFFERENCE_STEP * width
         if not is_bare and covariate.kind != "dates":
             steps = self._shrunken_steps(scenarios, name, values, width)
-        slope, inestimable = difference(steps)
-        coarse = slope if is_bare else difference(_LONGER * steps)[0]
-        return RowEffect(slope, coarse.value, inestimable)
+        coarse = None if is_bare else difference(_LONGER * steps).value
+        return difference(steps)._replace(coarse=coarse)
 
     def _shrunken_steps(
         self, scenarios: Scenarios, name: str, values: Floats, width: float
     ) -> Floats:
         def is_defined(value: float) -> bool:
-            column = covariates(self.delta.fit)[name].from_numbers(np.full(len(values), value))
-            return bool(np.isfinite(self._at(scenarios, name, column, 1.0)[0].value).all())
+            column = covariates(self.fit)[name].from_numbers(np.full(len(values), value))
+            return bool(np.isfinite(self._at(scenarios, name, column, 1.0).value).all())
 
         smallest = np.min(abs(values), where=values != 0, initial=width)
         least = _LEAST_SHARE * width
@@ -224,59 +177,52 @@ class Differences:
 
 
 def get_margeff(
-    fit: Fitted,
-    at: str | Mapping[str, Any],
+    conditions: Conditions,
+    place: Any,
     method: str,
-    *,
-    variables: str | Sequence[str] | None,
+    variables: Any,
     dummy: bool,
-    weights: Any,
+    *,
     by: Any,
+    weights: Any,
     which: str,
-    offset: float | None,
-    exposure: float | None,
-    groups: str,
 ) -> MarginalEffects:
     """Return the effect of each variable on a quantity, through every term that reads it."""
-    place = "overall" if isinstance(at, Mapping) else one_of("at", at, PLACES)
-    given, groupings = read_at(fit, at if isinstance(at, Mapping) else None), read_by(by)
-    if several := [name for name, values in given.items() if len(values) > 1]:
-        raise NegbinError(f"at= takes one value for {several[0]!r}; make a call for each")
-    if weights is not None and place != "overall":
+    fit, groupings = conditions.fit, read_by(by)
+    if one_of("at", place, PLACES) != "overall" and weights is not None:
         raise NegbinError("weights= is for an average over the rows; use at='overall'")
-    changes, fixed = (
+    if several := [name for name, values in conditions.at.items() if len(values) > 1]:
+        raise NegbinError(f"at= takes one value for {several[0]!r}; make a call for each")
+    changes, quantity = (
         _read_changes(fit, variables, flag("dummy", dummy)),
-        {n: v[0] for n, v in given.items()},
+        read_quantity(fit, which),
     )
-    total = read_offset(fit, offset, exposure, {*given, *(change.name for change in changes)})
-    target = read_target(fit, which)
+    conditions.check_offset([change.name for change in changes])
     if one_of("method", method, METHODS).startswith("ey"):
-        target = target.on_scale(Scale.log)
-    effects = Differences(
-        DeltaMethod.from_fit(fit), target, changes, method, read_groups(fit, groups)
-    )
+        quantity = quantity.on_scale(Scale.log)
+    effects, delta = Differences(fit, quantity, changes, method), DeltaMethod.from_fit(fit)
     title = f"Marginal effects ({method})" + ("" if which == "mean" else f" on {which}")
-    look = {
-        "title": title,
-        "column": "margeff",
-        "heading": method,
-        "method": method,
-        "is_tested": True,
-    }
+    table = partial(
+        MarginalEffects,
+        title=title,
+        column="margeff",
+        heading=method,
+        method=method,
+        is_tested=True,
+    )
     with np.errstate(all="ignore"):
         if place == "all" and not groupings:
-            return _for_each_row(effects, total, look)
+            index, wald, rows = _in_each_row(conditions, delta, effects)
+            notes = ("For each of the fitted rows.", *conditions.notes())
+            return table(index, wald, None, notes=notes, rows=rows)
         if place in ("overall", "all"):
-
-            def of_sample(sample: FittedRows) -> Sums:
-                rows = sample.at(constant_columns(fit, fixed, sample), total)
-                return effects.summed(rows, rows.weights)
-
-            keys, fields = average(fit, of_sample, groupings, weights, len(effects.labels), groups)
-            notes = average_notes(fit, groupings, weights, fixed, total, groups)
+            count = len(effects.labels)
+            keys, means = average(conditions, delta, effects, count, groupings, weights)
+            notes = (average_note(groupings, weights), *conditions.notes())
         else:
-            keys, fields, notes = _at_typical_rows(effects, place, groupings, total)
-        return _by_group(effects, [*groupings], keys, fields, look | {"notes": notes})
+            keys, means, notes = _at_typical_rows(conditions, delta, effects, place, groupings)
+        index, wald, joint = _by_effect(delta, effects, [*groupings], keys, means)
+    return table(index, wald, joint, notes=notes, compared=tuple(range(1, index.nlevels)) or (0,))
 
 
 def _read_changes(fit: Fitted, variables: Any, dummy: bool) -> list[Change]:
@@ -288,72 +234,72 @@ def _read_changes(fit: Fitted, variables: Any, dummy: bool) -> list[Change]:
     return [Change(n, (0, 1) if dummy and known[n].is_dummy else known[n].levels) for n in names]
 
 
-def _by_group(
-    effects: Differences, by: list[str], keys: list[Key], fields: list[Floats], look: dict[str, Any]
-) -> MarginalEffects:
-    """Make the table of effects that come group by group, and list them effect by effect."""
+def _by_effect(
+    delta: DeltaMethod, effects: Differences, by: list[str], keys: list[Key], means: Averages
+) -> tuple[pd.Index[Any], Wald, Joint]:
+    """List effects, which come group by group, effect by effect."""
     labels = effects.labels
     order = np.arange(len(keys) * len(labels)).reshape(len(keys), -1).T.ravel()
-    *linear, coarse, doubts = (field[order] for field in fields)
-    joint = Joint(effects.delta, Linearised(*linear))
-    wald = joint.wald()
+    functions = Linearised(*(field[order] for field in means.functions))
+    wald = Joint(delta, functions).wald()
     if effects.method.startswith("ey"):
-        wald = wald._replace(values=wald.values + effects.delta.limits(joint.functions, Scale.log))
-    wald = _blank_undefined(effects, wald, coarse, doubts)
+        wald = wald._replace(values=wald.values + delta.limits(functions, Scale.log))
+    wald = _blank_undefined(effects, wald, means.doubts[order], means.jumps[order])
     columns = [(name, [key[i] for key in keys] * len(labels)) for i, name in enumerate(by)]
     index = label_index([("term" if by else None, np.repeat(labels, len(keys)).tolist()), *columns])
-    joint = replace(joint, functions=joint.functions._replace(value=wald.values))
-    return MarginalEffects(
-        index, wald, joint, compared=tuple(range(1, index.nlevels)) or (0,), **look
-    )
+    return index, wald, Joint(delta, functions._replace(value=wald.values))
 
 
-def _for_each_row(
-    effects: Differences, offset: float | None, look: dict[str, Any]
-) -> MarginalEffects:
-    fit, labels = effects.delta.fit, effects.labels
+def _in_each_row(
+    conditions: Conditions, delta: DeltaMethod, effects: Differences
+) -> tuple[pd.Index[Any], Wald, pd.Index[Any]]:
+    """Return the labels of the effects in every fitted row, their tests, and the rows' labels."""
+    fit, labels = conditions.fit, effects.labels
     check_size(fit.model.blocks.n_rows, _VALUES_PER_EFFECT * len(labels), "choose fewer variables=")
 
-    def of_sample(sample: FittedRows) -> list[tuple[pd.Index[Any], Floats]]:
-        return [(sample.table.index, effects.in_each(sample.at({}, offset)))]
+    def of_run(run: FittedRows, _: object) -> Iterator[list[tuple[pd.Index[Any], Floats]]]:
+        found = effects(Scenarios(delta.estimate, run.specs, run.at({}, conditions.offset)))
+        columns = [np.broadcast_arrays(f.value, *delta.row_errors(f), *f.checks) for f in found]
+        yield [(run.table.index, np.swapaxes(columns, 0, 1))]
 
-    indexes, runs = zip(
-        *reduce_groups(fit, of_sample, list.__add__, groups=effects.groups)[()], strict=True
-    )
+    indexes, runs = zip(*reduce_groups(conditions, of_run, list.__add__)[()], strict=True)
     rows = indexes[0].append(list(indexes[1:]))
-    values, errors, df, coarse, doubts = np.concatenate(runs, -1).reshape(5, -1)
-    wald = _blank_undefined(effects, Wald(values, errors, 0.0, df), coarse, doubts)
+    values, errors, df, doubts, gaps = np.concatenate(runs, -1).reshape(5, -1)
     terms = pd.CategoricalIndex(labels, labels)
     index = pd.MultiIndex.from_product([terms, rows.to_flat_index()], names=["term", "row"])
-    notes = ("For each of the fitted rows.", *row_notes(fit, {}, offset, effects.groups))
-    return MarginalEffects(index, wald, None, notes=notes, rows=rows, **look)
+    return index, _blank_undefined(effects, Wald(values, errors, 0.0, df), doubts, gaps), rows
 
 
 def _at_typical_rows(
-    effects: Differences, place: str, groupings: Mapping[str, Any], offset: float | None
-) -> tuple[list[Key], list[Floats], tuple[str, ...]]:
+    conditions: Conditions,
+    delta: DeltaMethod,
+    effects: Differences,
+    place: str,
+    groupings: Mapping[str, Any],
+) -> tuple[list[Key], Averages, tuple[str, ...]]:
     """Take the effects at one row of means, medians or zeros for each group."""
-    fit, by = effects.delta.fit, [*groupings.values()]
-    known = covariates(fit)
-    groups: dict[Key, dict[str, Covariate]] = {(): known}
+    fit, by, count = conditions.fit, [*groupings.values()], len(effects.labels)
+    groups = {(): covariates(fit)}
     if by:
-        groups = reduce_groups(fit, partial(summarise, known=known), merged, by)
-    check_estimates(len(groups) * len(effects.labels), "use fewer groups in by=")
-    medians = _medians(fit, by) if place == "median" else {}
-    grid = partial(Grid, fit.model, known, offset=offset, groups=effects.groups)
-    grids = [
-        grid(_typical(fit, place, summaries, medians.get(key, {})))
-        for key, summaries in groups.items()
-    ]
-    sums = [effects.summed(each, np.ones(1)) for each in grids]
-    notes = [
-        f"At the {place} of the variables within each {' and '.join(groupings)}, exposure included."
-    ]
-    if not by:
-        notes = grid_notes(fit, grids[0], (), "in their observed shares")
-    if not by or offset is not None:
-        notes += exposure_notes(fit, grids[0].block, "")
-    return list(groups), [np.concatenate(field) for field in zip(*sums, strict=True)], tuple(notes)
+        work = _each_group(partial(summarise, known=covariates(fit)))
+        groups = reduce_groups(conditions, work, merged, by, n_estimates=count)
+    medians = _medians(conditions, by) if place == "median" else {}
+    sums = []
+    for key, summaries in groups.items():
+        grid = Grid(conditions, _typical(fit, place, summaries, medians.get(key, {})))
+        found = effects(Scenarios(delta.estimate, fit.model.specs, grid))
+        sums.append(delta.sums(grid.block, found, count, np.ones(1)))
+    within = f"At the {place} of the variables within each {' and '.join(groupings)}"
+    notes = (
+        [f"{within}, exposure included."] if by else [*grid.notes((), "in their observed shares")]
+    )
+    if not by or conditions.offset is not None:
+        notes += exposure_notes(fit, grid.block, "")
+    return list(groups), delta.averages(np.concatenate(sums)), tuple(notes)
+
+
+def _each_group(work: Callable[[FittedRows], Any]) -> Callable[[FittedRows, list[slice]], Any]:
+    return lambda run, groups: (work(run.take(np.arange(run.block.n_rows)[at])) for at in groups)
 
 
 def _typical(
@@ -370,9 +316,11 @@ def _typical(
     return settings | {name: Setting.equal([value]) for name, value in values.items()}
 
 
-def _medians(fit: Fitted, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
+def _medians(conditions: Conditions, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
     """Return the median of each number in each group. Their values are gathered in memory."""
-    names = [name for name, covariate in covariates(fit).items() if covariate.levels is None]
+    names = [
+        name for name, covariate in covariates(conditions.fit).items() if covariate.levels is None
+    ]
 
     def values_in(sample: FittedRows) -> list[Floats]:
         columns = sample_columns(sample)
@@ -383,20 +331,10 @@ def _medians(fit: Fitted, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
         return float(lower(values) - lower(-values)) / 2
 
     found = {}
-    for key, runs in reduce_groups(fit, values_in, list.__add__, by).items():
+    for key, runs in reduce_groups(conditions, _each_group(values_in), list.__add__, by).items():
         weights, *columns = np.concatenate(runs, axis=1)
         found[key] = {name: median(x, weights) for name, x in zip(names, columns, strict=True)}
     return found
-
-
-def _transformed(fit: Fitted) -> set[str]:
-    """Return the variables that some term or offset does not take as they are."""
-    specs = fit.model.specs.values()
-    bare = {variable.key for spec in specs for variable in spec.variables if variable.column}
-    found = {
-        name for spec in specs for name, used in spec.predictors.items() if used.variables - bare
-    }
-    return found.union(*map(offset_columns, specs))
 
 
 def _is_stepwise(fit: Fitted, name: str) -> bool:
@@ -406,14 +344,12 @@ def _is_stepwise(fit: Fitted, name: str) -> bool:
     return is_factor and covariates(fit)[name].levels is None
 
 
-def _blank_undefined(effects: Differences, wald: Wald, coarse: Floats, doubts: Floats) -> Wald:
+def _blank_undefined(effects: Differences, wald: Wald, doubts: Floats, gaps: Floats) -> Wald:
     """Give NaN, with a warning, for effects that the model does not define."""
     names = [change.name for change in effects.changes for _ in change.labels]
-    values, errors, coarse, doubts = (
-        v.reshape(len(names), -1) for v in (*wald[:2], coarse, doubts)
-    )
-    jumps = abs(values - coarse) > _SAME_SLOPE * (abs(values) + errors)
-    jumps |= np.array([[_is_stepwise(effects.delta.fit, name)] for name in names])
+    values, errors, doubts, gaps = (v.reshape(len(names), -1) for v in (*wald[:2], doubts, gaps))
+    jumps = abs(gaps) > _SAME_SLOPE * (abs(values) + errors)
+    jumps |= np.array([[_is_stepwise(effects.fit, name)] for name in names])
     is_blank = jumps | ((doubts > 0) & (errors == 0)) | ~np.isfinite(values)
     for flagged, fault in (
         (jumps, "The mean jumps with {}, so there is no slope; make the steps a column."),

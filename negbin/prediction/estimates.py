@@ -16,9 +16,9 @@ from negbin.matrix import Floats, Indices, slices_of
 from negbin.parallel import cached_property
 from negbin.prediction.contrasts import Weights, plan_contrasts, spell
 from negbin.prediction.delta import Linearised
-from negbin.prediction.scenarios import MAX_ESTIMATES, check_estimates
-from negbin.prediction.targets import Scale
+from negbin.prediction.quantities import MAX_ESTIMATES, Scale, check_estimates
 from negbin.tables import BROOM_COLUMNS, EstimateFrame, Summary, Table
+from negbin.tables.document import tidy_frame
 
 _Frame = TypeVar("_Frame", bound=pd.DataFrame)
 
@@ -186,9 +186,7 @@ class Estimates:
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return a row for each estimate: its labels, and the columns of a fit's ``tidy()``."""
-        table = pd.DataFrame(self._numbers(alpha), self.index.view(), BROOM_COLUMNS)
-        table = table if any(self.index.names) else table.rename_axis("term")
-        return table.reset_index(allow_duplicates=True)
+        return tidy_frame(self._numbers(alpha), self.index)
 
     def summary(self, alpha: float = 0.05) -> EstimateFrame:
         """Return `summary_frame`, as a frame that prints the table's notes."""

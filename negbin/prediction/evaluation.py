@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,17 @@ from negbin.formula.table import Rows
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.prediction.distribution import loglik
-from negbin.prediction.predictions import get_distribution
+from negbin.prediction.predictions import get_distribution, new_rows
 from negbin.prediction.unknown_groups import has_spreads
 
 # Predictions whose logs differ by less than this are the same, and give no slope.
 _SAME = 1e-10
 
 
-def evaluate(
-    fit: Fitted, newdata: Any, y: Any, weights: Any, options: Mapping[str, Any]
-) -> pd.Series[float]:
+def evaluate(fit: Fitted, newdata: Any, y: Any, weights: Any, **options: Any) -> pd.Series[float]:
     """Return the held-out likelihood, errors and calibration. `options` are those of `predict`."""
     table = fit.model.specs[MEAN].table_of(newdata)
-    distribution = get_distribution(fit, table, exog=None, groups="fitted", **options)
+    distribution = get_distribution(fit, new_rows(fit, table, **options))
     mean = distribution.mean()
     counts, weight, is_complete = _outcomes(fit, table, y, weights, ~np.isnan(mean))
     used = weight > 0

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,110 +15,77 @@ from scipy.sparse import csr_array
 
 from negbin.errors import DataWarning, NegbinError, quoted, warn
 from negbin.families import MEAN
-from negbin.fitting import add
+from negbin.fitting import Block
+from negbin.formula import Factor, Frame
+from negbin.formula.checks import Caution, holding_cautions
 from negbin.inference.fitted import Fitted
-from negbin.matrix import Floats
-from negbin.prediction.contrasts import label_index, spell
-from negbin.prediction.covariates import (
-    covariates,
-    distinct_names,
-    read_at,
-    read_offset,
-    settable_names,
-)
-from negbin.prediction.delta import DeltaMethod, Linearised, RowFunction
+from negbin.matrix import Floats, Indices, slices_of
+from negbin.parallel import fold
+from negbin.prediction.contrasts import label_index
+from negbin.prediction.covariates import Conditions, covariates, distinct_names, settable_names
+from negbin.prediction.delta import Averages, DeltaMethod, Linearised, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
-from negbin.prediction.scenarios import (
-    Columns,
-    FittedRows,
-    Key,
-    Scenarios,
-    check_estimates,
-    offset_columns,
-    read_by,
-    reduce_groups,
-)
-from negbin.prediction.targets import Target, read_targets
-from negbin.prediction.unknown_groups import groups_note, read_groups
+from negbin.prediction.quantities import check_estimates, read_counts, read_quantities
+from negbin.prediction.scenarios import FittedRows, Scenarios
 
-Sums: TypeAlias = tuple[Any, ...]
+_Result = TypeVar("_Result")
+
+Key: TypeAlias = tuple[Any, ...]
+
+# Rows are taken in runs of about this many values, one for each row and estimate or parameter.
+_RUN_VALUES = 2**23
+_SHORTEST_RUN, _LONGEST_RUN = 2**11, 2**16
+_FEWER = "use fewer groups in by=, or fewer values"
 
 
 def margins(
-    fit: Fitted,
-    variables: Any,
-    by: Any,
-    *,
-    at: Mapping[str, Any] | None,
-    weights: Any,
-    which: str,
-    y_values: Any,
-    offset: float | None,
-    exposure: float | None,
-    groups: str,
+    conditions: Conditions, variables: Any, by: Any, weights: Any, which: str, y_values: Any
 ) -> Estimates:
     """Return the average prediction, were every row at each combination of some variables."""
-    given, groupings, groups = read_at(fit, at), read_by(by), read_groups(fit, groups)
+    fit, given, groupings = conditions.fit, conditions.at, read_by(by)
     names = distinct_names("variables", variables, settable_names(fit))
     if shared := [name for name in names if name in groupings]:
         raise NegbinError(f"{shared[0]!r} cannot both be set for every row and divide them in by=")
     focal = {name: given.get(name) or _all_values(fit, name) for name in names}
     focal |= {name: values for name, values in given.items() if len(values) > 1}
-    fixed = {name: values[0] for name, values in given.items() if name not in focal}
-    total = read_offset(fit, offset, exposure, {*focal, *fixed})
-    targets = read_targets(fit, which, y_values, 1)
-    count = len(targets) * math.prod(map(len, focal.values()))
+    conditions.check_offset(focal)
+    conditions = replace(conditions, at={n: v for n, v in given.items() if n not in focal})
+    counts = read_counts(fit, which, y_values, 1)
+    count = len(counts or [None]) * math.prod(map(len, focal.values()))
     check_estimates(count, "choose fewer values with at= or y_values=")
     cells = [dict(zip(focal, c[::-1], strict=True)) for c in product(*reversed(focal.values()))]
-    delta = DeltaMethod.from_fit(fit)
+    delta, quantities = DeltaMethod.from_fit(fit), read_quantities(fit, which, counts)
 
-    def of_sample(sample: FittedRows) -> Sums:
-        rows = sample.at(constant_columns(fit, fixed, sample), total)
-        return _summed(delta, rows, cells, list(targets.values()))
+    def predictions(scenarios: Scenarios) -> Iterator[RowFunction]:
+        for cell in cells:
+            moved = scenarios.move(conditions.columns(cell, scenarios.rows.block.n_rows))
+            yield from (RowFunction.from_quantity(quantity, moved) for quantity in quantities)
 
-    keys, (*fields, doubts) = average(fit, of_sample, groupings, weights, count, groups)
-    counts = [] if None in targets else ["count"]
-    labels = [
-        (*c.values(), *[k][: len(counts)], *key) for key, c, k in product(keys, cells, targets)
-    ]
-    # Contrasts compare the variables, or else the values of at=, or else the groups.
-    first = 0 if focal else len(counts)
+    keys, means = average(conditions, delta, predictions, count, groupings, weights)
+    of_counts = [(k,) for k in counts] if counts else [()]
+    labels = [(*c.values(), *k, *key) for key, c, k in product(keys, cells, of_counts)]
+    levels = [*focal, *["count"] * bool(counts), *groupings]
+    # Contrasts compare the variables, or else the values of at=, the groups or the counts.
+    compared = names or [*focal] or [*groupings] or levels
     return Estimates.from_joint(
-        Joint(delta, _blank_inestimable(Linearised(*fields), doubts > 0)),
-        label_index([*zip([*focal, *counts, *groupings], zip(*labels, strict=True), strict=True)]),
+        Joint(delta, _blank_inestimable(means)),
+        label_index([*zip(levels, zip(*labels, strict=True), strict=True)]),
         title="Average predictions" + ("" if which == "mean" else f" of {which}"),
-        notes=average_notes(fit, groupings, weights, fixed, total, groups, focal),
-        compared=tuple(range(first, first + len(names or focal or groupings)))
-        or (0,) * len(counts),
+        notes=(average_note(groupings, weights), *conditions.notes(focal)),
+        compared=tuple(map(levels.index, compared)),
         default_contrast="difference" if which in ("link", "linear") else "ratio",
     )
 
 
-def _summed(
-    delta: DeltaMethod, rows: FittedRows, cells: list[dict[str, Any]], targets: list[Target]
-) -> Sums:
-    """Sum each target with the rows set to each cell, and count the rows that are inestimable."""
-    scenarios, doubts = Scenarios(delta.estimate, rows.specs, rows), []
-
-    def functions() -> Iterator[RowFunction]:
-        for cell in cells:
-            moved = scenarios.move(constant_columns(delta.fit, cell, rows))
-            doubts.append(scenarios.inestimable(moved).sum())
-            yield from (RowFunction.from_target(target, moved) for target in targets)
-
-    sums = delta.sums(rows.block, functions(), len(cells) * len(targets), rows.weights)
-    return *sums, np.repeat(doubts, len(targets))
-
-
 def average(
-    fit: Fitted,
-    work: Callable[[FittedRows], Sums],
+    conditions: Conditions,
+    delta: DeltaMethod,
+    functions: Callable[[Scenarios], Iterable[RowFunction]],
+    count: int,
     groupings: Mapping[str, Any],
     weights: Any,
-    n_estimates: int,
-    groups: str,
-) -> tuple[list[Key], list[Floats]]:
-    """Return the groups of the fitted rows, and the means of the sums that `work` gives in each.
+) -> tuple[list[Key], Averages]:
+    """Return the groups of the fitted rows, and the means of `count` functions in each.
 
     `weights` has a number for each row, or is a standard population: ``{column: {level: size}}``.
     """
@@ -124,56 +93,24 @@ def average(
     if isinstance(weights, Mapping):
         stratum, standard = _read_standard(weights)
         by, weights = [*by, stratum], None
+    fixed = {name: value for name, (value,) in conditions.at.items()}
 
-    def with_weight(sample: FittedRows) -> Sums:
-        return *work(sample), sample.weights.sum()
+    def of_run(run: FittedRows, groups: list[slice]) -> Floats:
+        rows = run.at(conditions.columns(fixed, run.block.n_rows), conditions.offset)
+        found = functions(Scenarios(delta.estimate, rows.specs, rows))
+        return delta.sums(rows.block, found, count, rows.weights, groups)
 
-    sums = reduce_groups(
-        fit, with_weight, add, by, weights=weights, n_estimates=n_estimates, groups=groups
-    )
-    check_estimates(len(sums) * n_estimates, "use fewer groups in by=, or fewer values")
-    keys = list(sums)
-    means = [np.array([s[i] / s[-1] for s in sums.values()]) for i in range(len(sums[keys[0]]) - 1)]
+    by_key = reduce_groups(conditions, of_run, np.add, by, weights, count)
+    keys, sums = list(by_key), np.array([*by_key.values()])
     if standard is not None:
         keys, shares = _standardising(keys, standard)
-        means = [(shares @ m.reshape(len(m), -1)).reshape(len(keys), *m.shape[1:]) for m in means]
-    return keys, [np.concatenate(mean) for mean in means]
+        means = (sums / sums[..., :1]).reshape(len(sums), -1)
+        sums = (shares @ means).reshape(len(keys), count, -1)
+    return keys, delta.averages(sums)
 
 
-def constant_columns(fit: Fitted, values: Mapping[str, Any], rows: FittedRows) -> Columns:
-    """Return columns for some rows, each of which holds one value throughout."""
-    first, known = np.zeros(rows.block.n_rows, dtype=np.intp), covariates(fit)
-    return {name: known[name].column([value], first) for name, value in values.items()}
-
-
-def _blank_inestimable(means: Linearised, is_inestimable: Any) -> Linearised:
-    """Give NaN, and say why, for averages that the fit does not determine."""
-    if is_inestimable.any():
-        warn(
-            f"{is_inestimable.sum():,} of the averages need rows that the data do not determine, "
-            "such as an empty cell or a level outside the factor that it is nested in, and are "
-            "NaN. To average over the rows that a level really has, name its factor in by=.",
-            DataWarning,
-        )
-    elif np.isnan(means.value).any():
-        warn(
-            "Some averages are NaN, because in some rows a term has no value, a mean is negative, "
-            "or a separated coefficient has no limit; choose other values with at=.",
-            DataWarning,
-        )
-    return means._replace(value=np.where(is_inestimable, np.nan, means.value))
-
-
-def average_notes(
-    fit: Fitted,
-    groupings: Mapping[str, Any],
-    weights: Any,
-    fixed: Mapping[str, Any],
-    offset: float | None,
-    groups: str,
-    moved: Any = (),
-) -> tuple[str, ...]:
-    """Say which rows were averaged over, and at what exposure."""
+def average_note(groupings: Mapping[str, Any], weights: Any) -> str:
+    """Say which rows were averaged over."""
     rows = "Averaged over the fitted rows"
     if groupings:
         rows += f" within each {' and '.join(groupings)}"
@@ -181,37 +118,134 @@ def average_notes(
         rows += f", standardised to the given distribution of {next(iter(weights))}"
     elif weights is not None:
         rows += f", weighted by {weights if isinstance(weights, str) else 'the given weights'}"
-    return (f"{rows}.", *row_notes(fit, fixed, offset, groups, moved))
+    return f"{rows}."
 
 
-def row_notes(
-    fit: Fitted, fixed: Mapping[str, Any], offset: float | None, groups: str, moved: Any = ()
-) -> list[str]:
-    """Say what was set in the fitted rows, and what each kept of its own."""
-    spec, notes = fit.model.specs[MEAN], []
-    if fixed:
-        notes.append(f"With {', '.join(f'{n} = {spell(v)}' for n, v in fixed.items())}.")
-    if offset is not None:
-        notes.append(f"At {describe_offset(fit, offset)}.")
-    elif setting := sorted(offset_columns(spec) & {*fixed, *moved}):
-        notes.append(f"At the exposure that {' and '.join(setting)} gives.")
-    elif spec.offsets or spec.arguments:
-        is_exposure = not fit.family.link.is_bounded
-        notes.append(
-            "Each row keeps its own exposure; exposure= sets one for all."
-            if is_exposure
-            else "Each row keeps its own offset."
+def read_by(by: Any) -> dict[str, Any]:
+    """Return the groupings of ``by=`` under their names: columns of the data, or one array."""
+    if by is None or isinstance(by, str):
+        return {} if by is None else {by: by}
+    is_text = isinstance(by, list | tuple) and all(isinstance(name, str) for name in by)
+    if is_text and len(set(by)) == len(by):  # Labels for rows repeat, and names of columns do not.
+        return {name: name for name in by}
+    return {str(getattr(by, "name", None) or "group"): by}
+
+
+def reduce_groups(
+    conditions: Conditions,
+    work: Callable[[FittedRows, list[slice]], Iterable[_Result]],
+    combine: Callable[[_Result, _Result], _Result],
+    by: Sequence[Any] = (),
+    weights: Any = None,
+    n_estimates: int = 1,
+) -> dict[Key, _Result]:
+    """Combine results over the fitted rows, within each combination of the groupings `by`.
+
+    `work` takes a run of rows and where its groups lie, and gives a result for each of them. A row
+    that counts for nothing by `weights` is left out.
+    """
+    model, join = conditions.fit.model, partial(_ByGroup.plus, combine=combine)
+    width = max(n_estimates, conditions.fit.estimate.layout.size)
+    length = int(np.clip(_RUN_VALUES // width, _SHORTEST_RUN, _LONGEST_RUN))
+
+    def of_frame(frame: Frame, block: Block) -> _ByGroup[_Result]:
+        rows = FittedRows.from_frame(
+            model.specs, frame, model.grouping.in_groups(block, conditions.groups)
         )
-    if fit.estimate.effects:
-        notes.append(groups_note(groups))
-    return notes
+        if weights is not None:
+            rows = replace(rows, weights=rows.weights * frame.per_row(weights, "weights"))
+            if (rows.weights < 0).any():
+                raise NegbinError("weights cannot be negative")
+        factors = [model.specs[MEAN].style.sort(frame.grouping(source, "by")) for source in by]
+        order, cells = _in_groups(factors, np.flatnonzero(rows.weights))
+        check_estimates((cells.max(initial=0) + 1) * n_estimates, _FEWER)
+        levels = [factor.levels.tolist() for factor in factors]
+
+        def of_run(at: slice) -> _ByGroup[_Result]:
+            starts = np.flatnonzero(np.diff(cells[at], prepend=-1)).tolist()
+            keys = (
+                tuple(own[factor.codes[row]] for own, factor in zip(levels, factors, strict=True))
+                for row in order[at][starts]
+            )
+            with np.errstate(all="ignore"), holding_cautions() as held:
+                found = work(rows.take(order[at]), [*map(slice, starts, [*starts[1:], None])])
+                results = dict(zip(keys, found, strict=True))
+            return _ByGroup(results, levels, frozenset(c._replace(n_rows=0) for c in held))
+
+        runs = slices_of(len(order), length)
+        return fold(of_run, runs, join) if runs else _ByGroup({}, levels)
+
+    groupings = {"by" if len(by) == 1 else f"by[{n}]": source for n, source in enumerate(by)}
+    found: _ByGroup[_Result] = model.reduce_frames(of_frame, join, weights=weights, **groupings)
+    if not found.results:
+        raise NegbinError("every one of the weights is zero, so there is nothing to average")
+    check_estimates(len(found.results) * n_estimates, _FEWER)
+    for caution in sorted(found.cautions):
+        caution.give()
+    return found.in_order()
 
 
-def describe_offset(fit: Fitted, offset: float) -> str:
-    """Name the exposure that an offset stands for. Under other links than the log there is none."""
-    if fit.family.link.is_bounded:
-        return f"an offset of {spell(offset)}"
-    return f"an exposure of {float(spell(np.exp(offset))):.12g}"
+def _in_groups(factors: Sequence[Factor], rows: Indices) -> tuple[Indices, Indices]:
+    """Sort some rows by their combination of levels, and number the combinations."""
+    cells = np.zeros(len(rows), dtype=np.intp)
+    for factor in factors:
+        cells = pd.factorize(cells * len(factor.levels) + factor.codes[rows])[0]
+    order = np.argsort(cells.astype(np.min_scalar_type(cells.max(initial=0))), kind="stable")
+    return rows[order], cells[order]
+
+
+@dataclass(frozen=True)
+class _ByGroup(Generic[_Result]):
+    """A result for each group of the fitted rows.
+
+    Attributes
+    ----------
+    orders
+        For each grouping, the order of its levels in the part of the rows that had most of them.
+    cautions
+        The warnings that setting the variables gave.
+    """
+
+    results: dict[Key, _Result]
+    orders: Sequence[list[Any]]
+    cautions: frozenset[Caution] = frozenset()
+
+    def plus(self, other: _ByGroup[_Result], combine: Callable[..., _Result]) -> _ByGroup[_Result]:
+        """Return the results for the rows of both."""
+        results = dict(self.results)
+        for key, result in other.results.items():
+            results[key] = combine(results[key], result) if key in results else result
+        orders = [max(pair, key=len) for pair in zip(self.orders, other.orders, strict=True)]
+        return _ByGroup(results, orders, self.cautions | other.cautions)
+
+    def in_order(self) -> dict[Key, _Result]:
+        """Return the results with the first grouping varying fastest."""
+        ranks = []
+        for position, order in enumerate(self.orders):
+            levels = {key[position] for key in self.results}
+            known = order if levels <= set(order) else sorted(levels)
+            ranks.append({level: rank for rank, level in enumerate(known)})
+        keys = sorted(self.results, key=lambda k: [*map(dict.get, ranks, k)][::-1])
+        return {key: self.results[key] for key in keys}
+
+
+def _blank_inestimable(means: Averages) -> Linearised:
+    """Give NaN, and say why, for averages that the fit does not determine."""
+    values, is_inestimable = means.functions.value, means.doubts > 0
+    if is_inestimable.any():
+        warn(
+            f"{is_inestimable.sum():,} of the averages need rows that the data do not determine, "
+            "such as an empty cell or a level outside the factor that it is nested in, and are "
+            "NaN. To average over the rows that a level really has, name its factor in by=.",
+            DataWarning,
+        )
+    elif np.isnan(values).any():
+        warn(
+            "Some averages are NaN, because in some rows a term has no value, a mean is negative, "
+            "or a separated coefficient has no limit; choose other values with at=.",
+            DataWarning,
+        )
+    return means.functions._replace(value=np.where(is_inestimable, np.nan, values))
 
 
 def _all_values(fit: Fitted, name: str) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -14,6 +14,7 @@ import pandas as pd
 from negbin.errors import (
     DataWarning,
     NegbinError,
+    UndefinedError,
     flag,
     names_replacements,
     one_of,
@@ -26,31 +27,24 @@ from negbin.formula import Spec
 from negbin.formula.spec import UNSEEN_CHOICES
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
+from negbin.inference.term_parts import TermPart, smooth_parts, term_part
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats
 from negbin.model.rows import MemoryRows, NewRows
 from negbin.prediction.contrasts import label_index, spell
-from negbin.prediction.delta import (
-    DeltaMethod,
-    Linearised,
-    RowFunction,
-    Scenario,
-    is_inestimable,
-    is_regular,
-)
+from negbin.prediction.covariates import Conditions, read_groups
+from negbin.prediction.delta import DeltaMethod, RowFunction, Scenario, is_inestimable, is_regular
 from negbin.prediction.distribution import Distribution, predictive_quantiles, simulator
 from negbin.prediction.estimates import Estimates, Joint
-from negbin.prediction.margins import row_notes
-from negbin.prediction.scenarios import check_estimates
-from negbin.prediction.targets import Target, check_size, read_targets
-from negbin.prediction.terms import TermPredictions
-from negbin.prediction.unknown_groups import (
-    SPREADS,
-    predictors,
-    read_groups,
-    spreads,
-    unknown_columns,
+from negbin.prediction.quantities import (
+    Quantity,
+    check_estimates,
+    check_size,
+    read_counts,
+    read_quantities,
+    read_quantity,
 )
+from negbin.prediction.unknown_groups import SPREADS, predictors, spreads, unknown_columns
 from negbin.tables import BROOM_COLUMNS
 
 _INSTEAD = {
@@ -74,27 +68,19 @@ class Prediction:
 
     which: str
     _delta: DeltaMethod = field(repr=False)
-    _targets: Mapping[int | None, Target] = field(repr=False)
+    _labels: Sequence[Any] | None = field(repr=False)
     _rows: NewRows = field(repr=False)
     groups: str = "fitted"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Targets are closures, so a pickle has only the counts from which to make them again."""
-        return vars(self) | {"_targets": None if None in self._targets else list(self._targets)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        targets = read_targets(state["_delta"].fit, state["which"], state["_targets"], 1)
-        vars(self).update(state, _targets=targets)
 
     @property
     def predicted(self) -> Any:
         """The predictions."""
-        return _predicted(self._delta.fit, self._targets, self._rows)
+        return _predicted(self._delta.fit, self.which, self._labels, self._rows)
 
     @property
     def se(self) -> Any:
         """Their standard errors, by the delta method."""
-        return _labelled(self._targets, self._rows, lambda block: self._columns(None, block)[1])
+        return _labelled(self._labels, self._rows, lambda block: self._columns(None, block)[1])
 
     predicted_mean, se_mean = predicted, se  # as statsmodels' GLM spells them
 
@@ -158,13 +144,13 @@ class Prediction:
             )
 
     def _columns(self, alpha: float | None, block: Block) -> list[Floats]:
-        """Return the values, errors and any limits, each with shape (targets, rows)."""
+        """Return the values, errors and any limits, each with shape (quantities, rows)."""
         delta, covariances, found = self._delta, None, []
         eta, sds = delta.estimate.predictors(block), spreads(delta.estimate.effects, block)
         is_average = self.groups == "average"
         move, own = (Scenario(block, eta | sds), {}) if is_average else (Scenario(block, eta), sds)
-        for target in self._targets.values():
-            function = RowFunction.from_target(target, move)
+        for quantity in read_quantities(delta.fit, self.which, self._labels):
+            function = RowFunction.from_quantity(quantity, move)
             if not covariances:
                 covariances = delta.predictor_covariances(block, function.parts[0][1])
                 for key, sd in own.items():
@@ -174,14 +160,11 @@ class Prediction:
             limits = []
             if alpha is not None:
                 margin = self._critical(alpha, function, error, own) * error
-                limits = [target.scale.shifted(value, change) for change in (-margin, margin)]
-            if own:
-                typical, value = (
-                    value,
-                    RowFunction.from_target(target, Scenario(block, eta | own)).value,
-                )
-                ratio = target.scale.slope(value) / target.scale.slope(typical)
-                error = np.where(value == typical, error, error * ratio)
+                limits = [quantity.scale.shifted(value, change) for change in (-margin, margin)]
+            if own:  # The limits stand about the typical group, and the value is the mean.
+                mean = RowFunction.from_quantity(quantity, Scenario(block, eta | own)).value
+                ratio = quantity.scale.slope(mean) / quantity.scale.slope(value)
+                value, error = mean, np.where(mean == value, error, error * ratio)
             found.append((value, error, *limits))
         return [np.array(column) for column in zip(*found, strict=True)]
 
@@ -189,7 +172,7 @@ class Prediction:
         """Where the errors have degrees of freedom, they are widened by the ratio of t to z."""
         delta, eta = self._delta, self._delta.estimate.predictors(block)
         eta, sds = {MEAN: eta[MEAN], **eta}, spreads(delta.estimate.effects, block)
-        function = RowFunction.from_target(self._targets[None], Scenario(block, eta))
+        function = RowFunction.from_quantity(read_quantity(delta.fit, "mean"), Scenario(block, eta))
         pairs = delta.predictor_covariances(block, eta)
         of_mean = {pair: v for pair, v in pairs.items() if {*pair} <= function.parts[0][1].keys()}
         t = self._critical(alpha, function, delta.prediction_errors(function, of_mean), sds)
@@ -211,155 +194,60 @@ class Prediction:
         return critical_t(alpha, self._delta.prediction_df(function, errors))
 
     def _frame(self, names: list[Any], columns: Callable[[Block], list[Floats]]) -> pd.DataFrame:
-        labels: Any = names if None in self._targets else list(product(names, self._targets))
+        labels: Any = names if self._labels is None else list(product(names, self._labels))
         frame: pd.DataFrame = self._rows.by_row(lambda b: np.concatenate(columns(b)), labels)
         return frame
 
 
-def predict(
+@dataclass(frozen=True, eq=False)
+class TermPredictions(Prediction):
+    """What ``get_prediction(which="terms")`` returns. Each result has a column for each term."""
+
+    _parts: Sequence[TermPart] = field(default=(), repr=False)
+
+    @classmethod
+    def from_fit(cls, fit: Fitted, rows: NewRows) -> TermPredictions:
+        """Take the terms that have coefficients, and then the smooths."""
+        specs = fit.model.specs
+        parts = [
+            term_part(fit, t.label, name, t.columns) for name in specs for t in specs[name].terms
+        ]
+        parts += [part for _, part in smooth_parts(fit)]
+        if not parts:
+            raise UndefinedError("the model has no terms beside its intercept; use which='link'")
+        return cls("terms", DeltaMethod.from_fit(fit), [p.label for p in parts], rows, _parts=parts)
+
+    @property
+    def predicted(self) -> Any:
+        """What each term adds to its linear predictor."""
+        return self._rows.by_row(lambda block: self._columns(None, block)[0], self._labels)
+
+    predicted_mean = predicted
+
+    def _columns(self, alpha: float | None, block: Block) -> list[Floats]:
+        values, errors = np.swapaxes([p.values(p.design(block)) for p in self._parts], 0, 1)
+        margins = critical_t(alpha or 0.05, fewest_df(self._delta.fit)) * errors
+        return [values, errors, values - margins, values + margins]
+
+
+def fewest_df(fit: Fitted) -> float:
+    """Return degrees of freedom that are safe for any combination of a term's coefficients."""
+    return fit.covariance.fixed_df or float(np.fmin.reduce(fit.df, initial=np.inf))
+
+
+def new_rows(
     fit: Fitted,
     newdata: Any,
-    which: str,
-    *,
     offset: Any,
     exposure: Any,
     unseen: str,
-    groups: str,
-    y_values: Any,
-    exog: Any,
-) -> Any:
-    """Predict for new rows, or for the fitted ones."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen, groups)
-    if which == "terms" and y_values is None:
-        return TermPredictions.from_fit(fit, rows).predicted
-    return _predicted(fit, read_targets(fit, which, y_values, rows.blocks.n_rows), rows)
-
-
-def get_prediction(
-    fit: Fitted,
-    newdata: Any,
-    which: str,
-    *,
-    offset: Any,
-    exposure: Any,
-    unseen: str,
-    groups: str,
-    y_values: Any,
-    exog: Any,
-    average: bool,
-) -> Any:
-    """Predict with standard errors and intervals, for each row or on average over them."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen, groups)
-    if which == "terms" and y_values is None and not average:
-        return TermPredictions.from_fit(fit, rows)
-    targets = read_targets(fit, which, y_values, 1 if average else rows.blocks.n_rows)
-    delta = DeltaMethod.from_fit(fit)
-    if not flag("average", average):
-        return Prediction(which, delta, targets, rows, groups)
-    given = [
-        f"{role}={spell(value) if np.isscalar(value) else '(an array)'}"
-        for role, value in (("offset", offset), ("exposure", exposure))
-        if value is not None
-    ]
-    notes = [f"With {' and '.join(given)}."] if given else row_notes(fit, {}, None, groups)
-    return _averaged(Prediction(which, delta, targets, rows, groups), notes)
-
-
-def get_distribution(
-    fit: Fitted, newdata: Any, *, offset: Any, exposure: Any, unseen: str, groups: str, exog: Any
-) -> Distribution:
-    """Return each row's distribution at the estimates, with scipy's methods."""
-    rows = _rows_to_predict(fit, _either(newdata, exog), offset, exposure, unseen, groups)
-    block = rows.blocks.collect("get_distribution()")
-    gaps = np.zeros(block.n_rows) if rows.missing is None else np.where(rows.missing, np.nan, 0)
-    with np.errstate(all="ignore"):
-        eta = {name: v[0] + gaps for name, v in predictors(fit.estimate, block).items()}
-    if isinstance(rows, MemoryRows):
-        eta = {name: rows.spread(values) for name, values in eta.items()}
-    return Distribution(fit.estimate.family, eta)
-
-
-def simulate(
-    fit: Fitted, n: int, seed: Seed, *, newdata: Any, offset: Any, exposure: Any, unseen: str
-) -> pd.DataFrame:
-    """Draw `n` sets of counts at the estimates, as the columns ``sim_1``, ``sim_2``..."""
-    n = whole_number("n", n, 1)
-    rows = _rows_to_predict(fit, newdata, offset, exposure, unseen)
-    check_size(rows.blocks.n_rows, n, "lower n")
-    names = [f"sim_{number + 1}" for number in range(n)]
-    counts: pd.DataFrame = rows.by_row(simulator(fit.estimate, n, seed), names, is_random=True)
-    return counts
-
-
-def _predicted(fit: Fitted, targets: Mapping[int | None, Target], rows: NewRows) -> Any:
-    estimate = fit.estimate
-
-    def values(block: Block) -> Floats:
-        eta, found = predictors(estimate, block), np.empty((len(targets), block.n_rows))
-        for row, target in zip(found, targets.values(), strict=True):
-            row[:] = target.value(eta)
-        return found
-
-    return _labelled(targets, rows, values)
-
-
-def _labelled(
-    targets: Mapping[Any, Target], rows: NewRows, values: Callable[[Block], Floats]
-) -> Any:
-    if None in targets:
-        return rows.by_row(lambda block: values(block)[0])
-    return rows.by_row(values, list(targets))
-
-
-def _averaged(prediction: Prediction, notes: list[str]) -> Estimates:
-    """Return the mean prediction over the complete rows, by any frequencies that they have."""
-    delta, targets, rows = prediction._delta, prediction._targets, prediction._rows
-    check_estimates(len(targets), "choose fewer counts with y_values=")
-    effects, which = (
-        delta.estimate.effects if prediction.groups == "fitted" else None,
-        prediction.which,
-    )
-
-    def sums(block: Block) -> tuple[Any, ...]:
-        move, weights = Scenario(block, predictors(delta.estimate, block)), block.frequencies
-        functions = (RowFunction.from_target(target, move) for target in targets.values())
-        of_new = _new_group_totals(effects, targets.values(), move) if effects else []
-        return *delta.sums(block, functions, len(targets), weights), of_new, weights.sum()
-
-    *fields, of_new, count = rows.reduce(sums)
-    if of_new:
-        fields[2] = np.hstack([fields[2], pd.concat(of_new).groupby(level=[0, 1, 2]).sum().T])
-    if not count:
-        raise NegbinError("there is no complete row to average over; fill in the missing values")
-    if rows.missing is not None:
-        warn(f"The average leaves out {rows.missing.sum():,} rows that lack a value.", DataWarning)
-    return Estimates.from_joint(
-        Joint(delta, Linearised(*(field / count for field in fields))),
-        label_index([] if None in targets else [("count", targets)]),
-        title="Average prediction" + ("" if which == "mean" else f" of {which}"),
-        notes=(f"Averaged over {count:,.10g} rows.", *notes),
-        compared=() if None in targets else (0,),
-    )
-
-
-def _new_group_totals(
-    effects: Effects, targets: Iterable[Target], move: Scenario
-) -> list[pd.DataFrame]:
-    """Return the slopes of the targets' sums in each spherical effect of each new group."""
-    block, unknown, tables = move.block, unknown_columns(effects, move.block), {}
-    slopes = [target.slopes(move.eta) for target in targets] if unknown else []
-    for index, columns in unknown.items():
-        name, codes = effects.terms[index].predictor, np.minimum(block.terms[index].codes, NEW)
-        for place, column in enumerate(block.frequencies * columns.T):
-            by_row = np.vstack([column * own.get(name, 0.0) for own in slopes])
-            tables[index, place] = pd.DataFrame(by_row.T).groupby(codes).sum()
-    return [pd.concat(tables)] if tables else []
-
-
-def _rows_to_predict(
-    fit: Fitted, newdata: Any, offset: Any, exposure: Any, unseen: str, groups: str = "fitted"
+    groups: str = "fitted",
+    exog: Any = None,
 ) -> NewRows:
-    """Encode the rows, and warn of any whose prediction the fit does not settle."""
+    """Encode the rows to predict for, and warn of any whose prediction the fit does not settle."""
+    if newdata is not None and exog is not None:
+        raise NegbinError("exog= is another name for newdata; pass one of them")
+    newdata = exog if newdata is None else newdata
     _refuse_added_offset(fit.model.specs[MEAN], offset=offset, exposure=exposure)
     one_of("unseen", unseen, UNSEEN_CHOICES)
     levels = {} if newdata is None else {"unseen": unseen}  # The fitted rows have no new level.
@@ -395,7 +283,109 @@ def _refuse_added_offset(spec: Spec, **given: Any) -> None:
             )
 
 
-def _either(newdata: Any, exog: Any) -> Any:
-    if newdata is not None and exog is not None:
-        raise NegbinError("exog= is another name for newdata; pass one of them")
-    return exog if newdata is None else newdata
+def predict(fit: Fitted, rows: NewRows, which: str, y_values: Any) -> Any:
+    """Return a quantity for each row."""
+    if which == "terms" and y_values is None:
+        return TermPredictions.from_fit(fit, rows).predicted
+    return _predicted(fit, which, read_counts(fit, which, y_values, rows.blocks.n_rows), rows)
+
+
+def get_prediction(
+    fit: Fitted, rows: NewRows, which: str, y_values: Any, groups: str
+) -> Prediction:
+    """Return a quantity for each row, with standard errors and intervals."""
+    if which == "terms" and y_values is None:
+        return TermPredictions.from_fit(fit, rows)
+    counts = read_counts(fit, which, y_values, rows.blocks.n_rows)
+    return Prediction(which, DeltaMethod.from_fit(fit), counts, rows, groups)
+
+
+def average_prediction(
+    fit: Fitted, rows: NewRows, which: str, y_values: Any, groups: str, **arguments: Any
+) -> Estimates:
+    """Return the mean over the complete rows. The table names any offset among `arguments`."""
+    counts, delta = read_counts(fit, which, y_values, 1), DeltaMethod.from_fit(fit)
+    check_estimates(len(counts or ()), "choose fewer counts with y_values=")
+    quantities, effects = read_quantities(fit, which, counts), delta.estimate.effects
+
+    def of_block(block: Block) -> tuple[Floats, list[pd.DataFrame]]:
+        move = Scenario(block, predictors(delta.estimate, block))
+        functions = (RowFunction.from_quantity(quantity, move) for quantity in quantities)
+        of_new = (
+            _new_group_totals(effects, quantities, move) if effects and groups == "fitted" else []
+        )
+        return delta.sums(block, functions, len(quantities), block.frequencies)[0], of_new
+
+    sums, of_new = rows.reduce(of_block)
+    if of_new:
+        sums = np.hstack([sums, pd.concat(of_new).groupby(level=[0, 1, 2]).sum().T])
+    if not sums[0, 0]:
+        raise NegbinError("there is no complete row to average over; fill in the missing values")
+    if rows.missing is not None:
+        warn(f"The average leaves out {rows.missing.sum():,} rows that lack a value.", DataWarning)
+    given = " and ".join(
+        f"{role}={spell(value) if np.isscalar(value) else '(an array)'}"
+        for role, value in arguments.items()
+        if value is not None
+    )
+    notes = [f"With {given}."] if given else Conditions(fit, groups=groups).notes()
+    return Estimates.from_joint(
+        Joint(delta, delta.averages(sums).functions),
+        label_index([("count", counts)] if counts else []),
+        title="Average prediction" + ("" if which == "mean" else f" of {which}"),
+        notes=(f"Averaged over {sums[0, 0]:,.10g} rows.", *notes),
+        compared=(0,) if counts else (),
+    )
+
+
+def get_distribution(fit: Fitted, rows: NewRows) -> Distribution:
+    """Return each row's distribution at the estimates, with scipy's methods."""
+    block = rows.blocks.collect("get_distribution()")
+    gaps = np.zeros(block.n_rows) if rows.missing is None else np.where(rows.missing, np.nan, 0)
+    with np.errstate(all="ignore"):
+        eta = {name: v[0] + gaps for name, v in predictors(fit.estimate, block).items()}
+    if isinstance(rows, MemoryRows):
+        eta = {name: rows.spread(values) for name, values in eta.items()}
+    return Distribution(fit.estimate.family, eta)
+
+
+def simulate(fit: Fitted, rows: NewRows, n: int, seed: Seed) -> pd.DataFrame:
+    """Draw `n` sets of counts at the estimates, as the columns ``sim_1``, ``sim_2``..."""
+    n = whole_number("n", n, 1)
+    check_size(rows.blocks.n_rows, n, "lower n")
+    names = [f"sim_{number + 1}" for number in range(n)]
+    counts: pd.DataFrame = rows.by_row(simulator(fit.estimate, n, seed), names, is_random=True)
+    return counts
+
+
+def _predicted(fit: Fitted, which: str, counts: Sequence[int] | None, rows: NewRows) -> Any:
+    estimate, quantities = fit.estimate, read_quantities(fit, which, counts)
+
+    def values(block: Block) -> Floats:
+        eta, found = predictors(estimate, block), np.empty((len(quantities), block.n_rows))
+        for row, quantity in zip(found, quantities, strict=True):
+            row[:] = quantity.value(eta)
+        return found
+
+    return _labelled(counts, rows, values)
+
+
+def _labelled(
+    labels: Sequence[Any] | None, rows: NewRows, values: Callable[[Block], Floats]
+) -> Any:
+    """Return a frame with these labels, or a Series if there are none."""
+    return rows.by_row(values, labels) if labels else rows.by_row(lambda block: values(block)[0])
+
+
+def _new_group_totals(
+    effects: Effects, quantities: Iterable[Quantity], move: Scenario
+) -> list[pd.DataFrame]:
+    """Return the slopes of the quantities' sums in each spherical effect of each new group."""
+    block, unknown, tables = move.block, unknown_columns(effects, move.block), {}
+    slopes = [quantity.slopes(move.eta) for quantity in quantities] if unknown else []
+    for index, columns in unknown.items():
+        name, codes = effects.terms[index].predictor, np.minimum(block.terms[index].codes, NEW)
+        for place, column in enumerate(block.frequencies * columns.T):
+            by_row = np.vstack([column * own.get(name, 0.0) for own in slopes])
+            tables[index, place] = pd.DataFrame(by_row.T).groupby(codes).sum()
+    return [pd.concat(tables)] if tables else []

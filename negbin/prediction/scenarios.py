@@ -6,39 +6,26 @@ typical row.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
 from negbin.formula import DataTable, Frame, Spec
-from negbin.formula.checks import Caution, holding_cautions
 from negbin.formula.columns import Column
+from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomSpec
 from negbin.formula.variables import parse_variable
-from negbin.inference.fitted import Fitted
-from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
+from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.model.rows import smooth_rows, term_columns, with_term_columns
-from negbin.parallel import cached_property, fold
 from negbin.prediction.delta import Scenario, is_inestimable, is_regular
 from negbin.prediction.unknown_groups import predictors
 
-_Result = TypeVar("_Result")
-
 Columns: TypeAlias = Mapping[str, Column]
-Key: TypeAlias = tuple[Any, ...]
-
-# As many estimates as a design may have columns; their covariance matrix takes 200 MB.
-MAX_ESTIMATES = 5_000
-# Rows are taken in runs of about this many values, one for each row and estimate or parameter.
-_RUN_VALUES = 2**23
-_SHORTEST_RUN, _LONGEST_RUN = 2**11, 2**16
 
 
 class SettableRows(Protocol):
@@ -55,71 +42,48 @@ class SettableRows(Protocol):
         """Return the rows with some columns replaced; of the designs, only `parts` if given."""
 
 
-@dataclass(frozen=True)
 class Scenarios:
     """The linear predictors of some rows, under any change to their variables."""
 
-    estimate: Estimate
-    specs: Mapping[str, Spec]
-    rows: SettableRows
+    def __init__(self, estimate: Estimate, specs: Mapping[str, Spec], rows: SettableRows) -> None:
+        self.estimate, self.specs, self.rows = estimate, specs, rows
+        self._is_additive = is_regular(estimate) and not estimate.edge
+        self._outside_designs = set().union(
+            *map(offset_columns, specs.values()), *term_reads(specs)
+        )
+        self._eta, self._coefficients = predictors(estimate, rows.block), estimate.start
+        self._indexes = {name: _TermIndex(spec) for name, spec in specs.items()}
+        self._last: tuple[Collection[str], dict[str, tuple[Spec, Mask, Matrix]]] = (), {}
 
     def move(self, columns: Columns) -> Scenario:
         """Set some variables.
 
         Only the terms that read them are encoded again, so the work does not grow with the
-        model. Offsets, random slopes, aliasing, separation and means of zero need the whole row.
+        model. Offsets, random slopes, smooths, aliasing, separation and means of zero need the
+        whole row.
         """
         estimate, base = self.estimate, self.rows.block
-        if not columns:
-            return Scenario(base, self._eta)
         if not self._is_additive or self._outside_designs & columns.keys():
-            block = self.rows.encode(columns)
-            return Scenario(block, predictors(estimate, block))
-        terms = self._reading(tuple(columns))
+            block = self.rows.encode(columns) if columns else base
+            return Scenario(block, predictors(estimate, block), {}, is_inestimable(estimate, block))
+        if self._last[0] != tuple(columns):  # A variable is moved several times running.
+            self._last = tuple(columns), self._terms(columns)
+        terms, eta, changes = self._last[1], dict(self._eta), {}
         block = self.rows.encode(columns, {name: part for name, (part, _, _) in terms.items()})
-        eta, changes = dict(self._eta), {}
         for name, (_, chosen, old) in terms.items():
-            beta, new = self._coefficients[name][None, chosen], block.matrices[name]
-            shift = new.predict(beta) - old.predict(beta) + block.offsets.get(name, 0.0)
-            eta[name], changes[name] = eta[name] + shift, (chosen, old, new)
+            new = block.matrices[name]
+            sparse = None if new.sparse is None or old.sparse is None else new.sparse - old.sparse
+            change = Matrix(new.dense - old.dense, sparse, new.sparse_at)
+            shift = change.predict(self._coefficients[name][None, chosen])
+            eta[name] = eta[name] + shift + block.offsets.get(name, 0.0)
+            changes[name] = chosen, change
         return Scenario(base, eta, changes)
 
-    def inestimable(self, move: Scenario) -> Mask:
-        """Tell which rows were moved to where the prediction depends on what is aliased."""
-        if self._is_additive:
-            return np.zeros(move.block.n_rows, dtype=bool)
-        return is_inestimable(self.estimate, move.block)
-
-    @cached_property
-    def _eta(self) -> dict[str, Floats]:
-        return predictors(self.estimate, self.rows.block)
-
-    @cached_property
-    def _coefficients(self) -> dict[str, Floats]:
-        return self.estimate.start
-
-    @cached_property
-    def _reading(self) -> Callable[[tuple[str, ...]], dict[str, tuple[Spec, Mask, Matrix]]]:
-        """The function from some variables to the terms that read them, and their columns."""
-        indexes, base = {n: _TermIndex(spec) for n, spec in self.specs.items()}, self.rows.block
-
-        @lru_cache(maxsize=1)  # A variable is moved several times running.
-        def reading(names: tuple[str, ...]) -> dict[str, tuple[Spec, Mask, Matrix]]:
-            found = {n: i.reading(names) for n, i in indexes.items() if i.terms.keys() & {*names}}
-            return {n: (part, at, base.matrices[n].select(at)) for n, (part, at) in found.items()}
-
-        return reading
-
-    @cached_property
-    def _outside_designs(self) -> set[str]:
-        """The columns that offsets and random slopes read."""
-        slopes = (spec.effects.reads for spec in random_slopes(self.specs))
-        return set().union(*map(offset_columns, self.specs.values()), *slopes)
-
-    @cached_property
-    def _is_additive(self) -> bool:
-        has_smooths = any(spec.smooths for spec in self.specs.values())
-        return is_regular(self.estimate) and not (self.estimate.edge or has_smooths)
+    def _terms(self, names: Collection[str]) -> dict[str, tuple[Spec, Mask, Matrix]]:
+        """Return the terms that read some variables, where they lie, and their present columns."""
+        found = {n: i.reading(names) for n, i in self._indexes.items() if i.terms.keys() & {*names}}
+        matrices = self.rows.block.matrices
+        return {n: (part, at, matrices[n].select(at)) for n, (part, at) in found.items()}
 
 
 @dataclass(frozen=True)
@@ -157,18 +121,14 @@ class FittedRows:
         return cls(specs, table, block, arguments, block.frequencies)
 
     def take(self, positions: Indices) -> FittedRows:
-        """Return some of the rows, whose positions ascend."""
-        if len(positions) == self.block.n_rows:
+        """Return some of the rows."""
+        is_run = (np.diff(positions) == 1).all()
+        if is_run and len(positions) == self.block.n_rows:
             return self
-        is_run = positions[-1] - positions[0] == len(positions) - 1
         rows = slice(positions[0], positions[-1] + 1) if is_run else positions
-        return replace(
-            self,
-            table=self.table.take(positions),
-            block=self.block.take(rows),
-            arguments={role: values[rows] for role, values in self.arguments.items()},
-            weights=self.weights[rows],
-        )
+        arguments = {role: values[rows] for role, values in self.arguments.items()}
+        table, block = self.table.take(positions), self.block.take(rows)
+        return FittedRows(self.specs, table, block, arguments, self.weights[rows])
 
     def column(self, name: str) -> Column:
         return self.table.column(name)
@@ -197,107 +157,6 @@ class FittedRows:
         }
 
 
-@dataclass(frozen=True)
-class ByGroup(Generic[_Result]):
-    """A result for each group of the fitted rows.
-
-    Attributes
-    ----------
-    orders
-        For each grouping, the order of its levels in the part of the rows that had most of them.
-    cautions
-        The warnings that setting the variables gave.
-    """
-
-    results: dict[Key, _Result]
-    orders: Sequence[list[Any]]
-    cautions: frozenset[Caution] = frozenset()
-
-    def plus(self, other: ByGroup[_Result], combine: Callable[..., _Result]) -> ByGroup[_Result]:
-        """Return the results for the rows of both."""
-        results = dict(self.results)
-        for key, result in other.results.items():
-            results[key] = combine(results[key], result) if key in results else result
-        orders = [max(pair, key=len) for pair in zip(self.orders, other.orders, strict=True)]
-        return ByGroup(results, orders, self.cautions | other.cautions)
-
-    def in_order(self) -> dict[Key, _Result]:
-        """Return the results with the first grouping varying fastest."""
-        ranks = []
-        for position, order in enumerate(self.orders):
-            levels = {key[position] for key in self.results}
-            known = order if levels <= set(order) else sorted(levels)
-            ranks.append({level: rank for rank, level in enumerate(known)})
-        keys = sorted(self.results, key=lambda k: [*map(dict.get, ranks, k)][::-1])
-        return {key: self.results[key] for key in keys}
-
-
-def reduce_groups(
-    fit: Fitted,
-    work: Callable[[FittedRows], _Result],
-    combine: Callable[[_Result, _Result], _Result],
-    by: Sequence[Any] = (),
-    *,
-    weights: Any = None,
-    n_estimates: int = 1,
-    groups: str = "fitted",
-) -> dict[Key, _Result]:
-    """Combine `work` over runs of the fitted rows, within each combination of the groupings.
-
-    A row that counts for nothing by `weights` is left out. `groups` is as in ``predict``.
-    """
-    specs, grouping = fit.model.specs, fit.model.grouping
-    join = partial(ByGroup.plus, combine=combine)
-    width = max(n_estimates, fit.estimate.layout.size)
-    length = int(np.clip(_RUN_VALUES // width, _SHORTEST_RUN, _LONGEST_RUN))
-
-    def of_frame(frame: Frame, block: Block) -> ByGroup[_Result]:
-        sample = FittedRows.from_frame(specs, frame, grouping.in_groups(block, groups))
-        if weights is not None:
-            sample = replace(sample, weights=sample.weights * frame.per_row(weights, "weights"))
-            if (sample.weights < 0).any():
-                raise NegbinError("weights cannot be negative")
-        factors = [specs[MEAN].style.sort(frame.grouping(source, "by")) for source in by]
-        levels = [factor.levels.tolist() for factor in factors]
-        members = dict(_members([f.codes for f in factors], np.flatnonzero(sample.weights)))
-        check_estimates(len(members) * n_estimates, "use fewer groups in by=, or fewer values")
-
-        def of_run(run: tuple[Key, Indices]) -> ByGroup[_Result]:
-            key = tuple(map(list.__getitem__, levels, run[0]))
-            with np.errstate(all="ignore"), holding_cautions() as held:
-                result = work(sample.take(run[1]))
-            return ByGroup({key: result}, levels, frozenset(c._replace(n_rows=0) for c in held))
-
-        runs = [(k, at[run]) for k, at in members.items() for run in slices_of(len(at), length)]
-        return fold(of_run, runs, join) if runs else ByGroup({}, levels)
-
-    groupings = {"by" if len(by) == 1 else f"by[{n}]": source for n, source in enumerate(by)}
-    found: ByGroup[_Result] = fit.model.reduce_frames(of_frame, join, weights=weights, **groupings)
-    if not found.results:
-        raise NegbinError("every one of the weights is zero, so there is nothing to average")
-    for caution in sorted(found.cautions):
-        caution.give()
-    return found.in_order()
-
-
-def read_by(by: Any) -> dict[str, Any]:
-    """Return the groupings of ``by=`` under their names: columns of the data, or one array."""
-    if by is None or isinstance(by, str):
-        return {} if by is None else {by: by}
-    is_text = isinstance(by, list | tuple) and all(isinstance(name, str) for name in by)
-    if is_text and len(set(by)) == len(by):  # Labels for rows repeat, and names of columns do not.
-        return {name: name for name in by}
-    return {str(getattr(by, "name", None) or "group"): by}
-
-
-def check_estimates(count: int, remedy: str) -> None:
-    """Refuse a table whose covariance matrix would be too large."""
-    if count > MAX_ESTIMATES:
-        raise NegbinError(
-            f"the table would have {count:,} cells, and the limit is {MAX_ESTIMATES:,}; {remedy}"
-        )
-
-
 def column_names(specs: Mapping[str, Spec]) -> list[str]:
     """Return the columns that the terms, offsets and exposure read."""
     names = (
@@ -309,6 +168,18 @@ def column_names(specs: Mapping[str, Spec]) -> list[str]:
 def random_slopes(specs: Mapping[str, Spec]) -> list[RandomSpec]:
     """Return the random terms that are more than an intercept."""
     return [each for spec in specs.values() for each in spec.random if each.term.effects.terms]
+
+
+def term_reads(specs: Mapping[str, Spec]) -> list[set[str]]:
+    """Return the columns that each random slope reads, and then those that each smooth does."""
+    smooths = (smooth_reads(spec, smooth) for spec in specs.values() for smooth in spec.smooths)
+    return [*({*each.effects.reads} for each in random_slopes(specs)), *smooths]
+
+
+def smooth_reads(spec: Spec, smooth: Smooth) -> set[str]:
+    """Return the columns that a smooth reads."""
+    keys = {variable.key for variable in smooth.term.variables}
+    return {name for name, used in spec.predictors.items() if used.variables & keys}
 
 
 def offset_columns(spec: Spec) -> set[str]:
@@ -368,7 +239,7 @@ class _TermIndex:
 
     def reading(self, names: Collection[str]) -> tuple[Spec, Mask]:
         """Return the design of only the terms that read some columns, and where it lies in all."""
-        spec, chosen = self.spec, np.zeros(self.edges[-1], dtype=bool)
+        spec, chosen = self.spec, np.zeros(self.spec.n_columns, dtype=bool)
         positions = sorted({at for name in names for at in self.terms.get(name, ())})
         for at in positions:
             chosen[self.edges[at] : self.edges[at + 1]] = True
@@ -384,17 +255,7 @@ class _TermIndex:
             arguments={},
             offsets=(),
             random=(),
+            smooths=(),
             adds_ones=False,
         )
         return part, chosen
-
-
-def _members(codes: Sequence[Any], counted: Indices) -> Iterator[tuple[Key, Indices]]:
-    """Yield each combination of codes that some of the `counted` rows have, with those rows."""
-    if not codes:
-        yield (), counted
-        return
-    groups = pd.Series(counted).groupby([each[counted] for each in codes]).indices
-    yield from (
-        (key if isinstance(key, tuple) else (key,), counted[at]) for key, at in groups.items()
-    )

@@ -12,20 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from negbin.errors import NegbinError, one_of
 from negbin.families import DISPERSION, MEAN, ZERO, Family, Predictors
 from negbin.fitting import NEW, SCALES, Block, Effects, Estimate
-from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, slices_of
 
 SPREADS = {f"sd of {name}": name for name in (MEAN, ZERO, DISPERSION)}
 """The name of each standard deviation, and the predictor that it spreads."""
-
-_NOTES = {
-    "fitted": "Each row keeps its own group's fitted effect.",
-    "typical": "For a typical group, whose random effects are 0.",
-    "average": "Averaged over the population of groups.",
-}
 
 # Nodes for the mean's predictor, and for each other. They give probabilities to about 1e-6.
 _MEAN_NODES, _OTHER_NODES = 48, 16
@@ -33,20 +25,6 @@ _MEAN_NODES, _OTHER_NODES = 48, 16
 _REACH, _FARTHEST = 7.0, 25.0
 # Rows are taken in runs of about this many nodes in all.
 _CELLS = 2**18
-
-
-def read_groups(fit: Fitted, groups: str) -> str:
-    """Check ``groups=``."""
-    if one_of("groups", groups, _NOTES) != "fitted" and not fit.model.grouping.random:
-        raise NegbinError(
-            f"groups={groups!r} is for a fit with a random term, such as (1 | site); leave it out"
-        )
-    return groups
-
-
-def groups_note(groups: str) -> str:
-    """Say which groups a table stands for."""
-    return _NOTES[groups]
 
 
 def unknown_columns(effects: Effects | None, block: Block) -> dict[int, Floats]:

@@ -30,7 +30,7 @@ from negbin.matrix import Floats, Mask, Matrix
 from negbin.model import Regression
 from negbin.model.recipe import Recipe
 from negbin.model.source import Source
-from negbin.prediction.targets import largest_count
+from negbin.prediction.quantities import largest_count
 from negbin.report.notices import Remarks, remarks
 from negbin.report.summary import n_uninformative
 from negbin.saving import effects, estimates, file

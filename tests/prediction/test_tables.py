@@ -317,3 +317,16 @@ def test_a_nested_factor_is_plotted():
     fit = nb.fit("count ~ mined / site", data[data.groupby("site")["count"].transform("sum") > 0])
     assert len(fit.plot.effect("mined").get_xticks()) == 2
     assert fit.plot.effect("site", "mined").has_data()
+
+
+def test_groups_that_are_scattered_over_several_runs_get_the_averages_of_their_own_rows():
+    rng, n = np.random.default_rng(3), 70_000
+    data = pd.DataFrame({"x": rng.normal(size=n), "k": rng.integers(3, size=n)})
+    fit = nb.fit("y ~ x", data.assign(y=rng.poisson(np.exp(data["x"] / 3))), family="poisson")
+    own = [fit.get_prediction(rows, average=True).tidy() for _, rows in data.groupby("k")]
+    assert_allclose(fit.margins(by="k").tidy()[BROOM], pd.concat(own)[BROOM], rtol=1e-10)
+
+
+def test_an_average_of_no_complete_row_is_refused():
+    with pytest.raises(nb.NegbinError, match="no complete row"):
+        nb.fit("y ~ x", DATA).get_prediction({"x": [np.nan]}, average=True)

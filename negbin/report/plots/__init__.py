@@ -27,10 +27,10 @@ from negbin.inference.series import autocorrelations, read_periods
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats, Indices
 from negbin.model.source import MemorySource
-from negbin.prediction.covariates import covariates, distinct_names, variable_names
+from negbin.prediction.covariates import Conditions, covariates, distinct_names, variable_names
 from negbin.prediction.estimates import Estimates
 from negbin.prediction.means import emmeans
-from negbin.prediction.terms import fewest_df
+from negbin.prediction.predictions import fewest_df
 from negbin.report.plots import checks, estimates
 from negbin.report.plots.smooths import smooths as draw_smooths
 
@@ -215,7 +215,8 @@ class Plots:
         if not isinstance(at, Mapping | None):
             raise NegbinError(f"at must be a dict such as {{'age': 40}}, not {at!r}")
         given = _curve_values(fit, variable, by, at or {})
-        means = emmeans(fit, names, at=given, weights="outer", offset=offset, exposure=exposure)
+        conditions = Conditions.from_call(fit, given, offset, exposure, "fitted")
+        means = emmeans(conditions, names, None, "outer", "mean")
         values, curves = _curves(means, names, alpha)
         drawn, observed = dict(zip(names, values, strict=True)), None
         if points or rug:

@@ -1,8 +1,8 @@
-"""What can be predicted for a row: functions of its linear predictors, with their slopes."""
+"""The quantities that a row can predict: functions of its linear predictors, with their slopes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -13,7 +13,6 @@ from scipy.special import expit, logit
 
 from negbin.errors import NegbinError, one_of
 from negbin.families import MEAN, Family, Predictors
-from negbin.families.family import Predictable
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats
 from negbin.prediction.unknown_groups import SPREADS, Nodes, has_spreads, integrate, total_variance
@@ -22,7 +21,9 @@ from negbin.prediction.unknown_groups import SPREADS, Nodes, has_spreads, integr
 DIFFERENCE_STEP = 6e-6
 # A table of probabilities or of simulated counts may have so many columns, and take 4 GB.
 _MAX_COLUMNS = 1_000_000
-MAX_VALUES = 500_000_000
+_MAX_VALUES = 500_000_000
+# As many estimates as a design may have columns; their covariance matrix takes 200 MB.
+MAX_ESTIMATES = 5_000
 
 
 class Scale(Enum):
@@ -65,7 +66,7 @@ _TRANSFORMS: dict[str, tuple[Callable[[Floats], Any], ...]] = {
 
 
 @dataclass(frozen=True)
-class Target:
+class Quantity:
     """A function of the predictors, whose values broadcast to (1, rows).
 
     Attributes
@@ -78,16 +79,16 @@ class Target:
     slopes: Callable[[Predictors], Predictors]
     scale: Scale
 
-    def on_scale(self, scale: Scale) -> Target:
+    def on_scale(self, scale: Scale) -> Quantity:
         """Return the function as it stands on a scale, such as its logarithm."""
 
         def slopes(eta: Predictors) -> Predictors:
             slope = scale.slope(self.value(eta))
             return {name: values / slope for name, values in self.slopes(eta).items()}
 
-        return Target(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
+        return Quantity(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
 
-    def over_groups(self, family: Family, count: int | None = None) -> Target:
+    def over_groups(self, family: Family, count: int | None = None) -> Quantity:
         """Return its mean over any unknown effects. It may be the probability of a `count`."""
 
         def value(eta: Predictors) -> Floats:
@@ -109,28 +110,56 @@ class Target:
 
             return dict(zip(keys, integrate(means, family, eta, count), strict=True))
 
-        return Target(value, slopes, self.scale)
+        return Quantity(value, slopes, self.scale)
 
 
-def read_targets(fit: Fitted, which: str, y_values: Any, n_rows: int) -> dict[int | None, Target]:
-    """Return the probability of each count for ``"prob"``, or else one target under None."""
-    family = fit.estimate.family
-    if one_of("which", which, [*_named_targets(fit), "prob"]) != "prob":
+def read_counts(fit: Fitted, which: str, y_values: Any, n_rows: int) -> list[int] | None:
+    """Return the counts of ``which="prob"``, or None for a quantity that has one value a row."""
+    if one_of("which", which, [*_names(fit), "prob"]) != "prob":
         if y_values is not None:
             raise NegbinError(f"y_values= goes with which='prob', not with {which!r}")
-        return {None: read_target(fit, which)}
+        return None
     if y_values is None:
         y_values = range(largest_count(fit) + 1)
-    counts = y_values if isinstance(y_values, range) else np.atleast_1d(y_values)
-    check_size(n_rows, len(counts), "choose fewer counts with y_values=")
-    whole = _whole_numbers(np.asarray(counts))
-    return {count: _probability(family, count).over_groups(family, count) for count in whole}
+    given = y_values if isinstance(y_values, range) else np.atleast_1d(y_values)
+    check_size(n_rows, len(given), "choose fewer counts with y_values=")
+    counts = np.asarray(given)
+    is_numbers = counts.ndim == 1 and len(counts) and counts.dtype.kind in "iuf"
+    if not (is_numbers and (np.isfinite(counts) & (counts == abs(counts.round()))).all()):
+        raise NegbinError("y_values must be one or more whole numbers from 0 up, as in range(10)")
+    return list(dict.fromkeys(map(int, counts)))
 
 
-def read_target(fit: Fitted, which: str) -> Target:
+def read_quantities(fit: Fitted, which: str, counts: Sequence[int] | None) -> list[Quantity]:
+    """Return the probability of each of `counts`, or else the one quantity."""
+    if counts is None:
+        return [read_quantity(fit, which)]
+    family = fit.estimate.family
+    return [_probability(family, count).over_groups(family, count) for count in counts]
+
+
+def read_quantity(fit: Fitted, which: str) -> Quantity:
     """Return a quantity that has one value a row."""
-    named = _named_targets(fit)
-    return named[one_of("which", which, named)]
+    family = fit.estimate.family
+    if one_of("which", which, _names(fit)) in ("link", "linear"):
+        return Quantity(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
+    if which in ("variance", "var"):
+        variance = partial(total_variance, family, scale=fit.scale)
+        return Quantity(variance, partial(_variance_slopes, family, fit.scale), Scale.log)
+    if which == "mean":
+        found = Quantity(family.mean, family.mean_gradient, Scale(family.link.value))
+    else:
+        own, scale = (
+            family.quantities[which],
+            Scale.logit if which.startswith("prob") else Scale.log,
+        )
+        found = Quantity(lambda eta: own(eta).value, lambda eta: own(eta).gradient, scale)
+    return found.over_groups(family)
+
+
+def _names(fit: Fitted) -> list[str]:
+    """The last two are statsmodels' spellings."""
+    return [*fit.estimate.family.quantities, "mean", "link", "variance", "linear", "var"]
 
 
 @remembered
@@ -141,34 +170,22 @@ def largest_count(fit: Fitted) -> int:
 
 def check_size(n_rows: int, n_columns: int, remedy: str) -> None:
     """Refuse a result that would not fit in memory."""
-    if n_columns > _MAX_COLUMNS or n_columns * n_rows > MAX_VALUES:
+    if n_columns > _MAX_COLUMNS or n_columns * n_rows > _MAX_VALUES:
         raise NegbinError(
             f"the result would have {n_rows:,} rows of {n_columns:,} columns, and the "
-            f"limits are {_MAX_COLUMNS:,} columns and {MAX_VALUES:,} cells; {remedy}"
+            f"limits are {_MAX_COLUMNS:,} columns and {_MAX_VALUES:,} cells; {remedy}"
         )
 
 
-def _named_targets(fit: Fitted) -> dict[str, Target]:
-    family, scale = fit.estimate.family, fit.scale
-    mean = Target(family.mean, family.mean_gradient, Scale(family.link.value))
-    linear = Target(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
-    variance = Target(
-        partial(total_variance, family, scale=scale),
-        partial(_variance_slopes, family, scale),
-        Scale.log,
-    )
-    own = {name: _from_family(name, function) for name, function in family.quantities.items()}
-    aliases = {"linear": linear, "var": variance}  # as statsmodels spells them
-    averaged = {name: each.over_groups(family) for name, each in (own | {"mean": mean}).items()}
-    return averaged | {"link": linear, "variance": variance} | aliases
+def check_estimates(count: int, remedy: str) -> None:
+    """Refuse a table whose covariance matrix would be too large."""
+    if count > MAX_ESTIMATES:
+        raise NegbinError(
+            f"the table would have {count:,} cells, and the limit is {MAX_ESTIMATES:,}; {remedy}"
+        )
 
 
-def _from_family(name: str, function: Predictable) -> Target:
-    scale = Scale.logit if name.startswith("prob") else Scale.log
-    return Target(lambda eta: function(eta).value, lambda eta: function(eta).gradient, scale)
-
-
-def _probability(family: Family, count: int) -> Target:
+def _probability(family: Family, count: int) -> Quantity:
     y = np.full((1, 1), float(count))
 
     def slopes(eta: Predictors) -> Predictors:
@@ -176,7 +193,7 @@ def _probability(family: Family, count: int) -> Target:
         chance = np.exp(terms.value)
         return {n: np.where(chance > 0, chance * score, 0.0) for n, score in terms.score.items()}
 
-    return Target(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
+    return Quantity(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
 
 
 def _variance_slopes(family: Family, scale: float, eta: Predictors) -> Predictors:
@@ -190,12 +207,3 @@ def _variance_slopes(family: Family, scale: float, eta: Predictors) -> Predictor
         )
         slopes[name] = np.where(np.isinf(centre) | (step == 0), 0.0, (high - low) / (2 * step))
     return slopes
-
-
-def _whole_numbers(counts: Any) -> list[int]:
-    is_numbers = counts.ndim == 1 and len(counts) and counts.dtype.kind in "iuf"
-    if not (
-        is_numbers and (np.isfinite(counts) & (counts >= 0) & (counts == counts.round())).all()
-    ):
-        raise NegbinError("y_values must be one or more whole numbers from 0 up, as in range(10)")
-    return list(map(int, counts))
