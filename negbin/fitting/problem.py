@@ -244,6 +244,8 @@ class Problem:
 
     def start(self, given: Mapping[str, Floats] | None = None) -> Floats:
         """Return starting parameters. `given` holds some predictors' design coefficients."""
+        if self.screening and self.family.predictors == (MEAN,):
+            given = {MEAN: self.screening.first_coefficients, **(given or {})}
         given = {
             name: self.bases[name].working(values) if name in self.bases else values
             for name, values in (given or {}).items()

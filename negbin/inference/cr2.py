@@ -18,9 +18,7 @@ from scipy.sparse import csc_array, csr_array, eye_array, hstack
 
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate, MemoryBlocks
-from negbin.fitting.effects.pattern import Pattern
 from negbin.fitting.effects.span import Span
-from negbin.fitting.effects.system import Elimination
 from negbin.fitting.effects.terms import Term, TermMatrix
 from negbin.inference.clusters import (
     Codes,
@@ -106,9 +104,7 @@ def _net_columns(
     if len(crossed) == len(terms):
         return columns
     dummies = dummies_of([index for index in range(len(terms)) if index not in crossed])
-    elimination = Elimination(Pattern.from_matrix(dummies))
-    free = Span.from_rows(elimination, weights > 0).free
-    system = elimination.factor(elimination.pattern.gram({(MEAN, MEAN): weights}), free)
+    system = Span.from_rows(dummies, weights > 0).weighted(weights)
     left = columns - dummies.spread(system.solve(dummies.sums(columns * weights[:, None])))
     # A column that they explain must be exactly zero, or its rounding would count as a direction.
     return np.asarray(left * (weights @ left**2 > NO_INFORMATION * (weights @ columns**2)))

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array, diags_array, eye_array, vstack
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Effects, Estimate
-from negbin.fitting.effects.system import CELLS, System
+from negbin.fitting.effects.system import System
 from negbin.fitting.effects.terms import TermMatrix
 from negbin.inference.clusters import crossed_terms
 from negbin.inference.covariance import (
@@ -24,7 +24,7 @@ from negbin.inference.covariance import (
 )
 from negbin.inference.sandwich import inflation
 from negbin.inference.smooth_errors import Adjustment, for_sandwich
-from negbin.matrix import Floats, slices_of
+from negbin.matrix import Floats
 from negbin.model.options import CLUSTER_KEYS
 from negbin.parallel import cached_property
 
@@ -177,10 +177,8 @@ class Sandwich:
         solves the equations in the Schur complement S.
         """
         system, variances = self.system, np.zeros(left.shape[0])
-        system.check_rows(len(variances))
         if not system.is_invertible or len(system.stages) > 1:
-            for run in slices_of(len(variances), max(1, CELLS // max(self.left.shape))):
-                solved = system.solve(left[run].toarray().T)
+            for run, solved in system.solved_rows(left):
                 variances[run] = ((self.left @ solved) * (self.right @ solved)).sum(axis=0)
             return variances
         for run in system.runs(len(variances)):

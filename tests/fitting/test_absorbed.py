@@ -133,7 +133,7 @@ def test_age_period_and_cohort_lose_one_more_degree_of_freedom():
 @pytest.mark.parametrize("products", [(1e9, 1e9), (1e9, 0), (0, 0)], ids=["lu", "cg", "unformed"])
 def test_each_way_of_solving_for_the_effects_gives_the_dummy_fit(monkeypatch, products):
     monkeypatch.setattr(system, "DENSE_LEVELS", 1)
-    monkeypatch.setattr(schur, "_PRODUCTS_TO_FORM", products[0])
+    monkeypatch.setattr(schur, "_MOST_TO_FORM", products[0])
     monkeypatch.setattr(schur, "_PRODUCTS_TO_FACTOR", products[1])
     data = panel(firms=60, years=6)
     data["plant"] = (data["firm"] + data["year"] // 2) // 2

@@ -7,6 +7,7 @@ the effects and coefficients lowers their means, raises no mean, and moves no po
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,8 +19,9 @@ from negbin.errors import DataError, NegbinError
 from negbin.families import MEAN, Family
 from negbin.fitting.effects.pattern import Pattern
 from negbin.fitting.effects.span import Span
-from negbin.fitting.effects.system import EXACT, Elimination
+from negbin.fitting.effects.system import EXACT, Elimination, NullSpace
 from negbin.fitting.effects.terms import Term, TermMatrix
+from negbin.fitting.irls import solve_uphill
 from negbin.fitting.rows import Block
 from negbin.fitting.safeguards.basis import independent_columns
 from negbin.fitting.safeguards.separation import Separation
@@ -27,8 +29,9 @@ from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 
 # A rough solve shows that the effects are far from explaining the columns, as they usually are.
-_ROUGH = 1e-6
-_PLAINLY_NEW = 1e-3
+# Its error is no more than its tolerance times the root of the equations' condition number.
+_TOLERANCES = (1e-4, EXACT, EXACT)
+_WORST_CONDITION, _PLAINLY_NEW = 1e3, 1e-3
 # What solving for the effects can leave of a column that they explain, relative to its spread,
 # in units of the rounding that `independent_columns` allows for.
 _SOLVE_ROUNDING = 1e5
@@ -36,6 +39,13 @@ _SOLVE_ROUNDING = 1e5
 _LEAST_SPREAD = 1e-7
 # A direction does not move a row if it does so by less than this share of the terms summed.
 _CANCELLED = 1e-7
+# Sweeps go on until no predictor moves so far. Only a Poisson model gains by the nearer goal.
+_NEAR_POISSON, _NEAR_OTHERS = 3e-5, 0.1
+# They also end once a move is over this share of the one before.
+_SLOW_SWEEP = 0.5
+_SWEEPS_WITH_INFORMATION = 2
+# No line search guards them, so no row's predictor may move further at once.
+_LONGEST_MOVE = 3.0
 
 
 @dataclass(frozen=True)
@@ -64,34 +74,62 @@ class Within:
         return np.where(abs(moves) > _CANCELLED * sizes, moves, 0)
 
 
-def _demeaned(rows: Block, span: Span) -> tuple[Within, Floats]:
-    """Return the transformation on the rows of a span, and its columns, as (rows, columns)."""
-    dummies, chosen, design = span.dummies, span.weights > 0, rows.matrices[MEAN].to_numpy()
-    centre = design.mean(axis=0)
-    columns = np.subtract(design, centre, order="C")
-    spreads = np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
-    spreads += _LEAST_SPREAD * abs(centre)
+def _demeaned(rows: Block, span: Span) -> tuple[Within, Matrix]:
+    """Return the transformation on the rows of a span, and the columns that it leaves."""
+    dummies, design = span.dummies, rows.matrices[MEAN].to_numpy().T
+    centre = design.mean(axis=1)
+    columns = np.subtract(design, centre[:, None], order="C")
+    spreads = np.sqrt(np.vecdot(columns, columns) / rows.n_rows) + _LEAST_SPREAD * abs(centre)
     loadings = np.zeros((dummies.size, len(centre)))
     loadings[dummies.slices[0]] = centre
-    for tolerance in (_ROUGH, EXACT, EXACT):
-        change = span.regress(columns, tolerance)
+    for tolerance in _TOLERANCES:
+        change = span.regress(Matrix(columns), tolerance)
         loadings += change
-        columns -= dummies.spread(change)
-        units = columns[chosen] / (spreads * np.sqrt(np.count_nonzero(chosen)))
-        if (np.linalg.eigvalsh(np.nan_to_num(units.T @ units)) > _PLAINLY_NEW**2).all():
+        columns -= dummies.spread(change).T
+        left = Matrix(columns).gram(span.weights[None] / span.weights.sum())[0]
+        shares = np.linalg.eigvalsh(np.nan_to_num(left / np.outer(spreads, spreads)))
+        if (shares > max(_PLAINLY_NEW, _WORST_CONDITION * tolerance) ** 2).all():
             kept = np.ones(len(centre), dtype=bool)
-            return Within(loadings, kept, np.empty((0, len(kept))), spreads), columns
-    sizes = np.sqrt(len(columns)) * (_SOLVE_ROUNDING * spreads + abs(centre))
-    triangle = np.asarray(np.linalg.qr(columns[chosen], mode="r"))
+            return Within(loadings, kept, np.empty((0, len(kept))), spreads), Matrix(columns)
+    sizes = np.sqrt(rows.n_rows) * (_SOLVE_ROUNDING * spreads + abs(centre))
+    triangle = np.asarray(np.linalg.qr(columns[:, span.weights > 0].T, mode="r"))
     kept, _, null = independent_columns(triangle, sizes)
     null[abs(null) * spreads < _CANCELLED * (abs(null) @ spreads)[:, None]] = 0
     null[:, ~kept] = np.eye(len(null))
-    return Within(loadings, kept, null, spreads), columns
+    return Within(loadings, kept, null, spreads), Matrix(columns)
 
 
-def _span(dummies: TermMatrix, chosen: Mask | None = None) -> Span:
-    chosen = np.ones(dummies.n_rows, dtype=bool) if chosen is None else chosen
-    return Span.from_rows(Elimination(Pattern.from_matrix(dummies)), chosen)
+def _backfit(
+    rows: Block, dummies: TermMatrix, design: Matrix, goal: float
+) -> tuple[Floats, Floats]:
+    """Return effects and coefficients near the Poisson fit's, for the solver to start from.
+
+    Each sweep matches the factors' totals in turn (Deming and Stephan, 1940), and takes a step of
+    Newton's in the coefficients. It costs little, but gains little if the factors are entangled.
+    """
+    offset = rows.offsets[MEAN][0] if MEAN in rows.offsets else np.zeros(rows.n_rows)
+    counts, means = rows.weighted(rows.y)[0], rows.weighted(np.exp(offset - offset.max())[None])[0]
+    totals, effects, beta = dummies.sums(counts), np.zeros(dummies.size), np.zeros(design.n_columns)
+    effects[dummies.slices[0]] = -offset.max()
+    change = np.inf
+    for sweep in itertools.count():
+        for (codes, _), at in zip(dummies.rows, dummies.slices, strict=True):
+            ratios = totals[at] / np.bincount(codes, means, at.stop - at.start)
+            ratios[~np.isfinite(ratios) | (ratios == 0)] = 1
+            means *= ratios.take(codes)
+            effects[at] += np.log(ratios)
+        if sweep < _SWEEPS_WITH_INFORMATION:  # It is taken about the columns' weighted means.
+            sums = design.project(means[None])
+            information = design.gram(means[None]) - sums.T @ sums / means.sum()
+        step = solve_uphill(information, design.project((counts - means)[None])[..., None])[..., 0]
+        moves = design.predict(step)[0]
+        previous, change = change, abs(moves).max()
+        if not goal < change < _SLOW_SWEEP * previous:
+            break
+        length = min(1, _LONGEST_MOVE / change)
+        beta += length * step[0]
+        means *= np.exp(length * moves)
+    return effects, beta
 
 
 @dataclass(frozen=True)
@@ -126,6 +164,8 @@ class Screening:
         Which levels are left out because all their counts are zeros.
     span, within
         The dummies and the columns on `rows`. Under a hurdle, only the positive counts count.
+    first_effects, first_coefficients
+        A start for the solver.
     """
 
     every: Block
@@ -134,6 +174,8 @@ class Screening:
     is_empty: Mask
     span: Span
     within: Within
+    first_effects: Floats
+    first_coefficients: Floats
 
     @classmethod
     def from_rows(
@@ -153,41 +195,27 @@ class Screening:
             rows = every.where(dummies.spread(is_empty.astype(float)) == 0)
             dummies = TermMatrix.from_block(terms, rows)
         is_positive, separated = rows.y[0] > 0, rows.take(slice(0))
-        within, columns = _demeaned(rows, span := _span(dummies, is_positive))
+        within, columns = _demeaned(rows, span := Span.from_rows(dummies, is_positive))
         # If no zero moves, the positive rows span as much as all do.
         if uses_zeros and (moves := _moves_of_zeros(span, within, columns)).nnz:
             is_separated = ~is_positive
             is_separated[~is_positive] = _can_fall(moves)
             separated, rows = rows.where(is_separated), rows.where(~is_separated)
-            within, columns = _demeaned(rows, span := _span(TermMatrix.from_block(terms, rows)))
-        screening = cls(every, rows, separated, is_empty, span, within)
-        offset = rows.offsets.get(MEAN, 0) + span.dummies.spread(screening.first_effects)[None]
-        matrices = {
-            **rows.matrices,
-            MEAN: Matrix(np.multiply(columns.T, within.kept[:, None], order="C")),
-        }
-        return screening, replace(rows, matrices=matrices, offsets={**rows.offsets, MEAN: offset})
-
-    @cached_property
-    def first_effects(self) -> Floats:
-        """Effects that match each factor's totals in turn, as a Poisson fit would."""
-        rows, dummies = self.rows, self.span.dummies
-        offset = rows.offsets[MEAN][0] if MEAN in rows.offsets else np.zeros(rows.n_rows)
-        highest, counts = offset.max(), rows.weighted(rows.y)[0]
-        means, effects = rows.weighted(np.exp(offset - highest)[None])[0], []
-        for (codes, _), term in zip(dummies.rows, dummies.terms, strict=True):
-            ratios = np.bincount(codes, counts, term.size) / np.bincount(codes, means, term.size)
-            ratios[~np.isfinite(ratios) | (ratios == 0)] = 1
-            means = means * ratios.take(codes)
-            effects.append(np.log(ratios))
-        effects[0] -= highest
-        return np.concatenate(effects)
+            span = Span.from_rows(TermMatrix.from_block(terms, rows))
+            within, columns = _demeaned(rows, span)
+        columns.dense[~within.kept] = 0
+        goal = _NEAR_POISSON if family.predictors == (MEAN,) else _NEAR_OTHERS
+        effects, beta = _backfit(rows, span.dummies, columns, goal)
+        offset = rows.offsets.get(MEAN, 0) + span.dummies.spread(effects)[None]
+        offsets = {**rows.offsets, MEAN: offset}
+        screening = cls(every, rows, separated, is_empty, span, within, effects, beta)
+        return screening, replace(rows, matrices={**rows.matrices, MEAN: columns}, offsets=offsets)
 
     @cached_property
     def rank(self) -> int:
         """The rank of the dummies on every row, the ones set aside among them."""
         is_whole = self.rows.n_rows == self.every.n_rows
-        return self.span.rank if is_whole else _span(self._dummies(self.every)).rank
+        return self.span.rank if is_whole else Span.from_rows(self._dummies(self.every)).rank
 
     @cached_property
     def directions(self) -> Floats:
@@ -195,7 +223,7 @@ class Screening:
         within = self.within
         if within.kept.all() or self.rows.n_rows == self.every.n_rows:
             return within.null[:0]
-        on_all, _ = _demeaned(self.every, _span(self._dummies(self.every)))
+        on_all, _ = _demeaned(self.every, Span.from_rows(self._dummies(self.every)))
         return within.null[on_all.kept[~within.kept]]
 
     @property
@@ -205,11 +233,11 @@ class Screening:
             return None
         moves, dummies = self._separated_moves()
         # A row that the effects can lower by themselves says nothing about a coefficient.
-        moves = moves[np.diff(csr_array(dummies.to_sparse() @ self.span.null).indptr) == 0]
+        moves = moves[np.diff(csr_array(dummies.to_sparse() @ self.span.null.basis).indptr) == 0]
         return Separation(self.directions, np.vstack([moves, np.zeros(len(self.directions))]))
 
     def null_direction(self) -> NullDirection:
-        null, rng = self.span.null, np.random.default_rng(0)
+        null, rng = self.span.null.basis, np.random.default_rng(0)
         moves, dummies = self._separated_moves()
         scales = abs(moves).max(axis=0, initial=0)
         spreads = self.every.matrices[MEAN].predict(self.directions).std(axis=1)
@@ -232,24 +260,26 @@ def equations(
     terms: tuple[Term, ...], rows: Block, screening: Screening | None
 ) -> tuple[Elimination, Mask]:
     """Return how the equations of some terms are solved on the fitted rows, and what is free."""
-    free = np.ones(sum(term.size for term in terms), dtype=bool)
+    if screening and terms == screening.span.dummies.terms:
+        return screening.span.elimination, screening.span.free
+    matrix, null = TermMatrix.from_block(terms, rows), None
+    free = np.ones(matrix.size, dtype=bool)
     if screening:
-        free[: len(screening.span.free)] = screening.span.free
-        if terms == screening.span.dummies.terms:
-            return screening.span.elimination, free
-    return Elimination(Pattern.from_matrix(TermMatrix.from_block(terms, rows))), free
+        held, basis = screening.span.null
+        null, free[held] = NullSpace(held, eye_array(matrix.size, basis.shape[0]) @ basis), False
+    return Elimination(Pattern.from_matrix(matrix), null), free
 
 
-def _moves_of_zeros(span: Span, within: Within, columns: Floats) -> csr_array[np.float64]:
+def _moves_of_zeros(span: Span, within: Within, columns: Matrix) -> csr_array[np.float64]:
     """Return how each direction in the null space of the positive counts moves the zeros."""
     zeros = np.flatnonzero(span.weights == 0)
-    if not span.null.shape[1] + len(within.null):
+    if not len(span.null.held) + len(within.null):
         return csr_array((len(zeros), 0))
-    by_effects = csr_array(span.dummies.to_sparse()[zeros] @ span.null)
+    by_effects = csr_array(span.dummies.to_sparse()[zeros] @ span.null.basis)
     by_effects.data[abs(by_effects.data) < _CANCELLED] = 0
     by_columns = np.empty((len(zeros), 0))
     if len(within.null):
-        by_columns = within.moves(columns[zeros], within.null)
+        by_columns = within.moves(columns.to_numpy()[zeros], within.null)
         by_columns /= np.maximum(abs(by_columns).max(axis=0, initial=0), np.finfo(float).tiny)
     moves = csr_array(hstack([by_effects, csr_array(by_columns)]))
     moves.eliminate_zeros()

@@ -370,7 +370,7 @@ class _Pirls(Objective):
             if self.goal * self.joint.row_weight < gradient @ step < enough:
                 return step
         self.earlier = self.latest.system
-        return self.earlier.solve(gradient)
+        return self.earlier.solve(gradient, _ROUGH)
 
     def _allowed_error(self) -> float:
         _, score, information = self.latest.profile.expansion

@@ -2,14 +2,15 @@
 
 A small S, or one whose determinant is needed, has a dense Cholesky factor. Levels that connect as
 a chain does give a sparse S that is cheap to factor. Any other S is well enough connected for
-conjugate gradients. In each of them, an effect that is not `free` gets 0.
+conjugate gradients. In each of them, an effect that is not `free` gets 0, and an S that is not
+positive definite raises LinAlgError.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -20,24 +21,16 @@ from negbin.errors import DataError
 from negbin.matrix import Floats, Indices, Mask
 from negbin.parallel import cached_property
 
-# S is written out if that takes no more products than this for each row, and is factored if
-# that takes no more than this. Either then costs about as much as a pass over the rows.
-_PRODUCTS_TO_FORM = 30
+# Writing out U'U costs about as many iterations as a row of U has entries. It is always done for
+# a few, and up to the most if a trial shows that conjugate gradients would need more than a few.
+_FEW_ITERATIONS, _MOST_TO_FORM, _TRIAL_TOLERANCE = 12, 300, 1e-4
+# A sparse S is factored if that takes no more products for each row than a pass costs.
 _PRODUCTS_TO_FACTOR = 300
 _FEWEST_ROWS = 100_000
 # A level is a hub if it meets more than this many times the root of the number of levels.
 _HUB = 10
 # Exact arithmetic would need one iteration a level.
 _ITERATIONS_A_LEVEL = 20
-# A coarse direction with less than this share of the largest diagonal entry is a null one.
-_FLAT = 1e-8
-
-
-class Schur(Protocol):
-    """S, ready to solve. Where it is not positive definite, LinAlgError is raised."""
-
-    def solve(self, sides: Floats, tolerance: float) -> Floats:
-        """Solve for each column of `sides`, to at least this relative residual."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ class DenseSchur:
     def logdet(self) -> float:
         return 2 * float(np.log(self.cholesky.diagonal()).sum())
 
-    def solve(self, sides: Floats, tolerance: float) -> Floats:
+    def solve(self, sides: Floats) -> Floats:
         if not sides.size:
             return sides
         return np.asarray(dpotrs(self.cholesky, self.free[:, None] * sides, lower=True)[0])
@@ -93,10 +86,13 @@ class SparseSchur:
     free: Mask
     order: Indices
 
-    def solve(self, sides: Floats, tolerance: float) -> Floats:
+    def solve(self, sides: Floats) -> Floats:
         solved = np.empty(sides.shape)
         solved[self.order] = self._factors.solve((self.free[:, None] * sides)[self.order])
         return solved
+
+    def inverse(self) -> Floats:
+        return self.solve(np.eye(len(self.free)))
 
     @cached_property
     def _factors(self) -> Any:
@@ -121,83 +117,111 @@ class SparseSchur:
 class IterativeSchur:
     """S for conjugate gradients: the sparse `matrix`, less U'U where a `coupling` U is given.
 
-    Holding one level in each null direction leaves S nearly singular in it, which would cost many
-    iterations. The preconditioner solves exactly in those `coarse` directions (Nicolaides, 1987).
+    Attributes
+    ----------
+    factors
+        Where each factor stands. The preconditioner is a sweep through them and back (symmetric
+        Gauss-Seidel), which is almost exact where the factors are almost orthogonal.
+    released
+        Levels that are not free, but move all the same. Holding one level in a null direction
+        leaves S nearly singular, which costs many iterations. A singular S costs none, so long as
+        the equations have a solution (Kaasschieter, 1988).
     """
 
     matrix: Any
     free: Mask
     coupling: Any = None
-    coarse: Any = None
+    factors: Sequence[slice] = (slice(None),)
+    released: Mask | bool = False
 
-    def solve(self, sides: Floats, tolerance: float) -> Floats:
-        """Solve for all the columns of `sides` at once, which SciPy's `cg` cannot."""
-        dot = partial(np.einsum, "ij,ij->j")
-        solution, residual = np.zeros(sides.shape), sides.copy()
-        direction = self._preconditioned(residual)
-        size = dot(residual, direction)
-        goal = tolerance**2 * size
-        for _ in range(_ITERATIONS_A_LEVEL * len(sides)):
-            going = size > goal
-            if not going.any():
+    def solve(self, sides: Floats, tolerance: float, eliminated: Floats) -> Floats:
+        """Solve until the residual is small beside all the sides, the `eliminated` ones too."""
+        sizes = _dot(sides, self._scales * sides) + _dot(eliminated, eliminated)
+        solution = self._iterate(sides, tolerance**2 * sizes, _ITERATIONS_A_LEVEL * len(sides))
+        if solution is None:
+            raise DataError(
+                "the absorbed factors are too weakly connected to solve for their effects; "
+                "fit the well connected parts one at a time, or absorb fewer factors"
+            )
+        return solution
+
+    def is_worth_forming(self) -> bool:
+        """Tell whether writing out U'U would cost less than the iterations that a trial needs."""
+        lengths = np.diff(self.coupling.indptr).astype(float)
+        iterations = lengths @ lengths / max(lengths.sum(), _FEWEST_ROWS)
+        if not _FEW_ITERATIONS < iterations < _MOST_TO_FORM:
+            return bool(iterations < _MOST_TO_FORM)
+        _, side = self._preconditioned(np.random.default_rng(0).normal(size=(len(self.free), 1)))
+        goal = _TRIAL_TOLERANCE**2 * _dot(side, self._scales * side)
+        return self._iterate(side, goal, _FEW_ITERATIONS) is None
+
+    def inverse(self) -> Floats:
+        matrix = self.matrix.toarray()
+        if self.coupling is not None:
+            matrix -= squared(self.coupling)
+        return DenseSchur.from_matrix(matrix, self.free).inverse()
+
+    def _iterate(self, sides: Floats, goals: Floats, most: int) -> Floats | None:
+        """Solve for all the columns of `sides` at once, which SciPy's `cg` cannot, or give up."""
+        solution, direction, product = np.zeros((3, *sides.shape))
+        residual, previous = sides.copy(), np.full(len(goals), np.inf)
+        for _ in range(most):
+            if not (going := _dot(residual, self._scales * residual) > goals).any():
                 return solution
-            product = self._times(direction)
-            curvature = np.where(going, dot(direction, product), np.inf)
+            scaled, scaled_product = self._preconditioned(residual)
+            size = _dot(residual, scaled)
+            turn, previous = np.where(going, size / previous, 0), size
+            direction, product = scaled + turn * direction, scaled_product + turn * product
+            curvature = np.where(going, _dot(direction, product), np.inf)
             if not (curvature > 0).all():
                 raise LinAlgError
-            length = size / curvature
-            solution += length * direction
-            residual -= length * product
-            scaled = self._preconditioned(residual)
-            size, previous = dot(residual, scaled), size
-            direction *= np.where(going, size / previous, 0)
-            direction += scaled
-        raise DataError(
-            "the absorbed factors are too weakly connected to solve for their effects; "
-            "fit the well connected parts one at a time, or absorb fewer factors"
-        )
-
-    def _times(self, values: Floats) -> Floats:
-        product: Floats = self.matrix @ values
-        if self.coupling is not None:
-            product -= self.coupling.T @ (self.coupling @ values)
-        return product
-
-    def _preconditioned(self, residual: Floats) -> Floats:
-        scaled = self._inverse_diagonal[:, None] * residual
-        if self.coarse is not None:
-            Z, transposed, inverse = self._coarse_solver
-            scaled += Z @ (inverse @ (transposed @ residual))
-        return scaled
+            solution += size / curvature * direction
+            residual -= size / curvature * product
+        return None
 
     @cached_property
-    def _coarse_solver(self) -> tuple[Any, Any, Floats]:
-        """The coarse directions Z on the free effects, Z', and a generalised inverse of Z'SZ."""
-        Z: Any = diags_array(self.free.astype(float)) @ self.coarse
-        gram = csr_array(Z.T @ (self.matrix @ Z)).toarray()
-        floor = _FLAT * gram.diagonal().max()
-        if self.coupling is not None:
-            coupled = csr_array(self.coupling @ Z).toarray()
-            gram -= coupled.T @ coupled
-        values, vectors = np.linalg.eigh(np.nan_to_num(gram))
-        values, vectors = values[values > floor], vectors[:, values > floor]
-        return Z, Z.T, vectors / values @ vectors.T
-
-    @cached_property
-    def _inverse_diagonal(self) -> Floats:
-        """The inverse of the diagonal of S, and 0 for the effects that are not free."""
-        diagonal = self.matrix.diagonal()
-        if self.coupling is not None:
-            diagonal = diagonal - self.coupling.power(2).sum(axis=0)
-        if not (diagonal[self.free] > 0).all():
+    def _scales(self) -> Floats:
+        """The inverse of the diagonal of S as a column, with 0 for the effects that are held."""
+        diagonal, moves = self.matrix.diagonal(), self.free | self.released
+        if (U := self.coupling) is not None:
+            diagonal -= np.bincount(U.indices, U.data**2, len(diagonal))
+        if not (diagonal[moves] > 0).all():
             raise LinAlgError
-        return np.asarray(np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=self.free))
+        return np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=moves)[:, None]
+
+    def _preconditioned(self, residual: Floats) -> tuple[Floats, Floats]:
+        """Return the preconditioned residual, and S times it, most of which the sweep finds."""
+        scales, scaled, product = self._scales, self._scales * residual, np.zeros(residual.shape)
+        for at, columns in self._columns[:-1]:
+            scaled[at.stop :] -= scales[at.stop :] * (columns @ scaled[at])[at.stop :]
+        for at, columns in reversed(self._columns):
+            scaled[at] -= scales[at] * product[at]
+            product += columns @ scaled[at]
+        if self.coupling is not None:
+            product -= self._transposed_coupling @ (self.coupling @ scaled)
+        return scaled, product
+
+    @cached_property
+    def _columns(self) -> list[tuple[slice, Any]]:
+        """Each factor's columns of `matrix`. SciPy multiplies fastest by columns."""
+        return [(at, self.matrix[at].T) for at in self.factors]
+
+    @cached_property
+    def _transposed_coupling(self) -> Any:
+        return self.coupling.T
 
 
-def is_cheap_to_form(coupling: csr_array[np.float64], n_rows: int) -> bool:
-    """Tell whether U'U is worth writing out, for a U with this pattern."""
-    products = np.square(np.diff(coupling.indptr), dtype=float).sum()
-    return bool(products <= _PRODUCTS_TO_FORM * max(n_rows, _FEWEST_ROWS))
+Schur: TypeAlias = DenseSchur | SparseSchur | IterativeSchur
+
+
+def _dot(left: Floats, right: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->j", left, right))
+
+
+def squared(coupling: Any) -> Floats:
+    """Return U'U as a dense matrix, for a U that is dense or sparse."""
+    product = coupling.T @ coupling
+    return np.asarray(product if isinstance(product, np.ndarray) else product.toarray())
 
 
 def narrow_order(links: csr_array[np.float64], n_rows: int) -> Indices | None:

@@ -8,10 +8,11 @@ Cholesky factor in the same way.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, combinations_with_replacement
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -31,14 +32,14 @@ from negbin.fitting.effects.schur import (
     IterativeSchur,
     Schur,
     SparseSchur,
-    is_cheap_to_form,
     narrow_order,
+    squared,
 )
 from negbin.fitting.effects.terms import consecutive
 from negbin.matrix import Floats, Indices, Mask, slices_of
-from negbin.parallel import cached_property, fold
+from negbin.parallel import cached_property, for_each
 
-EXACT = 1e-10
+EXACT = 1e-9
 """The relative residual of a solve whose answer is reported."""
 
 CELLS = 1_000_000
@@ -92,23 +93,50 @@ class Stage:
         return block_array([[diags_array(line) for line in row] for row in self.whitener])
 
 
+class NullSpace(NamedTuple):
+    """The changes in absorbed effects that move no row, and one level that is held for each.
+
+    The sparse `basis` has a column for each `held` level, which is 1 there and 0 at the others.
+    """
+
+    held: Indices
+    basis: Any
+
+    def normalised(self, effects: Any) -> Any:
+        """Return the effects that give each row the same sum, and are zero at the held levels."""
+        return effects - self.basis @ effects[self.held]
+
+    def solvable(self, sides: Floats) -> Floats:
+        """Put at the held levels whatever sides give the singular equations a solution."""
+        sides = sides.copy()
+        sides[self.held] -= self.basis.T @ sides
+        return sides
+
+
 @dataclass(frozen=True)
 class System:
     """H, ready to solve. It holds no row of the data.
 
-    Any effect that is not free, or belongs to no stage and not to the `rest`, gets 0.
+    Any effect that is not free, or belongs to no stage and not to the `rest`, gets 0. Given the
+    `null` space, conjugate gradients let the held levels move, and that is undone afterwards.
     """
 
     size: int
     stages: tuple[Stage, ...]
     rest: Indices
     schur: Schur
+    null: NullSpace | None = None
 
     def solve(self, sides: Floats, tolerance: float = EXACT) -> Floats:
         """Return H^-1 times a vector, or times the columns of a matrix."""
-        left = self._forward(sides if sides.ndim == 2 else sides[:, None])
-        left[-1] = self.schur.solve(left[-1], tolerance)
-        return self._substituted(left).reshape(sides.shape)
+        columns, null = sides if sides.ndim == 2 else sides[:, None], self.null
+        left = self._forward(null.solvable(columns) if null else columns)
+        if isinstance(self.schur, IterativeSchur):
+            left[-1] = self.schur.solve(left[-1], tolerance, left[0])
+        else:
+            left[-1] = self.schur.solve(left[-1])
+        solved = self._substituted(left)
+        return np.reshape(null.normalised(solved) if null else solved, sides.shape)
 
     def half_solve(self, sides: Floats, *, transposed: bool = False) -> Floats:
         """Return L^-1, or its transpose, times the columns of a matrix, where H = L L'."""
@@ -130,18 +158,29 @@ class System:
 
     def row_covariances(self, left: Any, right: Any) -> Floats:
         """Return z'H^-1 x for each row z of one sparse matrix, and the same row x of another."""
-        self.check_rows(left.shape[0])
         covariances = np.zeros(left.shape[0])
+        if not self.is_invertible:
+            for run, solved in self.solved_rows(right):
+                covariances[run] = (left[run] * solved.T).sum(axis=1)
+            return covariances
         for run in self.runs(left.shape[0]):
             first = self.eliminated(left[run])
             *own, sides = first if right is left else self.eliminated(right[run])
-            if self.is_invertible:
-                solved = sides @ self.schur_inverse
-            else:
-                solved = self.schur.solve(csr_array(sides).toarray().T, EXACT).T
-            for one, other in zip(first, [*own, solved], strict=True):
+            for one, other in zip(first, [*own, sides @ self.schur_inverse], strict=True):
                 covariances[run] += (one * other).sum(axis=1)
         return covariances
+
+    def solved_rows(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
+        """Give H^-1 z for the rows z of a sparse matrix, a run at a time, unless they are many."""
+        size = len(self.rest)
+        if not self.is_invertible and size * rows.shape[0] > _MOST_INVERTED**2:
+            raise DataError(
+                f"with {size:,} levels beside those of the largest absorbed factor, each row's "
+                "standard error or leverage takes a solve of its own; ask for at most "
+                f"{_MOST_INVERTED**2 // size:,} rows at a time"
+            )
+        for run in slices_of(rows.shape[0], max(1, CELLS // self.size)):
+            yield run, self.solve(rows[run].T.toarray())
 
     def runs(self, n_rows: int) -> list[slice]:
         """Cut rows into runs whose dense products are small."""
@@ -160,16 +199,6 @@ class System:
             left[-1] = sides.toarray()
         return left
 
-    def check_rows(self, n_rows: int) -> None:
-        """Refuse to find the variances of more rows than the Schur complement allows."""
-        size = len(self.rest)
-        if not self.is_invertible and size * n_rows > _MOST_INVERTED**2:
-            raise DataError(
-                f"with {size:,} levels beside those of the largest absorbed factor, each row's "
-                "standard error or leverage takes a solve of its own; ask for at most "
-                f"{_MOST_INVERTED**2 // size:,} rows at a time"
-            )
-
     @property
     def is_invertible(self) -> bool:
         """Whether the Schur complement is small enough for `schur_inverse`."""
@@ -177,9 +206,7 @@ class System:
 
     @cached_property
     def schur_inverse(self) -> Floats:
-        if isinstance(self.schur, DenseSchur):
-            return self.schur.inverse()
-        return self.schur.solve(np.eye(len(self.rest)), EXACT)
+        return self.schur.inverse()
 
     def _forward(self, columns: Floats) -> list[Floats]:
         """Go through the stages, and return what is left of each and of the rest."""
@@ -213,23 +240,24 @@ class Assembly:
     ) -> None:
         """Take each table's rows and columns in the matrix, as arrays that broadcast to it."""
         self.shape, self.shapes = shape, [np.broadcast(*place).shape for place in places]
-        flat = [(rows * shape[1] + columns).ravel() for rows, columns in places]
-        self.positions = np.concatenate([np.empty(0, dtype=np.intp), *flat])
-        self.slices = consecutive(map(len, flat))
+        self.slices = consecutive(map(math.prod, self.shapes))
+        count = self.slices[-1].stop if places else 0
+        rows, columns = np.empty((2, count), np.int32 if count < 2**31 else np.int64)
+        for (down, across), at, own in zip(places, self.slices, self.shapes, strict=True):
+            rows[at].reshape(own)[:], columns[at].reshape(own)[:] = down, across
         self.pattern: Any = None
-        if not is_dense:
-            self.order = np.argsort(self.positions, kind="stable")
-            rows, columns = np.divmod(self.positions[self.order], shape[1])
-            starts = np.append(0, np.bincount(rows, minlength=shape[0]).cumsum())
-            self.pattern = csr_array((np.ones(len(rows)), columns, starts), shape=shape)
+        if is_dense:
+            self.positions = rows * np.intp(shape[1]) + columns
+        else:  # Each entry of the pattern is that entry's place among the tables' values, from 1.
+            self.pattern = csr_array((np.arange(1, count + 1), (rows, columns)), shape=shape)
 
     def matrix(self, tables: Sequence[Floats]) -> Any:
-        values = np.concatenate([np.empty(0), *(table.ravel() for table in tables)])
+        values = np.concatenate([[0.0], *tables], axis=None)
         if self.pattern is None:
             matrix = np.zeros(self.shape)
-            matrix.ravel()[self.positions] = values
+            matrix.ravel()[self.positions] = values[1:]
             return matrix
-        arrays = (values.take(self.order), self.pattern.indices, self.pattern.indptr)
+        arrays = (values.take(self.pattern.data), self.pattern.indices, self.pattern.indptr)
         return csr_array(arrays, shape=self.shape)
 
     def tables(self, matrix: Any) -> list[Floats]:
@@ -242,33 +270,41 @@ class Assembly:
         """Return `tables` of one of this assembly's matrices times a dense one."""
         if self.pattern is None:
             return self.tables(matrix @ square)
-        positions, (height, width) = self.positions[self.order], self.shape
+        values = np.empty(matrix.nnz)
+        lengths = np.diff(matrix.indptr)
 
-        def of_run(run: slice) -> list[Floats]:
-            first, last = matrix.indptr[[run.start, min(run.stop, height)]]
-            return [(matrix[run] @ square).ravel().take(positions[first:last] - run.start * width)]
+        def of_rows(rows: Indices) -> None:
+            entries = matrix.indptr[rows, None] + np.arange(lengths[rows[0]])
+            columns = matrix.indices[entries].astype(np.intp)
+            met = square.take(columns[:, :, None] * len(square) + columns[:, None])
+            values[entries] = np.vecdot(met, matrix.data[entries][:, None])
 
-        runs = slices_of(height, max(1, CELLS // width))
-        return self._unsorted(np.concatenate(fold(of_run, runs, list.__add__)))
+        # Each row meets few entries of `square`, and rows of one length are taken together.
+        alike = [np.flatnonzero(lengths == length) for length in np.unique(lengths[lengths > 0])]
+        runs = [(rows, max(1, CELLS // int(lengths[rows[0]]) ** 2)) for rows in alike]
+        for_each(of_rows, [rows[at] for rows, size in runs for at in slices_of(len(rows), size)])
+        return self._unsorted(values)
 
     def _unsorted(self, values: Floats) -> list[Floats]:
         unsorted = np.empty(len(values))
-        unsorted[self.order] = values
+        unsorted[self.pattern.data - 1] = values
         return self._split(unsorted)
 
     def _split(self, values: Floats) -> list[Floats]:
         return [values[at].reshape(own) for at, own in zip(self.slices, self.shapes, strict=True)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Elimination:
     """What a pattern settles about the factors of H, whatever the weights.
 
-    Any `coarse` columns are directions of the effects in which H is nearly singular.
+    Any `null` space of H must have its held levels outside the eliminated term. The first
+    factorisation settles whether the Schur complement `is_formed`, or only multiplied by.
     """
 
     pattern: Pattern
-    coarse: Any = None
+    null: NullSpace | None = None
+    is_formed: bool | None = None
 
     def __post_init__(self) -> None:
         if self.pattern.is_exact and len(self.rest) > MOST_CROSSED:
@@ -304,7 +340,8 @@ class Elimination:
         pairs, among = self._among
         matrix = among.matrix([tables[pair] for pair in pairs])
         schur = self._schur(matrix, [stage.couplings[-1] for stage in stages], free[self.rest])
-        return System(len(free), tuple(stages), self.rest, schur)
+        null = self.null if isinstance(schur, IterativeSchur) else None
+        return System(len(free), tuple(stages), self.rest, schur, null)
 
     def selected_inverse(self, system: System) -> Tables:
         """Return H^-1 on the cells, by the recurrence of Takahashi, Fagan and Chen (1973)."""
@@ -339,20 +376,31 @@ class Elimination:
         return np.asarray(np.r_[np.empty(0, np.intp), *places])
 
     def _schur(self, matrix: Any, couplings: list[Any], free: Mask) -> Schur:
-        if not self._is_formed:
-            return IterativeSchur(csr_array(matrix), free, couplings[0], self._coarse)
-        for coupling in couplings:
-            product = coupling.T @ coupling
-            matrix -= product.toarray() if self._is_dense and not _is_array(product) else product
+        def iterative(matrix: Any, coupling: Any = None) -> IterativeSchur:
+            factors = [at for _, at in self._side_by_side(self._others)]
+            return IterativeSchur(csr_array(matrix), free, coupling, factors, self._released)
+
+        if self.is_formed is None:
+            is_free = self.pattern.is_exact or not couplings or _is_array(couplings[0])
+            self.is_formed = is_free or iterative(matrix, couplings[0]).is_worth_forming()
+        if not self.is_formed:
+            return iterative(matrix, couplings[0])
         if self._is_dense:
+            for coupling in couplings:
+                matrix -= squared(coupling)
             return DenseSchur.from_matrix(matrix, free)
-        if self._narrow_order is None:
-            return IterativeSchur(matrix, free, coarse=self._coarse)
-        return SparseSchur(matrix, free, self._narrow_order)
+        matrix = matrix - couplings[0].T @ couplings[0]
+        order = self._narrow_order
+        return iterative(matrix) if order is None else SparseSchur(matrix, free, order)
 
     @cached_property
-    def _coarse(self) -> Any:
-        return None if self.coarse is None else csr_array(self.coarse)[self.rest]
+    def _released(self) -> Mask | bool:
+        """The held levels of the rest, but for any that is a null direction of S by itself."""
+        if not self.null:
+            return False
+        is_released = np.zeros(self.pattern.matrix.size, dtype=bool)
+        is_released[self.null.held] = (self.null.basis[self.rest] != 0).sum(axis=0) > 1
+        return is_released[self.rest]
 
     @cached_property
     def _chain(self) -> range:
@@ -367,16 +415,9 @@ class Elimination:
         return self.pattern.is_exact or len(self.rest) <= DENSE_LEVELS or not self._chain
 
     @cached_property
-    def _is_formed(self) -> bool:
-        if self.pattern.is_exact or not self._chain:
-            return True
-        coupling = self._couplings[0][-1][1].pattern
-        return coupling is None or is_cheap_to_form(coupling, self.pattern.matrix.n_rows)
-
-    @cached_property
     def _narrow_order(self) -> Indices | None:
-        coupling = self._couplings[0][-1][1].pattern
-        links = csr_array(coupling.T @ coupling + self._among[1].pattern)
+        coupling, among = self._couplings[0][-1][1].pattern, self._among[1].pattern
+        links = csr_array(coupling.astype(bool).T @ coupling.astype(bool) + among.astype(bool))
         return narrow_order(links, self.pattern.matrix.n_rows)
 
     @cached_property
@@ -417,8 +458,8 @@ class Elimination:
         places = {(b, c): self._places(b, c, firsts[b], firsts[c]) for b, c in upper}
         mirrored = [places[pair][::-1] for pair in lower]
         shape = (len(self.rest),) * 2
-        assembly = Assembly([*places.values(), *mirrored], shape, is_dense=self._is_dense)
-        return [*places, *lower], assembly
+        assembly = Assembly([*mirrored, *places.values()], shape, is_dense=self._is_dense)
+        return [*lower, *places], assembly
 
     def _side_by_side(self, group: Sequence[int]) -> Iterator[tuple[int, slice]]:
         return zip(group, consecutive(self.pattern.parts[b].size for b in group), strict=True)
