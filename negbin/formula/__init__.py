@@ -2,23 +2,24 @@
 
 A formula passes through these modules in turn:
 
-- `variables` and `parsing` read the text, with no data;
-- `table` and `columns` read the data, from any library;
+- `variables` and `parsing` read the text into `terms`, with no data;
+- `table` reads the data, from any library, into the kinds of values in `columns`;
 - `evaluate` computes each variable: `expressions` interprets it, on the names in `scope`, with
   `functions`, `factors` and `bases`, which keep what they learn in a `state`;
-- `groups` reads clusters and other groupings, and `smooths` and `splines` build smooth terms;
-- `frame` drops the incomplete rows, and `checks` refuses bad values in the others;
-- `learn` fixes levels, `contrasts` and names in a `spec`, which encodes any rows;
+- `screening` drops the incomplete rows and refuses bad values, and `checks` doubts odd text;
+- `frame` learns the levels, `coding` and `contrasts` make columns of the terms, and `smooths` and
+  `splines` add smooth ones;
+- a `spec` keeps all that was learned, and encodes new rows in the same way;
 - `arrays` does the same without a formula, and `storage` writes a spec as JSON.
 """
 
 from negbin.formula.arrays import frame_from_arrays
 from negbin.formula.columns import MISSING, UNSEEN, Factor
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Style
-from negbin.formula.frame import Frame, Listing, build_frame
-from negbin.formula.groups import read_grouping
+from negbin.formula.evaluate import caller_scope
+from negbin.formula.frame import Frame, build_frame
 from negbin.formula.parsing import Formula, parse, read_absorb
-from negbin.formula.scope import caller_scope
+from negbin.formula.screening import Listing
 from negbin.formula.spec import (
     Design,
     EventStudy,
@@ -60,7 +61,6 @@ __all__ = [
     "labels_of",
     "parse",
     "read_absorb",
-    "read_grouping",
     "spec_from_json",
     "spec_to_json",
     "value_from_json",

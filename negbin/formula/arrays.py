@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,16 @@ import pandas as pd
 from negbin.errors import DataError
 from negbin.families.arrays import from_tensor
 from negbin.formula.checks import text_fault
-from negbin.formula.columns import Column, Factor, floats, refuse_dask
+from negbin.formula.columns import Column, Factor, floats
 from negbin.formula.contrasts import PYTHON_STYLE
-from negbin.formula.evaluate import Evaluator
-from negbin.formula.frame import NO_GROUPINGS, Frame, Request, assemble
-from negbin.formula.parsing import interaction_of
+from negbin.formula.frame import Frame, build_frame
+from negbin.formula.parsing import Formula, interaction_of
 from negbin.formula.spec import Spec, TermColumns
-from negbin.formula.table import DataTable, as_table, labels_of
+from negbin.formula.table import DataTable, as_table, labels_of, refuse_dask
 from negbin.formula.terms import FormulaPart
 from negbin.formula.variables import column_variable
 
 
-@dataclass(frozen=True, eq=False)
 class ArraySpec(Spec):
     """A design that was given as columns. New rows come as a frame by name, or as an array."""
 
@@ -44,20 +42,10 @@ class ArraySpec(Spec):
         return _numeric(as_table(dict(zip(self.names, columns, strict=True))), self.names)
 
 
-def frame_from_arrays(
-    endog: Any,
-    exog: Any,
-    *,
-    weights: Any = None,
-    freq_weights: Any = None,
-    offset: Any = None,
-    exposure: Any = None,
-    subset: Any = None,
-    groupings: Mapping[str, object] = NO_GROUPINGS,
-    missing: str = "drop",
-    log_link: bool = True,
-) -> Frame:
-    """Make a frame of a response and its columns. No intercept is added.
+def frame_from_arrays(endog: Any, exog: Any, **options: Any) -> Frame:
+    """Make a frame of a response and its columns, with the `options` of `build_frame`.
+
+    No intercept is added.
 
     Examples
     --------
@@ -78,20 +66,12 @@ def frame_from_arrays(
     response = None if endog is None else replace(column_variable(key), text=name)
     variables = tuple(map(column_variable, names))
     part = FormulaPart(False, tuple(interaction_of([v], [v]) for v in variables), (), variables)
-    given = {
-        "weights": weights,
-        "freq_weights": freq_weights,
-        "offset": offset,
-        "exposure": exposure,
-    }
-    request = Request(response, (part,), given, subset, groupings, missing, log_link=log_link)
-    with np.errstate(all="ignore"):
-        frame = assemble(request, Evaluator(table, {}, PYTHON_STYLE))
+    formula = Formula(name, response, (part,), has_dot=False)
+    frame = build_frame(formula, table, scope={}, style=PYTHON_STYLE, **options)
     (design,) = frame.designs
     constant = next((j for j, row in enumerate(design.matrix.dense) if _is_constant(row)), None)
     terms = _patsy_terms(exog.design_info) if hasattr(exog, "design_info") else design.spec.terms
-    learned = {field.name: getattr(design.spec, field.name) for field in fields(Spec)}
-    learned |= {
+    learned: dict[str, Any] = vars(design.spec) | {
         "constant": constant,
         "terms": tuple(
             t for t in terms if (t.columns.start, t.columns.stop - 1) != (constant,) * 2

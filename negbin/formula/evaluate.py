@@ -3,31 +3,55 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import inspect
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from negbin.errors import FormulaError, NegbinError
-from negbin.formula import checks
+from negbin.errors import DataError, FormulaError, NegbinError
+from negbin.formula.checks import holding_cautions, text_fault
 from negbin.formula.columns import (
     BasisColumns,
     Column,
     Factor,
+    ZonedTimes,
+    as_factor,
     floats,
+    in_zone,
+    is_date,
     is_missing,
     is_same,
+    with_missing,
+    zone_of,
 )
+from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.expressions import Interpreter
+from negbin.formula.factors import cross
+from negbin.formula.parsing import parse_groupings
 from negbin.formula.scope import Environment
 from negbin.formula.state import UnlearnedError, source_of
-from negbin.formula.table import Rows
+from negbin.formula.table import DataTable, Rows, read_column
+from negbin.formula.terms import FormulaTerm
 from negbin.formula.variables import Variable, parse_argument
 from negbin.matrix import Indices
 
 # In the state, this prefix marks the caller's names that a variable needs.
 NEEDED_BY = "needed by "
+
+
+def caller_scope(depth: int = 1) -> Mapping[str, Any]:
+    """The locals and globals of a caller.
+
+    A `depth` of 0 is the function that calls this one, and 1 is the function that called it.
+    """
+    frame = inspect.currentframe()
+    for _ in range(depth + 1):
+        frame = frame and frame.f_back
+    return ChainMap(frame.f_locals, frame.f_globals) if frame else {}
 
 
 @dataclass
@@ -46,11 +70,26 @@ class Evaluator(Environment):
     reads: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False)
     _values: dict[str, Column] = field(default_factory=dict, init=False)
 
+    def column(self, name: str) -> Column:
+        if name not in self.columns:
+            column = self.table.column(name)
+            if self.learning:
+                self.kinds[name] = _kind_of(column)
+                if detail := _detail_of(column):
+                    self.state[f"type of {name}"] = detail
+            elif name in self.kinds:
+                fitted = self.kinds[name], self.state.get(f"type of {name}")
+                given, column = column, _same_kind(self.table, name, column, *fitted)
+                if column is not given:
+                    self.table = self.table.with_column(name, column)
+            self.columns[name] = column
+        return self.columns[name]
+
     def value(self, variable: Variable) -> Column:
         """The variable's value for each row. `reads` then lists the columns behind it."""
         if variable.key not in self._values:
             if variable.column is not None and variable.column in self.table:
-                value = checks.not_duration(variable.column, self.column(variable.column))
+                value = _not_duration(variable.column, self.column(variable.column))
                 read: tuple[str, ...] = (variable.column,)
             elif self.present is None:
                 value, read = self._learn(variable)
@@ -62,12 +101,34 @@ class Evaluator(Environment):
     def argument(self, role: str, argument: Any) -> Column:
         """Read an argument: a column's name, an expression in the columns, or values."""
         if not isinstance(argument, str):
-            return checks.not_duration(role, self.table.align(argument, role))
+            return _not_duration(role, self.table.align(argument, role))
         variable = None if argument in self.table else parse_argument(role, argument)
         if variable is None or (variable.column and "." not in variable.column):
             name = (variable and variable.column) or argument
-            return checks.not_duration(name, self.column(name))
+            return _not_duration(name, self.column(name))
         return self.value(variable)
+
+    def grouping(self, source: Any, name: str) -> Factor:
+        """Read a column's name, a term such as ``firm:year``, or a value for each row.
+
+        The levels are sorted; those of an interaction are tuples. A missing value has the code -1.
+        """
+        if isinstance(source, FormulaTerm):
+            factors = [_as_groups(self.value(v), v.text) for v in source.written]
+            return factors[0] if len(factors) == 1 else cross(factors)
+        if not hasattr(source, "__len__"):
+            raise DataError(
+                f"{name}= takes a column's name or a value for each row, not {source!r}"
+            )
+        if not isinstance(source, str):
+            return _as_groups(self.table.align(source, name), name)
+        if source in self.table or not any(mark in source for mark in ":^(`~."):
+            return _as_groups(self.column(source), source)
+        if len(terms := parse_groupings(source)) != 1:
+            raise DataError(
+                f"{source!r} must be one factor, or one interaction such as 'firm:year'"
+            )
+        return self.grouping(terms[0], name)
 
     def constant(self, variable: Variable) -> Any:
         """The value of an option, such as the ``k`` of a smooth."""
@@ -123,12 +184,10 @@ class Evaluator(Environment):
         columns = [self.columns[name] for name in read if name in self.columns]
         scope = self.kept if self.learning else self.scope
         for rows in _telling_rows(columns, self.table.n_rows, gaps_only=not self.learning):
-            few = Environment(
-                self.table.take(rows), scope, self.style, self.state, False, self.kinds
-            )
+            few = Evaluator(self.table.take(rows), scope, self.style, self.state, False, self.kinds)
             few.unseen = self.unseen
             try:
-                with checks.holding_cautions():
+                with holding_cautions():
                     if not is_same(Interpreter(few).compute(variable), value[rows]):
                         return False
             except (NegbinError, Warning):  # It would stop on a few new rows too.
@@ -160,3 +219,96 @@ def _depends_on_other_rows(variable: Variable) -> FormulaError:
         f"{variable.text} depends on other rows or on values outside the data, so on new "
         "rows it would mean something else; make it a column and fit again"
     )
+
+
+def _as_groups(column: Column, name: str) -> Factor:
+    if isinstance(column, BasisColumns):
+        raise DataError(f"{name!r} must be one column, but it has {len(column.columns)}")
+    return PYTHON_STYLE.sort(as_factor(column))
+
+
+def _not_duration(name: str, column: Column) -> Column:
+    """Refuse a column of durations, whose unit is the user's to choose."""
+    if isinstance(column, np.ndarray) and column.dtype.kind == "m":
+        raise DataError(
+            f"{name!r} has the type {column.dtype}, which a model cannot use; divide it by a unit "
+            f"of time, as in I({name} / pd.Timedelta(days=1))"
+        )
+    return column
+
+
+def _kind_of(column: Column) -> str:
+    """What a column holds, as far as new rows must agree with the fitted ones."""
+    if isinstance(column, Factor):
+        return "categories" if column.declared else "text"
+    if isinstance(column, BasisColumns):
+        return f"{len(column.columns)} columns"
+    if column.dtype.kind == "M":
+        return "dates" if is_date(column) else "times"
+    return {"b": "logicals", "m": "durations"}.get(column.dtype.kind, "numbers")
+
+
+def _detail_of(column: Column) -> Any:
+    """A column's time zone, or the name of its type if that is a narrow float."""
+    if isinstance(column, ZonedTimes):
+        return column.zone
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and column.itemsize < 8:
+        return column.dtype.name
+    return None
+
+
+def _same_kind(table: DataTable, name: str, column: Column, kind: str, detail: Any) -> Column:
+    """Give a column of new rows the kind and detail that it had at the fit, or refuse it."""
+    found = _kind_of(column)
+    if kind in ("dates", "times"):
+        return _same_times(name, column, kind, detail, is_utc=table.is_assigned(name))
+    if found != kind:
+        column = _converted(name, column, kind, is_ours=table.is_assigned(name))
+    if detail and isinstance(column, np.ndarray) and column.dtype == np.float64:
+        narrow = column.astype(detail)  # A row of a table has widened them, but lost nothing.
+        return narrow if np.array_equal(narrow, column, equal_nan=True) else column
+    return column
+
+
+def _converted(name: str, column: Column, kind: str, *, is_ours: bool) -> Column:
+    found = _kind_of(column)
+    if kind in ("categories", "text") and not isinstance(column, BasisColumns):
+        return replace(as_factor(column), declared=kind == "categories")
+    if isinstance(column, Factor) and kind in ("numbers", "logicals"):
+        column = read_column(column.values(), name)
+        if isinstance(column, Factor):
+            raise DataError(f"{name!r} was {kind} in the fit, but {text_fault(column)}")
+    if isinstance(column, np.ndarray) and column.dtype.kind not in "Mm":
+        if kind == "numbers":
+            return floats(column)
+        if kind == "logicals" and np.isin(floats(column)[~is_missing(column)], (0, 1)).all():
+            return with_missing(floats(column) == 1, is_missing(column))
+        if kind == "durations" and (is_ours or is_missing(column).all()):
+            return np.asarray(pd.to_timedelta(floats(column), unit="s"))
+    raise _other_kind(name, kind, found)
+
+
+def _same_times(name: str, column: Column, kind: str, zone: Any, *, is_utc: bool) -> Column:
+    """Times keep their instants, and are shown in the fit's zone. ISO text is in local time."""
+    found, unit = _kind_of(column), "datetime64[D]" if kind == "dates" else "datetime64[us]"
+    if found not in ("dates", "times") and is_missing(column).all():
+        column, is_utc = np.full(len(column), "NaT", unit), True
+    elif isinstance(column, Factor):
+        try:
+            times = pd.to_datetime(column.values(), format="ISO8601")
+            column = read_column(times if times.tz else times.tz_localize(zone), name)
+        except Exception:  # pandas and its libraries of time zones each have errors of their own.
+            raise _other_kind(name, kind, found) from None
+    if not isinstance(column, np.ndarray) or column.dtype.kind != "M":
+        raise _other_kind(name, kind, found)
+    if (zone is None) != (zone_of(column) is None) and not (is_utc and zone):
+        raise DataError(
+            f"{name!r} had {f'the time zone {zone}' if zone else 'no time zone'} in the fit, but "
+            f"has {zone_of(column) or 'none'} in the new rows; convert it with .dt.tz_localize()"
+        )
+    column = column if _kind_of(column) == kind else column.astype(unit)
+    return column if zone_of(column) == zone else in_zone(column, zone)
+
+
+def _other_kind(name: str, kind: str, found: str) -> DataError:
+    return DataError(f"{name!r} was {kind} in the fit, but is {found} in the new rows; convert it")

@@ -18,6 +18,7 @@ from negbin.formula.columns import (
     UNSEEN,
     Factor,
     as_factor,
+    factorized,
     is_narrow,
     object_array,
 )
@@ -189,17 +190,17 @@ def interaction(call: CallState, *columns: Any, drop: bool = False, sep: str = "
 
 def cross(factors: Sequence[Factor]) -> Factor:
     """The combinations that occur, as tuples, with the last factor varying fastest."""
-    complete = np.logical_and.reduce([made.codes >= 0 for made in factors])
-    cells = np.zeros(np.count_nonzero(complete), dtype=np.intp)
-    for made in factors:
+    is_complete = np.logical_and.reduce([made.codes >= 0 for made in factors])
+    complete = slice(None) if is_complete.all() else np.flatnonzero(is_complete)
+    cells, labels = factors[0].codes[complete].astype(np.intp), [factors[0].levels]
+    for made in factors[1:]:
         # Renumbering at each step keeps the product of the sizes from overflowing.
-        cells, distinct = pd.factorize(cells * len(made.levels) + made.codes[complete], sort=True)
-    example = np.empty(len(distinct), dtype=np.intp)
-    example[cells] = np.flatnonzero(complete)
-    codes = np.full(len(complete), MISSING)
+        cells, distinct = factorized(cells * len(made.levels) + made.codes[complete])
+        earlier, last = np.divmod(distinct, len(made.levels))
+        labels = [*(levels[earlier] for levels in labels), made.levels[last]]
+    codes = np.full(len(is_complete), MISSING)
     codes[complete] = cells
-    labels = [made.levels[made.codes[example]].tolist() for made in factors]
-    return Factor(codes, object_array(zip(*labels, strict=True)))
+    return Factor(codes, object_array(zip(*(levels.tolist() for levels in labels), strict=True)))
 
 
 def cut(

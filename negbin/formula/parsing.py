@@ -193,7 +193,7 @@ def _has_dot(tokens: Tokens) -> bool:
 def read_absorb(absorb: Any, table: DataTable) -> tuple[str, ...]:
     """Return the text of each factor in ``"firm + firm^year"``, or in a list of such texts."""
     texts = [absorb] if isinstance(absorb, str) else absorb
-    is_listed = isinstance(texts, list | tuple) and 0 < len(texts) < table.n_rows
+    is_listed = isinstance(texts, list | tuple) and 0 < len(texts) != table.n_rows
     if not is_listed or not all(isinstance(text, str) and text.strip("~ ") for text in texts):
         raise NegbinError("absorb= names columns of the data, as in absorb='firm + year'")
     sources: list[str] = []

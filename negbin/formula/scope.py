@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ast
 import importlib
-import inspect
 import pickle
 import sys
-from collections import ChainMap
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -18,20 +17,14 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, FormulaError
-from negbin.formula import checks
-from negbin.formula.columns import (
-    BasisColumns,
-    Column,
-    Factor,
-    is_dask,
-    is_narrow,
-    to_pandas,
-    zone_of,
-)
+from negbin.formula.columns import BasisColumns, Column, Factor, to_pandas
 from negbin.formula.contrasts import Style
 from negbin.formula.functions import CONSTANTS
 from negbin.formula.state import CallState, RemoteData
-from negbin.formula.table import DataTable, Rows
+from negbin.formula.table import DataTable, Rows, is_dask
+
+# The kind of a column that only code other than ours can read, such as one of lists.
+OBJECTS = "objects"
 
 # After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
 _LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
@@ -69,17 +62,6 @@ def is_from_library(value: object) -> bool:
     return callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
-def caller_scope(depth: int = 1) -> Mapping[str, Any]:
-    """The locals and globals of a caller.
-
-    A `depth` of 0 is the function that calls this one, and 1 is the function that called it.
-    """
-    frame = inspect.currentframe()
-    for _ in range(depth + 1):
-        frame = frame and frame.f_back
-    return ChainMap(frame.f_locals, frame.f_globals) if frame else {}
-
-
 class KeptScope(dict[str, Any]):
     """The names that a formula used. It pickles modules by name, and never fails to pickle.
 
@@ -93,30 +75,26 @@ class KeptScope(dict[str, Any]):
 
 def _picklable(name: str, value: object) -> object:
     if isinstance(value, ModuleType):
-        return _Import(value.__name__)
+        return _Deferred(importlib.import_module, (value.__name__,))
     try:
         pickle.dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError):
+        if getattr(value, "__module__", None) != "__main__":
+            return _Lost(name)
         # A worker of joblib has a script's functions by value, but the script has them by name.
-        is_in_script = getattr(value, "__module__", None) == "__main__"
-        return _InScript(name, getattr(value, "__qualname__", "")) if is_in_script else _Lost(name)
+        return _Deferred(_from_script, (name, getattr(value, "__qualname__", "")))
     return value
 
 
-class _Import:
-    def __init__(self, module: str) -> None:
-        self.module = module
+@dataclass
+class _Deferred:
+    """Is unpickled as the result of a call."""
+
+    function: Callable[..., object]
+    arguments: tuple[str, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module, (self.module,)
-
-
-class _InScript:
-    def __init__(self, name: str, defined_as: str) -> None:
-        self.name, self.defined_as = name, defined_as
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_script, (self.name, self.defined_as)
+        return self.function, self.arguments
 
 
 def _from_script(name: str, defined_as: str) -> object:
@@ -137,7 +115,7 @@ class _Lost:
 
 
 @dataclass
-class Environment:
+class Environment(ABC):
     """The table and the names on which expressions are evaluated, at the fit or on new rows.
 
     At the fit (`learning`), every call that does not give a value for each row, such as
@@ -172,29 +150,17 @@ class Environment:
     columns: dict[str, Column] = field(default_factory=dict, init=False)
     factors_shown: int = field(default=0, init=False)
 
+    @abstractmethod
     def column(self, name: str) -> Column:
         """A column of the data, of the kind that it had at the fit."""
-        if name not in self.columns:
-            column = self.table.column(name)
-            if self.learning:
-                self.kinds[name] = checks.kind_of(column)
-                if isinstance(column, np.ndarray) and (is_narrow(column) or zone_of(column)):
-                    self.state[f"type of {name}"] = zone_of(column) or column.dtype.name
-            elif name in self.kinds:
-                fitted = self.kinds[name], self.state.get(f"type of {name}")
-                given, column = column, checks.same_kind(self.table, name, column, *fitted)
-                if column is not given:
-                    self.table = self.table.with_column(name, column)
-            self.columns[name] = column
-        return self.columns[name]
 
     def series(self, name: str) -> Any:
         """A column as other code is given it: a copy of the user's own Series."""
         if self.learning:
-            self.kinds.setdefault(name, checks.OBJECTS)
+            self.kinds.setdefault(name, OBJECTS)
             with suppress(DataError):  # Only other code can use a column of lists, for example.
                 self.column(name)
-        if self.kinds.get(name) != checks.OBJECTS:
+        if self.kinds.get(name) != OBJECTS:
             if isinstance(column := self.column(name), BasisColumns):
                 return to_pandas(column)
             self.factors_shown += isinstance(column, Factor)

@@ -21,6 +21,7 @@ import pandas as pd
 
 from negbin.errors import FormulaError, NegbinError, quoted
 from negbin.formula.arrays import ArraySpec
+from negbin.formula.coding import CodedTerm, CodedVariable
 from negbin.formula.columns import object_array
 from negbin.formula.contrasts import PYTHON_STYLE, R_STYLE, Coding
 from negbin.formula.evaluate import NEEDED_BY
@@ -28,15 +29,7 @@ from negbin.formula.expressions import FROM_FILE
 from negbin.formula.parsing import parse, parse_groupings
 from negbin.formula.scope import KeptScope
 from negbin.formula.smooths import Smooth
-from negbin.formula.spec import (
-    CodedTerm,
-    CodedVariable,
-    EventStudy,
-    Predictor,
-    RandomSpec,
-    Spec,
-    TermColumns,
-)
+from negbin.formula.spec import EventStudy, Predictor, RandomSpec, Spec, TermColumns
 from negbin.formula.splines import Curves, SmoothBasis, Surfaces
 from negbin.formula.state import source_of
 from negbin.formula.terms import SmoothTerm

@@ -15,7 +15,7 @@ from scipy.linalg import block_diag
 from negbin.errors import NegbinError, UndefinedError, one_of, quoted
 from negbin.families import DISPERSION, MEAN, NegativeBinomialP
 from negbin.fitting import Effects, Estimate
-from negbin.formula.learn import distinct_names
+from negbin.formula.coding import distinct_names
 from negbin.formula.spec import RandomSpec
 from negbin.inference.covariance import inverse_information
 from negbin.inference.fitted import Fitted, remembered

@@ -1,5 +1,261 @@
-"""Where a formula, data and a family meet."""
+"""Where a formula, data and a family meet: a design for each predictor, and a source of rows.
 
-from negbin.model.regression import Regression
+- `options` reads the arguments of a call, and `grouping` its absorbed factors and random terms;
+- `source` holds the fitted rows in memory, and `rows` any that are to be predicted;
+- `dask_source` does both for a Dask DataFrame. `dask_learning` learns its designs, and
+  `partitions` runs functions on it. Dask is imported only where its DataFrame is already at hand.
+"""
 
-__all__ = ["Regression"]
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from itertools import accumulate, pairwise
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from negbin.conventions import Convention
+from negbin.errors import NegbinError
+from negbin.families import DISPERSION, MEAN, Family, resolve_family
+from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, add, estimate
+from negbin.formula import (
+    Factor,
+    Formula,
+    Frame,
+    as_table,
+)
+from negbin.formula.coding import distinct_names
+from negbin.formula.table import is_dask
+from negbin.matrix import Floats, Mask
+from negbin.model.dask_source import DaskSource, LazyRows
+from negbin.model.grouping import NO_EFFECTS
+from negbin.model.options import (
+    FamilyOptions,
+    Recipe,
+    described,
+    only,
+)
+from negbin.model.partitions import Partitions
+from negbin.model.rows import MemoryRows, NewRows
+from negbin.model.source import MemorySource, Source, to_block
+from negbin.parallel import cached_property, counting_passes
+
+_Result = TypeVar("_Result")
+
+
+_PREFIXES = {MEAN: "", DISPERSION: "disp_"}
+
+
+class Regression:
+    """All of `negbin.Model` that a fit's statistics read. That class adds the ways to fit it."""
+
+    def __init__(self, family: Family, convention: Convention, source: Source) -> None:
+        self.family, self.convention, self.source = family, convention, source
+        self.specs, self.groups = source.specs, source.groups
+        self.grouping = NO_EFFECTS if source.recipe is None else source.recipe.grouping
+        if any(spec.smooths for spec in self.specs.values()):
+            self.grouping = self.grouping.with_smooths(self.specs)
+            self.grouping.check(family)
+        if "exposure" in self.specs[MEAN].arguments:
+            family.link.check_exposure()
+
+    @classmethod
+    def from_source(cls, family: Family, convention: Convention, source: Source) -> Self:
+        """Make a model of rows that are already encoded."""
+        model = cls.__new__(cls)  # The constructor of `negbin.Model` takes arrays.
+        Regression.__init__(model, family, convention, source)
+        return model
+
+    @classmethod
+    def from_call(
+        cls,
+        formula: str,
+        data: Any,
+        options: Mapping[str, Any],
+        scope: Mapping[str, Any],
+        convention: Convention,
+    ) -> Self:
+        """Make the model of a call to any of the fitting functions."""
+        family = resolve_family(**only(options, FamilyOptions))
+        partitions = Partitions.from_frame(data) if is_dask(data) else None
+        table = as_table(data) if partitions is None else partitions.blank()
+        recipe = Recipe.from_call(formula, table, family, convention, options)
+        if partitions is not None:
+            return cls.from_source(family, convention, DaskSource(partitions, recipe, scope))
+        source = MemorySource(recipe.build(table, scope), recipe.predictors, recipe)
+        return cls.from_source(family, convention, source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"row_arguments": self.row_arguments}  # The source then forgets them.
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """What the model was made from, unless that was arrays."""
+        return self.source.recipe
+
+    @property
+    def blocks(self) -> Blocks:
+        """The fitted rows, for passes over them."""
+        return self.source.blocks
+
+    @property
+    def frame(self) -> Frame:
+        """The fitted rows with the data that they came from, if they are in memory."""
+        return self.source.in_memory("this").frame
+
+    @property
+    def rows(self) -> Block:
+        """The fitted rows as one block, if they are in memory."""
+        return self.source.in_memory("this").rows
+
+    @property
+    def formula(self) -> Formula | None:
+        """The parsed formula; None for a model made from arrays."""
+        return None if self.recipe is None else self.recipe.formula
+
+    @cached_property
+    def row_arguments(self) -> dict[str, str]:
+        """The exposure, offset, weights and subset, as a summary names them."""
+        return described(self.recipe.rows if self.recipe else {})
+
+    @property
+    def endog(self) -> Floats:
+        """The counts, read-only."""
+        counts = self.source.in_memory("endog").rows.y[0]
+        return np.broadcast_to(counts, counts.shape)
+
+    @property
+    def exog(self) -> Floats:
+        """The design matrix of the mean, read-only."""
+        matrix = self.source.in_memory("exog, the design matrix,").rows.matrices[MEAN].to_numpy()
+        return np.broadcast_to(matrix, matrix.shape)
+
+    @property
+    def endog_names(self) -> str | None:
+        """The name of the response."""
+        return self.source.response
+
+    @property
+    def exog_names(self) -> list[str]:
+        """The names of the coefficients."""
+        prefixes = {name: self.prefix(name) for name in self.specs}
+        names = [prefixes[key] + name for key, spec in self.specs.items() for name in spec.names]
+        return list(distinct_names(names))
+
+    def prefix(self, predictor: str) -> str:
+        """Return what stands before the names of a predictor's coefficients and terms."""
+        return _PREFIXES.get(predictor, f"{predictor}_")
+
+    @cached_property
+    def slices(self) -> dict[str, slice]:
+        """Where each predictor's coefficients stand among `exog_names`."""
+        edges = accumulate((len(spec.names) for spec in self.specs.values()), initial=0)
+        return {name: slice(*pair) for name, pair in zip(self.specs, pairwise(edges), strict=True)}
+
+    def estimate(self, stop: Stop, start: Mapping[str, Floats] | None = None) -> Estimate:
+        """Find the maximum, without labels or warnings."""
+        terms = None if self.grouping.is_plain else self.grouping.terms(self.frame)
+        with counting_passes("fitting"):
+            return estimate(self.family, self.blocks, stop, start, terms)
+
+    def updated(self, change: str, scope: Mapping[str, Any], *, same_rows: bool = False) -> Self:
+        """Return the model whose formula is changed as by ``". ~ . - x"``."""
+        if self.recipe is None:
+            raise NegbinError("this model was made from arrays; use a formula to change its terms")
+        return self._with(
+            self.source.rebuilt(self.recipe.changed(change), scope, same_rows=same_rows)
+        )
+
+    def with_data(self, data: Any) -> Self:
+        """Return the same model, able to read any column of the table that it was fitted to."""
+        return self._with(self.source.with_data(data))
+
+    def _with(self, source: Source) -> Self:
+        model = self.from_source(self.family, self.convention, source)
+        vars(model)["row_arguments"] = self.row_arguments
+        return model
+
+    def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
+        """Return the rows with the integer codes of each grouping among their extras."""
+        return self.source.grouped_blocks(groupings)
+
+    def factor(self, source: object, name: str) -> Factor:
+        """Return a grouping of the fitted rows, if they are in memory."""
+        return self.source.in_memory(f"{name}=").factor(source, name)
+
+    def new_rows(self, data: Any = None, **changes: Any) -> NewRows:
+        """Encode rows with the fit's levels, centres and knots; by default, the fitted rows.
+
+        The `changes` are keywords of `encode`.
+        """
+        changes = {
+            key: value for key, value in changes.items() if value is not None and value is not False
+        }
+        if data is None:
+            return self.source.fitted_rows(self.encode, changes)
+        if is_dask(data):
+            specs, groups = list(self.specs.values()), self.grouping.sources
+            specs += [term.effects for spec in specs for term in spec.random]
+            return LazyRows.from_frame(
+                data, self.encode, specs, groups, changes, self.source.specimen
+            )
+        return self.encode(data, **changes)
+
+    def encode(
+        self,
+        data: Any,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        unseen: str = "raise",
+        groups: str = "fitted",
+        typical_group: bool = False,
+    ) -> NewRows:
+        """Encode a table in memory. Rows of the `typical_group` need not name their groups."""
+        if exposure is not None:
+            self.family.link.check_exposure()
+        table = self.specs[MEAN].table_of(data)
+        arguments = {MEAN: {"offset": offset, "exposure": exposure}}
+        encoded = {
+            n: spec.encode(table, unseen=unseen, **arguments.get(n, {}))
+            for n, spec in self.specs.items()
+        }
+        terms = [
+            *self.grouping.new_rows(
+                self.specs, self.groups, table, unseen, groups=groups, typical=typical_group
+            )
+        ]
+        gaps = [gap for _, gap in (*encoded.values(), *terms) if gap is not None]
+        designs = {name: design for name, (design, _) in encoded.items()}
+        block = to_block(np.zeros(table.n_rows), designs, tuple(rows for rows, _ in terms))
+        missing = reduce(np.logical_or, gaps) if gaps else None
+        return MemoryRows(MemoryBlocks.from_rows(block), missing, table.index)
+
+    def by_row(
+        self, values: Callable[[Block], Floats], *, is_random: bool = False
+    ) -> pd.Series[float]:
+        """Compute a value for each fitted row, on the data's index."""
+        column: pd.Series[float] = self.new_rows().by_row(values, is_random=is_random)
+        return column
+
+    def reduce_frames(
+        self,
+        function: Callable[[Frame, Block], _Result],
+        combine: Callable[[_Result, _Result], _Result] = add,
+        **read: Any,
+    ) -> _Result:
+        """Combine `function` of each part of the fitted rows, given with the data it came from.
+
+        Pass each argument that the function will `read` from the data: Dask reads only those.
+        """
+        return self.source.reduce_frames(function, combine, read)
+
+    def refuse_changed_data(self) -> None:
+        """Check that the table still gives the fitted values. Call it before `updated`."""
+        self.source.refuse_changed_data()
+
+    def labels_where(self, chosen: Callable[[Block], Mask]) -> list[Any]:
+        """Return the labels of some of the fitted rows."""
+        return self.source.labels_where(chosen)

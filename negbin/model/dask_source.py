@@ -10,116 +10,114 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from negbin.conventions import Convention
-from negbin.dask.blocks import PartitionedBlocks, shared_codes
-from negbin.dask.frame import (
-    PartitionedFrame,
-    SameRows,
-    build_partitioned_frame,
-    needs_memory,
-    pieces,
-)
-from negbin.dask.partitions import Carried, Partitions, detached, within
 from negbin.errors import MOST_LISTED, DataError
-from negbin.families import Family
 from negbin.fitting import Block, Blocks, MemoryBlocks, add
-from negbin.formula import Frame, Spec, as_table, parse
-from negbin.formula.columns import is_dask
-from negbin.formula.frame import Request
-from negbin.matrix import Floats, Mask
-from negbin.model.options import STRATA_KEY
-from negbin.model.recipe import Recipe
+from negbin.formula import Frame, Spec, parse
+from negbin.formula.columns import Factor
+from negbin.formula.contrasts import r_text
+from negbin.formula.frame import encode_frame
+from negbin.formula.screening import Request
+from negbin.formula.table import is_dask
+from negbin.matrix import Floats, Mask, slices_of
+from negbin.model.dask_learning import Reader, learn, sources_of
+from negbin.model.options import STRATA_KEY, Recipe
+from negbin.model.partitions import (
+    Carried,
+    PartitionedBlocks,
+    Partitions,
+    detached,
+    needs_memory,
+    within,
+)
 from negbin.model.rows import MemoryRows, NewRows
 from negbin.model.source import Encode, MemorySource, SampledUnits, Source, other_data
 from negbin.parallel import counting_passes
 
 _Result = TypeVar("_Result")
 
+# A partition is encoded in pieces of so many cells, so that its whole design never exists.
+_PIECE_CELLS = 2**21
+_FEWEST_PIECE_ROWS = 2**12
 # No partition has this many pieces, and no piece this many blocks.
 _NUMBERS = 2**20
 
 
 class DaskSource:
-    """Rows that stay in their partitions, and are encoded anew in every pass."""
+    """Rows that stay in their partitions, and are encoded anew in every pass.
+
+    Attributes
+    ----------
+    data
+        All the columns, with any arguments that were Dask Series.
+    partitions
+        The columns that the model reads.
+    dropping
+        The reader that dropped rows. After `add1` or `step`, that is the first fit's.
+    """
 
     has_rows = True
 
-    def __init__(self, frame: PartitionedFrame, recipe: Recipe) -> None:
-        self.frame, self._predictors = frame, recipe.predictors
-        self.recipe: Recipe | None = recipe
-        self.response, self.n_dropped = frame.response, frame.n_dropped
-        self.n_weightless = frame.n_weightless
-        sample = MemorySource(frame.sample, recipe.predictors)
-        self.specs, self.specimen = sample.specs, sample.rows
-        self.has_weights = sample.has_weights
-        self.blocks = self._blocks(frame.partitions, {})
-
-    @classmethod
-    def from_call(
-        cls,
-        formula: str,
-        data: Any,
-        family: Family,
-        convention: Convention,
-        options: Mapping[str, Any],
-        scope: Mapping[str, Any],
-    ) -> DaskSource:
-        """Read a call from the names of the columns alone, and then learn its designs."""
-        if options.get("absorb") is not None:
-            raise needs_memory("absorb=")
-        table = as_table(Partitions.from_frame(data).blank())
-        return cls.from_recipe(
-            data, Recipe.from_call(formula, table, family, convention, options), scope
-        )
-
-    @classmethod
-    def from_recipe(cls, data: Any, recipe: Recipe, scope: Mapping[str, Any]) -> DaskSource:
-        """Learn the designs over all the partitions."""
+    def __init__(self, data: Partitions, recipe: Recipe, scope: Mapping[str, Any]) -> None:
         if not recipe.grouping.is_plain:
-            raise needs_memory(recipe.grouping.label)
+            raise needs_memory("absorb=" if recipe.absorbed else recipe.grouping.label)
         rows: Any
-        partitions, rows = Partitions.from_frame(data).carrying(recipe.rows)
-        partitions, groupings = partitions.carrying(recipe.groupings)
+        data, rows = data.carrying(recipe.rows)
+        data, groupings = data.carrying(recipe.groupings)
         recipe = replace(recipe, rows=rows, groupings=groupings)
+        request = recipe.request(data.blank(), scope)
+        for smooth in (term for part in request.parts for term in part.smooths):
+            raise needs_memory(smooth.label)
         with counting_passes("reading the data"):
-            builder = partial(build_partitioned_frame, partitions)
-            return cls(recipe.build(as_table(partitions.blank()), scope, builder), recipe)
+            self.data, self.reader, frame, counts = learn(data, request, scope, recipe.style)
+        self.recipe: Recipe | None = recipe
+        self.n_rows, self.n_dropped, self.n_weightless = counts[:3]
+        sample = MemorySource(frame, recipe.predictors)
+        self.specs, self.specimen, self.groups = sample.specs, sample.rows, sample.groups
+        self.response, self.has_weights = sample.response, sample.has_weights
+        self.partitions, self.dropping = self._reading(self.data, {}), self.reader
+        self.blocks = self._blocks(self.partitions, {})
 
-    @property
-    def groups(self) -> Mapping[str, Any]:
-        return {}
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle can read only the columns that the model used."""
+        return vars(self) | {"data": self.partitions}
 
     @property
     def dropped(self) -> Any:
-        return self.frame.dropped
+        """The labels of the rows dropped for a missing value, as a lazy Dask Index."""
+        reader = self.dropping
+
+        def marks(rows: pd.DataFrame, number: int) -> pd.Series[bool]:
+            return pd.Series(True, rows.index[reader.screened(rows).dropped])
+
+        return self.partitions.by_row(marks, pd.Series(dtype=bool)).index
 
     def in_memory(self, purpose: str) -> NoReturn:
         raise needs_memory(purpose)
 
     def fitted_rows(self, encode: Encode, changes: Mapping[str, Any]) -> NewRows:
-        carried, sources = self.frame.data.carrying(changes)
+        carried, sources = self.data.carrying(changes)
 
         def runs(partition: pd.DataFrame) -> Iterator[NewRows]:
             for rows, part in self._parts(partition):
-                yield part.fitted_rows(encode, _arguments(sources, rows, part.frame))
+                kept = rows if part.frame.rows is None else rows.take(part.frame.rows)
+                yield part.fitted_rows(encode, within(sources, kept))
 
         return LazyRows.from_runs(self._reading(carried, sources), runs, self.specimen)
 
     def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
-        data, sources = self.frame.data.carrying(groupings)
+        data, sources = self.data.carrying(groupings)
         return self._blocks(self._reading(data, sources), sources)
 
     def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
-        data, sources = self.frame.data.carrying(groupings)
-        fitted = self.frame.reader
-        weights = {key: fitted.request.given.get(key) for key in ("weights", "freq_weights")}
-        request = Request(None, parse("~ 1").parts, weights, None, sources, "drop")
-        reader = replace(fitted, request=request)
+        data, sources = self.data.carrying(groupings)
+        request = Request(None, parse("~ 1").parts, self.reader.request.weights, {}, {}, sources)
+        reader = replace(self.reader, request=request)
 
         def of_partition(partition: pd.DataFrame) -> SampledUnits:
-            found = reader.screened(partition)[2]
-            codes = {key: shared_codes(factor) for key, factor in found.groupings.items()}
+            found = reader.screened(partition)
+            codes = {key: _shared_codes(factor) for key, factor in found.groupings.items()}
             strata, repeats = found.groupings.get(STRATA_KEY), found.weights.get("freq_weights")
             return SampledUnits.from_rows(strata, codes, repeats)
 
@@ -141,7 +139,7 @@ class DaskSource:
             results = [function(part.frame, part.rows) for _, part in self._parts(partition)]
             return functools.reduce(combine, results) if results else None
 
-        result = self._reading(self.frame.data, read).reduce(of_partition, combine)
+        result = self._reading(self.data, read).reduce(of_partition, combine)
         assert result is not None
         return result
 
@@ -153,26 +151,23 @@ class DaskSource:
         )
 
     def rebuilt(self, recipe: Recipe, scope: Mapping[str, Any], *, same_rows: bool) -> Source:
-        old, scope = self.frame, {**scope, **self.frame.scope}
+        scope, subset = {**scope, **self.reader.scope}, self.reader.request.subset
         if not same_rows:
-            return self.from_recipe(old.data.frame, recipe, scope)
-        subset = old.reader.request.subset
-        subset = subset if isinstance(subset, SameRows) else SameRows(old.reader)
-        frame = self.from_recipe(old.data.frame, recipe.with_subset(subset), scope).frame
-        recipe.refuse_lost_rows(frame.n_dropped)
-        return DaskSource(replace(frame, n_dropped=old.n_dropped, dropping=old.dropping), recipe)
+            return DaskSource(self.data, recipe, scope)
+        subset = subset if isinstance(subset, Reader) else self.reader
+        source = DaskSource(self.data, recipe.with_subset(subset), scope)
+        recipe.refuse_lost_rows(source.n_dropped)
+        source.recipe, source.n_dropped, source.dropping = recipe, self.n_dropped, self.dropping
+        return source
 
     def with_data(self, data: Any) -> Source:
         if not is_dask(data):
             raise DataError("this model was fitted to a Dask DataFrame; pass that as data=")
         assert self.recipe is not None
         carried = (*self.recipe.rows.values(), *self.recipe.groupings.values())
-        series = {
-            c.column: self.frame.data.frame[c.column] for c in carried if isinstance(c, Carried)
-        }
-        source = self.from_recipe(
-            data.assign(**series) if series else data, self.recipe, self.frame.scope
-        )
+        series = {c.column: self.data.frame[c.column] for c in carried if isinstance(c, Carried)}
+        partitions = Partitions.from_frame(data.assign(**series) if series else data)
+        source = DaskSource(partitions, self.recipe, self.reader.scope)
         sums = [each.blocks.reduce(_column_sums) for each in (self, source)]
         if sums[0].shape != sums[1].shape or not np.allclose(sums[0], sums[1], rtol=1e-10):
             raise other_data()
@@ -185,25 +180,28 @@ class DaskSource:
         """Do nothing: every pass reads the partitions anew, so no copy can fall out of step."""
 
     def _reading(self, data: Partitions, sources: Mapping[str, Any]) -> Partitions:
-        return data.reading([*self.frame.reader.sources, *sources.values()])
+        return data.reading([*sources_of(self.reader.request), *sources.values()])
 
     def _blocks(self, partitions: Partitions, groupings: Mapping[str, Any]) -> Blocks:
         codes = dict.fromkeys(groupings, self.specimen.y[0].astype(int))
         few = MemoryBlocks((replace(self.specimen, extras={**self.specimen.extras, **codes}),))
         unpack = partial(self._blocks_of, groupings)
-        return PartitionedBlocks(partitions.parts, unpack, few, self.frame.n_rows)
+        return PartitionedBlocks(partitions.parts, unpack, few, self.n_rows)
 
     def _blocks_of(self, groupings: Mapping[str, Any], partition: pd.DataFrame) -> Iterator[Block]:
         for rows, part in self._parts(partition):
-            factors = {k: part.frame.grouping(within(s, rows), k) for k, s in groupings.items()}
-            codes = {key: shared_codes(factor) for key, factor in factors.items()}
+            factors = {k: part.frame.grouping(s, k) for k, s in within(groupings, rows).items()}
+            codes = {key: _shared_codes(factor) for key, factor in factors.items()}
             yield from MemoryBlocks.from_rows(
                 replace(part.rows, extras={**part.rows.extras, **codes})
             ).parts
 
     def _parts(self, partition: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, MemorySource]]:
-        for rows, frame in self.frame.reader.frames(partition):
-            yield rows, MemorySource(frame, self._predictors)
+        """Yield each piece of a partition that has rows to fit, and those rows."""
+        specs = list(self.specs.values())
+        for rows in _pieces(partition, specs):
+            if len((found := self.reader.screened(rows)).rows):
+                yield rows, MemorySource(encode_frame(found, specs), list(self.specs))
 
 
 @dataclass(frozen=True)
@@ -245,15 +243,17 @@ class LazyRows(NewRows):
     ) -> LazyRows:
         """Take new rows, reading only the columns that the `specs`, `groups` and `changes` name."""
         partitions, sources = Partitions.from_frame(data).carrying(changes)
-        table, named = as_table(partitions.blank()), [*groups, *sources.values()]
+        table, named = partitions.blank(), [*groups, *sources.values()]
         for spec in specs:
             named += [*spec.reads, *spec.arguments.values()]
             if lacking := [name for name in spec.reads if name not in table]:
                 raise table.no_column(lacking[0])
+            numbers = [name for name, kind in spec.reads.items() if kind == "numbers"]
+            partitions = partitions.with_numbers({*numbers, *filter(None, spec.arguments.values())})
 
         def runs(partition: pd.DataFrame) -> Iterator[NewRows]:
-            for rows in pieces(partition, specs):
-                yield encode(rows, **_arguments(sources, rows))
+            for rows in _pieces(partition, specs):
+                yield encode(rows, **within(sources, rows))
 
         return cls.from_runs(partitions.reading(named), runs, specimen)
 
@@ -290,15 +290,6 @@ def _column_sums(block: Block) -> Floats:
     return np.concatenate([abs(matrix).project(weights)[0] for matrix in block.matrices.values()])
 
 
-def _arguments(
-    sources: Mapping[str, Any], rows: pd.DataFrame, kept: Frame | None = None
-) -> dict[str, Any]:
-    """Return the keywords of `new_rows` for a piece, or for those of its rows that a fit `kept`."""
-    if kept and kept.rows is not None and any(isinstance(s, Carried) for s in sources.values()):
-        rows = rows.take(kept.rows)
-    return {role: within(source, rows) for role, source in sources.items()}
-
-
 def _joined_runs(
     runs: Callable[[pd.DataFrame], Iterator[NewRows]],
     values: Callable[[Block], Floats],
@@ -311,3 +302,36 @@ def _joined_runs(
 
     found = [rows.by_row(partial(numbered, i), columns) for i, rows in enumerate(runs(partition))]
     return pd.concat(found) if found else None
+
+
+def _pieces(partition: pd.DataFrame, specs: Sequence[Spec]) -> Iterator[pd.DataFrame]:
+    """Cut a partition into runs of rows whose designs are small."""
+    width = sum(block.n_stored for spec in specs for block in spec.blocks)
+    length = max(_FEWEST_PIECE_ROWS, _PIECE_CELLS // (width + len(specs)))
+    return (partition.iloc[rows] for rows in slices_of(len(partition), length))
+
+
+def _shared_codes(factor: Factor) -> NDArray[np.int64]:
+    """Return a code for each row that depends on its label alone.
+
+    A whole number is its own code. Any other label has a 64-bit hash, and the chance that two of
+    a million labels share one is 3e-8.
+    """
+    labels = pd.Index(factor.levels, tupleize_cols=False).infer_objects().to_numpy()
+    if labels.dtype.kind in "biu":
+        codes = labels.astype(np.int64)
+    elif labels.dtype.kind == "f":  # Whole numbers are floats in a partition that lacks some.
+        whole = labels.astype(np.int64)
+        codes = np.where(whole == labels, whole, labels.astype(np.float64).view(np.int64))
+    else:
+        texts = np.array(list(map(_text, factor.levels.tolist())), dtype=object)
+        codes = pd.util.hash_array(texts, categorize=False).view(np.int64)
+    return codes.take(factor.codes)
+
+
+def _text(label: object) -> str:
+    if isinstance(label, tuple):
+        return repr(list(map(_text, label)))
+    if isinstance(label, float):
+        return str(int(label)) if label.is_integer() else repr(label)
+    return r_text(label)

@@ -14,15 +14,12 @@ from negbin.errors import DataError, NegbinError, one_of, whole_number
 from negbin.families import MEAN, Family
 from negbin.fitting import Block, Term, TermRows, Terms
 from negbin.fitting.effects import MOST_NODES, NEW, TYPICAL
-from negbin.formula import MISSING, UNSEEN, DataTable, Design, Factor, Frame, Spec
+from negbin.formula import MISSING, UNSEEN, DataTable, Factor, Frame, Spec
 from negbin.formula.checks import folded
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomDesign, RandomSpec
 from negbin.formula.terms import RandomTerm
 from negbin.matrix import Floats, Indices, Mask
-
-Levels = Mapping[str, Any]
-"""The levels of each absorbed factor in the fit, by its key."""
 
 # A column of a random term is redundant if less than this share of its length is its own.
 _ALIASED = 1e-11
@@ -34,7 +31,7 @@ _ONLY_ABSORBED = (
 _CODES = {"typical": TYPICAL, "average": NEW}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grouping:
     """A model's effects, in the order of the engine's terms. Most models have none.
 
@@ -48,6 +45,12 @@ class Grouping:
         The keywords of the fit.
     smooths
         Each smooth with its predictor, once the designs have been learned.
+    is_plain
+        Whether the likelihood is that of independent rows, in the coefficients and theta.
+    keyed
+        The absorbed factors, under the names that they have among a frame's groupings.
+    random_labels
+        Each random term as a formula prints it, and its predictor unless that is the mean's.
     """
 
     absorbed: tuple[str, ...] = ()
@@ -56,29 +59,21 @@ class Grouping:
     quadrature: int | None = None
     smooths: tuple[tuple[str, Smooth], ...] = ()
 
-    def with_smooths(self, specs: Mapping[str, Spec]) -> Grouping:
-        """Add the smooths of a model's designs. With any, the default method is REML."""
-        smooths = tuple((name, smooth) for name in specs for smooth in specs[name].smooths)
-        if smooths and self.method == "modified":
-            raise NegbinError(_ONLY_ABSORBED)
-        return replace(self, smooths=smooths, method=self.method or "reml") if smooths else self
-
-    @property
-    def absorbs_intercept(self) -> bool:
-        return bool(self.absorbed)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the likelihood is that of independent rows, in the coefficients and theta."""
-        return not (self.absorbed or self.random or self.smooths or self.method == "reml")
-
-    @property
-    def random_labels(self) -> list[str]:
-        """Each random term as a formula prints it, and its predictor unless that is the mean's."""
-        return [
+    def __post_init__(self) -> None:
+        self.is_plain = not (self.absorbed or self.random or self.smooths or self.method == "reml")
+        self.absorbs_intercept = bool(self.absorbed)
+        self.keyed = {f"group {position}": text for position, text in enumerate(self.absorbed)}
+        self.random_labels = [
             term.label if name == MEAN else f"{term.label} in the {name} part"
             for name, term in self.random
         ]
+
+    def with_smooths(self, specs: Mapping[str, Spec]) -> Grouping:
+        """Add the smooths of a model's designs. With any, the default method is REML."""
+        smooths = tuple((name, smooth) for name in specs for smooth in specs[name].smooths)
+        if self.method == "modified":
+            raise NegbinError(_ONLY_ABSORBED)
+        return replace(self, smooths=smooths, method=self.method or "reml")
 
     @property
     def label(self) -> str:
@@ -91,11 +86,6 @@ class Grouping:
     def sources(self) -> tuple[str, ...]:
         """The text of each term's groups."""
         return (*self.absorbed, *(term.grouping.text for _, term in self.random))
-
-    @property
-    def keyed(self) -> dict[str, str]:
-        """The absorbed factors, under the names that they have among a frame's groupings."""
-        return {f"group {position}": source for position, source in enumerate(self.absorbed)}
 
     def factors(self, frame: Frame) -> list[Factor]:
         """Return the absorbed factors on the fitted rows."""
@@ -124,23 +114,10 @@ class Grouping:
                     "quadrature= is for a formula with a random term, such as (1 | site)"
                 )
 
-    def prepare(self, frame: Frame) -> Frame:
-        """Return the frame that is to be fitted. Absorbed effects take the intercept's place."""
-        for source, factor in zip(self.absorbed, self.factors(frame), strict=True):
-            if len(factor.levels) == frame.n_rows and frame.freq_weights is None:
-                raise DataError(
-                    f"the absorbed factor {source!r} has a level for each row, which leaves "
-                    "nothing to estimate; if it is a number, make it a term of the formula"
-                )
-        if not self.absorbed:
-            return frame
-        return replace(frame, designs=(_without_intercept(frame.designs[0]), *frame.designs[1:]))
-
     def with_unit_weights(self, frame: Frame) -> Frame:
         """Scale sampling weights to a mean of 1 where their scale would move the estimates."""
-        if self.is_plain or frame.weights is None:
-            return frame
-        if not (self.random or self.method == "reml" or any(d.penalised for d in frame.designs)):
+        is_penalised = any(design.penalised for design in frame.designs)
+        if frame.weights is None or not (self.random or self.method == "reml" or is_penalised):
             return frame
         mean = np.average(frame.weights, weights=frame.freq_weights)
         return frame if math.isclose(mean, 1) else replace(frame, weights=frame.weights / mean)
@@ -163,7 +140,14 @@ class Grouping:
 
     def rows(self, frame: Frame) -> tuple[TermRows, ...]:
         """Return the codes and columns of each term on the fitted rows."""
-        rows = [TermRows(_indices(factor)) for factor in self.factors(frame)]
+        rows = []
+        for source, factor in zip(self.absorbed, self.factors(frame), strict=True):
+            if len(factor.levels) == frame.n_rows and frame.freq_weights is None:
+                raise DataError(
+                    f"the absorbed factor {source!r} has a level for each row, which leaves "
+                    "nothing to estimate; if it is a number, make it a term of the formula"
+                )
+            rows.append(TermRows(_indices(factor)))
         for design in _random_designs(frame):
             columns = None if _is_intercept(design.spec) else np.ascontiguousarray(design.columns)
             rows.append(TermRows(_indices(design.groups), columns))
@@ -172,7 +156,7 @@ class Grouping:
     def new_rows(
         self,
         specs: Mapping[str, Spec],
-        levels: Levels,
+        levels: Mapping[str, Any],
         table: DataTable,
         unseen: str,
         *,
@@ -181,8 +165,9 @@ class Grouping:
     ) -> Iterator[tuple[TermRows, Mask | None]]:
         """Give each term's part of new rows, and which of those lack a value that it needs.
 
-        Rows that are `typical` stand for no group in particular, and need name none. Nor need they
-        name those of the random terms, unless `groups` is ``"fitted"``.
+        `levels` are those of each absorbed factor in the fit, by its key. Rows that are `typical`
+        stand for no group in particular, and need name none. Nor need they name those of the
+        random terms, unless `groups` is ``"fitted"``.
         """
         for key, source in self.keyed.items():
             if typical:
@@ -201,6 +186,9 @@ class Grouping:
         for index in range(first, first + len(self.random)) if groups in _CODES else ():
             terms[index] = terms[index]._replace(codes=np.full(block.n_rows, _CODES[groups]))
         return replace(block, terms=tuple(terms))
+
+
+NO_EFFECTS = Grouping()
 
 
 def _random_designs(frame: Frame) -> list[RandomDesign]:
@@ -289,17 +277,3 @@ def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
                 f"{source!r} has the label {label!r} where the fit had {fitted!r}; give the "
                 "column the type and spelling that it had, or a new group another label"
             )
-
-
-def _without_intercept(design: Design) -> Design:
-    """Drop the first column, and leave factors coded as they were beside it."""
-
-    def shifted(columns: slice) -> slice:
-        return slice(columns.start - 1, columns.stop - 1)
-
-    spec = design.spec
-    terms = tuple(replace(term, columns=shifted(term.columns)) for term in spec.terms)
-    smooths = tuple(replace(s, null_columns=shifted(s.null_columns)) for s in spec.smooths)
-    matrix = design.matrix.select(np.arange(spec.n_columns) > 0)
-    spec = replace(spec, names=spec.names[1:], terms=terms, smooths=smooths)
-    return replace(design, matrix=matrix, spec=replace(spec, constant=None, adds_ones=False))

@@ -1,23 +1,36 @@
-"""The keywords that the ways of fitting share. `negbin.fit` describes each.
+"""The arguments of a fit: its keywords, which `negbin.fit` describes, and their `Recipe`.
 
 A keyword is one line here, ``name: Annotated[type, default]``. Type checkers read it through
 ``Unpack``, and `lists_keywords` puts it in the signature that ``help`` and notebooks show.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from numbers import Real
-from typing import Annotated, Any, TypedDict, TypeVar, get_args
+from numbers import Number, Real
+from typing import Annotated, Any, Self, TypedDict, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
 
-from negbin.errors import NegbinError, UnknownKeywordError, whole_number
+from negbin.conventions import Convention
+from negbin.errors import DataError, FormulaError, NegbinError, UnknownKeywordError, whole_number
 from negbin.families import DISPERSION, Family
 from negbin.families.arrays import from_tensor
 from negbin.fitting import Stop
+from negbin.formula.contrasts import Style
+from negbin.formula.evaluate import Evaluator
+from negbin.formula.frame import Frame, learn_frame
+from negbin.formula.parsing import Formula, parse, read_absorb
+from negbin.formula.screening import Request
+from negbin.formula.smooths import smoothed_names, with_smooths_apart
+from negbin.formula.table import DataTable
+from negbin.formula.terms import FormulaPart
 from negbin.matrix import Floats
+from negbin.model.grouping import NO_EFFECTS, Grouping
+from negbin.parallel import cached_property
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -155,14 +168,6 @@ def _remedy(keyword: str, known: Sequence[str]) -> str:
     return f"did you mean {near[0]}=?" if near else f"it takes {', '.join(known)}"
 
 
-def copied(options: Mapping[str, Any]) -> Any:
-    """Return the options with arrays of their own, for a model that will read them again."""
-    return {
-        name: value.copy() if isinstance(value, np.ndarray | pd.Series | list) else value
-        for name, value in options.items()
-    }
-
-
 def described(options: Mapping[str, Any]) -> dict[str, str]:
     """Name the arguments that scale, weigh or choose the rows, without any of their values."""
 
@@ -254,3 +259,164 @@ def read_start(
             raise NegbinError(f"alpha, the last value of start, must be positive, not {values[-1]}")
         parts[DISPERSION] = -np.log(values[-1:])
     return parts
+
+
+@dataclass(eq=False)
+class Recipe:
+    """A formula and the arguments of its call, kept to make the model again with other terms."""
+
+    formula: Formula
+    family: Family
+    style: Style
+    dispersion: str | None
+    rows: RowOptions
+    groupings: Mapping[str, object]
+    absorbed: tuple[str, ...] = ()
+    quadrature: int | None = None
+    method: str | None = None
+    holds_level: bool = False
+    knots: Mapping[str, Any] | None = None
+
+    @classmethod
+    def from_call(
+        cls,
+        formula: str,
+        table: DataTable,
+        family: Family,
+        convention: Convention,
+        options: Mapping[str, Any],
+    ) -> Self:
+        """Read the formula and the keywords of a call."""
+        absorbed = () if options.get("absorb") is None else read_absorb(options["absorb"], table)
+        return cls(
+            parse(formula).expand(table, groups=absorbed),
+            family,
+            convention.style,
+            options.get("dispersion"),
+            _copied(only(options, RowOptions)),
+            unit_groupings(options),
+            absorbed,
+            options.get("quadrature"),
+            options.get("method"),
+            convention.holds_level,
+            deepcopy(options["knots"]) if "knots" in options else None,
+        )
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        """The absorbed factors and the random terms."""
+        parts = dict(zip(self.family.formula_parts, self.formula.parts, strict=False))
+        if self.dispersion is not None:
+            parts[DISPERSION] = parse(self.dispersion).parts[0]
+        random = tuple([(name, term) for name, part in parts.items() for term in part.random])
+        if not (self.absorbed or random) and self.method is None and self.quadrature is None:
+            return NO_EFFECTS
+        method = self.method
+        if self.absorbed and not random and not _smoothed_names(parts.values()):
+            method = method or ("modified" if self.holds_level else None)
+            # Poisson's slopes have no bias, and NB2's none of the first order, given theta.
+            is_unbiased = self.family.has_expected_information and not self.family.estimates_theta
+            method = "ml" if method == "modified" and is_unbiased else method
+        return Grouping(self.absorbed, random, method, self.quadrature)
+
+    @property
+    def predictors(self) -> tuple[str, ...]:
+        """The predictor that each design of the frame belongs to."""
+        parts = self.family.formula_parts
+        return parts if self.dispersion is None else (*parts, DISPERSION)
+
+    def changed(self, change: str) -> Self:
+        """Return the recipe whose formula is changed as by ``". ~ . - x"``."""
+        formula = self.formula.update(change)
+        recipe = replace(
+            self, formula=formula, quadrature=self.quadrature if formula.random else None
+        )
+        if not self.knots:
+            return recipe
+        parts = [*formula.parts, *parse(self.dispersion or "~ 1").parts]
+        kept = _smoothed_names(parts)
+        return replace(recipe, knots={k: v for k, v in self.knots.items() if k in kept})
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether an argument was given as values, and so cannot be read from another table."""
+        given = (*self.rows.values(), *self.groupings.values())
+        return any(map(_is_array, given))
+
+    def on_rows_of(self, frame: Frame) -> Self:
+        """Return the recipe with the values of its arguments for a frame's kept rows alone."""
+        kept = {role: getattr(frame, role, None) for role in self.rows}
+        kept["subset"] = np.arange(frame.n_rows)
+        rows: Any = {
+            role: kept[role] if _is_array(given) else given for role, given in self.rows.items()
+        }
+        groupings = {
+            key: frame.groupings[key].codes if _is_array(given) else given
+            for key, given in self.groupings.items()
+        }
+        return replace(self, rows=rows, groupings=groupings)
+
+    def with_subset(self, subset: object) -> Self:
+        """Return the recipe for other rows of the same table."""
+        return replace(self, rows=self.rows | {"subset": subset})
+
+    def request(self, table: DataTable, scope: Mapping[str, Any]) -> Request:
+        """Check that the arguments go together, and say what the frame is to hold."""
+        formula, grouping, wanted = self.formula, self.grouping, len(self.family.formula_parts)
+        if formula.left is None:
+            raise FormulaError(f"{formula.text!r} has no response; write it as 'y ~ x'")
+        if len(formula.parts) > wanted:
+            raise FormulaError(
+                f"{formula.text!r} has {len(formula.parts)} parts split by '|', but this model "
+                f"takes {wanted}; for a zero part use nb.zeroinfl or nb.hurdle, for fixed "
+                "effects absorb=, and for a logical 'or' write I(a | b)"
+            )
+        if grouping is not NO_EFFECTS:
+            grouping.check(self.family)
+        if self.dispersion is not None and not self.family.estimates_theta:
+            raise NegbinError(
+                "dispersion= models theta, which this family does not estimate; "
+                "leave out dispersion=, or theta="
+            )
+        return Request.from_formula(
+            formula.with_parts(wanted),
+            table,
+            scope,
+            extra_parts=() if self.dispersion is None else [parse(self.dispersion)],
+            knots=self.knots,
+            groupings={**self.groupings, **grouping.keyed},
+            absorbed=grouping.keyed,
+            log_link=not self.family.link.is_bounded,
+            **self.rows,
+        )
+
+    def build(self, table: DataTable, scope: Mapping[str, Any], state: Any = ()) -> Frame:
+        """Make the frame. With the `state` of another, its centres and knots are used again."""
+        evaluator = Evaluator(table, scope, self.style, dict(state))
+        frame = learn_frame(self.request(table, scope), evaluator)
+        is_scaled = self.holds_level and frame.weights is not None
+        return self.grouping.with_unit_weights(frame) if is_scaled else frame
+
+    def refuse_lost_rows(self, n_lost: int) -> None:
+        """Refuse a formula that cannot use all the rows of the fit that it is compared with."""
+        if n_lost:
+            raise DataError(
+                f"{self.formula} has missing values in {n_lost} of the fitted rows, so the fits "
+                "cannot be compared; drop those rows and fit again"
+            )
+
+
+def _smoothed_names(parts: Iterable[FormulaPart]) -> set[str]:
+    return {name for part in parts for name in smoothed_names(with_smooths_apart(part, {}))}
+
+
+def _is_array(argument: object) -> bool:
+    return not isinstance(argument, str | Number | None)
+
+
+def _copied(options: Mapping[str, Any]) -> Any:
+    """Return the options with arrays of their own, for a model that will read them again."""
+    return {
+        name: value.copy() if isinstance(value, np.ndarray | pd.Series | list) else value
+        for name, value in options.items()
+    }

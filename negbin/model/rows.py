@@ -1,16 +1,16 @@
-"""From the formula layer's designs to the engine's rows."""
+"""Rows to predict for, which give their results on the data's index."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, TermRows
+from negbin.fitting import Block, Blocks, MemoryBlocks, TermRows
 from negbin.formula import Design, Listing
 from negbin.formula.table import bare_index
 from negbin.matrix import Floats, Mask
@@ -105,28 +105,6 @@ class MemoryRows(NewRows):
             blocks = MemoryBlocks.from_rows(blocks.collect("a sum").where(~self.missing))
         with np.errstate(all="ignore"):
             return blocks.reduce(function)
-
-
-def to_block(
-    y: Floats,
-    designs: Mapping[str, Design],
-    terms: tuple[TermRows, ...],
-    weights: Floats | None = None,
-    freq_weights: Floats | None = None,
-) -> Block:
-    """Gather one response, the design of each predictor, and the rows of any terms of groups."""
-    extras: dict[str, Any] = {}
-    if freq_weights is not None:
-        extras[FREQUENCY] = freq_weights
-        weights = freq_weights if weights is None else weights * freq_weights
-    return Block(
-        y[None],
-        {name: design.matrix for name, design in designs.items()},
-        {name: d.offset[None] for name, d in designs.items() if d.offset is not None},
-        None if weights is None else weights[None],
-        extras,
-        terms=(*terms, *smooth_rows(designs.values())),
-    )
 
 
 def smooth_rows(designs: Iterable[Design]) -> list[TermRows]:

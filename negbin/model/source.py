@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 
-from negbin.dask.partitions import NotSerialised
 from negbin.errors import DataError
 from negbin.families import MEAN
-from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, crossed_codes
+from negbin.fitting import FREQUENCY, Block, Blocks, MemoryBlocks, TermRows, crossed_codes
 from negbin.formula import DataTable, Factor, Frame, Spec, as_table, build_frame, parse
 from negbin.formula.checks import holding_cautions
+from negbin.formula.spec import Design
 from negbin.formula.table import bare_index
 from negbin.matrix import Floats, Indices, Mask
-from negbin.model.options import STRATA_KEY, RowOptions
-from negbin.model.recipe import Recipe
-from negbin.model.rows import MemoryRows, NewRows, to_block
+from negbin.model.grouping import NO_EFFECTS
+from negbin.model.options import STRATA_KEY, Recipe, RowOptions
+from negbin.model.partitions import NotSerialised
+from negbin.model.rows import MemoryRows, NewRows
 
 _Result = TypeVar("_Result")
 
 Encode = Callable[..., NewRows]
 """The function from a table, and the keywords of `Regression.new_rows`, to its encoded rows."""
-
 
 Origin = tuple[int, Indices | None]
 
@@ -119,15 +119,13 @@ class MemorySource(NotSerialised):
         self.has_weights = frame.weights is not None
         designs = dict(zip(predictors, frame.designs, strict=True))
         self.specs = {name: design.spec for name, design in designs.items()}
-        terms = () if recipe is None else recipe.grouping.rows(frame)
+        grouping = NO_EFFECTS if recipe is None else recipe.grouping
+        self.groups = {key: frame.groupings[key].levels for key in grouping.keyed}
+        terms = () if grouping.is_plain else grouping.rows(frame)
+        frame.table.detach()
         assert frame.y is not None
         self.rows = to_block(frame.y, designs, terms, frame.weights, frame.freq_weights)
         self.blocks: Blocks = MemoryBlocks.from_rows(self.rows)
-
-    @property
-    def groups(self) -> Mapping[str, Any]:
-        keys = () if self.recipe is None else self.recipe.grouping.keyed
-        return {key: self.frame.groupings[key].levels for key in keys}
 
     @property
     def specimen(self) -> Block:
@@ -283,11 +281,8 @@ class MemorySource(NotSerialised):
 
     def _on_same_rows(self, recipe: Recipe, scope: Mapping[str, Any]) -> Frame:
         """Build a frame of the kept rows, with the centres and knots that all the rows gave."""
-        old, builder = self.frame, partial(build_frame, state=self.specs[MEAN].state)
-        frame: Frame = recipe.with_subset(old.rows).build(
-            old.table, {**scope, **old.scope}, builder
-        )
-        return frame
+        old, state = self.frame, self.specs[MEAN].state
+        return recipe.with_subset(old.rows).build(old.table, {**scope, **old.scope}, state)
 
     def _gives_fitted_values(self) -> bool:
         if self.recipe is None:
@@ -295,6 +290,28 @@ class MemorySource(NotSerialised):
         with suppress(DataError), holding_cautions():
             return self._on_same_rows(self.recipe, {}).has_values_of(self.frame)
         return False
+
+
+def to_block(
+    y: Floats,
+    designs: Mapping[str, Design],
+    terms: tuple[TermRows, ...],
+    weights: Floats | None = None,
+    freq_weights: Floats | None = None,
+) -> Block:
+    """Gather one response, the design of each predictor, and the rows of any terms of groups."""
+    extras: dict[str, Any] = {}
+    if freq_weights is not None:
+        extras[FREQUENCY] = freq_weights
+        weights = freq_weights if weights is None else weights * freq_weights
+    return Block(
+        y[None],
+        {name: design.matrix for name, design in designs.items()},
+        {name: d.offset[None] for name, d in designs.items() if d.offset is not None},
+        None if weights is None else weights[None],
+        extras,
+        terms=(*terms, *[TermRows(None, own) for d in designs.values() for own in d.penalised]),
+    )
 
 
 def other_data() -> DataError:

@@ -12,8 +12,9 @@ import pandas as pd
 from negbin.errors import DataError, UndefinedError
 from negbin.families import MEAN, Poisson
 from negbin.fitting import Block, MemoryBlocks, Stop, estimate
-from negbin.formula import DataTable, checks
+from negbin.formula import DataTable
 from negbin.formula.columns import is_missing
+from negbin.formula.screening import read_counts, read_weights
 from negbin.formula.table import Rows
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Mask, Matrix
@@ -95,9 +96,9 @@ def _outcomes(
     for role, column in columns.items() if len(rows) else ():
         name = sources[role] if isinstance(sources[role], str) else role
         if role == "y":
-            counts[is_complete] = checks.counts(name, column, rows)
+            counts[is_complete] = read_counts(name, column, rows)
         else:
-            weight[is_complete] *= checks.weights(role, name, column, rows)
+            weight[is_complete] *= read_weights(role, name, column, rows)
     return counts, weight, is_complete
 
 

@@ -28,7 +28,7 @@ from negbin.inference.intervals import theta_caveat, theta_df
 from negbin.inference.term_parts import SmoothTest, smooth_tests
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.model import Regression
-from negbin.model.recipe import Recipe
+from negbin.model.options import Recipe
 from negbin.model.source import Source
 from negbin.prediction.quantities import largest_count
 from negbin.report.notices import Remarks, remarks

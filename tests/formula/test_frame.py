@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import negbin as nb
 from negbin.errors import DataError
-from negbin.formula import UNSEEN, as_table, frame_from_arrays, parse, read_grouping
+from negbin.formula import UNSEEN, as_table, frame_from_arrays, parse
 
 
 def test_one_mask_covers_every_part_argument_and_grouping(data, build):
@@ -61,7 +61,8 @@ def test_an_interaction_groups_by_the_pairs_that_occur(data, build):
     pairs = list(zip(data.a, data.k, strict=True))
     assert groups.values().tolist() == pairs
     assert groups.levels.tolist() == sorted(set(pairs))
-    new = read_grouping(as_table({"a": ["p", "z", None], "k": [2, 2, 2]}), "a:k")
+    rows = as_table({"a": ["p", "z", None], "k": [2, 2, 2]})
+    new = build("y ~ x").designs[0].spec.read_grouping(rows, "a:k")
     assert new.codes_in(groups.levels).tolist() == [1, UNSEEN, -1]
 
 
@@ -182,8 +183,9 @@ def test_a_trimmed_frame_holds_only_what_was_used(data, build):
     frame = build("y ~ a + ns(z, 3)", data, subset="x > -1")
     stored = pickle.dumps(frame.trimmed())
     assert b"SECRET" not in stored
-    table, state = pickle.loads(stored).table, frame.designs[0].spec.state
-    assert build("y ~ a + ns(z, 3)", table, state=state).has_values_of(frame)
+    (design,) = frame.designs
+    again, _ = design.spec.encode(pickle.loads(stored).table)
+    assert_array_equal(again.matrix.dense, design.matrix.dense)
 
 
 @pytest.mark.parametrize("text", ["~log(t)", "~ log(t)", "log(t^2) / 2"])

@@ -122,10 +122,21 @@ def test_dask_gives_what_memory_gives():
     options = {"subset": "dose <= 0.2", "freq_weights": "w"}
     expected = nb.fit(formula, data[data.w > 0], **options)
     split = dd.from_pandas(data, npartitions=3)
-    with pytest.raises(nb.DataError, match=r"'age' is whole numbers as text.* object column"):
-        nb.fit(formula, split, **options)
-    fit = nb.fit(formula, split.astype({"age": "Int64"}), **options)
+    with pytest.warns(nb.DataWarning, match=r"'age' is whole numbers as text.*C\(age\)"):
+        fit = nb.fit(formula, split, **options)
     pd.testing.assert_series_equal(fit.params, expected.params, rtol=1e-6)
+
+
+def test_dask_reads_the_numbers_in_object_columns_and_leaves_codes_as_text(data):
+    dd = pytest.importorskip("dask.dataframe")
+    # Only the last partition has the leading zero that shows these to be codes.
+    codes = np.where(np.arange(len(data)) < 110, np.resize(["10", "2"], len(data)), "07")
+    data = data[["y", "x", "u", "t"]].astype(object).assign(code=codes)
+    data.loc[3, "x"] = None
+    formula, split = "y ~ x + log(u) + code", dd.from_pandas(data, npartitions=3)
+    fit, expected = (nb.fit(formula, table, exposure="t") for table in (split, data))
+    pd.testing.assert_series_equal(fit.params, expected.params, rtol=1e-6)
+    assert_allclose(fit.predict(split).compute(), expected.predict(data), rtol=1e-6)
 
 
 def test_a_result_is_paired_with_the_rows_whatever_its_labels(data, build):

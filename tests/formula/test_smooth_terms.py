@@ -41,6 +41,11 @@ def test_a_smooth_that_is_a_line_is_the_fit_of_that_line(data):
     assert smooth.aic == pytest.approx(plain.aic)
 
 
+def test_the_scale_of_sampling_weights_does_not_move_a_smooth(data):
+    small, large = (nb.fit("y ~ s(x)", data, weights=scale * data.n) for scale in (1, 100))
+    assert_allclose(small.edf, large.edf, rtol=1e-6)
+
+
 def test_frequency_weights_stand_for_repeated_rows(data):
     weighted = nb.fit("y ~ z + s(x)", data, freq_weights="n")
     repeated = nb.fit("y ~ z + s(x)", data.loc[data.index.repeat(data.n)])

@@ -11,8 +11,8 @@ import io
 import pickle
 import re
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -20,12 +20,20 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, NegbinError
-from negbin.fitting import MemoryBlocks
-from negbin.formula.columns import is_dask
+from negbin.fitting import Block, MemoryBlocks, add
 from negbin.formula.scope import KeptScope
+from negbin.formula.table import DataTable, as_table, is_dask
 from negbin.matrix import slices_of
 from negbin.parallel import cached_property, count_pass, single_threaded_blas
 from negbin.progress import Progress
+
+
+def needs_memory(purpose: str) -> NegbinError:
+    """Return the error that refuses to collect a Dask DataFrame."""
+    return NegbinError(
+        f"{purpose} needs all the rows in memory, so it cannot run on a Dask DataFrame; fit "
+        "data.compute(), or a sample such as data.sample(frac=0.01).compute()"
+    )
 
 
 class NotSerialised:
@@ -92,9 +100,12 @@ class Carried:
     column: str
 
 
-def within(source: Any, rows: pd.DataFrame) -> Any:
-    """Return an argument as some rows of a partition see it."""
-    return rows[source.column].array if isinstance(source, Carried) else source
+def within(arguments: Mapping[str, Any], rows: pd.DataFrame) -> dict[str, Any]:
+    """Return arguments as some rows of a partition see them."""
+    return {
+        role: rows[source.column].array if isinstance(source, Carried) else source
+        for role, source in arguments.items()
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,9 +146,20 @@ class Partitions(NotSerialised):
         named = [n for n in names if re.search(rf"(?<!\w){re.escape(str(n))}(?!\w)", text)]
         return Partitions(self.frame[named or list(names)[:1]])
 
-    def blank(self) -> pd.DataFrame:
-        """Return a frame with these columns and no rows."""
-        return pd.DataFrame(columns=self.frame.columns)
+    def with_numbers(self, names: Iterable[str]) -> Partitions:
+        """Undo Dask's conversion of object columns to text, in partitions that hold numbers."""
+        restored = {
+            name: self.frame[name].map_partitions(
+                as_numbers, meta=(name, float), enforce_metadata=False
+            )
+            for name in names
+            if isinstance(self.frame.dtypes.get(name), pd.StringDtype)
+        }
+        return Partitions(self.frame.assign(**restored)) if restored else self
+
+    def blank(self) -> DataTable:
+        """Return a table with these columns and no rows."""
+        return as_table(pd.DataFrame(columns=self.frame.columns))
 
     @cached_property
     def parts(self) -> list[Any]:
@@ -190,6 +212,12 @@ def stacked(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
     joined: pd.DataFrame = concat(list(frames), uniform=True)
     return joined
+
+
+def as_numbers(column: pd.Series[Any]) -> pd.Series[Any]:
+    """Return text as numbers if all of it is as Python prints them, and otherwise as it is."""
+    is_printed = column.dropna().str.fullmatch(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[-+][0-9]+)?")
+    return pd.to_numeric(column) if is_printed.all() else column
 
 
 def _one(column: pd.Series[Any]) -> pd.Series[int]:
@@ -297,3 +325,86 @@ def _merged(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
     found = [result for result in results if result is not None]
     errors = [result for result in found if isinstance(result, NegbinError)]
     return errors[0] if errors else functools.reduce(combine, found) if found else None
+
+
+# A sample is held on one worker, in at most 64 MB. A larger one would save no pass.
+_SAMPLE_CELLS = 8_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class PartitionedBlocks(NotSerialised):
+    """Blocks that are made from each partition when a pass needs them, and then let go.
+
+    Attributes
+    ----------
+    parts
+        A delayed value for each partition.
+    unpack
+        The function from such a value to its blocks.
+    specimen
+        A few rows with the same columns.
+    """
+
+    parts: Sequence[Any]
+    unpack: Callable[[Any], Iterable[Block]]
+    specimen: MemoryBlocks
+    n_rows: int
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return self.specimen.widths
+
+    def reduce(
+        self,
+        function: Callable[[Block], _Result],
+        combine: Callable[[_Result, _Result], _Result] = add,
+    ) -> _Result:
+        result: _Result
+        (result,) = self._pass(function, combine).compute()
+        return result
+
+    def map(self, function: Callable[[Block], Any]) -> NoReturn:
+        raise needs_memory("an array with a value for each row")
+
+    def collect(self, purpose: str) -> NoReturn:
+        raise needs_memory(purpose)
+
+    def apply(self, function: Callable[[Block], Block]) -> PartitionedBlocks:
+        unpack = partial(_changed, function, self.unpack)
+        return replace(self, unpack=unpack, specimen=self.specimen.apply(function))
+
+    def sample(self, n_rows: int) -> PartitionedBlocks:
+        width = sum(len(matrix.dense) for matrix in self.specimen.parts[0].matrices.values())
+        share = min(n_rows, _SAMPLE_CELLS // (width + 1)) / self.n_rows
+        kept = self._pass(lambda block: [block.thinned(share)], add).persist()
+        sample = replace(self, parts=[kept], unpack=_regrouped)
+        return replace(sample, n_rows=sample.reduce(lambda block: block.n_rows))
+
+    def _pass(
+        self, function: Callable[[Block], Any], combine: Callable[[Any, Any], Any]
+    ) -> Reduction:
+        """Each result is in a list of one, to tell a result of None from a lack of rows."""
+        of_part = partial(_folded, self.unpack, function, combine)
+        return Reduction.plan(self.parts, of_part, lambda left, right: [combine(*left, *right)])
+
+
+def _folded(
+    unpack: Callable[[Any], Iterable[Block]],
+    function: Callable[[Block], _Result],
+    combine: Callable[[_Result, _Result], _Result],
+    part: Any,
+) -> list[_Result] | None:
+    results = map(function, unpack(part))
+    for first in results:
+        return [functools.reduce(combine, results, first)]
+    return None
+
+
+def _changed(
+    change: Callable[[Block], Block], unpack: Callable[[Any], Iterable[Block]], part: Any
+) -> Iterator[Block]:
+    return map(change, unpack(part))
+
+
+def _regrouped(result: list[list[Block]]) -> Sequence[Block]:
+    return MemoryBlocks.from_rows(Block.joined(*result)).parts

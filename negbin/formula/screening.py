@@ -1,0 +1,520 @@
+"""Choose the rows that a fit uses, and check their counts, weights, offsets and covariates.
+
+An error names the column, the first bad value and the remedy.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from negbin.errors import DataError, FormulaError, one_of
+from negbin.formula.checks import Caution, text_fault, warn_of_near_levels
+from negbin.formula.coding import chunks
+from negbin.formula.columns import BasisColumns, Column, Factor, floats, is_missing
+from negbin.formula.evaluate import Evaluator
+from negbin.formula.parsing import Formula
+from negbin.formula.smooths import read_knots, with_smooths_apart
+from negbin.formula.table import DataTable, Rows, bare_index, read_column
+from negbin.formula.terms import SMOOTHERS, FormulaPart
+from negbin.formula.variables import Variable
+from negbin.matrix import Floats, Indices, Mask
+from negbin.parallel import fold
+
+# R's dnbinom takes a count this near to a whole number as whole.
+WHOLE_TOLERANCE = 1e-7
+# Logs of real exposures span less than this, a factor of 5e21.
+_WIDEST_LOG_RANGE = 50
+# Under this span, an offset without its log is too like one with it to be told from it.
+_NARROWEST_RAW_RANGE = 3
+# So many rows tell an exposure from its log.
+_OFFSET_SAMPLE = 10_000
+
+_WEIGHTS, _OFFSETS = ("weights", "freq_weights"), ("offset", "exposure")
+_NO_ROWS = np.empty(0, dtype=np.intp)
+
+
+@dataclass(eq=False)
+class Request:
+    """What a frame is to hold.
+
+    Attributes
+    ----------
+    parts
+        The terms of each design. Offsets, exposures and absorbed effects belong to the first.
+    weights, offsets
+        The keywords of these two kinds that were given, such as ``{"exposure": "years"}``.
+    groupings
+        Clusters and other factors that never become columns, by any keys.
+    absorbed
+        The keys of the groupings whose effects take the place of the first part's intercept.
+    log_link
+        Whether an offset is expected to be a log.
+    """
+
+    response: Variable | None
+    parts: Sequence[FormulaPart]
+    weights: Mapping[str, Any]
+    offsets: Mapping[str, Any]
+    knots: Mapping[str, Floats]
+    groupings: Mapping[str, object] = field(default_factory=dict)
+    subset: Any = None
+    missing: str = "drop"
+    absorbed: Collection[str] = ()
+    log_link: bool = True
+
+    @classmethod
+    def from_formula(
+        cls,
+        formula: Formula,
+        table: DataTable,
+        scope: Mapping[str, Any],
+        *,
+        extra_parts: Sequence[Formula] = (),
+        knots: Any = None,
+        **options: Any,
+    ) -> Request:
+        """Ask for the parts of a formula, and then for the one-sided `extra_parts`.
+
+        The `options` are the keywords for rows that `negbin.fit` has, and this class's attributes.
+        """
+        if "missing" in options:
+            one_of("missing", options["missing"], ("drop", "raise"))
+        formula = formula.expand(table)
+        parts = list(formula.parts)
+        for extra in extra_parts:
+            if extra.left or len(extra.parts) > 1:
+                raise FormulaError(f"{extra.text!r} must have only terms, as in '~ x + g'")
+            parts.append(extra.expand(table, formula.left).parts[0])
+        if not SMOOTHERS.isdisjoint([v.function for part in parts for v in part.variables]):
+            parts = [with_smooths_apart(part, scope) for part in parts]
+        weights, offsets = (
+            {role: given for role in roles if (given := options.pop(role, None)) is not None}
+            for roles in (_WEIGHTS, _OFFSETS)
+        )
+        knots = {} if knots is None else read_knots(knots, parts)
+        return cls(formula.left, parts, weights, offsets, knots, **options)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The response, and all that the parts mention."""
+        first = [self.response] if self.response else []
+        return first + [variable for part in self.parts for variable in part.variables]
+
+    @property
+    def response_name(self) -> str | None:
+        """How messages name the response."""
+        return (self.response.column or self.response.text) if self.response else None
+
+    def no_rows(self, n_weightless: int, gaps: str | None) -> DataError:
+        """The error for a table that has rows, but none to fit. `gaps` tells of missing values."""
+        if n_weightless:
+            named = (
+                _called(role, argument_name(role, given)) for role, given in self.weights.items()
+            )
+            return DataError(f"{' or '.join(named)} is 0 in every row; some must be positive")
+        cause = "subset= selects none"
+        if gaps is not None:
+            cause = f"each has a missing value{gaps}; fill it in, or leave it out of the model"
+        return DataError(f"there are no rows to fit: {cause}")
+
+
+class Listing(NamedTuple):
+    """The labels of the kept rows and of those of weight 0, and which of them are kept.
+
+    Results for each row list both kinds, so that they line up with the data, as they do in R.
+    """
+
+    labels: pd.Index[Any]
+    is_kept: Mask
+
+
+class Screened(NamedTuple):
+    """The `rows` that are chosen, complete and have weight, with the counts and groups on them.
+
+    `columns` are on all the table's rows, and the `unbounded` ones may be infinite.
+    """
+
+    request: Request
+    evaluator: Evaluator
+    columns: dict[str, Column]
+    unbounded: set[str]
+    rows: Rows
+    dropped: Indices
+    listing: Listing | None
+    y: Floats | None
+    weights: dict[str, Floats]
+    groupings: dict[str, Factor]
+    random_groups: dict[str, Factor]
+
+    @property
+    def n_weightless(self) -> int:
+        """The number of rows that the subset has, but that have a weight of 0."""
+        return 0 if self.listing is None else len(self.listing.labels) - len(self.rows)
+
+    def check_whole(self) -> None:
+        """Make the checks that hold for all the data, and need not for a part of it."""
+        if not len(self.rows):
+            gaps = {k: int(is_missing(v)[self.dropped].sum()) for k, v in self.columns.items()}
+            worst, n_dropped = max(gaps, key=gaps.__getitem__, default=""), len(self.dropped)
+            told = f" ({worst!r} is missing in {gaps.get(worst, 0):,} of {n_dropped:,})"
+            raise self.request.no_rows(self.n_weightless, told if n_dropped else None)
+        if self.y is not None and not self.y[self.y.argmax()]:
+            raise DataError(
+                f"the response {self.request.response_name!r} is 0 in every row that is fitted, "
+                "so no rate can be estimated; the data needs a positive count"
+            )
+        for key, source in self.request.groupings.items():
+            warn_of_near_levels(argument_name(key, source), self.groupings[key].levels)
+        for name, groups in self.random_groups.items():
+            warn_of_near_levels(name, groups.levels)
+
+
+def screen(request: Request, evaluator: Evaluator) -> Screened:
+    """Evaluate the variables, set the incomplete rows aside, and check the counts and weights."""
+    given = {**request.weights, **request.offsets}
+    if (given or request.groupings) and not evaluator.table.has_labels:
+        arguments = {**given, **request.groupings, "subset": request.subset}
+        _refuse_different_orders(evaluator.table, arguments)
+    chosen, with_weightless = _chosen_rows(request, evaluator)
+    columns = {variable.key: evaluator.value(variable) for variable in request.variables}
+    for role, source in given.items():
+        columns[f"{role}="] = evaluator.argument(role, source)
+    groupings, random_groups = {}, {}
+    for key, source in request.groupings.items():
+        groupings[key] = evaluator.grouping(source, key)
+        columns[f"grouping {argument_name(key, source)}"] = groupings[key]
+    incomplete, unbounded = find_missing(columns, chosen.table.n_rows)
+    rows, dropped, listing = chosen, _NO_ROWS, None
+    if incomplete is not None:
+        positions = chosen.of(np.arange(len(incomplete)))
+        is_dropped = incomplete[positions]
+        rows, dropped = Rows(chosen.table, positions[~is_dropped]), positions[is_dropped]
+        _explain_drops(request, evaluator, columns, chosen)
+    if with_weightless is not None:
+        listed = with_weightless[~np.isin(with_weightless, dropped)]
+        is_kept = np.isin(listed, cast(Indices, rows.positions))
+        listing = Listing(bare_index(rows.table.index[listed]), is_kept)
+    y, weights = _counts_and_weights(request, columns, rows) if len(rows) else (None, {})
+    for key, groups in groupings.items():
+        groupings[key] = rows.of(groups).drop_unused()
+    for part in request.parts:
+        for term in part.random:
+            groups = evaluator.grouping(term.grouping, term.name)
+            random_groups[term.name] = rows.of(groups).drop_unused()
+    kept = rows, dropped, listing, y, weights, groupings, random_groups
+    return Screened(request, evaluator, columns, unbounded, *kept)
+
+
+def _refuse_different_orders(table: DataTable, arguments: Mapping[str, object]) -> None:
+    """Beside data without labels, each Series is taken by position, so their labels must agree."""
+    labelled = [(n, v.index) for n, v in arguments.items() if isinstance(v, pd.Series)]
+    for (name, labels), (other, others) in pairwise(labelled):
+        is_full = len(labels) == len(others) == table.n_rows
+        if is_full and not labels.equals(others) and labels.isin(others).all():
+            raise DataError(
+                f"{name!r} and {other!r} have the same labels in different orders, and the data "
+                "has no labels to say which is its own; sort them alike, or use .to_numpy()"
+            )
+
+
+def _chosen_rows(request: Request, evaluator: Evaluator) -> tuple[Rows, Indices | None]:
+    """The rows of the subset that have weight; and all its rows, if some have none."""
+    absent = weightless_rows(request.weights, evaluator)
+    if absent is not None and not absent.all():
+        evaluator.present = np.flatnonzero(~absent)
+    positions = None if request.subset is None else _read_subset(evaluator, request.subset)
+    if absent is None:
+        return Rows(evaluator.table, positions), None
+    positions = np.arange(len(absent)) if positions is None else positions
+    with_weight = positions[~absent[positions]]
+    listed = positions if len(with_weight) < len(positions) else None
+    return Rows(evaluator.table, with_weight), listed
+
+
+def weightless_rows(weights: Mapping[str, Any], evaluator: Evaluator) -> Mask | None:
+    """Tell which rows have a weight of 0, if any do."""
+    absent = None
+    for role, source in weights.items():
+        column = evaluator.argument(role, source)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+            is_zero = np.ma.filled(column == 0, False)
+            absent = is_zero if absent is None else absent | is_zero
+    return absent if absent is not None and absent.any() else None
+
+
+def _read_subset(evaluator: Evaluator, subset: Any) -> Indices:
+    """The positions that a mask, an expression, positions or an Index of labels select."""
+    table = evaluator.table
+    if isinstance(subset, pd.Index) and subset.dtype != bool:
+        if not table.has_labels:
+            raise DataError(
+                "subset is an Index of labels, but the rows of this data have none; pass a mask, "
+                "or an array of positions"
+            )
+        if not (known := subset.isin(table.index)).all():
+            raise DataError(f"subset has the label {subset[~known][0]!r}, which the data lacks")
+        return np.flatnonzero(table.index.isin(subset))
+    is_text = isinstance(subset, str)
+    values = evaluator.argument("subset", subset) if is_text else read_column(subset, "subset")
+    if isinstance(values, np.ndarray) and values.dtype.kind == "b":
+        mask: Any = values if is_text else table.align(subset, "subset")
+        return np.flatnonzero(np.ma.filled(mask, False))
+    if len(values) == 0:
+        return _NO_ROWS
+    if is_text or type(values) is not np.ndarray or values.dtype.kind not in "iu":
+        raise DataError("subset must be true or false for each row, or whole-number positions")
+    if len(values) == table.n_rows > 2 and values.max() <= 1:
+        raise DataError("subset has only 0 and 1; for a mask, convert it with .astype(bool)")
+    if (outside := (values < 0) | (values >= table.n_rows)).any():
+        raise DataError(
+            f"subset has the position {values[outside][0]}; positions go from 0 to "
+            f"{table.n_rows - 1}"
+        )
+    return values.astype(np.intp)
+
+
+def find_missing(columns: Mapping[str, Column], n_rows: int) -> tuple[Mask | None, set[str]]:
+    """Return the rows where any column is missing, and the columns that may be infinite."""
+    suspects, vectors = set(), {}
+    for key, column in columns.items():
+        if isinstance(column, Factor):
+            if n_rows and column.codes[column.codes.argmin()] < 0:
+                suspects.add(key)
+        elif isinstance(column, np.ma.MaskedArray) or (
+            isinstance(column, np.ndarray) and column.dtype.kind in "Mm"
+        ):
+            suspects.add(key)
+        if (values := _floats_of(column)) is not None:
+            vectors[key] = values
+
+    def not_finite(chunk: slice) -> set[str]:
+        """A sum of squares is finite only if all its terms are, and BLAS is quick to take it."""
+        parts = ((key, values[..., chunk]) for key, values in vectors.items())
+        return {key for key, part in parts if not math.isfinite(np.vdot(part, part))}
+
+    unbounded: set[str] = set()
+    if vectors and n_rows:
+        unbounded = fold(not_finite, chunks(n_rows, vectors.values()), set.union)
+    if not (suspects or unbounded):
+        return None, unbounded
+    missing = reduce(np.logical_or, (is_missing(columns[key]) for key in suspects | unbounded))
+    return missing if missing.any() else None, unbounded
+
+
+def _floats_of(column: Column) -> Any:
+    """The floats that a column holds, with the rows along the last axis; None if it has none."""
+    if isinstance(column, np.ndarray):
+        return column if column.dtype.kind == "f" else None
+    return column.multiplier if isinstance(column, Factor) else column.columns
+
+
+def _explain_drops(
+    request: Request, evaluator: Evaluator, columns: Mapping[str, Column], chosen: Rows
+) -> None:
+    """Refuse a missing value if so asked, and warn where a transform, not the data, made one."""
+    for name, column in columns.items() if request.missing == "raise" else ():
+        remedy = "; fill it in, or pass missing='drop' to leave such rows out"
+        refuse_missing(name, column, chosen, remedy)
+    for variable in dict.fromkeys(request.variables):
+        is_meant = variable.column or variable.names & {"NA", "NaN", "np.nan"}
+        if is_meant or isinstance(columns[variable.key], Factor):
+            continue
+        made = is_missing(columns[variable.key])
+        for name in evaluator.columns.keys() & evaluator.reads[variable.key]:
+            made = made & ~is_missing(evaluator.columns[name])
+        if (row := chosen.first(made)) is not None:
+            Caution(
+                f"{variable.text} is not defined (NaN)",
+                f", first in row {chosen.table.label(row)}; they are dropped as missing",
+                int(np.count_nonzero(chosen.of(made))),
+            ).give()
+
+
+def _counts_and_weights(
+    request: Request, columns: Mapping[str, Column], rows: Rows
+) -> tuple[Floats | None, dict[str, Floats]]:
+    weights = {
+        role: read_weights(role, argument_name(role, source), columns[f"{role}="], rows)
+        for role, source in request.weights.items()
+    }
+    y = None
+    if request.response:
+        y = read_counts(str(request.response_name), columns[request.response.key], rows)
+    if request.log_link:
+        for offset in request.parts[0].offsets:
+            _warn_of_unlogged_offset(offset.text, columns[offset.key], rows, y)
+        if "offset=" in columns:
+            source = request.offsets["offset"]
+            name = argument_name("offset", getattr(source, "name", source))
+            _warn_of_unlogged_offset(name, columns["offset="], rows, y)
+    return y, weights
+
+
+def read_counts(name: str, column: Column, rows: Rows) -> Floats:
+    """The response on some rows."""
+    y = _not_negative("response", name, column, rows, "counts")
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and (y != np.rint(y)).any():
+        fractional = np.abs(y - np.rint(y)) > WHOLE_TOLERANCE * np.maximum(y, 1)
+        if fractional.any():
+            Caution(
+                f"the response {name!r} is not a whole number",
+                f": it {_first(y, fractional, rows)}. "
+                "If it is a rate, fit the count with exposure=",
+            ).give()
+    return y
+
+
+def read_weights(role: str, name: str, column: Column, rows: Rows) -> Floats:
+    """Either kind of weights on some rows."""
+    values = _not_negative(role, name, column, rows, "weights")
+    if role == "freq_weights" and (fractional := values != np.rint(values)).any():
+        Caution(
+            _called(role, name),
+            f" {_first(values, fractional, rows)}, but it counts rows; "
+            "for sampling weights use weights=",
+        ).give()
+    return values
+
+
+def _not_negative(role: str, name: str, column: Column, rows: Rows, plural: str) -> Floats:
+    values = read_numbers(role, name, column, rows)
+    if len(values) and (values[values.argmin()] < 0 or values[values.argmax()] == np.inf):
+        bad = (values < 0) | np.isinf(values)
+        fault = "negative" if values[bad][0] < 0 else "infinite"
+        raise DataError(
+            f"{_called(role, name)} {_first(values, bad, rows)}, but {plural} cannot be {fault}; "
+            "correct those rows, or make them missing (NaN) to drop them"
+        )
+    return values
+
+
+def read_numbers(role: str, name: str, column: Column, rows: Rows) -> Floats:
+    """A new float64 vector of these rows."""
+    if isinstance(column, Factor):
+        raise DataError(f"{_called(role, name)} must be numbers, but {text_fault(column)}")
+    if isinstance(column, BasisColumns):
+        raise DataError(
+            f"{_called(role, name)} must be one column, but it has {len(column.columns)}"
+        )
+    if column.dtype.kind == "M":
+        raise DataError(f"{_called(role, name)} must be numbers, but it holds dates or times")
+    if column.dtype.kind == "m" or isinstance(column, np.ma.MaskedArray):
+        return floats(rows.of(column))
+    return np.asarray(rows.of(column)).astype(np.float64, copy=rows.positions is None)
+
+
+def total_offset(
+    terms: Iterable[Variable],
+    arguments: Mapping[str, str | None],
+    columns: Mapping[str, Column],
+    rows: Rows,
+    y: Floats | None = None,
+) -> Floats | None:
+    """The sum of ``offset()`` terms, and of any ``offset=`` and log of ``exposure=``."""
+    addends = [_offset(term.text, columns[term.key], rows, y) for term in terms]
+    for role, text in arguments.items():
+        read = _offset if role == "offset" else _log_exposure
+        addends.append(read(text or role, columns[f"{role}="], rows, y))
+    return sum(addends[1:], addends[0]) if addends else None
+
+
+def _offset(name: str, column: Column, rows: Rows, y: Floats | None) -> Floats:
+    """An offset. It may be -inf, the log of no exposure, where nothing was counted."""
+    values = read_numbers("offset", name, column, rows)
+    if not np.isfinite(values.sum()):
+        bad = np.isposinf(values) if y is None else np.isposinf(values) | np.isinf(values) & (y > 0)
+        if bad.any():
+            raise DataError(
+                f"{_called('offset', name)} {_first(values, bad, rows)}; an exposure must be "
+                "finite, and positive where the count is: correct or drop those rows"
+            )
+    return values
+
+
+def _log_exposure(name: str, column: Column, rows: Rows, y: Floats | None) -> Floats:
+    """The offset that an exposure stands for."""
+    values = _not_negative("exposure", name, column, rows, "exposures")
+    if y is not None and not values.all() and (bad := (values == 0) & (y > 0)).any():
+        raise DataError(
+            f"{_called('exposure', name)} {_first(values, bad, rows)}, where the count is "
+            f"{y[bad][0]:g}; it must be positive where the count is: correct or drop those rows"
+        )
+    return np.log(values, out=values)
+
+
+def _warn_of_unlogged_offset(name: str, column: Column, rows: Rows, y: Floats | None) -> None:
+    """Warn of an offset that is on the scale of an exposure, and not of its log."""
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf":
+        return
+    step = len(rows) // _OFFSET_SAMPLE + 1
+    values = floats(rows.of(column)[::step])
+    low, high = values.min(), values.max()
+    if low < 0 or not _NARROWEST_RAW_RANGE <= high - low < np.inf:
+        return
+    if high - low < _WIDEST_LOG_RANGE:
+        if re.search(r"log|ln", name, re.IGNORECASE):
+            return
+        is_whole = (values == np.rint(values)).all()
+        if not (is_whole if y is None else _fits_better_as_exposure(values, y[::step], is_whole)):
+            return
+    Caution(
+        f"{_called('offset', name)} looks like an exposure without its log",
+        f": it runs from {low:g} to {high:g}, and multiplies the mean by its exponential. "
+        "Pass days, populations and the like as exposure=, or take their log",
+    ).give()
+
+
+def _fits_better_as_exposure(values: Floats, y: Floats, is_whole: bool) -> bool:
+    """Compare the Poisson deviances of one rate, with the values as offset and as exposure."""
+    as_offset, as_exposure = (
+        special.kl_div(y, shares * (y.sum() / shares.sum())).sum()
+        for shares in (np.exp(values - values.max()), values)
+    )
+    # Counts that rise less than in proportion also favour the exposure, but not by this much.
+    return bool(as_offset > as_exposure * (1 if is_whole else 2))
+
+
+def refuse_infinite(
+    variables: Iterable[Variable], values: Mapping[str, Column], suspects: Set[str], rows: Rows
+) -> None:
+    """Refuse an infinite value in any of the variables that are under suspicion."""
+    for variable in (variable for variable in variables if variable.key in suspects):
+        for column in np.atleast_2d(_floats_of(values[variable.key])):
+            if (row := rows.first(np.isinf(column))) is not None:
+                is_log = "log" in variable.key and not variable.column
+                raise DataError(
+                    f"{variable.text!r} is {column[row]} in row {rows.table.label(row)}"
+                    f"{' (the log of 0 is -inf)' if is_log else ''}, but a covariate cannot be "
+                    "infinite; correct those rows, or make them missing (NaN)"
+                )
+
+
+def refuse_missing(name: str, column: Column, rows: Rows, remedy: str) -> None:
+    """Refuse the first missing value among some rows."""
+    if (row := rows.first(is_missing(column))) is not None:
+        raise DataError(f"{name!r} is missing in row {rows.table.label(row)}{remedy}")
+
+
+def argument_name(role: str, source: object) -> str:
+    """How messages name an argument: by its text, or else by its keyword."""
+    return source if isinstance(source, str) else role
+
+
+def _called(role: str, name: str) -> str:
+    """How a message names an argument."""
+    return f"{role}=" if name == role else f"the {role} {name!r}"
+
+
+def _first(values: Floats, bad: Mask, rows: Rows) -> str:
+    row = int(np.argmax(bad))
+    return f"is {values[row]:.15g} in row {rows.table.label(rows.position(row))}"

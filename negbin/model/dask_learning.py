@@ -1,0 +1,353 @@
+"""A formula's designs, learned over all partitions by the formula layer's own functions.
+
+The formula is first evaluated on a specimen of a few rows. Where a call such as ``scale(x)`` asks
+for a statistic of its column, each partition evaluates as far as that call, and answers for its
+share. Each partition then screens its own rows and picks a few that show every level, from which
+levels, contrasts and names are learned as they would be from the whole.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_integer_dtype, is_numeric_dtype
+
+from negbin.errors import DataError, FormulaError
+from negbin.fitting import add
+from negbin.formula.bases import EXTRAPOLATED
+from negbin.formula.checks import Caution, holding_cautions
+from negbin.formula.coding import MAX_COLUMNS
+from negbin.formula.columns import BasisColumns, Column, Factor, as_factor, is_same
+from negbin.formula.contrasts import Style
+from negbin.formula.evaluate import Evaluator
+from negbin.formula.frame import Frame, is_factor, learn_frame
+from negbin.formula.screening import Request, Screened, screen, weightless_rows
+from negbin.formula.state import Reduce
+from negbin.formula.table import as_table
+from negbin.matrix import Floats
+from negbin.model.partitions import Partitions, Reduction, as_numbers, stacked, within
+
+# Enough rows to show whether a function of the caller's works row by row.
+_SPECIMEN_ROWS = 64
+# One level more than a design can have is enough to have a factor refused.
+_MOST_LEVELS = MAX_COLUMNS + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """A request, and what its variables have learned, with which any rows are evaluated alike.
+
+    Attributes
+    ----------
+    kinds
+        What each column that is read holds. Partitions may differ, as where one is all missing.
+    """
+
+    request: Request
+    scope: Mapping[str, Any]
+    style: Style
+    state: Mapping[str, Any]
+    kinds: Mapping[str, str]
+
+    @classmethod
+    def from_evaluator(cls, request: Request, evaluator: Evaluator) -> Reader:
+        """Take what an evaluator has learned so far."""
+        return cls(request, evaluator.kept, evaluator.style, evaluator.state, {**evaluator.kinds})
+
+    def evaluator(self, rows: pd.DataFrame) -> Evaluator:
+        """Return an evaluator of some rows."""
+        state, kinds = dict(self.state), dict(self.kinds)
+        return Evaluator(as_table(rows), self.scope, self.style, state, False, kinds)
+
+    def request_for(self, rows: pd.DataFrame) -> Request:
+        """Return the request, with the values that these rows have of each Dask Series."""
+        request, subset = self.request, self.request.subset
+        if isinstance(subset, Reader):  # The rows that another fit used.
+            positions = np.arange(len(rows))
+            subset = np.isin(positions, subset.screened(rows).rows.of(positions))
+        else:
+            subset = within({"subset": subset}, rows)["subset"]
+        return replace(
+            request,
+            weights=within(request.weights, rows),
+            offsets=within(request.offsets, rows),
+            groupings=within(request.groupings, rows),
+            subset=subset,
+        )
+
+    def screened(self, rows: pd.DataFrame) -> Screened:
+        """Screen rows in silence: their cautions were given when the designs were learned."""
+        with holding_cautions():
+            return screen(self.request_for(rows), self.evaluator(rows))
+
+    def with_weight(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return the rows whose weights are not 0."""
+        absent = weightless_rows(within(self.request.weights, rows), self.evaluator(rows))
+        return rows if absent is None else rows[~absent]
+
+
+def sources_of(request: Request) -> list[object]:
+    """Return all that may name a column."""
+    subset = request.subset
+    return [
+        *(name for variable in request.variables for name in variable.names),
+        *{**request.weights, **request.offsets, **request.groupings}.values(),
+        *(sources_of(subset.request) if isinstance(subset, Reader) else [subset]),
+    ]
+
+
+@np.errstate(all="ignore")
+def learn(
+    data: Partitions, request: Request, scope: Mapping[str, Any], style: Style
+) -> tuple[Partitions, Reader, Frame, Screening]:
+    """Return the data as it is to be read, its reader, a sample's frame, and the rows' counts."""
+    table, sources = data.blank(), sources_of(request)
+    # The blank table has every name, so that it can answer a misspelt one with the right one.
+    for name in filter(None, (variable.column for variable in request.variables)):
+        owner = name.partition(".")[0]
+        if name not in table and owner not in table and owner not in scope:
+            raise table.no_column(name)
+    partitions = data.reading(sources)
+    specimen = _specimen(partitions)
+    if numbers := _numbers_as_text(partitions, specimen, request, scope):
+        data = data.with_numbers(numbers)
+        partitions = data.reading(sources)
+        specimen = _specimen(partitions)
+    reader = _learn_transforms(partitions, request, Evaluator(as_table(specimen), scope, style))
+    screening = partitions.reduce(partial(Screening.from_rows, reader), Screening.merged)
+    assert screening is not None
+    if not screening.n_rows:
+        raise request.no_rows(screening.n_weightless, "" if screening.n_dropped else None)
+    for caution in screening.cautions.values():
+        caution.give()
+    rows = screening.sample.rows
+    evaluator = reader.evaluator(rows)
+    with holding_cautions():
+        sample = learn_frame(reader.request_for(rows), evaluator, screening.n_rows)
+    if evaluator.factors_shown:
+        partitions.reduce(partial(_refuse_own_levels, reader, rows), max)
+    return data, reader, sample, screening
+
+
+def _specimen(partitions: Partitions) -> pd.DataFrame:
+    """Return a few rows in which each column has a value, if it has one anywhere."""
+    for parts in (partitions.parts[:1], partitions.parts):
+        rows = Reduction.plan(
+            parts, _telling_rows, lambda *two: _telling_rows(stacked(two))
+        ).compute()
+        if rows is not None and len(rows) >= _SPECIMEN_ROWS and rows.notna().any().all():
+            break
+    if rows is None:
+        raise DataError("there are no rows to fit: the data is empty")
+    specimen: pd.DataFrame = rows
+    return specimen
+
+
+def _telling_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    evenly = np.linspace(0, len(rows) - 1, _SPECIMEN_ROWS).astype(np.intp)
+    return rows.take(np.union1d(evenly, rows.notna().to_numpy().argmax(axis=0)))
+
+
+def _numbers_as_text(
+    partitions: Partitions, specimen: pd.DataFrame, request: Request, scope: Mapping[str, Any]
+) -> set[str]:
+    """Find the columns that are used as numbers, and are numbers that Dask may have made text."""
+
+    def printed(names: Iterable[Any], rows: pd.DataFrame) -> set[str]:
+        texts = {name for name, kind in rows.dtypes.items() if isinstance(kind, pd.StringDtype)}
+        return {
+            name for name in names if name in texts and is_numeric_dtype(as_numbers(rows[name]))
+        }
+
+    used = [*request.weights.values(), *request.offsets.values()]
+    for v in request.variables:
+        if not inspect.isfunction(scope.get(v.function or "")):  # It may be meant for text.
+            used += [name for name in v.names if not (v.is_factor_of(name) or f"{name}." in v.text)]
+    found = printed(used, specimen)
+    found = (found and partitions.reduce(partial(printed, found), set.intersection)) or set()
+    for name in sorted(found & {v.column for part in request.parts for v in part.variables}):
+        if is_integer_dtype(as_numbers(specimen[name].dropna())):
+            Caution(
+                f"{name!r} is whole numbers as text, as Dask makes of those in an object column",
+                f", so it gets one slope. For a factor write C({name}), and to keep the slope "
+                f"without this warning convert it with .astype({{{name!r}: 'Int64'}})",
+            ).give()
+    return found
+
+
+def _learn_transforms(partitions: Partitions, request: Request, specimen: Evaluator) -> Reader:
+    """Evaluate all on the specimen, with calls that learn from all the rows that have weight."""
+    specimen.remote = _AllPartitions(partitions, specimen, replace(request, weights={}))
+    for role, source in request.weights.items():
+        if isinstance(source, str):
+            specimen.argument(role, source)
+    specimen.remote = _AllPartitions(partitions, specimen, request)
+    for variable in request.variables:
+        specimen.value(variable)
+    for role, source in (*request.offsets.items(), ("subset", request.subset)):
+        if isinstance(source, str):
+            specimen.argument(role, source)
+    for key, source in request.groupings.items():
+        if isinstance(source, str):
+            specimen.grouping(source, key)
+    return Reader.from_evaluator(request, specimen)
+
+
+@dataclass(frozen=True)
+class _AllPartitions:
+    """The `RemoteData` of a specimen."""
+
+    partitions: Partitions
+    specimen: Evaluator
+    request: Request
+
+    def holds(self, node: ast.expr, values: Floats) -> bool:
+        return values.shape[-1:] == (self.specimen.table.n_rows,) and bool(self._reads(node))
+
+    def column(self, node: ast.expr, position: int) -> Reduce:
+        partitions, reader = self._reading(node)
+
+        def reduce(function: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+            return partitions.reduce(lambda x: function(_share(reader, node, x)[position]), combine)
+
+        return reduce
+
+    def factor(self, node: ast.expr) -> Factor:
+        partitions, reader = self._reading(node)
+
+        def sample(rows: pd.DataFrame) -> SampleRows:
+            shown: Any = {"levels": _first_of_each_level(_share(reader, node, rows)[0])}
+            return SampleRows.from_positions(reader.with_weight(rows), shown)
+
+        found = partitions.reduce(sample, SampleRows.merged)
+        assert found is not None
+        return cast(Factor, _share(reader, node, found.rows)[0])
+
+    def _reads(self, node: ast.expr) -> list[str]:
+        text = ast.unparse(node)
+        return [name for name in self.specimen.kinds if name in text]
+
+    def _reading(self, node: ast.expr) -> tuple[Partitions, Reader]:
+        """Return the columns that a call needs, and a reader with what has been learned so far."""
+        partitions = self.partitions.reading([*self._reads(node), *self.request.weights.values()])
+        return partitions, Reader.from_evaluator(self.request, self.specimen)
+
+
+def _share(reader: Reader, node: ast.expr, rows: pd.DataFrame) -> tuple[Any, ...]:
+    """Return what a call that is still to learn is given, in those of these rows with weight."""
+    with holding_cautions():
+        return reader.evaluator(reader.with_weight(rows)).unlearned(node)
+
+
+def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame) -> bool:
+    """Refuse a variable whose values in a partition change once every level is beside them."""
+    alone, joined = map(reader.evaluator, (rows, stacked([sample, rows])))
+    for variable in reader.request.variables:
+        with holding_cautions():
+            own, shared = alone.value(variable), joined.value(variable)[len(sample) :]
+        if not is_same(own, shared):
+            raise FormulaError(
+                f"{variable.text} depends on which categories a Dask partition has; make them the "
+                "same in all with data.categorize(), or compute the term as a column first"
+            )
+    return True
+
+
+class Screening(NamedTuple):
+    """What screening finds in some partitions."""
+
+    n_rows: int
+    n_dropped: int
+    n_weightless: int
+    cautions: dict[str, Caution]
+    sample: SampleRows
+
+    @classmethod
+    def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> Screening:
+        """Screen one partition."""
+        with holding_cautions() as held:
+            found = screen(reader.request_for(rows), reader.evaluator(rows))
+        shown = {
+            topic: {value: found.rows.position(row) for value, row in firsts.items()}
+            for topic, firsts in _rows_to_sample(found)
+        }
+        cautions = {caution.topic: caution for caution in held if caution.topic != EXTRAPOLATED}
+        counts = len(found.rows), len(found.dropped), found.n_weightless
+        return cls(*counts, cautions, SampleRows.from_positions(rows, shown))
+
+    def merged(self, later: Screening) -> Screening:
+        """Add what later partitions found."""
+        cautions = dict(self.cautions)
+        for topic, caution in later.cautions.items():
+            first = cautions.get(topic, caution._replace(n_rows=0))
+            cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
+        n_rows, n_dropped, n_weightless = add(self[:3], later[:3])
+        return Screening(
+            n_rows, n_dropped, n_weightless, cautions, self.sample.merged(later.sample)
+        )
+
+
+def _rows_to_sample(found: Screened) -> Iterator[tuple[Hashable, dict[Hashable, int]]]:
+    """Yield, by topic, the kept rows that learning a design and checking the whole can need."""
+    if found.y is None:
+        return
+    row, evaluator = int(found.y.argmax()), found.evaluator
+    yield "response", {bool(found.y[row] > 0): row}
+    factors: dict[Hashable, Column] = {}
+    for variable in found.request.variables:
+        if isinstance(value := evaluator.value(variable), Factor):
+            factors["variable", variable.key] = value
+        for name in () if variable.column else evaluator.reads[variable.key]:
+            column = evaluator.columns.get(name)
+            if column is not None and (is_factor(column) or variable.is_factor_of(name)):
+                factors["column", name] = column
+    for topic, column in factors.items():
+        if not isinstance(column, BasisColumns):
+            yield topic, _first_of_each_level(as_factor(found.rows.of(column)))
+
+
+@dataclass(frozen=True, eq=False)
+class SampleRows:
+    """Rows, and for each topic the position of the first row that shows each of its values."""
+
+    rows: pd.DataFrame
+    positions: Mapping[Hashable, Mapping[Hashable, int]]
+
+    @classmethod
+    def from_positions(
+        cls, rows: pd.DataFrame, positions: Mapping[Hashable, Mapping[Hashable, int]]
+    ) -> SampleRows:
+        """Keep just the rows that show something."""
+        topics = {
+            topic: dict(islice(shown.items(), _MOST_LEVELS)) for topic, shown in positions.items()
+        }
+        kept = sorted({row for shown in topics.values() for row in shown.values()})
+        place = {row: index for index, row in enumerate(kept)}
+        moved = {
+            t: {value: place[row] for value, row in shown.items()} for t, shown in topics.items()
+        }
+        return cls(rows.take(kept), moved)
+
+    def merged(self, later: SampleRows) -> SampleRows:
+        """Add the later rows that show something new."""
+        positions = {topic: dict(shown) for topic, shown in self.positions.items()}
+        for topic, shown in later.positions.items():
+            known = positions.setdefault(topic, {})
+            for value, row in shown.items():
+                known.setdefault(value, len(self.rows) + row)
+        return SampleRows.from_positions(stacked([self.rows, later.rows]), positions)
+
+
+def _first_of_each_level(factor: Factor) -> dict[Hashable, int]:
+    """Return the first row at each level that occurs, and at None if a value is missing."""
+    codes = pd.Series(factor.codes).drop_duplicates().iloc[:_MOST_LEVELS]
+    rows = codes.index.to_numpy(np.intp)
+    return dict(zip(factor[rows].values().tolist(), rows.tolist(), strict=True))
