@@ -124,11 +124,14 @@ class Matrix:
         return dense if self.sparse is None else self._merged(dense, (self.sparse.T @ values.T).T)
 
     def cross(self, other: Matrix, weights: Any) -> Any:
-        """Return X'WZ, with shape (responses, columns, other's columns), for each diagonal W."""
+        """Return X'WZ, with shape (responses, columns, other's columns), for each diagonal W.
+
+        A large X'WX is formed in single precision if the weights are.
+        """
         width, n_rows = self.dense.shape
         is_large = width >= _SYMMETRIC_WIDTH and width * n_rows >= _SYMMETRIC_SIZE
         if is_large and other is self and len(weights) == 1 and weights.min() >= 0:
-            scaled = self.dense * np.sqrt(weights)
+            scaled = np.multiply(self.dense, np.sqrt(weights), dtype=np.result_type(weights, 1.0))
             dense = np.dot(scaled, scaled.T)[None]  # Unlike @, dot always lets other threads run.
         elif len(weights) > len(other.dense):
             # For many responses, the products of all pairs of columns are the smaller array.

@@ -292,6 +292,14 @@ class Family(ABC):
         slope = self.link.slope(eta) if self.link.is_bounded else anchor
         return {MEAN: eta + (y - anchor) / slope}
 
+    def rough_equations(self, y: Array, eta: Predictors) -> dict[str, tuple[Array, Array]]:
+        """Return a cheap score and weight in some predictors, to improve a start by one step.
+
+        They serve the log link. The Poisson's are consistent for the mean, whatever the variance.
+        """
+        mu = self.mean(eta)
+        return {MEAN: (y - mu, mu)}
+
     def mean(self, eta: Predictors) -> Array:
         """Return E(Y)."""
         return self.link.inverse(eta[MEAN])

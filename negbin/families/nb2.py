@@ -316,6 +316,17 @@ class NegativeBinomial(GammaMixture):
     def first_guess(self, y: Array, mu: Array, theta: Array) -> Predictors:
         return {**super().first_guess(y, mu, theta), DISPERSION: namespace(theta).log(theta)}
 
+    def rough_equations(self, y: Array, eta: Predictors) -> dict[str, tuple[Array, Array]]:
+        mu, theta = self.mean(eta), self.shape(eta)
+        total = mu + theta
+        q, excess, ratio = mu / total, (y - mu) / total, (y + theta) / total
+        score = theta * excess
+        equations = {MEAN: (score, theta * q * ratio)}
+        if self.theta == "estimate":
+            # Theta's is by moments. The square root makes it resist outliers, as a deviance does.
+            equations[DISPERSION] = q - score * excess / np.sqrt(ratio), q * q
+        return equations
+
     def unit_deviance(self, y: Array, eta: Predictors) -> Array:
         return -2 * self.row_terms(y, eta).value
 

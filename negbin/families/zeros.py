@@ -94,6 +94,9 @@ class Wrapper(Family):
     def first_guess(self, y: Array, mu: Array, theta: Array) -> Predictors:
         return self.count.first_guess(y, mu, theta)
 
+    def rough_equations(self, y: Array, eta: Predictors) -> dict[str, tuple[Array, Array]]:
+        return {}
+
     def mean(self, eta: Predictors) -> Array:
         return self.expectation(eta).value
 
@@ -362,6 +365,12 @@ class Hurdle(_Mixture):
         share = (cleared.sum(-1)[..., None] / max(1, y.shape[-1])).clip(_RARE, 1 - _RARE)
         logit = namespace(y).log(share / (1 - share))
         return {**count, ZERO: logit + (cleared - share) / (share * (1 - share))}
+
+    def rough_equations(self, y: Array, eta: Predictors) -> dict[str, tuple[Array, Array]]:
+        cleared, share = np.sign(y), 1 / (1 + np.exp(-eta[ZERO]))
+        score, weight = self.count.rough_equations(y, eta)[MEAN]
+        of_logit = cleared - share, share * (1 - share)
+        return {MEAN: (cleared * score, cleared * weight), ZERO: of_logit}
 
 
 def _probability(eta: Predictors, sign: int = 1) -> Quantity:

@@ -263,15 +263,15 @@ class Problem:
 
     def _improved(self, params: Floats) -> Floats:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
-        is_glm = self.is_concave and not self.family.link.is_bounded and not self.criterion
-        if is_glm:
+        is_plain = not (self.family.link.is_bounded or self.criterion)
+        if is_plain:
             params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
         if self.pilot is self.rows and SCALES not in self.layout.slices:
             return params
         pilot = fit_pilot(self.objective(self.pilot), params, self.pilot.n_rows, self.stop)
         if not pilot.converged[0]:
             return params
-        if not is_glm:
+        if not (is_plain and self.is_concave):
             return pilot.params
         return rough_steps(self.objective(), pilot, self.pilot.n_rows, self.stop)
 
@@ -311,6 +311,6 @@ def _pilot_and_grams(
         sums = pilot.reduce(of_block)
         grams = dict(zip(widths, sums, strict=False))
         tested = grams | dict(zip(need_counts, sums[len(widths) :], strict=True))
-        if is_regular := all(is_well_conditioned(gram).all() for gram in tested.values()):
+        if is_regular := all(map(is_well_conditioned, tested.values())):
             break
     return pilot, grams, is_regular

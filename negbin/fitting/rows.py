@@ -91,23 +91,23 @@ class Block:
         """How many rows each row stands for."""
         if FREQUENCY in self.extras:
             return self.extras[FREQUENCY]
-        return np.ones_like(self.y[0], float)
+        return np.ones(self.n_rows)
 
     @property
     def prior_weights(self) -> Array:
         """The weight of each one of the rows that a row stands for."""
         if self.weights is None:
-            return np.ones_like(self.y[:1], float)
+            return self.row_weights
         return self.weights / np.where(self.frequencies > 0, self.frequencies, 1.0)
 
     @property
     def row_weights(self) -> Array:
         """The weights, or ones if there are none."""
-        return np.ones_like(self.y[:1], float) if self.weights is None else self.weights
+        return np.ones((1, self.n_rows)) if self.weights is None else self.weights
 
     def design(self, name: str) -> Matrix:
         """Return a predictor's design, which for a constant is a column of ones."""
-        return self.matrices.get(name) or Matrix(np.ones_like(self.y[:1], float))
+        return self.matrices.get(name) or Matrix(np.ones((1, self.n_rows)))
 
     def weighted(self, values: Array) -> Array:
         """Multiply per-row values by the weights."""
@@ -173,17 +173,18 @@ class Block:
         if not self.n_rows or not (largest := self.y.max()) < self.n_rows:
             return self
         counts = self.y.astype(np.intp)
-        if (counts != self.y).any():
+        if np.count_nonzero(counts != self.y):
             return self
-        weights = self.weights
+        size, weights = int(largest) + 1, self.weights
         if weights is not None:
             counts, weights = np.broadcast_arrays(counts, weights)
             weights = weights.ravel()
-        size = int(largest) + 1
-        cells = counts + size * np.arange(len(counts))[:, None]
-        totals = np.bincount(cells.ravel(), weights, size * len(counts)).reshape(-1, size)
-        seen = np.flatnonzero(totals.any(axis=0))
-        return Block(seen[None].astype(float), {}, weights=totals[:, seen].astype(float))
+        if len(counts) > 1:  # Each response gets bins of its own.
+            counts = counts + size * np.arange(len(counts))[:, None]
+        totals = np.bincount(counts.ravel(), weights, size * len(counts)).astype(float)
+        totals = totals.reshape(-1, size)
+        (seen,) = np.add.reduce(totals).nonzero()
+        return Block(seen[None].astype(float), {}, weights=totals.take(seen, axis=1))
 
 
 _Result = TypeVar("_Result")
@@ -192,11 +193,14 @@ _Result = TypeVar("_Result")
 _BLOCK_ROWS = 32_768
 _BLOCK_CELLS = 600_000
 _FEWEST_ROWS = 2_048
+# Until a large array has been freed, glibc gives a pass's temporary arrays back to the system, and
+# the next pass faults them in again (M_MMAP_THRESHOLD in mallopt(3)). This one is never touched.
+np.empty(16 << 20, np.uint8)
 
 
 def is_informative(block: Block) -> Mask:
     """Tell which rows have both weight and exposure."""
-    keep: Mask = np.ones_like(block.y[0], bool)
+    keep = np.ones(block.n_rows, bool)
     if block.weights is not None:
         keep &= (block.weights > 0).any(axis=0)
     if MEAN in block.offsets:
@@ -256,10 +260,10 @@ class MemoryBlocks:
     whole: Block | None = None
 
     @classmethod
-    def from_rows(cls, rows: Block) -> MemoryBlocks:
-        """Cut rows into blocks of equal length."""
+    def from_rows(cls, rows: Block, cells: int = _BLOCK_CELLS) -> MemoryBlocks:
+        """Cut rows into blocks of equal length, each with at most about so many numbers."""
         width = sum(len(matrix.dense) for matrix in rows.matrices.values())
-        length = max(_FEWEST_ROWS, min(_BLOCK_ROWS, _BLOCK_CELLS // (width + 1)))
+        length = max(_FEWEST_ROWS, min(_BLOCK_ROWS, cells // (width + 1)))
         if rows.n_rows <= length:
             return cls((rows,))
         count = 2 * -(-rows.n_rows // (2 * length))  # An even number keeps threads level.
@@ -267,7 +271,7 @@ class MemoryBlocks:
         parts = (rows.take(slice(*pair)) for pair in pairwise(edges))
         return cls(tuple(replace(part, number=k) for k, part in enumerate(parts)), whole=rows)
 
-    @property
+    @cached_property
     def n_rows(self) -> int:
         return sum(part.n_rows for part in self.parts)
 
@@ -296,7 +300,7 @@ class MemoryBlocks:
     def sample(self, n_rows: int) -> MemoryBlocks:
         share = n_rows / self.n_rows
         parts = self.reduce(lambda block: [block.thinned(share)])
-        return MemoryBlocks.from_rows(Block.joined(parts))
+        return MemoryBlocks.from_rows(Block.joined(parts), _BLOCK_CELLS // 2)  # for two threads
 
     def collect(self, purpose: str) -> Block:
         parts = self.reduce(lambda block: [block])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -154,27 +153,25 @@ def maximize(
     A response leaves the batch when it is done, or plainly cannot beat the log-likelihood of
     its `rival`. The steps of a lone response are appended to `history`.
     """
-    point = objective.to_point(start)
-    climbs, solution = _Climbs(objective, stop, point, objective.propose(point)), None
+    climbs, solution = _Climbs(objective, stop, objective.to_point(start)), None
     near = max(stop.near_decrement, stop.row_weight * _STALLED)
     safe_passes = min(stop.maxiter, stop.most_cuts) if rival is None else 0
-    for passes in itertools.count():
+    while True:
         # Most passes can end no climb, and one comparison shows that.
-        if passes >= safe_passes or not _all(climbs.here.decrement > near):
+        if climbs.passes >= safe_passes or not _all(climbs.here.decrement > near):
             converged = climbs.have_converged()
-            going = (~(converged | climbs.are_hopeless(rival))).nonzero()[0]
-            if len(going) < len(converged):
+            is_done = converged if _all(converged) else converged | climbs.are_hopeless(rival)
+            if np.count_nonzero(is_done):
                 if solution is None:
                     solution = climbs.solution(converged)
                 else:
                     solution.put(climbs.members, climbs.solution(converged))
-                if not len(going):
+                if _all(is_done):
                     break
-                climbs.keep(going)
+                climbs.keep(np.flatnonzero(~is_done))
         climbs.advance()
     if history is not None:
         history += climbs.history()
-    assert solution is not None
     return solution
 
 
@@ -187,36 +184,37 @@ class _Climbs:
         Their places among all the responses.
     point, here
         Where each stands, and what the objective proposes there.
-    length
-        The share of the proposed step that each will try next.
     previous
         The decrement at the point before; NaN at the start.
+    cuts, undone
+        How often each one's present step has been cut, and how many of its passes were in vain.
     """
 
-    def __init__(self, objective: Objective, stop: Stop, point: Floats, here: Proposal) -> None:
-        self.objective, self.stop, count = objective, stop, len(point)
-        self.members, self.point, self.here = np.arange(count), point, here
-        self.length, self.previous = np.ones(count), np.full(count, np.nan)
-        self.steps = np.zeros(count, np.intp)
-        self._trail = [(here.loglik, here.decrement, point)] if count == 1 else []
+    def __init__(self, objective: Objective, stop: Stop, point: Floats) -> None:
+        self.objective, self.stop, self.passes = objective, stop, 0
+        self.members, self.point, self.here = np.arange(len(point)), point, objective.propose(point)
+        self.previous = self.here.decrement * np.nan
+        self.cuts, self.undone = np.zeros((2, len(point)), np.intp)
+        self._trail = [(self.here.loglik, self.here.decrement, point)] if len(point) == 1 else []
 
     def advance(self) -> None:
         """Try each step. One that lowers the likelihood is undone, and is shorter next time."""
-        here, trial = self.here, self.point + self.length[:, None] * self.here.step
+        here, trial = self.here, self.point + self.here.step
         there = self.objective.propose(trial)
         noise = _RELATIVE_NOISE * abs(here.loglik) + self.stop.same_peak
         better = (there.loglik >= here.loglik - noise) & np.isfinite(there.decrement)
         if _all(better):
             self.previous = here.decrement
-            self.length.fill(1)
+            self.cuts.fill(0)
             if self._trail:
                 self._trail.append((there.loglik, there.decrement, trial))
         else:
             for new, old in zip((trial, *there), (self.point, *here), strict=True):
                 new[~better] = old[~better]
+            there.step[~better] *= _SHRINK
             self.previous = np.where(better, here.decrement, self.previous)
-            self.length = np.where(better, 1.0, _SHRINK * self.length)
-        self.point, self.here, self.steps = trial, there, self.steps + better
+            self.cuts, self.undone = np.where(better, 0, self.cuts + 1), self.undone + ~better
+        self.point, self.here, self.passes = trial, there, self.passes + 1
 
     def have_converged(self) -> Mask:
         """Tell whose step is small enough, or has stalled, or will be followed by a small one."""
@@ -225,17 +223,16 @@ class _Climbs:
         if _all(converged):
             return converged
         rate = decrement / self.previous
-        converged |= (decrement <= stop.row_weight * _STALLED) & (rate > 0.1)
-        is_fast = ~(rate > _FAST**2) & (decrement <= stop.near_decrement)
-        if np.count_nonzero(is_fast & ~converged):
+        is_fast = ~(converged | (rate > _FAST**2)) & (decrement <= stop.near_decrement)
+        if np.count_nonzero(is_fast):
             move = self.objective.largest_move(self.point, self.here.step)
             converged |= is_fast & (move <= stop.last_move)
-        return converged
+        return converged | ((decrement <= stop.row_weight * _STALLED) & (rate > 0.1))
 
     def are_hopeless(self, rival: Floats | None) -> Mask:
         """Tell which have run out of steps, can find no way up, or cannot reach their rival."""
         stop = self.stop
-        hopeless = (self.steps >= stop.maxiter) | (self.length < _SHRINK**stop.most_cuts)
+        hopeless = (self.passes - self.undone >= stop.maxiter) | (self.cuts > stop.most_cuts)
         hopeless |= np.isnan(self.here.decrement)  # The start has overflowed.
         if rival is not None:
             hopeless |= self.here.loglik + _MOST_GAIN * self.here.decrement < rival[self.members]
@@ -245,16 +242,16 @@ class _Climbs:
         """Return where each stands, after a last step if it has converged."""
         loglik, step, decrement, information = self.here
         point = np.where(converged[:, None], self.point + step, self.point)
-        params = self.objective.to_params(point)
-        return Solution(params, loglik, decrement, information, converged, self.steps + converged)
+        params, steps = self.objective.to_params(point), self.passes - self.undone + converged
+        return Solution(params, loglik, decrement, information, converged, steps)
 
     def keep(self, going: Indices) -> None:
         """Go on with only some of the responses."""
         self.objective = self.objective.responses(going)
         self.here = Proposal._make(values[going] for values in self.here)
         self.members, self.point = self.members[going], self.point[going]
-        self.length, self.previous = self.length[going], self.previous[going]
-        self.steps = self.steps[going]
+        self.cuts, self.undone = self.cuts[going], self.undone[going]
+        self.previous = self.previous[going]
 
     def history(self) -> list[Iterate]:
         """Return the points that a lone response has passed through."""

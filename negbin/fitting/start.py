@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from negbin.families import MEAN, Family, Link
+from negbin.families import DISPERSION, MEAN, Family, Link
 from negbin.families.arrays import Array
 from negbin.fitting.irls import Irls, RowLikelihood, accumulate, accumulate_counts, solve_uphill
 from negbin.fitting.likelihood import Expansion, Layout
@@ -31,7 +31,7 @@ _FIRST_ALPHA = (0.01, 4.0)
 _UNEXPLAINED = 2 / 3
 # No line search guards the first step. It may move the predictor so far, and alpha by this factor.
 _LONGEST_FIRST_STEP = 1.0
-_LARGEST_ALPHA_FACTOR = 3.0
+_ALPHA_FACTOR = 3.0
 # Moments and likelihood differ on alpha by about this share, so a smaller change is no gain.
 _ALPHA_ACCURACY = 0.1
 # A pilot fit to a sample saves two or three full passes, for the price of a third of one.
@@ -41,9 +41,9 @@ _PILOT_ROWS_A_COLUMN = 50
 _LARGEST_PILOT_SHARE = 1 / 6
 _PILOT_STEPS = 20
 _PILOT_TOL = 1e-2
-# Distances from the maximum, in the predictors: where X'WX is worth forming on all the rows, and
-# where one pass in full precision can end the fit.
-_NEAR, _ONE_PASS_AWAY = 1e-2, 3e-7
+# Distances from the maximum, in the predictors: how far the pilot's information is followed, where
+# that of all the rows is formed for the last time, and where one exact pass can end the fit.
+_PILOT_REACH, _NEAR, _ONE_PASS_AWAY = 4e-2, 2e-2, 3e-7
 # Where a borrowed X'WX needs more steps than this, or overshoots, it is too far off to help.
 _BORROWED_STEPS = 3
 # In single precision, a loss of so much log-likelihood a row may be rounding.
@@ -138,36 +138,37 @@ def regressed_guess(
 def improved_guess(
     family: Family, rows: Blocks, layout: Layout, metric: Floats, guess: Floats
 ) -> Floats:
-    """Take one step of IRLS for NB2 or Poisson under the log link, and one of moments for theta.
+    """Take one step of IRLS in each predictor, on the family's `rough_equations`.
 
     That costs about a third of a pass, and usually saves a whole one.
     """
 
-    def sums(block: Block) -> tuple[Floats, ...]:
-        X, y, mu = block.matrices[MEAN], block.y, np.exp(layout.predictors(block, guess)[MEAN])
-        if not alpha:
-            return X.gram(block.weighted(mu)), X.project(block.weighted(y - mu))
-        p = 1 / (1 + alpha * mu)
-        score, fisher, ratio = (y - mu) * p, mu * p, (1 + alpha * y) * p
-        # The square root makes this more like a squared deviance residual, which resists outliers.
-        excess = block.total(score * score / np.sqrt(ratio) - fisher)
-        XtWX, XtWr = X.gram(block.weighted(fisher * ratio)), X.project(block.weighted(score))
-        return XtWX, XtWr, excess, np.vecdot(block.weighted(fisher), fisher)
+    def normal_equations(block: Block) -> dict[str, tuple[Floats, Floats]]:
+        equations = family.rough_equations(block.y, layout.predictors(block, guess))
+        return {
+            name: (X.gram(block.weighted(W)), X.project(block.weighted(score)))
+            if (X := block.matrices.get(name))
+            else (block.total(W), block.total(score))
+            for name, (score, W) in equations.items()
+        }
 
-    alpha = math.exp(-guess[0, layout.log_theta]) if layout.has_theta else 0.0
-    XtWX, XtWr, *of_alpha = rows.reduce(sums)
-    step, beta = solve_uphill(XtWX, XtWr[:, :, None])[0, :, 0], layout.slices[MEAN]
-    if not step.dot(metric[beta, beta]).dot(step) < _LONGEST_FIRST_STEP**2:
-        return guess
     params = guess.copy()
-    params[0, beta] += step
-    if family.estimates_theta:
-        excess, squares = of_alpha
-        factor = 1 + float(excess[0] / squares[0]) / alpha
-        if abs(factor - 1) > _ALPHA_ACCURACY:
-            factor = min(max(factor, 1 / _LARGEST_ALPHA_FACTOR), _LARGEST_ALPHA_FACTOR)
-            params[0, layout.log_theta] -= math.log(factor)
+    for name, (XtWX, XtWr) in rows.reduce(normal_equations, _add_by_name).items():
+        at = layout.slices[name]
+        if name == DISPERSION and layout.has_theta:
+            factor = 1 - XtWr.item() / XtWX[0]  # The moment equation is linear in alpha.
+            if abs(factor - 1) > _ALPHA_ACCURACY:
+                params[0, at] -= math.log(min(max(factor, 1 / _ALPHA_FACTOR), _ALPHA_FACTOR))
+        else:
+            step = solve_uphill(XtWX, XtWr[:, :, None])[0, :, 0]
+            if not step.dot(metric[at, at]).dot(step) < _LONGEST_FIRST_STEP**2:
+                return guess
+            params[0, at] += step
     return params
+
+
+def _add_by_name(left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:
+    return {name: add(sums, right[name]) for name, sums in left.items()}
 
 
 def pilot_sample(rows: Blocks, width: int) -> Blocks | None:
@@ -198,10 +199,8 @@ def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) ->
         brief = replace(stop, maxiter=steps, tol=tol)
         return maximize(replace(objective, likelihood=rough), start, brief)
 
-    sampling_error = 2 * math.sqrt(exact.layout.size / n_sampled)  # Bai and Yin (1993)
-    scaled_up = pilot.information * (stop.n_rows / n_sampled)
-    near = climb(pilot.params, _NEAR / sampling_error, scaled_up)
-    nearer = climb(near.params, 2 * _NEAR)
+    near = climb(pilot.params, _PILOT_REACH, pilot.information * (stop.n_rows / n_sampled))
+    nearer = climb(near.params, _NEAR)
     # The X'WX of that last pass is off by about the length of its step.
     error = np.sqrt(nearer.decrement[0] / (stop.row_weight * stop.n_rows))
     if not (nearer.converged[0] and error**2 > _ONE_PASS_AWAY):
@@ -213,23 +212,21 @@ def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) ->
 class _RoughLikelihood(RowLikelihood):
     """The same sum, with each row's terms in single precision.
 
-    Given `borrowed` information, it takes X'WX from that, and is spared its largest product.
+    Given `borrowed` information, it returns that, and is spared its largest products.
     """
 
     borrowed: Floats | None = None
 
     def expand(self, params: Floats) -> Expansion:
-        sums, beta = super().expand(params), self.layout.slices[MEAN]
-        if self.borrowed is not None:
-            sums.information[:, beta, beta] = self.borrowed[:, beta, beta]
-        return sums
+        sums = super().expand(params)
+        return sums if self.borrowed is None else sums._replace(information=self.borrowed.copy())
 
     def _expand_block(self, params: Floats, block: Block) -> Expansion:
         eta, sums = self.layout.predictors(block, params), Expansion.zeros(*params.shape)
         single = {name: values.astype(np.float32) for name, values in eta.items()}
         terms = self.family.row_terms(block.y.astype(np.float32), single)
         if self.borrowed is not None:
-            del terms.information[MEAN, MEAN]
+            terms = terms._replace(information={})
         accumulate(sums, terms, block, self.layout)
         accumulate_counts(sums, self.family, eta, block, self.layout)
         return sums

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.linalg.blas import dtrsv
+from scipy.linalg.lapack import dpotrf
 
 from negbin.errors import DataError
 from negbin.fitting.rows import Block, Blocks
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 
-# The normal equations keep about nine digits while each column has this share of its sum of
-# squares left after regression on the others.
-_LEAST_OWN_SHARE = 1e-6
+# The normal equations keep about nine digits while no eigenvalue is under this, once the columns
+# are scaled to length one. Each column then has at least this share of its squares to itself.
+_LEAST_EIGENVALUE = 5e-7
 # A column is aliased if less than this share of its length is new, as in R's glm.
 _ALIASED = 1e-11
 # What rounding alone leaves of an exact dependence, relative to the columns that it involves.
@@ -25,16 +27,17 @@ _ROUNDING = 1e-14
 _LARGEST_SIZE = 1e140
 
 
-def is_well_conditioned(gram: Floats) -> Mask:
-    """Tell, for each Gram matrix on the leading axes, whether its columns can be used as they are.
+def is_positive_definite(matrix: Floats) -> bool:
+    """Tell whether a symmetric matrix has a finite Cholesky factor."""
+    factor, failure = dpotrf(matrix)
+    # Whatever is not finite reaches the last pivot.
+    return not len(matrix) or (not failure and math.isfinite(factor[-1, -1]))
 
-    If so they have full rank, with no need for a QR decomposition.
-    """
-    scale = np.sqrt(gram.diagonal(axis1=-2, axis2=-1))
-    # The ridge lets a singular matrix through the inversion, to fail the test below.
-    scaled = gram / (scale[..., None] * scale[..., None, :]) + _ALIASED * np.eye(gram.shape[-1])
-    inflation = np.linalg.inv(scaled).diagonal(axis1=-2, axis2=-1)
-    return np.asarray((abs(inflation) < 1 / _LEAST_OWN_SHARE).all(-1))
+
+def is_well_conditioned(gram: Floats) -> np.bool_:
+    """Tell whether the columns of this X'WX have full rank, and can be used as they are."""
+    square = gram.reshape(gram.shape[-2:])
+    return np.bool_(is_positive_definite(square - np.diag(_LEAST_EIGENVALUE * square.diagonal())))
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Basis:
     @cached_property
     def transform(self) -> Floats:
         """The matrix that takes working coefficients to the design's; zero for those left out."""
+        if self.is_plain:
+            return np.eye(self.rank)
         transform = np.zeros((len(self.kept), self.rank))
         transform[self.kept] = np.eye(self.rank) if self.rotation is None else self.rotation
         if self.centre is not None:

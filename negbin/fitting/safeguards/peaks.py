@@ -17,7 +17,7 @@ from negbin.fitting.irls import Irls, solve_uphill
 from negbin.fitting.likelihood import SCALES
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block
-from negbin.fitting.safeguards.plateau import is_above
+from negbin.fitting.safeguards.basis import is_positive_definite
 from negbin.fitting.solver import Solution, Stop, maximize
 from negbin.matrix import Floats, Indices, Mask
 
@@ -225,7 +225,9 @@ def is_well_determined(problem: Problem, best: Solution, nobs: float) -> bool:
     floor = problem.metric[:size, :size] * (problem.moments.weight[0] / nobs / error**2)
     if _has_few_rows_beside_effects(problem):
         return False
-    return bool(best.converged[0]) and is_above(best.information[0, :size, :size], floor)
+    return bool(best.converged[0]) and is_positive_definite(
+        best.information[0, :size, :size] - floor
+    )
 
 
 def other_starts(problem: Problem, count: int) -> Floats:

@@ -17,6 +17,7 @@ from scipy.linalg import eigh
 from negbin.fitting.likelihood import SCALES
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block
+from negbin.fitting.safeguards.basis import is_positive_definite
 from negbin.fitting.safeguards.separation import forced_limit
 from negbin.matrix import Floats, Matrix
 
@@ -66,7 +67,9 @@ def find_plateau(problem: Problem, params: Floats, information: Floats) -> Plate
     size = problem.layout.size - problem.holds_theta(params)
     information = information[:size, :size] / problem.stop.row_weight
     # No row moves by more than all of them together, which spares most fits the passes below.
-    if is_above(information, _FLAT * problem.stop.n_rows * problem.metric[:size, :size]):
+    if is_positive_definite(
+        information - _FLAT * problem.stop.n_rows * problem.metric[:size, :size]
+    ):
         return None
     rows = problem.conditional_rows(params[None])
     metric = rows.reduce(lambda block: _relative_metric(problem, params, block))
@@ -91,14 +94,6 @@ def find_plateau(problem: Problem, params: Floats, information: Floats) -> Plate
         lambda *pair: _thinned(np.vstack(pair)),
     )
     return Plateau(flat, directions[:, ~is_flat], outward)
-
-
-def is_above(matrix: Floats, floor: Floats) -> bool:
-    """Tell whether a quadratic form exceeds another in every direction."""
-    try:
-        return bool(np.isfinite(np.linalg.cholesky(matrix - floor)).all())
-    except np.linalg.LinAlgError:
-        return False
 
 
 def _relative_units(
