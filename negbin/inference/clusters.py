@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import csc_array, csr_array, vstack
+from scipy.sparse import bsr_array, csc_array, csr_array, hstack, vstack
 
 from negbin.errors import DataError
-from negbin.fitting import Block, Blocks, crossed_codes, informative_rows
+from negbin.fitting import Block, Blocks, consecutive, crossed_codes, informative_rows
 from negbin.matrix import Floats, Indices, Matrix
+from negbin.parallel import cached_property
 
 # Codes that span at most so many times their number index a table, which is quicker than hashing.
 _TABLE_SPAN = 2
@@ -89,6 +90,13 @@ class Totals(NamedTuple):
         sparse = csr_array(_members(positions, len(distinct), None) @ rows)
         return cls(distinct, Matrix(dense, sparse, first.sparse_at))
 
+    def at(self, codes: Indices) -> Matrix:
+        """Return the sums of some of the codes, in their order."""
+        if np.array_equal(codes, self.codes):
+            return self.sums
+        order = np.argsort(self.codes)
+        return self.sums.take(order[np.searchsorted(self.codes, codes, sorter=order)])
+
 
 def totals_within(
     rows: Blocks, ways: Sequence[Way], columns: Callable[[Block], Matrix]
@@ -118,6 +126,112 @@ def totals_within(
     return list(map(Totals.merged, by_way))
 
 
+@dataclass(frozen=True, eq=False)
+class ClusterGrams:
+    """The X'WX of each of some clusters. It is block diagonal, with a block for each predictor.
+
+    Attributes
+    ----------
+    stacks
+        For each predictor, the clusters' blocks one above the next. It is sparse if the design is.
+    """
+
+    stacks: tuple[Any, ...]
+    count: int
+
+    @classmethod
+    def from_rows(
+        cls,
+        rows: Blocks,
+        designs: Callable[[Block], list[tuple[Matrix, Floats]]],
+        codes: Codes,
+        clusters: Indices,
+    ) -> ClusterGrams:
+        """Sum over the rows of the `clusters`, given a block's columns and weights."""
+        index = pd.Index(clusters)
+        index.get_indexer(clusters[:1])  # Its hash table is built once, before threads share it.
+
+        def of_block(block: Block) -> tuple[Any, ...]:
+            positions = index.get_indexer(codes(block))
+            own, positions = designs(block.where(positions >= 0)), positions[positions >= 0]
+            return tuple(_stacked_grams(*design, positions, len(clusters)) for design in own)
+
+        return cls(rows.reduce(of_block), len(clusters))
+
+    def between(self, basis: Floats) -> Floats:
+        """Return B'(X'WX)B for each cluster, with shape (clusters, columns of B, columns of B)."""
+        halves = [
+            (stack @ basis[at]).reshape(self.count, *basis[at].shape)
+            for stack, at in zip(self.stacks, self._slices, strict=True)
+        ]
+        return np.asarray(basis.T @ np.hstack(halves))
+
+    def times(self, vectors: Floats) -> Floats:
+        """Multiply each cluster's row of `vectors` by its own X'WX."""
+        pairs = zip(self._diagonals, self._slices, strict=True)
+        return np.hstack([(d @ vectors[:, at].ravel()).reshape(self.count, -1) for d, at in pairs])
+
+    def forms(self, vectors: Floats) -> Floats:
+        """Return v'(X'WX)v for each row v of `vectors`, with shape (clusters, vectors)."""
+        found = np.zeros((self.count, len(vectors)))
+        for (first, second, entries), at in zip(self._triangles, self._slices, strict=True):
+            if (columns := vectors[:, at].T.copy()).any():
+                found += entries @ (columns[first] * columns[second])
+        return found
+
+    @property
+    def _slices(self) -> list[slice]:
+        return consecutive(stack.shape[1] for stack in self.stacks)
+
+    @cached_property
+    def _diagonals(self) -> list[Any]:
+        """Each stack as one sparse matrix, with its blocks down the diagonal."""
+
+        def diagonal(stack: Any) -> Any:
+            (size, width), steps = stack.shape, np.arange(self.count + 1)
+            if isinstance(stack, np.ndarray):
+                return bsr_array((stack.reshape(-1, width, width), steps[:-1], steps))
+            shifts = np.repeat(width * steps[:-1], np.diff(stack.indptr[::width]))
+            return csr_array((stack.data, stack.indices + shifts, stack.indptr), (size, size))
+
+        return list(map(diagonal, self.stacks))
+
+    @cached_property
+    def _triangles(self) -> list[tuple[Indices, Indices, Any]]:
+        """The pairs of columns that meet in some row, and each cluster's part of their product."""
+
+        def triangle(stack: Any) -> tuple[Indices, Indices, Any]:
+            width = stack.shape[1]
+            flat = stack.reshape((self.count, width**2))
+            flat = flat if isinstance(flat, np.ndarray) else flat.tocsc()
+            first, second = np.nonzero(np.triu(abs(flat).sum(axis=0).reshape(width, width)))
+            return first, second, flat[:, width * first + second] * (1.0 + (first != second))
+
+        return list(map(triangle, self.stacks))
+
+
+def _stacked_grams(design: Matrix, weights: Floats, positions: Indices, count: int) -> Any:
+    """Return each cluster's X'WX, one above the next, given the `positions` of the rows' own."""
+    n_rows, width = design.n_rows, design.n_columns
+    if design.sparse is not None and design.sparse_at is not None:
+        order = np.argsort(np.argsort(design.sparse_at, kind="stable"))
+        rows: Any = hstack([csr_array(design.dense.T), design.sparse], format="csr")[:, order]
+        owners = np.repeat(np.arange(n_rows), np.diff(rows.indptr))
+        entries = rows.data * weights[owners], width * positions[owners] + rows.indices, rows.indptr
+        return csc_array(entries, shape=(count * width, n_rows)).tocsr() @ rows
+    if width == 1:
+        return np.bincount(positions, weights * design.dense[0] ** 2, count)[:, None]
+    # Clusters that have equally many rows here share one call.
+    order = np.argsort(positions.astype(np.min_scalar_type(count)), kind="stable")
+    rows, sizes = (design.dense * np.sqrt(weights)).T.copy(), np.bincount(positions, None, count)
+    grams, starts = np.zeros((count, width, width)), np.cumsum(sizes) - sizes
+    for size in np.unique(sizes[sizes > 0]).tolist():
+        members = np.flatnonzero(sizes == size)
+        own = rows.take(order[starts[members, None] + np.arange(size)], axis=0)
+        grams[members] = own.mT @ own
+    return grams.reshape(count * width, width)
+
+
 def distinct_codes(rows: Blocks, groupings: Sequence[Codes]) -> list[Indices]:
     """Return the sorted codes that occur in each grouping."""
 
@@ -142,7 +256,8 @@ def is_nested(inner: NDArray[np.integer], outer: NDArray[np.integer]) -> bool:
 
 def crossed_terms(rows: Block, clusters: Indices) -> list[int]:
     """Return the indices of the terms of effects that have a level in more than one cluster."""
-    return [index for index, term in enumerate(rows.terms) if not is_nested(term.codes, clusters)]
+    codes = enumerate(term.codes for term in rows.terms)
+    return [index for index, own in codes if own is None or not is_nested(own, clusters)]
 
 
 def extra_codes(key: str, block: Block) -> Indices:
@@ -208,7 +323,7 @@ class Clusters:
         span = int(self.codes[1][-1]) - int(self.codes[1][0]) + 1
         return [*own, (-1, partial(paired_codes, self.keys, span=span))]
 
-    @property
+    @cached_property
     def ways(self) -> list[Way]:
         """The groupings, each with the factor G / (G - 1) for its G clusters."""
         signs, groupings = zip(*self.groupings, strict=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from negbin.errors import DataWarning, warn
 from negbin.fitting import SCALES, Block, Blocks, Estimate, informative_rows
 from negbin.inference.bootstrap import bootstrap_covariance
 from negbin.inference.clusters import Clusters, Way
-from negbin.inference.cr2 import bias_reduced, unless_lone, with_absorbed_terms
+from negbin.inference.cr2 import cr2_sandwich
 from negbin.inference.few_groups import FewGroups
-from negbin.inference.leverage import effective_rows, working_problem
+from negbin.inference.leverage import MeanLeverage, working_problem
+from negbin.inference.lone import unless_lone
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance
@@ -138,7 +140,7 @@ def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     corrected = ", corrected for degrees of freedom" if choice.kind == "corrected" else ""
     matrix = inverse_information(estimate) * choice.correction(estimate)
     description = f"{choice.information} information{corrected}"
-    if choice.uses_t and (groups := FewGroups.from_estimate(estimate, matrix)):
+    if choice.uses_t and estimate.effects and (groups := FewGroups.from_estimate(estimate, matrix)):
         return Covariance(matrix, description, groups, is_scaled=True, notes=(_FEW_GROUPS,))
     return Covariance(matrix, description)
 
@@ -169,7 +171,9 @@ def _by_row(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     matrix, description = _sandwich(estimate, choice), f"{choice.kind} sandwich"
     if not choice.uses_t:
         return Covariance(matrix, description)
-    reference = effective_rows(working_problem(estimate, choice.rows(estimate)))
+    reference = MeanLeverage.from_problem(
+        working_problem(estimate, choice.rows(estimate)), estimate.nobs
+    )
     return Covariance(matrix, f"{description}, for sampling weights", reference)
 
 
@@ -179,36 +183,25 @@ def _by_cluster(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     _warn_of_negative_variances(estimate, choice.units, matrix)
     if not choice.uses_t:
         return Covariance(matrix, description)
-    problem = working_problem(estimate, choice.units.rows)
-    groupings = [codes for sign, codes in choice.units.groupings if sign > 0]
+    df, ways = choice.units.fewest - 1.0, choice.units.ways[:2]
     return Covariance(
-        matrix, description, unless_lone(choice.units.fewest - 1.0, problem, groupings)
+        matrix, description, unless_lone(df, matrix, estimate, choice.units.rows, ways)
     )
 
 
 def _cr2(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
-    clusters = choice.units
-    assert isinstance(clusters, Clusters)
-    size, problem = estimate.layout.size, working_problem(estimate, clusters.rows)
-    to_params = np.eye(size)
-    if estimate.effects:
-        problem, to_params = with_absorbed_terms(problem, estimate, clusters.keys[0])
-    filling, reference = bias_reduced(problem, clusters.ways[0], clusters.codes[0], estimate.nobs)
-    matrix = _between_bread(estimate, to_params.T @ filling @ to_params)
-    if (exclusive := reference.exclusive[-size:]).size:
-        # No residual shows the variance in these directions, so it is left to the model.
-        matrix = matrix + residual_scale(estimate) * exclusive @ exclusive.T
-    return Covariance(matrix, f"CR2 sandwich over {clusters}", reference)
+    assert isinstance(choice.units, Clusters)
+    bread, scale = inverse_information(estimate), partial(residual_scale, estimate)
+    matrix, reference = cr2_sandwich(estimate, choice.units, bread, scale)
+    return Covariance(matrix, f"CR2 sandwich over {choice.units}", reference)
 
 
 def _survey(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     assert isinstance(choice.units, Survey)
-    design = choice.units
-    found = Covariance(_sandwich(estimate, choice), f"survey design, {design}", design.df)
-    if not (choice.uses_t and (codes := design.ways[0].codes)):
-        return found
-    problem = working_problem(estimate, design.rows)
-    return replace(found, reference=unless_lone(design.df, problem, [codes]))
+    design, matrix = choice.units, _sandwich(estimate, choice)
+    clusters = [way for way in design.ways[:1] if way.codes and choice.uses_t]
+    reference = unless_lone(design.df, matrix, estimate, design.rows, clusters)
+    return Covariance(matrix, f"survey design, {design}", reference)
 
 
 def _newey_west(estimate: Estimate, choice: CovarianceChoice) -> Covariance:

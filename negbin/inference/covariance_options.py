@@ -24,9 +24,10 @@ from negbin.model.options import (
 
 # With fewer clusters than this, z tests on a cluster sandwich reject far too often.
 _FEW_CLUSTERS = 30
-# CR2 holds a few arrays of clusters x columns x leverages. This many numbers take 240 MB.
+# CR2 holds a few arrays of clusters x columns. This many numbers take 240 MB.
 _MOST_CR2_CELLS = 30_000_000
-_MOST_CR2_COLUMNS = 1_000
+# A design as narrow as this takes more memory than those arrays do.
+_NARROW = 100
 # It writes out the dummies of absorbed factors that cross the clusters, such as years.
 _MOST_CROSSED_LEVELS = 100
 
@@ -196,8 +197,7 @@ def _why_not_cr2(model: Regression, clusters: Clusters) -> str | None:
         if levels > _MOST_CROSSED_LEVELS or levels * rows.n_rows > _MOST_CR2_CELLS:
             return "large absorbed factors that are not nested in the clusters"
         width += levels
-    leverages = min(width * clusters.fewest, 2 * width**2, clusters.rows.n_rows)
-    if width > _MOST_CR2_COLUMNS or width * leverages > _MOST_CR2_CELLS:
+    if width > _NARROW and width * clusters.fewest > _MOST_CR2_CELLS:
         return f"as many as {width:,} coefficients on these clusters"
     return None
 

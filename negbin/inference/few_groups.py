@@ -80,11 +80,10 @@ class FewGroups:
         slopes = given_scales @ losses @ given_scales
         return cls(covariance, slopes, of_scales, of_scales @ score, floors)
 
-    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
-        return _degrees(*self._errors(gradients), 1)
-
-    def prediction_df(self, gradients: Floats, errors: Floats) -> Floats:
-        """Return `df` where part of the `errors` is that of fitted effects, which is well known."""
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
+        """Part of a prediction's `errors` is that of fitted effects, which is well known."""
+        if errors is None:
+            return _degrees(*self._errors(gradients), 1)
         with np.errstate(all="ignore"):
             share = np.fmin(np.vecdot(gradients @ self.covariance, gradients) / errors**2, 1)
         spread, shortfall = self._errors(gradients)

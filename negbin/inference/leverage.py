@@ -1,15 +1,29 @@
 """How strongly each row draws its own fitted mean: the diagonal of the hat matrix."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, orth
+from scipy.linalg import orth
 
 from negbin.families import MEAN, Family, Predictors
-from negbin.fitting import SCALES, Block, Blocks, Estimate, informative_rows, is_informative
+from negbin.fitting import (
+    SCALES,
+    Block,
+    Blocks,
+    Estimate,
+    MemoryBlocks,
+    Term,
+    consecutive,
+    informative_rows,
+    is_informative,
+)
+from negbin.fitting.effects import TermMatrix
+from negbin.fitting.effects.span import Span
 from negbin.matrix import Floats, Matrix, slices_of
 
 FULL_LEVERAGE = 1 - 1e-6
@@ -21,10 +35,10 @@ UNTESTABLE_SHARE = 1e-3
 NO_INFORMATION = 1e-12
 """Less information than this, relative to the columns' own, is none."""
 
-# Rows that have this many times less than all the leverage count singly for degrees of freedom.
-_MOST_SINGLE_ROWS = 500
-# Rows times columns of a sparse design that are made dense at once.
-_CELLS = 1_000_000
+# With fewer degrees of freedom than this, tests under very unequal weights seldom reject.
+_FEWEST_DEGREES = 2
+# Products with a design are formed for about this many of its entries at once.
+_CELLS = 100_000
 
 
 class WorkingProblem(NamedTuple):
@@ -44,6 +58,28 @@ class WorkingProblem(NamedTuple):
     designs: Callable[[Block], list[tuple[Matrix, Floats]]]
     scores: Callable[[Block], Matrix]
     free: list[Floats]
+
+    @classmethod
+    def from_columns(
+        cls, rows: Block, designs: list[tuple[Matrix, Floats]], scores: Matrix, free: list[Floats]
+    ) -> WorkingProblem:
+        """Return the problem of rows in memory, which carry its columns in place of their own."""
+        matrices = {str(index): design for index, (design, _) in enumerate(designs)}
+        weights = {str(index): values for index, (_, values) in enumerate(designs)}
+        rows = replace(
+            rows, matrices=matrices | {"scores": scores}, extras={**rows.extras, **weights}
+        )
+        return cls(
+            MemoryBlocks.from_rows(rows),
+            lambda block: [(block.matrices[key], block.extras[key]) for key in weights],
+            lambda block: block.matrices["scores"],
+            free,
+        )
+
+    @property
+    def slices(self) -> list[slice]:
+        """Where each predictor's columns stand among all of them."""
+        return consecutive(map(len, self.free))
 
     def grams(self, block: Block) -> tuple[Floats, ...]:
         """Return each predictor's X'WX for a block."""
@@ -105,104 +141,76 @@ def _inverse_root(gram: Floats, free: Floats) -> Floats:
     return np.asarray(free / scale @ axes[:, kept] / np.sqrt(values[kept]))
 
 
-def hat_values(designs: Sequence[tuple[Matrix, Floats]], roots: Sequence[Floats]) -> Floats:
-    """Return the leverage of some rows, with a row of the result for each predictor."""
-    pairs = zip(designs, roots, strict=True)
-    return np.array([weights * row_products(x, root @ root.T, x) for (x, weights), root in pairs])
+def net_of_terms(
+    columns: Floats, weights: Floats, rows: Block, terms: Mapping[int, Term]
+) -> Floats:
+    """Return columns of shape (rows, columns), less what some absorbed terms explain of them."""
+    if not terms:
+        return columns
+    dummies = TermMatrix([*terms.values()], [rows.terms[index] for index in terms], rows.n_rows)
+    system = Span.from_rows(dummies, weights > 0).weighted(weights)
+    left = columns - dummies.spread(system.solve(dummies.sums(columns * weights[:, None])))
+    # A column that they explain must be exactly zero, or its rounding would count as a direction.
+    return np.asarray(left * (weights @ left**2 > NO_INFORMATION * (weights @ columns**2)))
 
 
 @dataclass(frozen=True, eq=False)
-class EffectiveRows:
-    """Satterthwaite's degrees of freedom for a sandwich of rows with sampling weights.
+class MeanLeverage:
+    """Degrees of freedom for a sandwich of rows with sampling weights.
 
-    A row's part a in a variance grows as its weight squared, so a few rows may hold most of it.
-    The degrees of freedom are (sum of a)^2 / (sum of a^2).
+    A function whose variance comes from rows of mean leverage h rests on about 1 / h rows. From h
+    is taken what any row has from the other coefficients, for which HC1 allows already.
 
     Attributes
     ----------
-    influence
-        What the rows that weigh most do to the parameters: (predictors, rows, parameters).
-    repeats
-        Each one's frequency, or zero if it is fitted exactly.
-    total, rest
-        The covariance that all the rows give, and the part of it from the lighter ones.
-    rest_kurtosis
-        The lighter rows' sum of a^2 over the square of their sum of a, were their columns normal.
+    forms
+        Four quadratic forms in a gradient: its variance under the working model; that times the
+        mean leverage which is left; that times the least it can be; and the part of the variance
+        that comes from rows which are fitted exactly.
     """
 
-    influence: Floats
-    repeats: Floats
-    total: Floats
-    rest: Floats
-    rest_kurtosis: float
+    forms: Floats
+    nobs: float
 
-    def parts(self, gradients: Floats) -> Floats:
-        """Return each heavy row's part in the variance of each function: (rows, functions)."""
-        return np.asarray(np.square(self.influence @ gradients.T).sum(axis=0))
+    @classmethod
+    def from_problem(cls, problem: WorkingProblem, nobs: float) -> MeanLeverage:
+        """Sum the forms over the rows, in two passes."""
+        roots = problem.inverse_roots(problem.rows.reduce(problem.grams))
+        breads = [root @ root.T for root in roots]
 
-    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
-        total, rest = (np.vecdot(gradients @ form, gradients) for form in (self.total, self.rest))
-        squares = self.rest_kurtosis * rest**2
-        for run in slices_of(len(gradients), _CELLS // (1 + 4 * len(self.repeats))):
-            parts = self.parts(gradients[run])
-            is_exact = parts[self.repeats == 0].sum(axis=0) > UNTESTABLE_SHARE * total[run]
-            squares[run] += np.where(is_exact, np.nan, self.repeats @ parts**2)
+        def meats(block: Block, design: Matrix, weights: Floats, bread: Floats) -> Floats:
+            hat = weights * abs(row_products(design, bread, design)) / block.frequencies
+            parts, is_exact = weights * block.prior_weights, hat > FULL_LEVERAGE
+            lone = design.gram(parts * is_exact) if is_exact.any() else 0 * bread[None]
+            return np.concatenate([design.gram(parts), design.gram(parts * hat), lone])
+
+        def of_block(block: Block) -> tuple[Floats, ...]:
+            pairs = zip(problem.designs(block), breads, strict=True)
+            return tuple(meats(block, *design, bread) for design, bread in pairs)
+
+        forms = np.zeros((4, *[problem.slices[-1].stop] * 2))
+        each = zip(problem.slices, roots, breads, problem.rows.reduce(of_block), strict=True)
+        for at, root, bread, sums in each:
+            rank = max(1, root.shape[1])
+            total, weighted, lone = (bread @ meat @ bread if meat.any() else meat for meat in sums)
+            forms[:, at, at] = total, weighted - (rank - 1) / nobs * total, weighted / rank, lone
+        return cls(forms, nobs)
+
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
+        total, left, least, lone = (np.vecdot(gradients @ f, gradients) for f in self.forms)
         with np.errstate(all="ignore"):
-            return np.where(total > 0, np.maximum(total**2 / squares, 1), np.inf)
+            df = np.where(total > 0, total / np.maximum(left, least), np.inf)
+        return np.where(lone > UNTESTABLE_SHARE * total, np.nan, np.maximum(df, _FEWEST_DEGREES))
 
     def joint_df(self, gradients: Floats) -> float:
-        if np.isnan(self.df(gradients, conditional=False)).any():
+        """Match a Wishart distribution, with the leverages summed over uncorrelated functions."""
+        if np.isnan(self.df(gradients)).any():
             return np.nan
-        scaled = (
-            _inverse_root(gradients @ self.total @ gradients.T, np.eye(len(gradients))).T
-            @ gradients
-        )
-        parts, rest = self.parts(scaled).sum(axis=1), scaled @ self.rest @ scaled.T
-        squares = self.rest_kurtosis * (rest.trace() ** 2 + 2 * np.square(rest).sum()) / 3
-        return max(
-            1.0, len(scaled) * (len(scaled) + 1) / 2 / float(squares + self.repeats @ parts**2)
-        )
-
-
-def effective_rows(problem: WorkingProblem) -> EffectiveRows:
-    """Find the rows that weigh most in a sandwich, and sum up the others. It takes two passes."""
-
-    def squared(block: Block, designs: list[tuple[Matrix, Floats]]) -> list[tuple[Matrix, Floats]]:
-        return [(design, weights * block.prior_weights[0]) for design, weights in designs]
-
-    def both_grams(block: Block) -> tuple[Floats, ...]:
-        designs = problem.designs(block)
-        return tuple(x.gram(w[None])[0] for x, w in designs + squared(block, designs))
-
-    grams, count = problem.rows.reduce(both_grams), len(problem.free)
-    roots, squared_roots = (
-        problem.inverse_roots(grams[:count]),
-        problem.inverse_roots(grams[count:]),
-    )
-    rank = sum(root.shape[1] for root in roots)
-
-    def split(block: Block) -> tuple[Floats, list[Block]]:
-        hat = hat_values(squared(block, problem.designs(block)), squared_roots).sum(axis=0)
-        is_heavy = hat > block.frequencies * min(rank / _MOST_SINGLE_ROWS, 0.1)
-        light = np.where(is_heavy, 0.0, hat)
-        sums = np.array([light.sum(), light @ (light / block.frequencies)])
-        return sums, [block.take(np.flatnonzero(is_heavy))]
-
-    (light, light_squares), blocks = problem.rows.reduce(split)
-    heavy = Block.joined(blocks)
-    designs, repeats = problem.designs(heavy), heavy.frequencies
-    bread = block_diag(*(root @ root.T for root in roots))
-    scores = (x.to_numpy() * np.sqrt(w / repeats)[:, None] for x, w in squared(heavy, designs))
-    influence = (block_diag(*scores) @ bread).reshape(count, heavy.n_rows, len(bread))
-    hat = hat_values(designs, roots).max(axis=0) / repeats
-    total = bread @ block_diag(*grams[count:]) @ bread
-    return EffectiveRows(
-        influence,
-        np.where(hat > FULL_LEVERAGE, 0.0, repeats),
-        total,
-        total - np.tensordot(influence * repeats[:, None], influence, ((0, 1), (0, 1))),
-        3 * rank / (rank + 2) * light_squares / light**2 if light else 0.0,
-    )
+        total, count = gradients @ self.forms[0] @ gradients.T, len(gradients)
+        scaled = _inverse_root(total, np.eye(count)).T @ gradients
+        left, least = (np.vecdot(scaled @ form, scaled).sum() for form in self.forms[1:3])
+        spread = max(left + count * (count - 1) / self.nobs, count * least)
+        return float(max(count * (count + 1) / 2 / spread, _FEWEST_DEGREES))
 
 
 def leverage(estimate: Estimate) -> Callable[[Block], Floats]:
@@ -223,13 +231,24 @@ def leverage(estimate: Estimate) -> Callable[[Block], Floats]:
 
 def row_products(left: Matrix, form: Floats, right: Matrix) -> Floats:
     """Return the diagonal of ``left @ form @ right.T``, without the rest of it."""
-    length = max(1, _CELLS // max(1, left.n_columns, right.n_columns))
-    runs = slices_of(left.n_rows, length)
-    values = [
-        np.einsum("ji,ij->i", left.take(run).predict(form.T), right.take(run).to_numpy())
-        for run in runs
-    ]
-    return np.concatenate([np.empty(0), *values])
+    if right.sparse is None or right.sparse_at is None:
+        products = np.empty(left.n_rows)
+        for run in slices_of(left.n_rows, max(1_000, _CELLS // max(1, *form.shape))):
+            products[run] = np.einsum(
+                "ji,ji->i", left.take(run).predict(form.T), right.dense[:, run]
+            )
+        return products
+    if left.sparse is None or left.sparse_at is None:
+        return row_products(right, form.T, left)
+    with_dense = row_products(left, form[:, ~right.sparse_at], Matrix(right.dense))
+    form = form[:, right.sparse_at]
+    mixed = np.vecdot(right.sparse @ form[~left.sparse_at].T, left.dense.T)
+    # Each entry of the one sparse part meets those in the same row of the other.
+    second = right.sparse.tocoo()
+    first = left.sparse[second.row].tocoo()
+    pairs = form[left.sparse_at][first.col, second.col[first.row]] * second.data[first.row]
+    among_sparse = np.bincount(second.row[first.row], first.data * pairs, left.n_rows)
+    return np.asarray(with_dense + mixed + among_sparse)
 
 
 def _spread(estimate: Estimate) -> Callable[[Block], Floats]:

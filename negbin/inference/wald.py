@@ -173,8 +173,8 @@ def no_test(df: float, title: str = "") -> TestResult:
 class Reference(Protocol):
     """Degrees of freedom that depend on what is tested. Gradients have shape (k, parameters)."""
 
-    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
-        """Return the degrees of freedom of each function's variance."""
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
+        """Return the degrees of freedom of each function's variance, as `Covariance.df` does."""
 
     def joint_df(self, gradients: Floats) -> float:
         """Return those of the Wishart distribution that their covariance is taken to follow."""
@@ -210,15 +210,14 @@ class Covariance:
         """The degrees of freedom, if they are the same for every function of the parameters."""
         return self.reference if isinstance(self.reference, float | int) else None
 
-    def df(self, gradients: Floats, *, conditional: bool = False) -> Floats:
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
         """Return the degrees of freedom for each row of `gradients`; NaN where no test exists.
 
-        Where the model has an effect for every cluster, a prediction is `conditional` on those
-        effects, so it has an interval although each effect rests on one cluster.
+        Predictions give their standard `errors` too, which include those of any group effects.
         """
         if isinstance(self.reference, float | int):
             return np.full(len(gradients), float(self.reference))
-        return self.reference.df(gradients, conditional=conditional)
+        return self.reference.df(gradients, errors)
 
     def wald(self, values: Floats, gradients: Floats, null: Floats | float = 0.0) -> Wald:
         """Return Wald's test of each of some functions of the parameters."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from negbin.families import MEAN, Predictors
 from negbin.fitting import NEGLIGIBLE, SCALES, Block, Estimate, consecutive
-from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import row_products
@@ -139,10 +138,7 @@ class DeltaMethod:
 
     def df(self, gradient: Floats, errors: Floats) -> Floats:
         """Return the degrees of freedom of functions with these gradients and standard errors."""
-        covariance, gradient = self.fit.covariance, np.nan_to_num(gradient)
-        if isinstance(covariance.reference, FewGroups):
-            return covariance.reference.prediction_df(gradient, errors)
-        return covariance.df(gradient, conditional=True)
+        return self.fit.covariance.df(np.nan_to_num(gradient), errors)
 
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
         """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from negbin.errors import warn
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, informed_estimate
-from negbin.inference.leverage import EffectiveRows
+from negbin.inference.leverage import MeanLeverage
 from negbin.inference.terms import fitted_terms
 from negbin.inference.wald import Reference
 from negbin.matrix import Floats
@@ -19,8 +19,6 @@ from negbin.saving.file import from_triangle, plain, symmetric, triangle
 
 # A function involves a coefficient that has more than this share of its squared length.
 _INVOLVED = 1e-13
-# The moments of heavy rows grow as the fourth power of the parameters. These take 35 kB.
-_MOST_PARAMETERS = 10
 _FEW_GROUPS = {"form": "few groups"}
 
 
@@ -32,8 +30,11 @@ def write_degrees(fit: Fitted) -> Any:
     if isinstance(reference, FewGroups):
         floors = [triangle(floor) for floor in reference.floors if floor.any()]
         return {**_FEW_GROUPS, "floors": floors} if floors else _FEW_GROUPS
-    if isinstance(reference, EffectiveRows) and (pooled := _write_pooled(reference)):
-        return pooled
+    if isinstance(reference, MeanLeverage):
+        forms = [triangle(form) for form in reference.forms if form.any()]
+        return {"form": "mean leverage", "forms": forms, "rows": plain(reference.nobs)}
+    if isinstance(reference, RowMoments | StoredDegrees):
+        return reference.saved
     positions, is_estimated = (
         np.arange(len(fit.coefficients)),
         np.count_nonzero(fit.jacobian, axis=1) > 0,
@@ -45,7 +46,8 @@ def write_degrees(fit: Fitted) -> Any:
         for at in sorted(groups)
         if len(at) > 1 and np.isfinite(fit.coefficients[list(at)]).all()
     ]
-    return {"form": "by coefficient", "joint": joint}
+    of_effects = reference.df(np.zeros((1, fit.estimate.layout.size))).item()
+    return {"form": "by coefficient", "joint": joint, "effects": plain(of_effects)}
 
 
 def read_degrees(
@@ -55,28 +57,44 @@ def read_degrees(
     if not isinstance(saved, dict):
         return float(saved)
     if saved["form"] == _FEW_GROUPS["form"]:
-        floors = np.zeros((2, *matrix.shape))
-        for floor, lower in zip(floors, saved.get("floors", ()), strict=False):
-            floor += symmetric(lower, len(matrix))
+        floors = _stacked(saved.get("floors", ()), 2, len(matrix))
         if few := FewGroups.from_estimate(informed_estimate(fit), matrix, floors):
             return few
+    if saved["form"] == "mean leverage":
+        return MeanLeverage(_stacked(saved["forms"], 4, len(matrix)), float(saved["rows"]))
     if saved["form"] == "sampling weights":
-        return _read_pooled(saved, fit.estimate.layout.size)
+        return RowMoments.from_saved(saved, len(matrix))
     joint = {tuple(test["coefficients"]): float(test["df"]) for test in saved.get("joint", ())}
-    return StoredDegrees(fit.jacobian, by_coefficient, joint)
+    return StoredDegrees(
+        fit.jacobian, by_coefficient, joint, float(saved.get("effects", "inf")), saved
+    )
+
+
+def _stacked(triangles: Sequence[Any], count: int, size: int) -> Floats:
+    """Read symmetric matrices, of which the last were left out if they are zero."""
+    matrices = np.zeros((count, size, size))
+    for matrix, lower in zip(matrices, triangles, strict=False):
+        matrix += symmetric(lower, size)
+    return matrices
 
 
 @dataclass(frozen=True, eq=False)
 class StoredDegrees:
-    """The degrees of freedom of each coefficient and term. The smallest serves anything else."""
+    """The degrees of freedom of each coefficient and term. The smallest serves anything else.
+
+    Where no coefficient has any, a prediction has those `of_effects`.
+    """
 
     jacobian: Floats
     degrees: Floats
     joint: Mapping[tuple[int, ...], float]
+    of_effects: float
+    saved: Any
 
-    def df(self, gradients: Floats, *, conditional: bool) -> Floats:
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
         involved = self._involved(gradients)
         smallest = np.fmin.reduce(self.degrees[self.jacobian.any(axis=1)], initial=np.nan)
+        smallest = self.of_effects if np.isnan(smallest) else smallest
         is_new = involved.sum(axis=1) > 1
         if is_new.any():
             warn(
@@ -86,7 +104,7 @@ class StoredDegrees:
         df = np.full(len(gradients), smallest)
         functions, coefficients = np.nonzero(involved & ~is_new[:, None])
         df[functions] = self.degrees[coefficients]
-        if not conditional:
+        if errors is None:
             df[involved[:, np.isnan(self.degrees)].any(axis=1)] = np.nan
         return df
 
@@ -94,7 +112,7 @@ class StoredDegrees:
         tested = tuple(np.flatnonzero(self._involved(gradients).any(axis=0)).tolist())
         if len(tested) == len(gradients) and tested in self.joint:
             return self.joint[tested]
-        return float(self.df(gradients, conditional=False).min())
+        return float(self.df(gradients).min())
 
     def _involved(self, gradients: Floats) -> Any:
         """Tell which coefficients each function depends on."""
@@ -104,37 +122,42 @@ class StoredDegrees:
             return squares > _INVOLVED * squares.sum(axis=1, keepdims=True)
 
 
-class PooledRows(EffectiveRows):
-    """`EffectiveRows` whose `influence` is a square root of the heavy rows' fourth moments.
+@dataclass(frozen=True, eq=False)
+class RowMoments:
+    """Satterthwaite's degrees of freedom for sampling weights, as version 0.2.0 saved them.
 
-    Its parts belong to no row, but their squares have the same sum as those of the rows.
+    docs/saving.md gives the formula, under the form "sampling weights".
     """
 
-    def parts(self, gradients: Floats) -> Floats:
+    total: Floats
+    rest: Floats
+    kurtosis: float
+    moments: Floats
+    saved: Any
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any], size: int) -> RowMoments:
+        """Read the form, for a model with so many parameters."""
+        n_pairs, total = size * (size + 1) // 2, symmetric(saved["total"], size)
+        moments, rest = np.empty((n_pairs, 0)), total
+        if heavy := saved["heavy"]:
+            moments, rest = from_triangle(heavy["moments"], n_pairs), symmetric(heavy["rest"], size)
+        return cls(total, rest, float(saved["kurtosis"]), moments, saved)
+
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
+        total, rest = (np.vecdot(gradients @ form, gradients) for form in (self.total, self.rest))
+        squares = self.kurtosis * rest**2 + np.square(self._parts(gradients)).sum(axis=1)
+        with np.errstate(all="ignore"):
+            return np.where(total > 0, np.maximum(total**2 / squares, 1), np.inf)
+
+    def joint_df(self, gradients: Floats) -> float:
+        count, root = len(gradients), np.linalg.cholesky(gradients @ self.total @ gradients.T)
+        scaled = np.linalg.solve(root, gradients)
+        rest = scaled @ self.rest @ scaled.T
+        squares = self.kurtosis * (rest.trace() ** 2 + 2 * np.square(rest).sum()) / 3
+        squares += np.square(self._parts(scaled).sum(axis=0)).sum()
+        return float(max(1.0, count * (count + 1) / 2 / squares))
+
+    def _parts(self, gradients: Floats) -> Floats:
         first, second = np.tril_indices(len(self.total))
-        return np.asarray(self.influence @ (gradients[:, first] * gradients[:, second]).T)
-
-
-def _write_pooled(rows: EffectiveRows) -> dict[str, Any] | None:
-    """Return None if the moments would be large, or are of so few rows that they show them."""
-    size, n_heavy = len(rows.total), len(rows.repeats)
-    saved = {"form": "sampling weights", "total": triangle(rows.total), "heavy": None}
-    saved["kurtosis"] = plain(rows.rest_kurtosis)
-    if not n_heavy:
-        return saved
-    root = rows.influence
-    if not isinstance(rows, PooledRows):
-        if size > _MOST_PARAMETERS or n_heavy < size * (size + 1) or not rows.repeats.all():
-            return None
-        first, second = np.tril_indices(size)
-        products = (root[..., first] * root[..., second]).sum(axis=0) * (1 + (first != second))
-        root = np.asarray(np.linalg.qr(products * np.sqrt(rows.repeats)[:, None], mode="r"))
-    return {**saved, "heavy": {"rest": triangle(rows.rest), "moments": triangle(root.T)}}
-
-
-def _read_pooled(saved: Mapping[str, Any], size: int) -> PooledRows:
-    n_pairs, total = size * (size + 1) // 2, symmetric(saved["total"], size)
-    root, rest = np.empty((0, n_pairs)), total
-    if heavy := saved["heavy"]:
-        root, rest = from_triangle(heavy["moments"], n_pairs).T, symmetric(heavy["rest"], size)
-    return PooledRows(root, np.ones(len(root)), total, rest, float(saved["kurtosis"]))
+        return np.asarray(gradients[:, first] * gradients[:, second] @ self.moments)

@@ -127,6 +127,19 @@ def test_many_clusters_come_near_the_exact_cr2_in_any_order_of_rows(monkeypatch)
     assert fit.df["treat"] == pytest.approx(exact.df["treat"], rel=0.01)
 
 
+@pytest.mark.parametrize("levels", [8, 70])
+def test_a_wide_design_comes_near_the_exact_cr2(monkeypatch, levels):
+    data = clustered(14, np.arange(14) * 12 + 20, 3).assign(f=lambda d: d.index * 7 // 3 % levels)
+    monkeypatch.setattr("negbin.inference.cr2._FREE_ENTRIES", np.inf)
+    exact = nb.fit("y ~ treat + x + C(f)", data, cluster="g")
+    expected = exact.bse, exact.df, exact.wald_test("treat, x").df_denom
+    monkeypatch.setattr("negbin.inference.cr2._FREE_ENTRIES", -np.inf)
+    wide = exact.with_cov(cluster="g")
+    assert_allclose(wide.bse, expected[0], rtol=1e-6)
+    assert_allclose(wide.df, expected[1], atol=1)
+    assert wide.wald_test("treat, x").df_denom == pytest.approx(expected[2], abs=1)
+
+
 def test_a_sparse_factor_gives_the_cr2_of_its_dense_columns():
     data = clustered(12, 100, 0).assign(f=lambda d: (d["g"] * 5 + d.index % 11) % 70)
     sparse = nb.fit("y ~ x + C(f)", data, cluster="g")
@@ -195,13 +208,13 @@ def test_the_scale_of_the_weights_changes_no_test(medpar):
     assert_allclose(answers(1e-3), answers(1e3), rtol=1e-4, atol=1e-12)
 
 
-def test_weighted_degrees_of_freedom_are_satterthwaites():
+def test_weighted_degrees_of_freedom_follow_the_mean_leverage():
     data = clustered(1, 60, 0)
     fit = nb.fit("y ~ x", data, weights="exp(z)", family="poisson")
     x, w, mu = fit.model.exog, np.exp(data["z"].to_numpy()), fit.fittedvalues.to_numpy()
     influence = x @ np.linalg.inv(x.T * (w * mu) @ x)
-    parts = (w**2 * mu)[:, None] * influence**2
-    assert_allclose(fit.df, parts.sum(0) ** 2 / (parts**2).sum(0), rtol=0.01)
+    parts, hat = (w**2 * mu)[:, None] * influence**2, w * mu * np.vecdot(influence, x)
+    assert_allclose(fit.df, 1 / (hat @ parts / parts.sum(0) - 1 / 60), rtol=1e-6)
 
 
 def test_glm_nb_keeps_rs_errors_and_warns_where_they_mislead(medpar):

@@ -34,6 +34,46 @@ def test_a_coefficient_that_rests_on_one_cluster_has_no_test(data, terms, option
     assert "No test or interval exists" in fit.summary().as_text()
 
 
+@pytest.fixture(scope="module")
+def panel():
+    rng, (g, t) = np.random.default_rng(2), np.divmod(np.arange(9 * 110), 110)
+    x, noise = rng.normal(size=(2, len(g)))
+    columns = {"g": g, "t": t, "era": t // 11, "x": x, "z": noise, "w": 1 + g % 3}
+    means = np.exp(2 + 0.3 * x + rng.normal(0, 0.4, 9)[g])
+    return pd.DataFrame(columns).assign(y=rng.poisson(means), one=1 * (g == 0) * (t > 54))
+
+
+@pytest.mark.filterwarnings("ignore::negbin.BoundaryWarning", "ignore::negbin.DataWarning")
+@pytest.mark.parametrize("treated", ["one", "I((era > 4) - one)"])
+@pytest.mark.parametrize(
+    ("terms", "options"),
+    [
+        ("", {"absorb": "g + era", "cluster": "g"}),
+        ("", {"absorb": "g + era", "cluster": "g", "weights": "w"}),
+        ("", {"absorb": "g + era", "cluster": "g", "weights": "1 + 200 * (g == 0)"}),
+        ("", {"absorb": "g + t", "cluster": "g"}),
+        ("", {"absorb": "g + era", "cluster": ["g", "era"]}),
+        ("+ (1 | g)", {"absorb": "era", "cluster": "g"}),
+        ("+ s(z, k=4)", {"absorb": "g + era", "cluster": "g"}),
+        ("+ C(g) + C(era)", {"cluster": "g"}),
+        ("+ C(g) + C(t) + C(t):z", {"cluster": "g", "weights": "w"}),
+    ],
+)
+def test_one_treated_cluster_has_no_test_in_a_difference_in_differences(
+    panel, treated, terms, options
+):
+    fit = nb.fit(f"y ~ x + {treated} {terms}", panel, family="poisson", **options)
+    assert list(fit.pvalues[["x", treated]].isna()) == [False, True]
+    assert np.isfinite(fit.get_prediction(panel.tail(3)).conf_int()).all(axis=None)
+    if treated == "one":
+        assert list(fit.get_margeff().pvalues[["x", "one"]].isna()) == [False, True]
+
+
+def test_two_treated_clusters_have_a_test_in_a_difference_in_differences(panel):
+    options = {"absorb": "g + t", "cluster": "g", "family": "poisson"}
+    assert nb.fit("y ~ x + I((g < 2) * (t > 54))", panel, **options).pvalues.notna().all()
+
+
 def test_a_search_does_not_depend_on_the_scale_of_sampling_weights(data):
     fits = [nb.fit("y ~ x + t", data, weights=scale * data["w"]) for scale in (1, 1000)]
     small, large = (fit.step() for fit in fits)

@@ -91,19 +91,22 @@ def test_a_new_contrast_of_a_cr2_fit_uses_the_smallest_degrees_of_freedom_and_sa
     assert_allclose(test.pvalue, 2 * stats.t.sf(abs(test.statistic), fit.df.min()), 1e-10)
 
 
-@pytest.mark.parametrize(("n", "is_exact"), [(20, False), (300, True), (20_000, True)])
-def test_sampling_weights_keep_their_degrees_of_freedom_unless_that_would_show_rows(
-    n, is_exact, path
-):
+@pytest.mark.parametrize(("n", "more"), [(20, ""), (300, "+ poly(w, 9)"), (20_000, "")])
+def test_sampling_weights_keep_their_degrees_of_freedom(n, more, path):
     rng = np.random.default_rng(3)
     data = pd.DataFrame(rng.uniform(1, 3, (n, 4)), columns=list("xzuw"))
-    fit = nb.fit("y ~ x + z + u", data.assign(y=rng.negative_binomial(2, 0.2, n)), weights="w")
+    counts = rng.negative_binomial(2, 0.2, n)
+    fit = nb.fit(f"y ~ x + z + u {more}", data.assign(y=counts), weights="w")
     copy = loaded(loaded(fit, path), path)
-    assert ('"sampling weights"' in path.read_text()) == is_exact
-    if is_exact:
-        frames = (each.get_prediction(data[:5]).summary_frame() for each in (copy, fit))
-        assert_allclose(*frames, 1e-10)
-        assert_allclose(*(each.wald_test("x = z, u = 1").df_denom for each in (copy, fit)), 1e-10)
+    assert_allclose(*(each.get_prediction(data[:5]).summary_frame() for each in (copy, fit)), 1e-10)
+    assert_allclose(*(each.wald_test("x = z, u = 1").df_denom for each in (copy, fit)), 1e-10)
+
+
+def test_a_loaded_model_of_absorbed_effects_alone_has_the_intervals_of_its_fit(path):
+    fit = nb.fit("y ~ 1", table(), absorb="g", cluster="site")
+    limits = [each.get_prediction(table()[:3]).conf_int() for each in (loaded(fit, path), fit)]
+    assert np.isfinite(limits).all()
+    assert_allclose(*limits, 1e-10)
 
 
 def test_a_loaded_model_with_absorbed_effects_has_walds_interval_for_theta(path):
