@@ -147,14 +147,13 @@ class ClusterGrams:
         codes: Codes,
         clusters: Indices,
     ) -> ClusterGrams:
-        """Sum over the rows of the `clusters`, given a block's columns and weights."""
-        index = pd.Index(clusters)
-        index.get_indexer(clusters[:1])  # Its hash table is built once, before threads share it.
+        """Sum over the rows of some sorted `clusters`, given a block's columns and weights."""
 
         def of_block(block: Block) -> tuple[Any, ...]:
-            positions = index.get_indexer(codes(block))
-            own, positions = designs(block.where(positions >= 0)), positions[positions >= 0]
-            return tuple(_stacked_grams(*design, positions, len(clusters)) for design in own)
+            is_chosen = np.isin(own := codes(block), clusters)
+            positions = np.searchsorted(clusters, own[is_chosen])
+            chosen = designs(block.where(is_chosen))
+            return tuple(_stacked_grams(*design, positions, len(clusters)) for design in chosen)
 
         return cls(rows.reduce(of_block), len(clusters))
 

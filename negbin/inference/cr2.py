@@ -85,7 +85,8 @@ def _with_absorbed_terms(
     crossed = crossed_terms(rows, rows.extras[key])
     nested = {k: term for k, term in enumerate(effects.terms) if k not in crossed}
     levels, ((design, weights), *others) = effects.positions(crossed), problem.designs(rows)
-    loadings = effects.shift(csr_array(eye_array(len(effects.u)))[levels])
+    units: Any = csr_array(eye_array(len(effects.u)))[levels]
+    loadings = effects.shift(units)
     dummies = TermMatrix.from_block(effects.terms, rows).to_sparse()[:, levels].toarray()
     columns = net_of_terms(np.hstack([dummies, design.to_numpy()]), weights, rows, nested).T.copy()
     in_levels = columns[: len(levels)] * estimate.predictor_scores(rows)[MEAN]

@@ -242,7 +242,7 @@ def row_products(left: Matrix, form: Floats, right: Matrix) -> Floats:
         return row_products(right, form.T, left)
     with_dense = row_products(left, form[:, ~right.sparse_at], Matrix(right.dense))
     form = form[:, right.sparse_at]
-    mixed = np.vecdot(right.sparse @ form[~left.sparse_at].T, left.dense.T)
+    mixed = np.vecdot(np.asarray(right.sparse @ form[~left.sparse_at].T), left.dense.T)
     # Each entry of the one sparse part meets those in the same row of the other.
     second = right.sparse.tocoo()
     first = left.sparse[second.row].tocoo()

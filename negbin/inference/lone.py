@@ -167,7 +167,7 @@ def _beside_crossing_effects(
         information, axes = np.linalg.eigh(net.T * without @ net)
         lost.append(axes[:, information < _ROUNDING])
     axes, sizes, _ = np.linalg.svd(np.hstack(lost))
-    count = np.count_nonzero(sizes > _ROUNDING**0.5)
+    count = int(np.sum(sizes > _ROUNDING**0.5))
     shared = np.hstack([root @ axes[:, count:], found.shared[:, ~is_of_mean]])
     exclusive = np.hstack([found.exclusive, root @ axes[:, :count]])
     return Directions(shared, exclusive, np.pad(found.is_common, (0, count)))
