@@ -15,14 +15,13 @@ from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpotrf
 
 from negbin.families import DISPERSION, MEAN, Family
-from negbin.fitting.fit import fit
+from negbin.fitting.fit import fit, may_have_second_peak
 from negbin.fitting.irls import Irls, RowLikelihood
 from negbin.fitting.lasso import WIDE, ProximalNewton
 from negbin.fitting.likelihood import Expansion, Layout, Penalised
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
 from negbin.fitting.safeguards.basis import Basis
-from negbin.fitting.safeguards.peaks import may_have_second_peak
 from negbin.fitting.solver import Solution, Stop, maximize
 from negbin.fitting.start import Moments, fit_pilot, pilot_sample
 from negbin.matrix import Floats, Indices, Matrix

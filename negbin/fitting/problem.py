@@ -16,7 +16,7 @@ from negbin.fitting.likelihood import SCALES, Damping, Layout, Likelihood, Penal
 from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
 from negbin.fitting.safeguards.basis import Basis, find_basis, in_bases, is_well_conditioned
 from negbin.fitting.safeguards.separation import Separation, find_separation
-from negbin.fitting.solver import Stop
+from negbin.fitting.solver import Solution, Stop
 from negbin.fitting.start import (
     Moments,
     fit_pilot,
@@ -27,6 +27,8 @@ from negbin.fitting.start import (
 )
 from negbin.matrix import Floats
 from negbin.parallel import cached_property
+
+_FEW_SPARE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,12 @@ class Problem:
         """Whether there is one peak at each theta, and no edge that is not solved exactly."""
         return self.family.is_concave and DISPERSION not in self.bases
 
+    @property
+    def has_few_rows_beside_effects(self) -> bool:
+        """Whether absorbed effects leave so few rows that they can bend to make another peak."""
+        screening = self.screening
+        return bool(screening and screening.rows.n_rows - screening.span.rank < _FEW_SPARE_ROWS)
+
     @cached_property
     def n_repeated_rows(self) -> float:
         """The number of `rows`, each counted as often as it stands for."""
@@ -200,6 +208,10 @@ class Problem:
     def conditional_rows(self, params: Floats) -> Blocks:
         """Return the rows, with any effects that go with `params` among their offsets."""
         return self.criterion.conditional_rows(params) if self.criterion else self.rows
+
+    def screened(self, solutions: Solution) -> Solution:
+        """Return solutions in which any climb to where the criterion breaks down has failed."""
+        return self.criterion.screened(solutions) if self.criterion else solutions
 
     def likelihood(self, rows: Blocks | None = None) -> Likelihood:
         """Return what is maximised: on this problem's rows, or on others with the same columns."""

@@ -5,23 +5,24 @@ From tests/: ``python -m hard.second_peaks DRAWS``, for so many draws of each ki
 
 import sys
 from collections import Counter
+from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
 from hard import kinds
 from hard.study import fit
 
-from negbin.fitting.safeguards import peaks
+driver = import_module("negbin.fitting.fit")
 
 
 def loglik_if(always, draw):
     """The log-likelihood reached if every fit is scanned, or if no converged one is."""
-    with patch.object(peaks, "may_have_second_peak", return_value=np.array([always])):
+    with patch.object(driver, "may_have_second_peak", return_value=np.array([always])):
         return fit(draw).llf
 
 
 def outcome(draw):
-    with patch.object(peaks, "scan_profile", wraps=peaks.scan_profile) as scan:
+    with patch.object(driver, "scan_profile", wraps=driver.scan_profile) as scan:
         found = fit(draw).llf
     best = loglik_if(True, draw)
     lowest = best - 1e-6 - 1e-9 * abs(best)

@@ -22,7 +22,7 @@ from negbin.fitting.irls import Irls
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block
 from negbin.fitting.safeguards.basis import triangular_factor
-from negbin.fitting.safeguards.peaks import global_maximum, is_well_determined, other_starts
+from negbin.fitting.safeguards.peaks import Search, is_well_determined, other_starts
 from negbin.fitting.solver import Iterate, Solution, maximize
 from negbin.matrix import Floats, Mask
 
@@ -72,23 +72,23 @@ class Edge:
 _Peak = tuple[Problem, Solution, Edge | None]
 
 
-def bounded_maximum(problem: Problem, start: Floats, history: list[Iterate]) -> _Peak:
+def bounded_maximum(
+    problem: Problem, start: Floats, history: list[Iterate], search: Search
+) -> _Peak:
     """Maximise for one response. The problem comes back without the rows on the edge."""
-    start = _feasible(problem, start)
-    brief = problem.with_stop(maxiter=min(problem.stop.maxiter, _INTERIOR_STEPS))
-    best = maximize(problem.objective(), start, brief.stop, history=history)
-    steps = best.iterations
+    start, objective = _feasible(problem, start), problem.objective()
+    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _INTERIOR_STEPS))
+    best = maximize(objective, start, brief, history=history)
     if best.converged[0]:
-        best = global_maximum(brief, problem.objective(), best.params)
-        best = best._replace(iterations=steps)
+        best = search(problem, objective, best.params, brief)._replace(iterations=best.iterations)
     if not best.converged[0] and problem.stop.maxiter > _INTERIOR_STEPS:
-        best = _follow_barrier(problem, start)
-    peak = _settled(problem, best)
+        best = _follow_barrier(problem, start, search)
+    peak = _settled(problem, best, search)
     if _may_have_higher_peak(problem, peak) and (higher := _higher_point(problem, peak[1])):
-        rival = _settled(problem, _follow_barrier(problem, higher.params, _SEARCH_STAGES.stop))
-        if rival[1].loglik[0] > peak[1].loglik[0]:
-            found = rival[1]._replace(iterations=higher.iterations + rival[1].iterations)
-            return rival[0], found, rival[2]
+        near = _follow_barrier(problem, higher.params, search, _SEARCH_STAGES.stop)
+        inner, rival, edge = _settled(problem, near, search)
+        if rival.loglik[0] > peak[1].loglik[0]:
+            return inner, rival._replace(iterations=higher.iterations + rival.iterations), edge
     return peak
 
 
@@ -140,34 +140,32 @@ def _starts_around_edge(problem: Problem) -> Floats:
     return np.asarray(starts + moves * (_SHARE_OF_WAY_TO_EDGE / falls[:, None]))
 
 
-def _settled(problem: Problem, best: Solution) -> _Peak:
+def _settled(problem: Problem, best: Solution, search: Search) -> _Peak:
     """Finish a climb, on the edge if it has come near that."""
-    floor = best.loglik[0] - problem.stop.same_peak * problem.stop.n_rows
-    for least in _scale(problem) * _ON_EDGE:
-        held = _held_on_edge(problem, best, partial(_on_edge, problem, best.params, least))
-        # The floor is NaN where the last barrier's last step has crossed the edge.
-        if held and not held[1].loglik[0] < floor:
+    stop = problem.stop
+    for least_mean in _scale(problem) * _ON_EDGE:
+        held = _held_on_edge(problem, best, least_mean, search)
+        # The likelihood is NaN where the last barrier's last step has crossed the edge.
+        if held and not held[1].loglik[0] < best.loglik[0] - stop.same_peak * stop.n_rows:
             return held
-    inside = _polished(problem, best)
+    inside = best if best.converged[0] else search(problem, problem.objective(), best.params, stop)
     if not inside.converged[0]:
         eta = partial(_mean_predictor, problem, best.params)
         lowest = problem.rows.reduce(lambda block: eta(block).min(initial=np.inf), min)
-        for least in problem.family.link.inverse(lowest * _NEAR_LOWEST):
-            held = _held_on_edge(problem, best, partial(_on_edge, problem, best.params, least))
-            if held and held[1].loglik[0] > inside.loglik[0] - problem.stop.same_peak:
+        for least_mean in problem.family.link.inverse(lowest * _NEAR_LOWEST):
+            held = _held_on_edge(problem, best, least_mean, search)
+            if held and held[1].loglik[0] > inside.loglik[0] - stop.same_peak:
                 return held
     return problem, inside, None
 
 
-def _follow_barrier(problem: Problem, params: Floats, first_stage: int = 0) -> Solution:
-    loose = problem.with_stop(tol=_BARRIER_TOL)
-    steps = 0
+def _follow_barrier(
+    problem: Problem, params: Floats, search: Search, first_stage: int = 0
+) -> Solution:
+    loose, steps = replace(problem.stop, tol=_BARRIER_TOL), 0
     for stage in range(first_stage, len(_BARRIERS)):
-        objective = _barred(problem, _scale(problem) * _BARRIERS[stage])
-        if stage == _THETA_STAGE:
-            solution = global_maximum(loose, objective, params)
-        else:
-            solution = maximize(objective, params, loose.stop)
+        climb = partial(search, problem) if stage == _THETA_STAGE else maximize
+        solution = climb(_barred(problem, _scale(problem) * _BARRIERS[stage]), params, loose)
         params, steps = solution.params, steps + solution.iterations[0]
     return solution._replace(iterations=np.array([steps]), converged=np.array([False]))
 
@@ -177,15 +175,10 @@ def _scale(problem: Problem) -> float:
 
 
 def _barred(problem: Problem, barrier: float) -> Irls:
-    return problem.objective(problem.rows.apply(partial(_with_barrier, barrier)))
+    def with_barrier(block: Block) -> Block:
+        return replace(block, y=np.where(block.y > 0, block.y, barrier))
 
-
-def _with_barrier(barrier: float, block: Block) -> Block:
-    return replace(block, y=np.where(block.y > 0, block.y, barrier))
-
-
-def _polished(problem: Problem, best: Solution) -> Solution:
-    return best if best.converged[0] else global_maximum(problem, problem.objective(), best.params)
+    return problem.objective(problem.rows.apply(with_barrier))
 
 
 def _mean_predictor(problem: Problem, params: Floats, block: Block) -> Floats:
@@ -193,20 +186,15 @@ def _mean_predictor(problem: Problem, params: Floats, block: Block) -> Floats:
     return eta
 
 
-def _on_edge(problem: Problem, params: Floats, least_mean: float, block: Block) -> Mask:
-    eta = _mean_predictor(problem, params, block)
-    on_edge: Mask = (eta < problem.family.link(least_mean)) & (block.y[0] == 0)
-    return on_edge
-
-
-def _off_edge(on_edge: partial[Mask], block: Block) -> Block:
-    return block.where(~on_edge(block))
-
-
 def _held_on_edge(
-    problem: Problem, near: Solution, on_edge: partial[Mask]
-) -> tuple[Problem, Solution, Edge] | None:
-    """Move onto the edge that a solution is near, and maximise along it."""
+    problem: Problem, near: Solution, least_mean: float, search: Search
+) -> _Peak | None:
+    """Put the zeros whose means are under `least_mean` on the edge, and maximise along it."""
+
+    def on_edge(block: Block) -> Mask:
+        eta = _mean_predictor(problem, near.params, block)
+        return np.asarray((eta < problem.family.link(least_mean)) & (block.y[0] == 0))
+
     rows = problem.rows.apply(lambda block: replace(block.where(on_edge(block)), weights=None))
     n_rows = rows.reduce(lambda block: block.n_rows)
     if not n_rows:
@@ -225,8 +213,8 @@ def _held_on_edge(
     along = null_space(columns, rcond=1e-10) / scale[:, None]
     subspace = block_diag(along, np.eye(problem.layout.beta.stop - part.stop))
 
-    inner = replace(problem, rows=problem.rows.apply(partial(_off_edge, on_edge)))
-    best = global_maximum(inner, inner.objective(subspace=subspace), start)
+    inner = replace(problem, rows=problem.rows.apply(lambda block: block.where(~on_edge(block))))
+    best = search(inner, inner.objective(subspace=subspace), start, problem.stop)
     if not best.converged[0]:
         return None
     rounding = 1e-12 * problem.family.link(float(problem.moments.largest[0]))
