@@ -62,28 +62,18 @@ def _maximum(
     terms: Terms | None,
 ) -> Estimate:
     with np.errstate(all="ignore"), single_threaded_blas():
-        problem, effects = Problem.from_blocks(family, data, stop, terms), None
-        if terms and terms.method == "modified" and not _has_rows_to_spare(problem):
-            problem = replace(problem, terms=replace(terms, method="ml"))
-        maximum, correction = fit(problem, problem.start(start)), None
-        loglik = float(maximum.solution.loglik[0])
+        problem, effects, correction = Problem.from_blocks(family, data, stop, terms), None, None
+        maximum = by_ml = fit(problem, problem.start(start))
         if problem.terms and problem.terms.method == "modified":
-            maximum, correction = _modified(maximum)
-        problem, best, history, edge, plateau = maximum
-        if criterion := problem.criterion:
-            problem = replace(problem, criterion=None)
+            maximum, correction = _modified(by_ml)
+        problem, (_, best, history, edge, plateau) = by_ml.problem, maximum
+        if criterion := maximum.problem.criterion:
             if criterion.terms.members:
                 effects = Effects.from_criterion(criterion, problem.screening, problem.bases[MEAN])
-                problem = _given(problem, effects)
-    point = best.params[0], best.information[0], loglik
+            problem = _given(problem, effects)
+    point = best.params[0], best.information[0], float(by_ml.solution.loglik[0])
     outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
     return Estimate(data, problem, *point, *outcome, edge, plateau, effects, correction)
-
-
-def _has_rows_to_spare(problem: Problem) -> bool:
-    """Without any, the counts are fitted exactly, and a modified likelihood is flat in theta."""
-    absorbed = problem.screening.span.rank if problem.screening else 0
-    return problem.n_repeated_rows > absorbed + problem.bases[MEAN].rank
 
 
 def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
@@ -92,18 +82,17 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
     The adjustment holds only near its anchor, so no other peak is sought.
     """
     problem, anchor = by_ml.problem, by_ml
+    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _MOST_MODIFIED_STEPS))
 
     def climbed(criterion: Modified, last: Maximum) -> Maximum:
-        maxiter = min(problem.stop.maxiter, _MOST_MODIFIED_STEPS)
-        rough = replace(problem, criterion=criterion).with_stop(maxiter=maxiter)
         start, beta = last.solution.params, problem.layout.slices[MEAN]
         if last.plateau:  # No slope leads back from so far out.
             start = problem.start()
             start[:, beta] = last.solution.params[:, beta]
-        found = fit(rough, start, scan=False)
+        found = fit(replace(problem, criterion=criterion, stop=brief), start, scan=False)
         found.solution.iterations[:] += last.solution.iterations
         found.solution.converged[:] &= last.solution.converged
-        return found._replace(problem=replace(found.problem, stop=problem.stop))
+        return found
 
     assert problem.criterion is not None
     profile, criterion = problem.criterion, Modified.from_profile(problem.criterion)
@@ -145,16 +134,18 @@ def _at_own_dispersion(
     return replace(final, problem=problem, information=information, converged=converged)
 
 
-def _given(problem: Problem, effects: Effects) -> Problem:
-    """Return the problem of the rows given their effects, which then are among the offsets."""
-    rows, bases, separations = problem.rows, dict(problem.bases), dict(problem.separations)
+def _given(problem: Problem, effects: Effects | None) -> Problem:
+    """Return the problem of the rows given any effects, which then are among the offsets."""
+    rows, bases, separations = problem.rows, dict(problem.bases), problem.separations
     if screening := problem.screening:
         rows = MemoryBlocks.from_rows(screening.rows).apply(partial(in_bases, problem.bases))
         bases[MEAN] = replace(bases[MEAN], null=screening.within.null)
         separations = {MEAN: separation} if (separation := screening.separation) else {}
-    given = rows.apply(effects.working)
-    pilot = given if problem.pilot is problem.rows else problem.pilot
-    return replace(problem, rows=given, pilot=pilot, bases=bases, separations=separations)
+    rows = rows.apply(effects.working) if effects else rows
+    pilot = rows if problem.pilot is problem.rows else problem.pilot
+    return replace(
+        problem, rows=rows, pilot=pilot, bases=bases, separations=separations, criterion=None
+    )
 
 
 @dataclass(frozen=True)

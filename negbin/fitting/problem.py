@@ -28,6 +28,9 @@ from negbin.fitting.start import (
 from negbin.matrix import Floats
 from negbin.parallel import cached_property
 
+# Once mu / theta is under 1e-6 in every row, no data can tell theta from infinity.
+_POISSON_RATIO = 1e6
+# With so few more rows than absorbed effects, the effects can bend to make another peak.
 _FEW_SPARE_ROWS = 100
 
 
@@ -74,47 +77,34 @@ class Problem:
         cls, family: Family, data: Blocks, stop: Stop, terms: Terms | None = None
     ) -> Problem:
         """Set aside the rows and columns of `data` that cannot bear on the estimates."""
-        rows, widths = data.apply(informative_rows), data.widths
+        rows, screening, criterion = data.apply(informative_rows), None, None
         if not family.is_plain_count:
             rows.reduce(lambda block: family.check_counts(block.y), lambda *_: None)
-        screening = None
         if terms and terms.absorbed:
             screening, within = Screening.from_rows(family, rows.collect("absorb="), terms.absorbed)
             rows = MemoryBlocks.from_rows(within)
-        pilot, grams, is_regular = _pilot_and_grams(family, rows, widths)
-        bases = {name: Basis.plain(width) for name, width in widths.items()}
-        separations: dict[str, Separation] = {}
-        if not is_regular:
-            bases = _bases(family, rows)
-            separation = None if family.link.is_bounded else find_separation(rows, bases[MEAN])
-            if separation:
-                separations[MEAN] = separation
-                rows = rows.apply(partial(_unseparated_rows, separation))
-                bases = _bases(family, rows)
-            rows = rows.apply(partial(in_bases, bases))
-            pilot, grams, _ = _pilot_and_grams(family, rows, widths)
+        rows, bases, separations, pilot, grams = _working_rows(family, rows, data.widths)
         moments = Moments.from_blocks(rows, family.link)
-        if not moments.y.all():
+        if np.count_nonzero(moments.y) < len(moments.y):
             raise DataError("no row of positive weight has a count above zero; check the weights")
         ranks = {name: basis.rank for name, basis in bases.items()}
         layout = Layout.from_widths(family, ranks, terms.n_scales if terms else 0)
-        stop = Stop(stop.maxiter, stop.tol, moments.n_rows, moments.weight.max() / moments.n_rows)
-        problem = cls(family, rows, bases, separations, layout, moments, stop, pilot, grams)
-        return problem._with_terms(terms, screening) if terms else problem
-
-    def _with_terms(self, terms: Terms, screening: Screening | None) -> Problem:
-        criterion = criterion_for(
-            terms,
-            self.family,
-            self.rows.collect("a random term"),
-            self.layout,
-            screening=screening,
-            basis=self.bases[MEAN],
-            metric=self.metric,
-        )
-        tol = max(self.stop.tol, criterion.least_tol)
-        stop = replace(self.stop, tol=tol, is_refined=not terms.are_integrated)
-        return replace(self, stop=stop, terms=terms, screening=screening, criterion=criterion)
+        row_weight = float(moments.weight.max()) / moments.n_rows
+        stop = Stop(stop.maxiter, stop.tol, moments.n_rows, row_weight)
+        if terms:
+            whole, basis = rows.collect("a random term"), bases[MEAN]
+            n_fitted = basis.rank + (screening.span.rank if screening else 0)
+            if terms.method == "modified" and whole.frequencies.sum() <= n_fitted:
+                # The counts are fitted exactly, so a modified likelihood is flat in theta.
+                terms = replace(terms, method="ml")
+            metric = _metric(layout, grams, row_weight * pilot.n_rows)
+            criterion = criterion_for(
+                terms, family, whole, layout, screening=screening, basis=basis, metric=metric
+            )
+            tol = max(stop.tol, criterion.least_tol)
+            stop = replace(stop, tol=tol, is_refined=not terms.are_integrated)
+        made = family, rows, bases, separations, layout, moments, stop, pilot, grams
+        return cls(*made, terms, screening, criterion)
 
     def with_responses(
         self,
@@ -147,10 +137,9 @@ class Problem:
             penalty=penalty,
         )
 
-    def with_stop(self, *, maxiter: int | None = None, tol: float | None = None) -> Problem:
-        """Return the same problem, to be solved in another number of steps or more roughly."""
-        stop = replace(self.stop, maxiter=maxiter or self.stop.maxiter, tol=tol or self.stop.tol)
-        return replace(self, stop=stop)
+    def with_stop(self, *, tol: float) -> Problem:
+        """Return the same problem, to be solved more roughly."""
+        return replace(self, stop=replace(self.stop, tol=tol))
 
     @property
     def is_concave(self) -> bool:
@@ -159,7 +148,7 @@ class Problem:
 
     @property
     def has_few_rows_beside_effects(self) -> bool:
-        """Whether absorbed effects leave so few rows that they can bend to make another peak."""
+        """Whether absorbed effects leave so few rows that any peak is in doubt."""
         screening = self.screening
         return bool(screening and screening.rows.n_rows - screening.span.rank < _FEW_SPARE_ROWS)
 
@@ -171,11 +160,7 @@ class Problem:
     @cached_property
     def metric(self) -> Floats:
         """M, for which d'Md is the mean square by which a step d moves the predictors."""
-        metric = np.eye(self.layout.size)
-        for name, gram in self.grams.items():
-            part = self.layout.slices[name]
-            metric[part, part] = gram[0] / (self.stop.row_weight * self.pilot.n_rows)
-        return metric
+        return _metric(self.layout, self.grams, self.stop.row_weight * self.pilot.n_rows)
 
     def column_maxima(self) -> Floats:
         """Return the most by which a unit of each parameter moves a predictor in the pilot's rows.
@@ -196,8 +181,7 @@ class Problem:
     @property
     def theta_ceiling(self) -> Floats:
         """The theta from which on the family is the Poisson one."""
-        largest = self.family.overdispersion(self.moments.largest)
-        return self.moments._replace(largest=largest).theta_ceiling
+        return np.asarray(_POISSON_RATIO * (1 + self.family.overdispersion(self.moments.largest)))
 
     def holds_theta(self, params: Floats) -> bool:
         """Tell whether one response's parameters have a theta that is given or infinite."""
@@ -286,6 +270,29 @@ class Problem:
         if not (is_plain and self.is_concave):
             return pilot.params
         return rough_steps(self.objective(), pilot, self.pilot.n_rows, self.stop)
+
+
+def _metric(layout: Layout, grams: Mapping[str, Floats], total_weight: float) -> Floats:
+    metric = np.eye(layout.size)
+    for name, gram in grams.items():
+        metric[layout.slices[name], layout.slices[name]] = gram[0] / total_weight
+    return metric
+
+
+def _working_rows(
+    family: Family, rows: Blocks, widths: Mapping[str, int]
+) -> tuple[Blocks, dict[str, Basis], dict[str, Separation], Blocks, dict[str, Floats]]:
+    """Leave out aliased columns and separated rows. Return the fields of `Problem` that say so."""
+    pilot, grams, is_regular = _pilot_and_grams(family, rows, widths)
+    if is_regular:
+        return rows, {name: Basis.plain(width) for name, width in widths.items()}, {}, pilot, grams
+    bases, separations = _bases(family, rows), {}
+    if not family.link.is_bounded and (separation := find_separation(rows, bases[MEAN])):
+        rows = rows.apply(partial(_unseparated_rows, separation))
+        bases, separations = _bases(family, rows), {MEAN: separation}
+    rows = rows.apply(partial(in_bases, bases))
+    pilot, grams, _ = _pilot_and_grams(family, rows, widths)
+    return rows, bases, separations, pilot, grams
 
 
 def _bases(family: Family, rows: Blocks) -> dict[str, Basis]:

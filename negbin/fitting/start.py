@@ -23,8 +23,6 @@ from negbin.matrix import Floats
 
 # Keeps the square of an exposure finite, whatever the offset.
 _LARGEST_OFFSET = 300.0
-# Once mu / theta is under 1e-6 in every row, no data can tell theta from infinity.
-_POISSON_RATIO = 1e6
 # Outside these bounds, moments about a common rate say little about the fitted theta.
 _FIRST_ALPHA = (0.01, 4.0)
 # The share of the overdispersion that covariates typically leave.
@@ -96,11 +94,6 @@ class Moments(NamedTuple):
     def typical_count(self) -> Floats:
         """The mean count, as the counted events see it."""
         return self.yy / self.y
-
-    @property
-    def theta_ceiling(self) -> Floats:
-        """The theta from which on NB2 is the Poisson model."""
-        return _POISSON_RATIO * (1 + self.largest)
 
     @property
     def first_theta(self) -> Floats:
