@@ -37,10 +37,11 @@ def row_scores(layout: Layout, block: Block, scores: Predictors) -> Matrix:
         if design.sparse is not None:
             is_sparse[layout.slices[name]] = design.sparse_at
             sparse.append(design.sparse.multiply(scores[name].T))
-    dense = np.zeros((np.count_nonzero(~is_sparse), block.n_rows))
-    for name, design in designs.items():
-        first = np.count_nonzero(~is_sparse[: layout.slices[name].start])
-        np.multiply(design.dense, scores[name], out=dense[first : first + len(design.dense)])
+    dense = np.empty((np.count_nonzero(~is_sparse), block.n_rows))
+    for name, part in layout.slices.items():
+        first, last = (np.count_nonzero(~is_sparse[:end]) for end in (part.start, part.stop))
+        columns = designs[name].dense if name in designs else 0.0
+        np.multiply(columns, scores.get(name, 0.0), out=dense[first:last])
     return Matrix(dense, hstack(sparse, format="csr"), is_sparse) if sparse else Matrix(dense)
 
 
@@ -59,6 +60,9 @@ def row_logliks(family: Family, block: Block, eta: Predictors) -> Floats:
 
 def _distinct_counts(block: Block) -> tuple[Floats, Indices]:
     """Return the counts on which to compute the count terms, and which of them each row has."""
-    if DISPERSION in block.matrices or block.tally is block:
-        return block.y, np.arange(block.n_rows)
-    return np.arange(block.y.max() + 1)[None], block.y[0].astype(np.intp)
+    largest = block.y.max(initial=0)
+    if largest < block.n_rows and DISPERSION not in block.matrices:
+        counts = block.y[0].astype(np.intp)
+        if (counts == block.y).all():
+            return np.arange(largest + 1)[None], counts
+    return block.y, np.arange(block.n_rows)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import bsr_array, csc_array, csr_array, hstack, vstack
+from scipy.sparse import bsr_array, csc_array, csr_array, hstack
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks, consecutive, crossed_codes, informative_rows
@@ -57,8 +57,7 @@ class Way(NamedTuple):
     def members(self, block: Block) -> Any:
         """Return the sparse matrix that sums a block's scores within its units."""
         codes = np.arange(block.n_rows) if self.codes is None else self.codes(block)
-        distinct, positions = _positions(codes)
-        return _members(positions, len(distinct), self.weights(block))
+        return _members(codes, self.weights(block))[1]
 
 
 class Totals(NamedTuple):
@@ -68,27 +67,19 @@ class Totals(NamedTuple):
     sums: Matrix
 
     @classmethod
-    def from_rows(cls, codes: Indices, columns: Matrix, weights: Floats | None) -> Totals:
-        """Sum the weighted rows that have the same code."""
-        distinct, positions = _positions(codes)
-        members = _members(positions, len(distinct), weights)
+    def from_rows(
+        cls, codes: Indices, columns: Matrix, weights: Floats | None, n_units: int = 0
+    ) -> Totals:
+        """Sum the weighted rows that have the same code. Codes may well count up to `n_units`."""
+        distinct, members = _members(codes, weights, n_units)
         sparse: Any = None if columns.sparse is None else csr_array(members @ columns.sparse)
         return cls(distinct, Matrix((members @ columns.dense.T).T, sparse, columns.sparse_at))
 
     @classmethod
     def merged(cls, parts: Sequence[Totals]) -> Totals:
         """Add up all the rows of some parts that have the same code."""
-        distinct, positions = _positions(np.concatenate([part.codes for part in parts]))
-        first, ends = parts[0].sums, np.cumsum([len(part.codes) for part in parts])
-        dense, places = np.zeros((len(first.dense), len(distinct))), np.split(positions, ends[:-1])
-        for column, total in enumerate(dense):  # One column's totals stay in the cache.
-            for part, at in zip(parts, places, strict=True):
-                np.add.at(total, at, part.sums.dense[column])
-        if first.sparse is None:
-            return cls(distinct, Matrix(dense))
-        rows = vstack([sums.sparse for _, sums in parts if sums.sparse is not None])
-        sparse = csr_array(_members(positions, len(distinct), None) @ rows)
-        return cls(distinct, Matrix(dense, sparse, first.sparse_at))
+        codes = np.concatenate([part.codes for part in parts])
+        return cls.from_rows(codes, Matrix.joined([part.sums for part in parts]), None)
 
     def at(self, codes: Indices) -> Matrix:
         """Return the sums of some of the codes, in their order."""
@@ -107,19 +98,20 @@ def totals_within(
         assert way.codes is not None
         codes, weights = way.codes(block), way.weights(block)
         if way.n_units <= block.n_rows:
-            return [Totals.from_rows(codes, values, weights)]
+            return [Totals.from_rows(codes, values, weights, way.n_units)]
         return [Totals(codes, values if weights is None else _weighted(values, weights))]
 
     def of_block(block: Block) -> list[list[Totals]]:
         values = columns(block)
+        values = replace(values, dense=np.asfortranarray(values.dense))  # Rows are added whole.
         return [of_way(way, block, values) for way in ways]
 
     def gathered(way: Way, left: list[Totals], right: list[Totals]) -> list[Totals]:
+        (codes, sums), *others = parts = left + right
+        if len(others) == 1 and sums.sparse is None and np.array_equal(codes, right[0].codes):
+            return [Totals(codes, Matrix(sums.dense + right[0].sums.dense))]
         # Merging only once the rows far outnumber the units keeps the work linear.
-        parts = left + right
-        is_due = sum(len(part.codes) for part in parts) > _BACKLOG * max(
-            way.n_units, len(left[0].codes)
-        )
+        is_due = sum(len(part.codes) for part in parts) > _BACKLOG * max(way.n_units, len(codes))
         return [Totals.merged(parts)] if is_due else parts
 
     by_way = rows.reduce(of_block, lambda left, right: list(map(gathered, ways, left, right)))
@@ -345,21 +337,20 @@ def _distinct(codes: Indices) -> Indices:
     return np.flatnonzero(is_seen) + span.start
 
 
-def _positions(codes: Indices) -> tuple[Indices, Indices]:
-    """Return distinct codes, among which are all of these, and where each of these stands."""
-    if (span := _table_span(codes)) is None:
-        positions, distinct = pd.factorize(codes)
-        return np.asarray(distinct), positions
-    return np.arange(span.start, span.stop), codes - span.start
-
-
 def _weighted(columns: Matrix, weights: Floats) -> Matrix:
     sparse: Any = None if columns.sparse is None else columns.sparse * weights[:, None]
     return Matrix(columns.dense * weights, sparse, columns.sparse_at)
 
 
-def _members(positions: Indices, count: int, weights: Floats | None) -> Any:
-    """Return the sparse matrix that sums weighted rows at their positions."""
-    starts = np.arange(len(positions) + 1)
-    weights = np.ones(len(positions)) if weights is None else weights
-    return csc_array((weights, positions, starts), shape=(count, len(positions)))
+def _members(codes: Indices, weights: Floats | None, n_units: int = 0) -> tuple[Indices, Any]:
+    """Return codes among which are all of these, and the matrix that sums weighted rows by them."""
+    if (span := _table_span(codes)) is None:
+        positions, distinct = pd.factorize(codes)
+    elif span.start >= 0 and span.stop <= n_units:  # Every block then has the same table.
+        positions, distinct = codes, np.arange(n_units)
+    else:
+        positions, distinct = codes - span.start, np.arange(span.start, span.stop)
+    weights, starts = np.ones(len(codes)) if weights is None else weights, np.arange(len(codes) + 1)
+    return np.asarray(distinct), csc_array(
+        (weights, positions, starts), (len(distinct), len(codes))
+    )
