@@ -72,6 +72,7 @@ TRUE = {
     "nb2-50-rows": Case(length=50),
     "poisson-21-columns": Case("y ~ x + level", POISSON, length=200, theta=_NO_THETA),
     "poisson-rare": Case(options=POISSON, mean=0.2, theta=_NO_THETA),
+    "nb2-theta-0.3": Case(theta=0.3),
     "zeroinfl": Case("y ~ x | z", function=nb.zeroinfl, zeros=0.25),
     "hurdle": Case("y ~ x | x + z", POISSON, nb.hurdle, mean=20, theta=_NO_THETA, zeros=0.3),
     "truncated": Case(function=nb.truncated),

@@ -1,6 +1,6 @@
-"""The coverage of a smooth's bands, and the level of its test, under the defaults of nb.fit.
+"""The coverage of a smooth's bands, and the level of tests beside it, under nb.fit's defaults.
 
-Run ``python -m benchmarks.studies.smooths [replicates]``.
+Run ``python -m benchmarks.studies.smooths [replicates] [bands | steps]``.
 """
 
 import sys
@@ -18,18 +18,36 @@ CURVES = {
     "wave": lambda x: 0.6 * np.sin(2 * np.pi * x),
     "bump": lambda x: 0.9 * np.exp(-30 * (x - 0.6) ** 2),
     "nearly a line": lambda x: 0.6 * x + 0.3 * x**2,
+    "plateau": lambda x: 1.2 * x / (x + 0.15),
+    "hockey stick": lambda x: 2 * np.maximum(x - 0.5, 0),
+    "two seasons": lambda x: 0.5 * np.cos(2 * np.pi * x) + 0.3 * np.sin(4 * np.pi * x),
 }
 # The curve, the basis, the rows, the typical mean and theta.
 DESIGNS = [
     ("wave", "tp", 100, 5, 2),
     ("wave", "cc", 300, 1, 1),
-    ("bump", "tp", 500, 8, 5),
     ("bump", "ps", 200, 2, 0.7),
     ("nearly a line", "cr", 200, 5, 3),
+    ("plateau", "tp", 400, 10, 4),
+    ("hockey stick", "cr", 250, 3, 5),
+    ("two seasons", "cc", 150, 20, 6),
+]
+TRENDS = {
+    "slow wave": lambda t: 0.2 * np.sin(5.5 * t),
+    "rise and fall": lambda t: 0.5 * np.exp(-12 * (t - 0.35) ** 2),
+    "fall at the step": lambda t: -0.3 * np.tanh(6 * (t - 0.6)),
+}
+# The trend, the periods, and the autocorrelation of the noise in the log mean.
+SERIES = [
+    ("slow wave", 192, 0),
+    ("slow wave", 192, 0.5),
+    ("rise and fall", 120, 0),
+    ("rise and fall", 300, 0.6),
+    ("fall at the step", 192, 0),
 ]
 
 
-def outcome(
+def band_outcome(
     rng: np.random.Generator, curve: str, basis: str, rows: int, mean: float, theta: float
 ) -> tuple[float, float, bool]:
     """Return the share of rows that the mean's band covers, that the smooth's does, and a test."""
@@ -47,32 +65,38 @@ def outcome(
     )
 
 
-def step_outcome(rng: np.random.Generator, correlation: float) -> tuple[bool, bool]:
+def step_outcome(
+    rng: np.random.Generator, trend: str, periods: int, correlation: float
+) -> tuple[bool, bool]:
     """Tell whether the model's errors, and HAC's, find a step that a series does not have."""
-    t, shocks = np.arange(192), rng.normal(0, 0.2 * np.sqrt(1 - correlation**2), 242)
-    noise = lfilter([1], [1, -correlation], shocks)[-len(t) :]
-    y = rng.poisson(np.exp(4 + 0.2 * np.sin(t / 35) + noise))
-    fit = nb.fit("y ~ step + s(t, bs='cr')", {"y": y, "t": t, "step": 1 * (t >= 130)})
+    t = np.linspace(0, 1, periods)
+    shocks = rng.normal(0, 0.2 * np.sqrt(1 - correlation**2), periods + 50)
+    noise = lfilter([1], [1, -correlation], shocks)[-periods:]
+    data = {"y": rng.poisson(np.exp(4 + TRENDS[trend](t) + noise)), "t": np.arange(periods)}
+    fit = nb.fit("y ~ step + s(t, bs='cr')", data | {"step": 1 * (t >= 0.68)})
     return fit.pvalues["step"] < 0.05, fit.with_cov(time="t").pvalues["step"] < 0.05
 
 
-def row(trial: Callable[..., Any], design: tuple[Any, ...], number: int, replicates: int) -> str:
-    """Return a design and its mean outcomes, as a row of a table."""
-    rng = np.random.default_rng([replicates, number])
-    shares = np.mean([trial(rng, *design) for _ in range(replicates)], axis=0)
-    return "| " + " | ".join([*map(str, design), *(f"{share:.1%}" for share in shares)]) + " |"
+STUDIES: dict[str, tuple[Callable[..., Any], list[Any], str]] = {
+    "bands": (
+        band_outcome,
+        DESIGNS,
+        "| Curve | Basis | Rows | Mean | Theta | Mean covered | Smooth covered | Rejects |",
+    ),
+    "steps": (step_outcome, SERIES, "| Trend | Periods | Autocorrelation | The model's | HAC |"),
+}
 
 
-def main(replicates: int = 1_000) -> None:
-    """Print a row for each design."""
+def main(replicates: str = "400", *names: str) -> None:
+    """Print a row for each design, with its mean outcomes."""
     warnings.simplefilter("ignore", nb.NegbinWarning)
-    print("| Curve | Basis | Rows | Mean | Theta | Mean covered | Smooth covered | Rejects |")
-    for number, design in enumerate(DESIGNS):
-        print(row(outcome, design, number, replicates))
-    print("| Autocorrelation | The model's errors | HAC |")
-    for number, correlation in enumerate((0, 0.5)):
-        print(row(step_outcome, (correlation,), number, replicates))
+    for trial, designs, header in map(STUDIES.__getitem__, names or STUDIES):
+        print(header)
+        for number, design in enumerate(designs):
+            rng = np.random.default_rng([int(replicates), number])
+            shares = np.mean([trial(rng, *design) for _ in range(int(replicates))], axis=0)
+            print("", *design, *(f"{share:.1%}" for share in shares), "", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from scipy.linalg import null_space
-from scipy.special import chdtrc, eval_sh_legendre, ndtr, ndtri
+from scipy.special import chdtrc, eval_sh_legendre, ndtr
 
 from negbin.diagnostics.quantile import draw_effects, require_whole_counts, seed_from_counts
 from negbin.errors import DataError, NegbinError
@@ -42,7 +42,10 @@ _SIMULATED_COUNTS = 100_000
 _FEWEST_DRAWS, _MOST_DRAWS = 4, 50
 # The degrees of the polynomials in Neyman's (1937) smooth test, which are the first measures.
 _DEGREES = (1, 2, 3, 4)
-_DISPERSION, _ZEROS, _OUTLIERS, _AUTOCORRELATION = range(len(_DEGREES), len(_DEGREES) + 4)
+_PEARSON, _CAPPED, _ZEROS, _OUTLIERS, _AUTOCORRELATION = range(len(_DEGREES), len(_DEGREES) + 5)
+# In the test of dispersion, a squared residual counts for at most this times the root of n, and for
+# 4 in few rows. A few rows would otherwise rule the sum, and they are the test of outliers' job.
+_CAP, _LEAST_CAP = 0.5, 4
 # A row is extreme if its tail is under this over the root of n, so that a few outliers stand out.
 _OUTLYING = 0.25
 # One minus a probability is lost to rounding beyond this.
@@ -230,9 +233,12 @@ class _Simulation:
         below, mass = family.cdf(y - 1, self.eta), np.exp(loglik)
         uniform, middle = below + self.rng.random(y.shape) * mass, below + mass / 2
         tail = 2 * np.minimum(middle, 1 - middle).clip(_LEAST_TAIL)
+        variance = family.response_variance(self.eta)
+        squares = np.where(variance > 0, (y - family.mean(self.eta)) ** 2 / variance, 0.0)
         columns = [
             *(np.sqrt(2 * degree + 1) * eval_sh_legendre(degree, uniform) for degree in _DEGREES),
-            ndtri(middle.clip(_LEAST_TAIL, 1 - _LEAST_TAIL)) ** 2,
+            squares,
+            squares.clip(max=max(_LEAST_CAP, _CAP * np.sqrt(self.rows.n_rows))),
             y == 0,
             np.log(_OUTLYING / np.sqrt(self.rows.n_rows) / tail).clip(0),
         ]
@@ -289,12 +295,12 @@ def _tests(
         )
         return observed[at], expected[at], min(1, 2 * above, 2 * below) if two_sided else above
 
-    smooth = covariance[:_DISPERSION, :_DISPERSION] / n_rows
-    statistic, mean = np.sum(surplus[:_DISPERSION] ** 2) / n_rows, np.trace(smooth)
+    smooth = covariance[:_PEARSON, :_PEARSON] / n_rows
+    statistic, mean = np.sum(surplus[:_PEARSON] ** 2) / n_rows, np.trace(smooth)
     scale = np.sum(smooth**2) / mean  # Satterthwaite's (1946) approximation.
     tests = {
         "uniformity": (statistic, mean, chdtrc(mean / scale, statistic / scale)),
-        "dispersion": (observed[_DISPERSION] / expected[_DISPERSION], 1.0, test(_DISPERSION)[2]),
+        "dispersion": (observed[_PEARSON] / expected[_PEARSON], 1.0, test(_CAPPED)[2]),
         "zeros": test(_ZEROS, is_count=True),
         "outliers": test(_OUTLIERS, is_count=True, two_sided=False),
     }

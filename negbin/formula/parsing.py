@@ -13,7 +13,10 @@ from functools import lru_cache
 from itertools import pairwise, takewhile
 from typing import Any
 
+import numpy as np
+
 from negbin.errors import FormulaError, NegbinError
+from negbin.formula.columns import Factor
 from negbin.formula.table import DataTable
 from negbin.formula.terms import FormulaPart, FormulaTerm, RandomTerm
 from negbin.formula.variables import (
@@ -467,19 +470,47 @@ def _random_terms(tokens: Tokens) -> list[RandomTerm]:
     return [RandomTerm(effects, grouping, correlated) for grouping in _expand_groupings(sides[1])]
 
 
-def _in_lme4_spelling(tokens: Tokens) -> Tokens:
+def with_re_respelled(text: Any, table: DataTable) -> Any:
+    """Respell each ``s(g, x, bs="re")`` of a formula. Only the table tells groups from slopes."""
+    if not isinstance(text, str) or not ("'re'" in text or '"re"' in text):
+        return text
+    respelled: list[Token] = []
+    for token in tokenize(text):
+        call = [*respelled[-1:], token]
+        has_several = call[0].text == "s" and len(read_arguments(token.inside)[0]) > 1
+        respelled[-1:] = _in_lme4_spelling(call, table) if has_several else call
+    return text if respelled == list(tokenize(text)) else spell_as_patsy(respelled)
+
+
+def _in_lme4_spelling(tokens: Tokens, table: DataTable | None = None) -> Tokens:
     """Respell mgcv's ``s(g, bs="re")`` as ``(1 | g)``, and leave anything else as it is."""
     if len(tokens) != 2 or tokens[0].text != "s" or tokens[1].text != "(":
         return tokens
     if not any(token.text in ("'re'", '"re"') for token in tokens[1].inside):
         return tokens
-    groupings, options = read_arguments(tokens[1].inside)
+    variables, options = read_arguments(tokens[1].inside)
     if "bs" not in options:
         return tokens
-    if len(groupings) != 1 or options.keys() - {"bs", "by"}:
+    groups = _groups_among(variables, table)
+    if not groups or options.keys() - {"bs", "by"}:
         raise FormulaError(
-            f"{spell_as_patsy(tokens)} is not supported; with bs='re' give one factor, or write "
-            "(0 + x | g) for a random slope, and (1 | a:b) for an interaction"
+            f"cannot tell the groups and slopes of {spell_as_patsy(tokens)}; write (0 + x | g) for "
+            "a random slope, and (1 | a:b) for the groups of two factors"
         )
-    effects = f"0 + {_as_operand(options['by'])}" if "by" in options else "1"
-    return tokenize(f"({effects} || {_as_operand(groupings[0])})")
+    slopes = [v for v in (*variables, options.get("by")) if v and v not in groups]
+    effects = f"0 + {':'.join(map(_as_operand, slopes))}" if slopes else "1"
+    return tokenize(f"({effects} || {':'.join(map(_as_operand, groups))})")
+
+
+def _groups_among(variables: Sequence[Variable], table: DataTable | None) -> Sequence[Variable]:
+    """Return the factors; or without any, the only variable, or the only column of integers."""
+    if len(variables) == 1 or table is None:
+        return variables if len(variables) == 1 else []
+    columns = {v: table.column(v.column) for v in variables if v.column}
+    factors = [
+        v
+        for v in variables
+        if isinstance(columns.get(v), Factor) or any(map(v.is_factor_of, v.names))
+    ]
+    whole = [v for v, x in columns.items() if isinstance(x, np.ndarray) and x.dtype.kind in "iu"]
+    return factors or (whole if len(whole) == 1 else [])

@@ -83,14 +83,14 @@ class FewGroups:
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
         """Part of a prediction's `errors` is that of fitted effects, which is well known."""
         if errors is None:
-            return _degrees(*self._errors(gradients), 1)
+            return level_df(*self._errors(gradients), 1)
         with np.errstate(all="ignore"):
             share = np.fmin(np.vecdot(gradients @ self.covariance, gradients) / errors**2, 1)
         spread, shortfall = self._errors(gradients)
-        return _degrees(spread * share**2, shortfall * share, 1)
+        return level_df(spread * share**2, shortfall * share, 1)
 
     def joint_df(self, gradients: Floats) -> float:
-        return float(_degrees(*self._joint_errors(gradients), len(gradients)))
+        return float(level_df(*self._joint_errors(gradients), len(gradients)))
 
     def ratio_test(self, ratio: TestResult, gradients: Floats) -> TestResult:
         """Give a likelihood ratio of some functions the p-value that allows for few groups.
@@ -104,6 +104,12 @@ class FewGroups:
         with np.errstate(over="ignore"):
             wald = float(ratio.statistic * exprel(spread * ratio.statistic))
         return replace(ratio, pvalue=upper_pvalue(wald / count, count, df), df_denom=df)
+
+    def profile_scale(self, gradients: Floats) -> tuple[float, float]:
+        """Return the design effect and df with which a 95% profile ends where `ratio_test` does."""
+        df, (spread, _) = self.joint_df(gradients), self._joint_errors(gradients)
+        growth = float(spread * fdtri(1, df, _LEVEL)) if df < np.inf else 0.0
+        return np.log1p(growth) / growth if growth else 1.0, df
 
     def _joint_errors(self, gradients: Floats) -> tuple[Floats, Floats]:
         """Average over combinations that are uncorrelated (after Fai and Cornelius, 1996)."""
@@ -171,7 +177,7 @@ def _given(covariance: Floats, is_known: Mask) -> Floats:
     return np.asarray(covariance - cross.T @ inverse @ cross)
 
 
-def _degrees(spread: Floats, shortfall: Floats, count: int) -> Floats:
+def level_df(spread: Floats, shortfall: Floats, count: int) -> Floats:
     """Return the degrees of freedom of an F test of `count` functions that holds its level.
 
     With G equal groups and p coefficients between them, `spread` is 1 / G and `shortfall` is p / G.

@@ -27,7 +27,8 @@ from negbin.inference.covariance_options import (
     choose_covariance,
 )
 from negbin.inference.group_errors import GroupErrors, group_errors
-from negbin.inference.smooth_errors import Adjustment, for_params, for_smoothness
+from negbin.inference.series import Periods
+from negbin.inference.smooth_errors import Adjustment, SmoothedSeries, for_params, for_smoothness
 from negbin.inference.smooths import Score, conditional_score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from
@@ -168,9 +169,7 @@ class Fitted:
         """The covariance of the estimate's working parameters."""
         with np.errstate(all="ignore"):
             found = covariance(self.estimate, self.cov_choice)
-        if _widens_coefficients(self):
-            return replace(found, matrix=found.matrix + _smoothness_doubt(self).among_params)
-        return found
+        return _beside_smooths(self, found) if _doubts_smoothness(self) else found
 
     @property
     @remembered
@@ -400,6 +399,16 @@ def _doubts_smoothness(fit: Fitted) -> bool:
 def _widens_coefficients(fit: Fitted) -> bool:
     """A term may be confounded with a curve that was missed. A lone intercept is not."""
     return _doubts_smoothness(fit) and any(spec.terms for spec in fit.model.specs.values())
+
+
+def _beside_smooths(fit: Fitted, found: Covariance) -> Covariance:
+    """Allow for curves that smoothing may have missed, and for noise that it has followed."""
+    if isinstance(periods := fit.cov_choice.units, Periods):
+        reference = SmoothedSeries(fit.estimate, periods, fit.jacobian)
+        found = replace(found, reference=reference, is_scaled=True)
+    if _widens_coefficients(fit):
+        found = replace(found, matrix=found.matrix + _smoothness_doubt(fit).among_params)
+    return found
 
 
 @remembered

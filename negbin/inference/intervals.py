@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from negbin.errors import (
 )
 from negbin.families import DISPERSION, POWER
 from negbin.inference.covariance import design_effects
+from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import (
     theta_bias,
@@ -105,6 +107,11 @@ def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Pr
     profile = coefficient_profile(fit.to_refit(refit_theta), predictor, position - part.start)
     if _is_rescaled(fit):
         return _rescaled(fit, profile, fit.jacobian[[position]])
+    if fit.model.grouping.random:
+        groups = replace(fit, estimate=profile.estimate).covariance.reference
+        if isinstance(groups, FewGroups):
+            gradient = profile.estimate.jacobian(predictor)[[position - part.start]]
+            return profile.widened(*groups.profile_scale(gradient))
     return profile.widened(fit.cov_choice.correction(fit.estimate))
 
 

@@ -1,4 +1,4 @@
-"""Two changes to the errors of smooths: for a sandwich, and for the doubt in their smoothness.
+"""What the errors of smooths need: for a sandwich, and for the doubt in their smoothness.
 
 The effects' own equations give the model's covariance at the estimated smoothness. Each change adds
 to that a matrix whose rank is about the number of the smooths' columns.
@@ -6,13 +6,15 @@ to that a matrix whose rank is about the number of the smooths' columns.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from negbin.families import DISPERSION
-from negbin.fitting import SCALES, Block, Effects, Estimate
+from negbin.families import DISPERSION, MEAN
+from negbin.fitting import SCALES, Block, Effects, Estimate, MemoryBlocks
 from negbin.fitting.effects.modes import pair_values
 from negbin.fitting.effects.terms import Scaling
 from negbin.inference.covariance import (
@@ -21,11 +23,16 @@ from negbin.inference.covariance import (
     quasi_dispersion,
     sandwich_meat,
 )
+from negbin.inference.few_groups import level_df
+from negbin.inference.leverage import glm_weights
+from negbin.inference.series import Periods
 from negbin.matrix import Floats, Matrix
+from negbin.parallel import cached_property
 
 # The share of a scale's variance that is added to its square. All of it would give the square's
 # posterior mean, but the delta method counts the rest already.
 _SHARE_OF_VARIANCE = 0.5
+_ROW = "row"
 
 
 class Adjustment(NamedTuple):
@@ -87,6 +94,73 @@ def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
         np.eye(n_params, n_params + len(smooth)),
         np.block([[np.zeros((n_params, n_params)), cross.T], [cross, among]]),
     )
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothedSeries:
+    """A `Reference` for HAC errors beside smooths, which take the slow part out of the residuals.
+
+    That makes the errors too small, and leaves a step few residuals to rest on. As in Bell and
+    McCaffrey (2002), both are measured as if the rows were independent. The `coefficients` are the
+    gradients of those that have names.
+    """
+
+    estimate: Estimate
+    periods: Periods
+    coefficients: Floats
+
+    def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
+        if errors is not None:  # A prediction rests on the smooths too, so it takes the fewest.
+            return np.full(len(gradients), self.fewest)
+        spread, shortfall = self._errors(gradients)
+        return level_df(spread, shortfall, 1)
+
+    def joint_df(self, gradients: Floats) -> float:
+        spread, shortfall = np.mean(self._errors(gradients), axis=1)
+        return float(level_df(spread, shortfall, len(gradients)))
+
+    @cached_property
+    def fewest(self) -> float:
+        """The fewest degrees of freedom of any coefficient."""
+        return float(self.df(self.coefficients).min(initial=np.inf))
+
+    def _errors(self, gradients: Floats) -> Floats:
+        """Return 1 / df of each function's variance, and the share by which it is too small."""
+        rows = self.periods.rows.collect("a smooth")
+        numbered = replace(rows, extras={**rows.extras, _ROW: np.arange(rows.n_rows)})
+        periods = replace(self.periods, rows=MemoryBlocks.from_rows(numbered))
+        columns, beta = _whitened(self.estimate, rows), self.estimate.layout.slices[MEAN]
+        gram, n_free = columns @ columns.T, beta.stop - beta.start
+        inverse = np.linalg.pinv(gram + np.diag(np.arange(len(gram)) >= n_free), hermitian=True)
+        # Residuals of independent rows have the covariance I - X absorbed X'.
+        absorbed, errors = 2 * inverse - inverse @ gram @ inverse, np.zeros((2, len(gradients)))
+        for at, gradient in enumerate(np.nan_to_num(gradients[:, beta])):
+            influence = gradient @ inverse[:n_free] @ columns
+            if length := np.linalg.norm(influence):
+                # The rest of the variance stands for the bias of smoothing, and is not estimated.
+                share = length**2 / (gradient @ inverse[:n_free, :n_free] @ gradient)
+                influence *= np.sqrt(share) / length
+                products = influence * np.vstack([columns, influence])
+                meat, lags = periods.meat(self.estimate, partial(_take, products))
+                squared = (2 + (lags + 1) ** -2) / 3  # Bartlett's weights squared, over their sum.
+                errors[:, at] = squared * meat[-1, -1], np.vdot(absorbed, meat[:-1, :-1])
+        return errors
+
+
+def _take(columns: Floats, block: Block) -> Matrix:
+    return Matrix(columns[:, block.extras[_ROW]])
+
+
+def _whitened(estimate: Estimate, rows: Block) -> Floats:
+    """Return the mean's working columns, and then its smooths', times the weights' roots."""
+    effects = estimate.effects
+    assert effects is not None
+    in_mean = (index for index in effects.smooths if effects.terms[index].predictor == MEAN)
+    columns = [estimate.working(rows).design(MEAN).to_numpy().T]
+    columns += [effects.factor(index).T @ rows.terms[index].columns for index in in_mean]
+    with np.errstate(all="ignore"):
+        weights = rows.weighted(glm_weights(estimate.family, estimate.predictors(rows)))
+    return np.asarray(np.vstack(columns) * np.sqrt(weights))
 
 
 def for_smoothness(estimate: Estimate) -> Adjustment:

@@ -23,7 +23,7 @@ from negbin.fitting import Stop
 from negbin.formula.contrasts import Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.frame import Frame, learn_frame
-from negbin.formula.parsing import Formula, parse, read_absorb
+from negbin.formula.parsing import Formula, parse, read_absorb, with_re_respelled
 from negbin.formula.screening import Request
 from negbin.formula.smooths import smoothed_names, with_smooths_apart
 from negbin.formula.table import DataTable
@@ -289,10 +289,10 @@ class Recipe:
         """Read the formula and the keywords of a call."""
         absorbed = () if options.get("absorb") is None else read_absorb(options["absorb"], table)
         return cls(
-            parse(formula).expand(table, groups=absorbed),
+            parse(with_re_respelled(formula, table)).expand(table, groups=absorbed),
             family,
             convention.style,
-            options.get("dispersion"),
+            with_re_respelled(options.get("dispersion"), table),
             _copied(only(options, RowOptions)),
             unit_groupings(options),
             absorbed,

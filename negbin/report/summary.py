@@ -109,7 +109,7 @@ def parameters(fit: Fitted) -> dict[str, Parameter]:
     for name in fit.estimate.constants:
         if name != DISPERSION:
             found[name] = Parameter(fit.constant(name), fit.constant_se(name))
-    if has_one_intercept(fit):
+    if fit.model.grouping.random and has_one_intercept(fit):
         intercept = lone_intercept(fit, "random_sd")
         found["random_sd"] = Parameter(intercept.sd.item(), intercept.sd_se.item())
     return found

@@ -12,6 +12,7 @@ from negbin.errors import warn
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.leverage import MeanLeverage
+from negbin.inference.smooth_errors import SmoothedSeries
 from negbin.inference.terms import fitted_terms
 from negbin.inference.wald import Reference
 from negbin.matrix import Floats
@@ -47,7 +48,10 @@ def write_degrees(fit: Fitted) -> Any:
         if len(at) > 1 and np.isfinite(fit.coefficients[list(at)]).all()
     ]
     of_effects = reference.df(np.zeros((1, fit.estimate.layout.size))).item()
-    return {"form": "by coefficient", "joint": joint, "effects": plain(of_effects)}
+    saved = {"form": "by coefficient", "joint": joint, "effects": plain(of_effects)}
+    if isinstance(reference, SmoothedSeries):
+        return saved | {"predictions": plain(reference.fewest)}
+    return saved
 
 
 def read_degrees(
@@ -92,6 +96,8 @@ class StoredDegrees:
     saved: Any
 
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
+        if errors is not None and "predictions" in self.saved:
+            return np.full(len(gradients), float(self.saved["predictions"]))
         involved = self._involved(gradients)
         smallest = np.fmin.reduce(self.degrees[self.jacobian.any(axis=1)], initial=np.nan)
         smallest = self.of_effects if np.isnan(smallest) else smallest

@@ -112,6 +112,13 @@ def test_zeros_that_no_simulation_has_are_found():
     assert nb.fit("y ~ x", data, family="poisson").check().loc["zeros", "pvalue"] < 0.001
 
 
+def test_a_wrong_shape_is_not_called_a_wrong_dispersion():
+    fit = nb.fit("los ~ type2 + type3 + hmo + white", nb.datasets.medpar())  # No stay is 0 days.
+    table = fit.check()
+    assert table.observed["dispersion"] == pytest.approx(fit.pearson_chi2 / fit.nobs, rel=0.02)
+    assert table.pvalue["zeros"] < 1e-6 < 0.05 < table.pvalue["dispersion"]
+
+
 def test_a_hurdle_reproduces_its_zeros():
     assert nb.hurdle("y ~ x", drawn(TRUE["zeroinfl"])).check().loc["zeros", "pvalue"] == 1
 

@@ -64,6 +64,21 @@ def test_re_is_another_spelling_of_a_random_term(data):
     assert one.llf == other.llf
 
 
+@pytest.mark.parametrize(
+    ("mgcv", "lme4"),
+    [
+        ("s(g, z, bs='re')", "(0 + z | g)"),
+        ('s(z, g, bs="re")', "(0 + z | g)"),
+        ("s(z, n, bs='re')", "(0 + z | n)"),
+        ("s(g, factor(n), bs='re')", "(1 | g:factor(n))"),
+    ],
+)
+def test_the_table_tells_the_groups_of_re_from_its_slopes(data, mgcv, lme4):
+    one, other = (nb.fit(f"y ~ x + {term}", data) for term in (mgcv, lme4))
+    assert one.llf == pytest.approx(other.llf)
+    assert list(one.random) == list(other.random)
+
+
 def test_the_terms_and_the_intercept_add_up_to_the_predictor(data, fit):
     terms = fit.predict(data.head(), which="terms")
     assert list(terms) == ["g", "s(x)", "s(w)"]
@@ -160,6 +175,7 @@ def test_curves_and_surfaces_get_a_panel_each(data):
         ("s(x, z, w)", {}, r"use te\(\)"),
         ("s(x):g", {}, "by=g"),
         ("s(g)", {}, "bs='re'"),
+        ("s(x, z, bs='re')", {}, "cannot tell the groups"),
         ("s(n)", {}, "3 distinct values"),
         ("s(x, k=2)", {}, "k must be"),
         ("s(x, k=100000)", {}, "the limit is"),

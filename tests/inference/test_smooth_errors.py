@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 from support import load, reference
 
 import negbin as nb
@@ -52,6 +53,26 @@ def test_the_band_of_a_fitted_line_leaves_room_for_a_curve(line):
     assert smooth.smooths.edf.tolist() == pytest.approx([1])
     assert (smooth.get_prediction().se > 1.01 * plain.get_prediction().se).mean() > 0.5
     assert smooth.smooths.pvalue["s(x)"] == pytest.approx(plain.pvalues["x"], rel=1e-3)
+
+
+def test_a_step_beside_a_fitted_line_has_a_larger_error_than_beside_a_given_line(line):
+    smooth, plain = (nb.fit(f"y ~ I(x > 0.7) + {x}", line, family="poisson") for x in ("s(x)", "x"))
+    assert smooth.smooths.edf.tolist() == pytest.approx([1])
+    assert smooth.bse.iloc[1] > 1.1 * plain.bse.iloc[1]
+
+
+def test_hac_beside_a_smooth_has_the_degrees_of_freedom_of_the_whole_matrices(months):
+    fit = nb.fit("DriversKilled ~ law + s(t, bs='cr')", months, time="t", maxlags=4)
+    rows, mu = fit.model.rows, fit.fittedvalues.to_numpy()
+    wiggly = rows.terms[0].columns.T @ fit.estimate.effects.factor(0)
+    x = np.c_[rows.design("mean").to_numpy(), wiggly] / np.sqrt(1 / mu + fit.alpha)[:, None]
+    inverse = np.linalg.inv(x.T @ x + np.diag(np.arange(x.shape[1]) > 2))
+    influence, residual = x @ inverse[1], np.eye(192) - x @ inverse @ x.T
+    kernel = (1 - abs(np.subtract.outer(*[np.arange(192)] * 2)) / 5).clip(0)
+    form = influence[:, None] * kernel * influence / inverse[1, 1]
+    kept = 1 - np.trace(form) + np.trace(residual @ form @ residual)
+    critical = stats.t.ppf(0.975, kept / np.sum(form**2)) / np.sqrt(kept)
+    assert stats.t.ppf(0.975, fit.df["law"]) == pytest.approx(critical, rel=0.02)
 
 
 def test_a_contrast_of_predictions_has_the_error_of_its_coefficient(line):

@@ -87,6 +87,7 @@ def test_an_interval_between_groups_is_that_of_the_exact_t_test(n_groups, method
     logs = np.log(data.groupby("g")["y"].mean())
     exact = stats.ttest_ind(logs[1::2], logs[::2]).confidence_interval()
     assert_allclose(fit.conf_int().loc["arm"], exact, atol=2e-3)
+    assert_allclose(fit.conf_int(method="profile", names="arm").loc["arm"], exact, atol=4e-3)
     assert fit.df["x"] == np.inf
 
 
