@@ -93,7 +93,7 @@ class DataTable:
     def detach(self) -> None:
         """Keep today's columns, whichever the caller later assigns to their frame or deletes."""
         if isinstance(self._source, pd.DataFrame):
-            self._source = self._source.copy(deep=False)
+            self._source = pd.DataFrame(self._source, copy=False)
 
     def is_assigned(self, name: str) -> bool:
         """Whether a column was added by `assign`, and is not the data's own."""
