@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from negbin.conventions import STANDARD, Convention, R
 from negbin.errors import DataError, NegbinError, names_replacements
-from negbin.families import DISPERSION, Family, Hurdle, Truncated, ZeroInflated, resolve_family
+from negbin.families import Family, Hurdle, Truncated, ZeroInflated
 from negbin.fitting import Expansion, Stop
 from negbin.formula import caller_scope, frame_from_arrays
 from negbin.inference.alpha_scale import expand_in_alpha
@@ -21,7 +21,6 @@ from negbin.matrix import Floats
 from negbin.model import Regression
 from negbin.model.options import (
     ArrayOptions,
-    FamilyOptions,
     FitOptions,
     FormulaOptions,
     Options,
@@ -30,7 +29,7 @@ from negbin.model.options import (
     described,
     lists_keywords,
     only,
-    read_start,
+    read_family,
     read_stop,
 )
 from negbin.model.source import MemorySource
@@ -247,7 +246,7 @@ def _fit(
     """Make the model of a call to one of the functions above, and fit it."""
     check_keywords(options, Options, function)
     if wrap is not None:
-        family = wrap(resolve_family(**only(options, FamilyOptions)))
+        family = wrap(read_family(options))
         options = {**options, "family": family, "link": None, "theta": None}
     model = Model.from_call(formula, data, options, caller_scope(depth=2), convention)
     return model.fit(**only(options, FitOptions))
@@ -280,7 +279,7 @@ class Model(Regression):
         check_keywords(options, ArrayOptions, "Model")
         if endog is None:
             raise DataError("endog is None; pass the counts")
-        family = resolve_family(**only(options, FamilyOptions))
+        family = read_family(options)
         frame = frame_from_arrays(
             endog, exog, log_link=not family.link.is_bounded, **only(options, RowOptions)
         )
@@ -332,11 +331,7 @@ class Model(Regression):
         check_keywords(options, FitOptions, "Model.fit")
         choice = choose_covariance(self, options)
         stop = read_stop(options.get("maxiter", Stop.maxiter), options.get("tol", Stop.tol))
-        start = options.get("start")
-        if start is not None:
-            takes_alpha = self.family.estimates_theta and DISPERSION not in self.specs
-            start = read_start(start, self.exog_names, self.slices, takes_alpha=takes_alpha)
-        return reported(Fitted(self, self.estimate(stop, start), choice))
+        return reported(Fitted(self, self.estimate(stop, options.get("start")), choice))
 
 
 def anova(*fits: Results) -> pd.DataFrame:

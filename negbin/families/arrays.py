@@ -109,6 +109,11 @@ def detached(array: Array) -> Array:
     return array.detach() if is_torch_array(array) else array
 
 
+def is_dask(values: object) -> bool:
+    """Whether this is a Dask collection, which NumPy would silently compute."""
+    return hasattr(type(values), "__dask_graph__")
+
+
 def from_tensor(values: Any) -> Any:
     """Return a PyTorch or JAX array as a NumPy array, and anything else as it is."""
     if is_torch_array(values):

@@ -12,12 +12,12 @@ import pandas as pd
 from negbin.errors import DataError
 from negbin.families.arrays import from_tensor
 from negbin.formula.checks import text_fault
-from negbin.formula.columns import Column, Factor, floats
+from negbin.formula.columns import Column, Factor, floats, refuse_dask
 from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.frame import Frame, build_frame
 from negbin.formula.parsing import Formula, interaction_of
 from negbin.formula.spec import Spec, TermColumns
-from negbin.formula.table import DataTable, as_table, labels_of, refuse_dask
+from negbin.formula.table import DataTable, as_table, labels_of
 from negbin.formula.terms import FormulaPart
 from negbin.formula.variables import column_variable
 

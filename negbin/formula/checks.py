@@ -1,4 +1,4 @@
-"""Warnings about the data, and the checks of text that is likely a mistake."""
+"""Warnings about the data, and the checks of levels and offsets that are likely mistakes."""
 
 from __future__ import annotations
 
@@ -10,11 +10,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
+from scipy import special
+
 from negbin.errors import DataError, DataWarning, warn
 from negbin.formula.columns import (
     Array,
+    Column,
     Factor,
+    floats,
 )
+from negbin.formula.table import Rows
+from negbin.matrix import Floats
 
 # Digits with any of the world's separators, and a sign, an accountant's brackets, a currency or a
 # percent sign. "<5" and "65+" name classes, so they do not count.
@@ -31,6 +38,12 @@ _DATE = re.compile(
 )
 # Ordered classes such as 0, 1, 2 and "3 or more" are rarely as many as this; ages and incomes are.
 _MOST_NUMERIC_CLASSES = 12
+# Logs of real exposures span less than this, a factor of 5e21.
+_WIDEST_LOG_RANGE = 50
+# Under this span, an offset without its log is too like one with it to be told from it.
+_NARROWEST_RAW_RANGE = 3
+# So many rows tell an exposure from its log.
+_OFFSET_SAMPLE = 10_000
 
 
 class Caution(NamedTuple):
@@ -138,3 +151,40 @@ def folded(texts: Iterable[str]) -> list[str]:
 def _spelled(text: str) -> str:
     """Quote text so that an accent that is a character of its own shows."""
     return repr(text) if unicodedata.is_normalized("NFC", text) else ascii(text)
+
+
+def warn_of_unlogged_offset(name: str, column: Column, rows: Rows, y: Floats | None) -> None:
+    """Warn of an offset that is on the scale of an exposure, and not of its log."""
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf":
+        return
+    step = len(rows) // _OFFSET_SAMPLE + 1
+    values = floats(rows.of(column)[::step])
+    low, high = values.min(), values.max()
+    if low < 0 or not _NARROWEST_RAW_RANGE <= high - low < np.inf:
+        return
+    if high - low < _WIDEST_LOG_RANGE:
+        if re.search(r"log|ln", name, re.IGNORECASE):
+            return
+        is_whole = (values == np.rint(values)).all()
+        if not (is_whole if y is None else _fits_better_as_exposure(values, y[::step], is_whole)):
+            return
+    Caution(
+        f"{called('offset', name)} looks like an exposure without its log",
+        f": it runs from {low:g} to {high:g}, and multiplies the mean by its exponential. "
+        "Pass days, populations and the like as exposure=, or take their log",
+    ).give()
+
+
+def _fits_better_as_exposure(values: Floats, y: Floats, is_whole: bool) -> bool:
+    """Compare the Poisson deviances of one rate, with the values as offset and as exposure."""
+    as_offset, as_exposure = (
+        special.kl_div(y, shares * (y.sum() / shares.sum())).sum()
+        for shares in (np.exp(values - values.max()), values)
+    )
+    # Counts that rise less than in proportion also favour the exposure, but not by this much.
+    return bool(as_offset > as_exposure * (1 if is_whole else 2))
+
+
+def called(role: str, name: str) -> str:
+    """How a message names an argument."""
+    return f"{role}=" if name == role else f"the {role} {name!r}"

@@ -1,4 +1,4 @@
-"""The values of a variable: numbers, times, a factor or a basis.
+"""The values of a variable: numbers, times, a factor or a basis, from any library's column.
 
 Numbers are a NumPy vector in the column's own precision. A missing float is NaN; integers and
 logicals with missing values are masked arrays, so that they stay integers and logicals.
@@ -11,11 +11,13 @@ from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
 from typing import Any, TypeAlias
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from negbin.errors import DataError
+from negbin.families.arrays import from_tensor, is_dask
 from negbin.matrix import Floats, Indices, Mask
 
 Array: TypeAlias = NDArray[Any]
@@ -248,3 +250,152 @@ def to_pandas(column: Column) -> Any:
     if (np.abs(floats(column)) >= EXACT_INTEGERS).any():
         return pd.Series(pd.arrays.IntegerArray(column.data, is_missing(column), copy=True))
     return pd.Series(floats(column))
+
+
+def read_column(values: Any, name: str) -> Column:
+    """Read a Series of any library, an array or a list, sharing its memory where possible."""
+    if isinstance(values, (pd.Series, pd.Index)):
+        values = values.values if isinstance(values.dtype, np.dtype) else values.array
+    elif isinstance(values, (Factor, BasisColumns)):
+        return values
+    if isinstance(values, np.ndarray):
+        return _from_numpy(values, name)
+    if isinstance(values, pd.api.extensions.ExtensionArray):
+        return _from_pandas(values, name)
+    refuse_dask(values, repr(name))
+    if (pyarrow := nw.dependencies.get_pyarrow()) and isinstance(values, pyarrow.Array):
+        values = pyarrow.chunked_array([values])
+    if isinstance(series := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
+        return _from_narwhals(series, name)
+    if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
+        return _from_numpy(object_array(values), name)
+    try:
+        array = np.asarray(from_tensor(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"cannot read {name!r} as one value a row: {error}") from error
+    return _from_numpy(array, name)
+
+
+def constant_column(value: Any, name: str, n_rows: int) -> Column:
+    """A column with the same value in every row."""
+    if isinstance(value, str):
+        return Factor(np.zeros(n_rows, np.intp), np.array([value], object), False, True, False)
+    one = np.array([value if isinstance(value, (int, float)) else from_tensor(value)])
+    return _from_numpy(one if n_rows == 1 else one.repeat(n_rows, axis=0), name)
+
+
+def refuse_dask(values: object, name: str) -> None:
+    """Refuse a Dask collection where the values must be in memory."""
+    if is_dask(values):
+        raise DataError(
+            f"{name} is a Dask collection, but here it must be in memory; call .compute() on it, "
+            "or fit a formula to a Dask DataFrame"
+        )
+
+
+def _from_numpy(values: Array, name: str) -> Column:
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = np.ravel(values)
+    if values.ndim == 2 and values.dtype.kind in "biuf":
+        return BasisColumns.from_columns(floats(values).T)
+    if values.ndim != 1:
+        raise DataError(f"{name!r} must have one value a row, but its shape is {values.shape}")
+    if values.dtype.kind in "biu":
+        return values
+    if isinstance(values, np.ma.MaskedArray):
+        blank: Any = {"f": np.nan, "M": "NaT", "m": "NaT"}.get(values.dtype.kind)
+        return _from_numpy(
+            values.filled(blank) if blank else np.where(values.mask, np.array(None), values), name
+        )
+    if values.dtype.kind in "fMm":
+        return values
+    if values.dtype.kind in "OUST":
+        return _from_objects(np.char.decode(values) if values.dtype.kind == "S" else values, name)
+    raise DataError(f"{name!r} has the type {values.dtype}, which a model cannot use; convert it")
+
+
+def _from_objects(values: Array, name: str) -> Column:
+    try:
+        codes, levels = pd.factorize(values.astype(object, copy=False))
+    except TypeError as error:
+        raise DataError(f"{name!r} must hold one number or text a row ({error})") from error
+    kind = pd.api.types.infer_dtype(levels)
+    if kind == "string":
+        return Factor(codes, levels, unsorted=True, declared=False)
+    if kind in ("integer", "boolean") and (whole := np.array(levels.tolist())).dtype.kind in "biu":
+        return with_missing(whole[codes], codes < 0)
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty"):
+        numbers = levels.astype(np.float64)
+        if kind == "integer" and len(np.unique(numbers)) < len(numbers):
+            raise DataError(f"{name!r} has whole numbers beyond 64 bits; convert labels to text")
+        return np.append(numbers, np.nan)[codes]
+    if kind == "date":
+        return np.array([*levels, None], dtype="datetime64[D]")[codes]
+    if kind in ("datetime", "datetime64"):
+        zones = {str(zone := getattr(time, "tzinfo", None)): zone for time in levels}
+        utc = np.asarray(pd.to_datetime(values, utc=True).tz_convert(None))
+        zone = zones.popitem()[1] if len(zones) == 1 else UTC
+        return utc if zone is None else in_zone(utc, zone)
+    if kind in ("timedelta", "timedelta64"):
+        return np.asarray(pd.to_timedelta(values))
+    merged, texts = pd.factorize(object_array(map(str, levels)))
+    return Factor(np.append(merged, MISSING)[codes], texts, unsorted=True, declared=False)
+
+
+def _from_pandas(values: Any, name: str) -> Column:
+    dtype = values.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return Factor(values.codes, np.asarray(dtype.categories, object), bool(dtype.ordered))
+    if isinstance(dtype, pd.StringDtype):
+        codes, levels = values.factorize()
+        return Factor(codes, np.asarray(levels, dtype=object), unsorted=True, declared=False)
+    if isinstance(dtype, pd.ArrowDtype):
+        return read_column(values.__arrow_array__(), name)
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return in_zone(np.asarray(values.tz_convert(None)), dtype.tz)
+    own = getattr(dtype, "numpy_dtype", None)
+    if own is None or dtype.kind not in "biuf":
+        return _from_numpy(np.asarray(values), name)
+    if dtype.kind == "f":
+        return np.asarray(values.to_numpy(own, na_value=np.nan))
+    return with_missing(values.to_numpy(own, na_value=own.type()), np.asarray(values.isna()))
+
+
+def _from_narwhals(series: nw.Series[Any], name: str) -> Column:
+    """Read a column of polars or Arrow, which need not have each other installed."""
+    dtype = series.dtype
+    if isinstance(dtype, nw.Enum):  # It is ordered, as it is after ``to_pandas``.
+        codes = series.to_native().to_physical().cast(int).fill_null(MISSING).to_numpy()
+        return Factor(codes, object_array(dtype.categories), ordered=True)
+    if dtype == nw.Categorical and series.implementation.is_pyarrow():
+        return read_column(series.to_native().to_pandas(), name)
+    if dtype in (nw.String, nw.Categorical):  # Its own library codes it, with no object a row.
+        if series.implementation.is_pyarrow():
+            coded = read_column(series.to_native().to_pandas(strings_to_categorical=True), name)
+        else:
+            levels = series.unique(maintain_order=True).drop_nulls().to_list()
+            coded = _from_narwhals(series.cast(nw.String).cast(nw.Enum(levels)), name)
+        if isinstance(coded, Factor):
+            return Factor(coded.codes, coded.levels, unsorted=True, declared=dtype != nw.String)
+    if dtype in (nw.Int128, nw.UInt128):
+        return _from_objects(object_array(series.to_list()), name)
+    if (dtype == nw.Boolean or dtype.is_integer()) and series.null_count():
+        filled = series.fill_null(False if dtype == nw.Boolean else 0).to_numpy()
+        return with_missing(filled, series.is_null().to_numpy())
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
+        return in_zone(series.to_numpy(), pd.Timestamp(0, tz=dtype.time_zone).tz)
+    return _from_numpy(series.to_native().to_numpy(), name)
+
+
+def own_series(values: Any) -> pd.Series[Any] | None:
+    """A column as a Series of its own values, where reading it as a `Column` would change them."""
+    if isinstance(values, pd.Series):
+        is_swapped = isinstance(values.dtype, np.dtype) and not values.dtype.isnative
+        return None if is_swapped else values
+    if isinstance(values := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
+        dtype = values.dtype
+        if dtype.is_nested() or dtype.is_decimal() or dtype in (nw.Time, nw.Binary, nw.Object):
+            return pd.Series(object_array(values.to_list()))
+    return None

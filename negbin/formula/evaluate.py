@@ -25,6 +25,7 @@ from negbin.formula.columns import (
     is_date,
     is_missing,
     is_same,
+    read_column,
     with_missing,
     zone_of,
 )
@@ -34,7 +35,7 @@ from negbin.formula.factors import cross
 from negbin.formula.parsing import parse_groupings
 from negbin.formula.scope import Environment
 from negbin.formula.state import UnlearnedError, source_of
-from negbin.formula.table import DataTable, Rows, read_column
+from negbin.formula.table import DataTable, Rows
 from negbin.formula.terms import FormulaTerm
 from negbin.formula.variables import Variable, parse_argument
 from negbin.matrix import Indices

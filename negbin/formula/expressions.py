@@ -23,7 +23,7 @@ import pandas as pd
 from negbin.errors import DataError, FormulaError, NegbinError
 from negbin.formula import functions
 from negbin.formula.bases import BASIS_FUNCTIONS
-from negbin.formula.columns import BasisColumns, Column, Factor, is_narrow, to_pandas
+from negbin.formula.columns import BasisColumns, Column, Factor, is_narrow, read_column, to_pandas
 from negbin.formula.factors import FACTOR_FUNCTIONS
 from negbin.formula.functions import CONSTANTS, CONTRAST_NICKNAMES, PLAIN_FUNCTIONS, RESERVED
 from negbin.formula.scope import (
@@ -33,7 +33,7 @@ from negbin.formula.scope import (
     length_of,
 )
 from negbin.formula.state import source_of
-from negbin.formula.table import as_table, read_column
+from negbin.formula.table import as_table
 from negbin.formula.variables import Variable
 from negbin.matrix import Indices
 

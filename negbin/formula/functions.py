@@ -29,13 +29,13 @@ from negbin.formula.columns import (
     is_missing,
     is_narrow,
     object_array,
+    read_column,
     to_pandas,
     with_missing,
     zone_of,
 )
 from negbin.formula.contrasts import CONTRASTS, r_text
 from negbin.formula.state import CallState, Extent, Sample
-from negbin.formula.table import read_column
 from negbin.matrix import Floats, Mask
 
 ARITHMETIC: dict[type[ast.AST], np.ufunc] = {

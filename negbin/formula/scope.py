@@ -17,11 +17,12 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, FormulaError
+from negbin.families.arrays import is_dask
 from negbin.formula.columns import BasisColumns, Column, Factor, to_pandas
 from negbin.formula.contrasts import Style
 from negbin.formula.functions import CONSTANTS
 from negbin.formula.state import CallState, RemoteData
-from negbin.formula.table import DataTable, Rows, is_dask
+from negbin.formula.table import DataTable, Rows
 
 # The kind of a column that only code other than ours can read, such as one of lists.
 OBJECTS = "objects"

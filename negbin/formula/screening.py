@@ -6,7 +6,6 @@ An error names the column, the first bad value and the remedy.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import reduce
@@ -15,16 +14,29 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from negbin.errors import DataError, FormulaError, one_of
-from negbin.formula.checks import Caution, text_fault, warn_of_near_levels
+from negbin.formula.checks import (
+    Caution,
+    called,
+    text_fault,
+    warn_of_near_levels,
+    warn_of_unlogged_offset,
+)
 from negbin.formula.coding import chunks
-from negbin.formula.columns import BasisColumns, Column, Factor, floats, is_missing
+from negbin.formula.columns import (
+    Array,
+    BasisColumns,
+    Column,
+    Factor,
+    floats,
+    is_missing,
+    read_column,
+)
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.parsing import Formula
 from negbin.formula.smooths import read_knots, with_smooths_apart
-from negbin.formula.table import DataTable, Rows, bare_index, read_column
+from negbin.formula.table import DataTable, Rows, bare_index
 from negbin.formula.terms import SMOOTHERS, FormulaPart
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask
@@ -32,14 +44,10 @@ from negbin.parallel import fold
 
 # R's dnbinom takes a count this near to a whole number as whole.
 WHOLE_TOLERANCE = 1e-7
-# Logs of real exposures span less than this, a factor of 5e21.
-_WIDEST_LOG_RANGE = 50
-# Under this span, an offset without its log is too like one with it to be told from it.
-_NARROWEST_RAW_RANGE = 3
-# So many rows tell an exposure from its log.
-_OFFSET_SAMPLE = 10_000
 
 _WEIGHTS, _OFFSETS = ("weights", "freq_weights"), ("offset", "exposure")
+# To read one number, the processor fetches a cache line of so many.
+_LINE = 8
 _NO_ROWS = np.empty(0, dtype=np.intp)
 
 
@@ -119,7 +127,7 @@ class Request:
         """The error for a table that has rows, but none to fit. `gaps` tells of missing values."""
         if n_weightless:
             named = (
-                _called(role, argument_name(role, given)) for role, given in self.weights.items()
+                called(role, argument_name(role, given)) for role, given in self.weights.items()
             )
             return DataError(f"{' or '.join(named)} is 0 in every row; some must be positive")
         cause = "subset= selects none"
@@ -303,12 +311,24 @@ def find_missing(columns: Mapping[str, Column], n_rows: int) -> tuple[Mask | Non
         return {key for key, part in parts if not math.isfinite(np.vdot(part, part))}
 
     unbounded: set[str] = set()
-    if vectors and n_rows:
+    if vectors and n_rows and not _is_finite_block(vectors.values()):
         unbounded = fold(not_finite, chunks(n_rows, vectors.values()), set.union)
     if not (suspects or unbounded):
         return None, unbounded
     missing = reduce(np.logical_or, (is_missing(columns[key]) for key in suspects | unbounded))
     return missing if missing.any() else None, unbounded
+
+
+def _is_finite_block(vectors: Collection[Array]) -> bool:
+    """Test the columns of one array that is stored by rows at once, as each is slow to read."""
+    first = next(iter(vectors))
+    block = first.base
+    if first.flags.forc or not all(vector.base is block for vector in vectors):
+        return False
+    if type(block) is not np.ndarray or block.dtype != first.dtype or not block.flags.c_contiguous:
+        return False
+    is_worth_it = block.size <= _LINE * first.size * len(vectors)
+    return is_worth_it and math.isfinite(np.vdot(block, block))
 
 
 def _floats_of(column: Column) -> Any:
@@ -352,11 +372,11 @@ def _counts_and_weights(
         y = read_counts(str(request.response_name), columns[request.response.key], rows)
     if request.log_link:
         for offset in request.parts[0].offsets:
-            _warn_of_unlogged_offset(offset.text, columns[offset.key], rows, y)
+            warn_of_unlogged_offset(offset.text, columns[offset.key], rows, y)
         if "offset=" in columns:
             source = request.offsets["offset"]
             name = argument_name("offset", getattr(source, "name", source))
-            _warn_of_unlogged_offset(name, columns["offset="], rows, y)
+            warn_of_unlogged_offset(name, columns["offset="], rows, y)
     return y, weights
 
 
@@ -379,7 +399,7 @@ def read_weights(role: str, name: str, column: Column, rows: Rows) -> Floats:
     values = _not_negative(role, name, column, rows, "weights")
     if role == "freq_weights" and (fractional := values != np.rint(values)).any():
         Caution(
-            _called(role, name),
+            called(role, name),
             f" {_first(values, fractional, rows)}, but it counts rows; "
             "for sampling weights use weights=",
         ).give()
@@ -392,7 +412,7 @@ def _not_negative(role: str, name: str, column: Column, rows: Rows, plural: str)
         bad = (values < 0) | np.isinf(values)
         fault = "negative" if values[bad][0] < 0 else "infinite"
         raise DataError(
-            f"{_called(role, name)} {_first(values, bad, rows)}, but {plural} cannot be {fault}; "
+            f"{called(role, name)} {_first(values, bad, rows)}, but {plural} cannot be {fault}; "
             "correct those rows, or make them missing (NaN) to drop them"
         )
     return values
@@ -401,13 +421,13 @@ def _not_negative(role: str, name: str, column: Column, rows: Rows, plural: str)
 def read_numbers(role: str, name: str, column: Column, rows: Rows) -> Floats:
     """A new float64 vector of these rows."""
     if isinstance(column, Factor):
-        raise DataError(f"{_called(role, name)} must be numbers, but {text_fault(column)}")
+        raise DataError(f"{called(role, name)} must be numbers, but {text_fault(column)}")
     if isinstance(column, BasisColumns):
         raise DataError(
-            f"{_called(role, name)} must be one column, but it has {len(column.columns)}"
+            f"{called(role, name)} must be one column, but it has {len(column.columns)}"
         )
     if column.dtype.kind == "M":
-        raise DataError(f"{_called(role, name)} must be numbers, but it holds dates or times")
+        raise DataError(f"{called(role, name)} must be numbers, but it holds dates or times")
     if column.dtype.kind == "m" or isinstance(column, np.ma.MaskedArray):
         return floats(rows.of(column))
     return np.asarray(rows.of(column)).astype(np.float64, copy=rows.positions is None)
@@ -435,7 +455,7 @@ def _offset(name: str, column: Column, rows: Rows, y: Floats | None) -> Floats:
         bad = np.isposinf(values) if y is None else np.isposinf(values) | np.isinf(values) & (y > 0)
         if bad.any():
             raise DataError(
-                f"{_called('offset', name)} {_first(values, bad, rows)}; an exposure must be "
+                f"{called('offset', name)} {_first(values, bad, rows)}; an exposure must be "
                 "finite, and positive where the count is: correct or drop those rows"
             )
     return values
@@ -446,42 +466,10 @@ def _log_exposure(name: str, column: Column, rows: Rows, y: Floats | None) -> Fl
     values = _not_negative("exposure", name, column, rows, "exposures")
     if y is not None and not values.all() and (bad := (values == 0) & (y > 0)).any():
         raise DataError(
-            f"{_called('exposure', name)} {_first(values, bad, rows)}, where the count is "
+            f"{called('exposure', name)} {_first(values, bad, rows)}, where the count is "
             f"{y[bad][0]:g}; it must be positive where the count is: correct or drop those rows"
         )
     return np.log(values, out=values)
-
-
-def _warn_of_unlogged_offset(name: str, column: Column, rows: Rows, y: Floats | None) -> None:
-    """Warn of an offset that is on the scale of an exposure, and not of its log."""
-    if not isinstance(column, np.ndarray) or column.dtype.kind not in "iuf":
-        return
-    step = len(rows) // _OFFSET_SAMPLE + 1
-    values = floats(rows.of(column)[::step])
-    low, high = values.min(), values.max()
-    if low < 0 or not _NARROWEST_RAW_RANGE <= high - low < np.inf:
-        return
-    if high - low < _WIDEST_LOG_RANGE:
-        if re.search(r"log|ln", name, re.IGNORECASE):
-            return
-        is_whole = (values == np.rint(values)).all()
-        if not (is_whole if y is None else _fits_better_as_exposure(values, y[::step], is_whole)):
-            return
-    Caution(
-        f"{_called('offset', name)} looks like an exposure without its log",
-        f": it runs from {low:g} to {high:g}, and multiplies the mean by its exponential. "
-        "Pass days, populations and the like as exposure=, or take their log",
-    ).give()
-
-
-def _fits_better_as_exposure(values: Floats, y: Floats, is_whole: bool) -> bool:
-    """Compare the Poisson deviances of one rate, with the values as offset and as exposure."""
-    as_offset, as_exposure = (
-        special.kl_div(y, shares * (y.sum() / shares.sum())).sum()
-        for shares in (np.exp(values - values.max()), values)
-    )
-    # Counts that rise less than in proportion also favour the exposure, but not by this much.
-    return bool(as_offset > as_exposure * (1 if is_whole else 2))
 
 
 def refuse_infinite(
@@ -508,11 +496,6 @@ def refuse_missing(name: str, column: Column, rows: Rows, remedy: str) -> None:
 def argument_name(role: str, source: object) -> str:
     """How messages name an argument: by its text, or else by its keyword."""
     return source if isinstance(source, str) else role
-
-
-def _called(role: str, name: str) -> str:
-    """How a message names an argument."""
-    return f"{role}=" if name == role else f"the {role} {name!r}"
 
 
 def _first(values: Floats, bad: Mask, rows: Rows) -> str:

@@ -13,8 +13,8 @@ from scipy.sparse import csr_array
 from negbin.errors import DataError, DataWarning, NegbinError, quoted, warn
 from negbin.families.arrays import Array
 from negbin.formula import DataTable, as_table, labels_of
+from negbin.formula.columns import refuse_dask
 from negbin.formula.screening import WHOLE_TOLERANCE
-from negbin.formula.table import refuse_dask
 from negbin.many.batches import dense, is_sparse, slices
 from negbin.matrix import Floats, Indices
 

@@ -18,7 +18,8 @@ import pandas as pd
 
 from negbin.conventions import Convention
 from negbin.errors import NegbinError
-from negbin.families import DISPERSION, MEAN, Family, resolve_family
+from negbin.families import DISPERSION, MEAN, Family
+from negbin.families.arrays import from_tensor, is_dask
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, add, estimate
 from negbin.formula import (
     Factor,
@@ -27,15 +28,13 @@ from negbin.formula import (
     as_table,
 )
 from negbin.formula.coding import distinct_names
-from negbin.formula.table import is_dask
 from negbin.matrix import Floats, Mask
 from negbin.model.dask_source import DaskSource, LazyRows
 from negbin.model.grouping import NO_EFFECTS
 from negbin.model.options import (
-    FamilyOptions,
     Recipe,
     described,
-    only,
+    read_family,
 )
 from negbin.model.partitions import Partitions
 from negbin.model.rows import MemoryRows, NewRows
@@ -78,7 +77,7 @@ class Regression:
         convention: Convention,
     ) -> Self:
         """Make the model of a call to any of the fitting functions."""
-        family = resolve_family(**only(options, FamilyOptions))
+        family = read_family(options)
         partitions = Partitions.from_frame(data) if is_dask(data) else None
         table = as_table(data) if partitions is None else partitions.blank()
         recipe = Recipe.from_call(formula, table, family, convention, options)
@@ -154,11 +153,31 @@ class Regression:
         edges = accumulate((len(spec.names) for spec in self.specs.values()), initial=0)
         return {name: slice(*pair) for name, pair in zip(self.specs, pairwise(edges), strict=True)}
 
-    def estimate(self, stop: Stop, start: Mapping[str, Floats] | None = None) -> Estimate:
+    def estimate(self, stop: Stop, start: Any = None) -> Estimate:
         """Find the maximum, without labels or warnings."""
         terms = None if self.grouping.is_plain else self.grouping.terms(self.frame)
+        start = None if start is None else self._read_start(start)
         with counting_passes("fitting"):
             return estimate(self.family, self.blocks, stop, start, terms)
+
+    def _read_start(self, start: Any) -> dict[str, Floats]:
+        """Split starting coefficients among the predictors. Alpha may follow them."""
+        names = self.exog_names
+        takes_alpha = self.family.estimates_theta and DISPERSION not in self.specs
+        if isinstance(start, pd.Series) and set(start.index) == set(names):
+            start = start[names]
+        values = np.asarray(pd.to_numeric(np.ravel(from_tensor(start)), errors="coerce"), float)
+        if len(values) - len(names) not in (0, takes_alpha) or not np.isfinite(values).all():
+            raise NegbinError(
+                f"start must be a finite number for each of the {len(names)} coefficients"
+                + (", and may end with alpha" if takes_alpha else "")
+            )
+        parts = {name: values[part] for name, part in self.slices.items()}
+        for alpha in values[len(names) :]:
+            if not alpha > 0:
+                raise NegbinError(f"alpha, the last value of start, must be positive, not {alpha}")
+            parts[DISPERSION] = -np.log([alpha])
+        return parts
 
     def updated(self, change: str, scope: Mapping[str, Any], *, same_rows: bool = False) -> Self:
         """Return the model whose formula is changed as by ``". ~ . - x"``."""

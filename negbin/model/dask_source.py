@@ -13,13 +13,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from negbin.errors import MOST_LISTED, DataError
+from negbin.families.arrays import is_dask
 from negbin.fitting import Block, Blocks, MemoryBlocks, add
 from negbin.formula import Frame, Spec, parse
 from negbin.formula.columns import Factor
 from negbin.formula.contrasts import r_text
 from negbin.formula.frame import encode_frame
 from negbin.formula.screening import Request
-from negbin.formula.table import is_dask
 from negbin.matrix import Floats, Mask, slices_of
 from negbin.model.dask_learning import Reader, learn, sources_of
 from negbin.model.options import STRATA_KEY, Recipe

@@ -16,9 +16,22 @@ import numpy as np
 import pandas as pd
 
 from negbin.conventions import Convention
-from negbin.errors import DataError, FormulaError, NegbinError, UnknownKeywordError, whole_number
-from negbin.families import DISPERSION, Family
-from negbin.families.arrays import from_tensor
+from negbin.errors import (
+    DataError,
+    FormulaError,
+    NegbinError,
+    UnknownKeywordError,
+    one_of,
+    whole_number,
+)
+from negbin.families import (
+    DISPERSION,
+    Family,
+    NegativeBinomial,
+    NegativeBinomialP,
+    Poisson,
+    QuasiPoisson,
+)
 from negbin.fitting import Stop
 from negbin.formula.contrasts import Style
 from negbin.formula.evaluate import Evaluator
@@ -28,7 +41,6 @@ from negbin.formula.screening import Request
 from negbin.formula.smooths import smoothed_names, with_smooths_apart
 from negbin.formula.table import DataTable
 from negbin.formula.terms import FormulaPart
-from negbin.matrix import Floats
 from negbin.model.grouping import NO_EFFECTS, Grouping
 from negbin.parallel import cached_property
 
@@ -233,32 +245,39 @@ def _sources(cluster: Any) -> list[Any]:
     return [cluster]
 
 
+def read_family(options: Mapping[str, Any]) -> Family:
+    """Return the family that the `FamilyOptions` name, or give as an object."""
+    family, link, theta = options.get("family", "nb2"), options.get("link"), options.get("theta")
+    if isinstance(family, Family):
+        if link is not None or theta is not None:
+            raise NegbinError(
+                "a family object has its own link and theta; set them there, "
+                "as in NegativeBinomial(theta=2.0, link='sqrt')"
+            )
+        return family
+    link = "log" if link is None else link
+    given: Any = "estimate" if theta is None else theta
+    match family:
+        case "nb2":
+            return NegativeBinomial(given, link)
+        case "nb1":
+            return NegativeBinomialP(given, 1, link)
+        case "nbp":
+            return NegativeBinomialP(given, "estimate", link)
+    one_of("family", family, ("nb2", "nb1", "nbp", "poisson", "quasipoisson"))
+    if theta is not None:
+        raise NegbinError("the Poisson family has no theta; leave out theta=, or use family='nb2'")
+    return Poisson(link) if family == "poisson" else QuasiPoisson(link)
+
+
 def read_stop(maxiter: Any = Stop.maxiter, tol: Any = Stop.tol) -> Stop:
     """Check the rule for stopping."""
+    if maxiter is Stop.maxiter and tol is Stop.tol:
+        return Stop()
     steps = whole_number("maxiter", maxiter, 1)
     if not isinstance(tol, Real) or not 0 < float(tol) < 1:
         raise NegbinError(f"tol must be a small positive number, such as 1e-8, not {tol!r}")
     return Stop(steps, float(tol))
-
-
-def read_start(
-    start: Any, names: Sequence[str], slices: Mapping[str, slice], *, takes_alpha: bool
-) -> dict[str, Floats]:
-    """Split starting coefficients among the predictors. Alpha may follow them."""
-    if isinstance(start, pd.Series) and set(start.index) == set(names):
-        start = start[list(names)]
-    values = np.asarray(pd.to_numeric(np.ravel(from_tensor(start)), errors="coerce"), dtype=float)
-    if len(values) not in (len(names), len(names) + takes_alpha) or not np.isfinite(values).all():
-        raise NegbinError(
-            f"start must be a finite number for each of the {len(names)} coefficients"
-            + (", and may end with alpha" if takes_alpha else "")
-        )
-    parts = {name: values[part] for name, part in slices.items()}
-    if len(values) > len(names):
-        if not values[-1] > 0:
-            raise NegbinError(f"alpha, the last value of start, must be positive, not {values[-1]}")
-        parts[DISPERSION] = -np.log(values[-1:])
-    return parts
 
 
 @dataclass(eq=False)

@@ -20,9 +20,10 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import DataError, NegbinError
+from negbin.families.arrays import is_dask
 from negbin.fitting import Block, MemoryBlocks, add
 from negbin.formula.scope import KeptScope
-from negbin.formula.table import DataTable, as_table, is_dask
+from negbin.formula.table import DataTable, as_table
 from negbin.matrix import slices_of
 from negbin.parallel import cached_property, count_pass, single_threaded_blas
 from negbin.progress import Progress

@@ -16,8 +16,14 @@ from negbin.errors import NegbinError, one_of, quoted, read_names
 from negbin.families import MEAN
 from negbin.fitting import Block
 from negbin.formula import Factor, Frame, Spec
-from negbin.formula.columns import BasisColumns, Column, as_factor, floats, object_array
-from negbin.formula.table import read_column
+from negbin.formula.columns import (
+    BasisColumns,
+    Column,
+    as_factor,
+    floats,
+    object_array,
+    read_column,
+)
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices
 from negbin.prediction.contrasts import spell

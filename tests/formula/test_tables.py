@@ -122,3 +122,11 @@ def test_an_array_beside_data_in_two_orders_is_refused(data, build):
         frame_from_arrays(backwards, data[["x"]], weights=data.t.to_numpy())
     with pytest.raises(DataError, match="could follow the order of 'y'"):
         build("y ~ x + z", {"x": data.x, "y": backwards, "z": data.z.to_numpy()})
+
+
+@pytest.mark.parametrize("column", [0, 2])
+def test_a_gap_in_a_table_stored_by_rows_drops_its_row_only_if_the_column_is_used(build, column):
+    block = np.random.default_rng(0).random((50, 3))
+    block[7, column] = np.nan
+    table = pd.DataFrame(block, columns=["a", "b", "unused"], copy=False)
+    assert list(build("~ a + b", table).dropped) == [7] * (column == 0)

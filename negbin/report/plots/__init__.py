@@ -17,9 +17,8 @@ from negbin.diagnostics.smooths import smooth_views, smooths_table
 from negbin.errors import NegbinError, flag, one_of, read_names, whole_number
 from negbin.families import MEAN
 from negbin.fitting import is_informative
-from negbin.formula.columns import floats
+from negbin.formula.columns import floats, read_column
 from negbin.formula.spec import EventStudy
-from negbin.formula.table import read_column
 from negbin.inference.fitted import Fitted
 from negbin.inference.group_effects import variance_components
 from negbin.inference.intervals import conf_int, named_profile
