@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn, Self, Unpack, cast
 
-import numpy as np
 import pandas as pd
 
 from negbin.diagnostics import checks, measures, residuals
@@ -142,10 +141,7 @@ class Results:
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance matrix of the coefficients."""
-        matrix = self._fit.jacobian @ self._fit.covariance.matrix @ self._fit.jacobian.T
-        is_finite = np.isfinite(self._fit.coefficients)
-        matrix[~is_finite], matrix[:, ~is_finite] = np.nan, np.nan
-        return pd.DataFrame(matrix, index=self._fit.names, columns=self._fit.names)
+        return coefficients.cov_params(self._fit)
 
     @property
     def theta(self) -> float:

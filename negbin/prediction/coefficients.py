@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, ClassVar
@@ -18,13 +19,13 @@ from negbin.inference.hypotheses import testable_constraints
 from negbin.inference.wald import Wald
 from negbin.matrix import Floats
 from negbin.prediction.delta import Linearised
-from negbin.prediction.estimates import Estimates, Joint
+from negbin.prediction.estimates import Estimates, Joint, Uncertainty
 from negbin.prediction.quantities import DIFFERENCE_STEP, Scale
 from negbin.tables import EstimateFrame
 
 
 @dataclass(frozen=True)
-class _OfCoefficients:
+class _OfCoefficients(Uncertainty):
     """The uncertainty of a fit's parameters, without the effects of any groups."""
 
     fit: Fitted
@@ -34,9 +35,6 @@ class _OfCoefficients:
 
     def df(self, gradient: Floats, errors: Floats) -> Floats:
         return self.fit.covariance.df(np.nan_to_num(gradient))
-
-    def limits(self, functions: Linearised, scale: Scale) -> Floats:
-        return np.zeros(len(functions.value))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,13 +68,17 @@ def t_test(fit: Fitted, hypothesis: Any) -> Contrasts:
     """Test linear combinations of the coefficients one by one, with the fit's covariance."""
     matrix, null, labels = testable_constraints(fit, hypothesis)
     joint = _joint(fit, matrix @ fit.finite_coefficients, matrix @ fit.jacobian)
-    wald, compared = (
-        fit.covariance.wald(*joint.functions[:2], null),
-        (0,) if len(labels) > 1 else (),
-    )
+    wald, compared = joint.wald()._replace(null=null), (0,) if len(labels) > 1 else ()
     return Contrasts(
         pd.Index(labels), wald, joint, column="effect", is_tested=True, compared=compared
     )
+
+
+def cov_params(fit: Fitted) -> pd.DataFrame:
+    """Return the covariance matrix of the coefficients, with NaN for those that are not finite."""
+    jacobian = np.where(np.isfinite(fit.coefficients)[:, None], fit.jacobian, np.nan)
+    matrix = jacobian @ fit.covariance.matrix @ jacobian.T
+    return pd.DataFrame(matrix, fit.names.view(), fit.names.view())
 
 
 def delta_method(
@@ -87,17 +89,15 @@ def delta_method(
         raise NegbinError("pass a function of the coefficients, such as lambda b: b['x'] / b['z']")
     if not (isinstance(null, Real) and math.isfinite(null)):
         raise NegbinError(f"null must be one finite number, not {null!r}")
-    centre = _evaluate(fit, function, fit.coefficients)
     # The working parameters are well conditioned, so a small share of the error of each is a
     # step that moves no prediction far, however the covariates are scaled.
     steps = DIFFERENCE_STEP * np.sqrt(abs(fit.covariance.matrix.diagonal()))
-    gradient = np.zeros((len(centre), len(steps)))
-    for index in np.flatnonzero(steps * fit.jacobian.any(axis=0)):
-        move = steps[index] * fit.jacobian[:, index]
-        low, high = (
-            _evaluate(fit, function, fit.coefficients + m).to_numpy() for m in (-move, move)
-        )
-        with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
+        labels, centre = _evaluate(fit, function, 0.0)
+        gradient = np.zeros((len(centre), len(steps)))
+        for index in np.flatnonzero(steps * fit.jacobian.any(axis=0)):
+            move = steps[index] * fit.jacobian[:, index]
+            (_, low), (_, high) = _evaluate(fit, function, -move), _evaluate(fit, function, move)
             gradient[:, index] = (high - low) / (2 * steps[index])
     if not np.isfinite(gradient).all():
         warn(
@@ -105,9 +105,9 @@ def delta_method(
             "error. It may use a coefficient that is aliased or separated.",
             DataWarning,
         )
-    joint = _joint(fit, centre.to_numpy(), gradient)
+    joint = _joint(fit, centre, gradient)
     return Estimates(
-        centre.index,
+        pd.Index(labels),
         joint.wald()._replace(null=float(null)),
         joint,
         title="Delta method",
@@ -121,23 +121,21 @@ def _joint(fit: Fitted, values: Floats, gradient: Floats) -> Joint:
     return Joint(_OfCoefficients(fit), Linearised.from_gradient(values, gradient))
 
 
-def _evaluate(fit: Fitted, function: Callable[..., Any], coefficients: Floats) -> pd.Series[float]:
-    with np.errstate(all="ignore"):
-        found = function(_Coefficients(coefficients, fit.names.view(), copy=True))
-    try:
-        if not isinstance(found, Mapping | pd.Series):
-            numbers = np.atleast_1d(found).astype(float, casting="same_kind")
-            found = dict(enumerate(numbers)) if np.ndim(found) else {"value": numbers[0]}
-        values: pd.Series[float] = pd.Series(found, dtype=float)
-    except (TypeError, ValueError):
-        values = pd.Series(np.empty(0))
-    if values.empty:
-        raise NegbinError("the function must return a number, or a list, dict or Series of numbers")
-    return values
+def _evaluate(fit: Fitted, function: Callable[..., Any], move: Any) -> tuple[Any, Floats]:
+    """Return the labels and the values of a function, at coefficients that have been moved."""
+    found = function(_Coefficients(fit.coefficients + move, fit.names.view(), copy=False))
+    is_labelled = isinstance(found, Mapping | pd.Series)
+    with suppress(TypeError, ValueError):
+        values = np.array([v for _, v in found.items()] if is_labelled else found, ndmin=1)
+        if values.ndim == 1 and len(values):
+            numbers = [*range(len(values))] if is_labelled or np.ndim(found) else ["value"]
+            labels = found.keys() if is_labelled else numbers
+            return labels, values.astype(float, casting="same_kind")
+    raise NegbinError("the function must return a number, or a list, dict or Series of numbers")
 
 
 @dataclass(frozen=True)
-class _RubinsRules:
+class _RubinsRules(Uncertainty):
     """The covariances within and between imputations, and the degrees of freedom of each."""
 
     within: Floats
@@ -164,9 +162,6 @@ class _RubinsRules:
         with np.errstate(all="ignore"):
             observed = (1 - share) * complete * (1 - 2 / (complete + 3))
             return np.asarray(1 / (share**2 / (self.n_imputations - 1) + 1 / observed))
-
-    def limits(self, functions: Linearised, scale: Scale) -> Floats:
-        return np.zeros(len(functions.value))
 
     def missing_share(self, gradient: Floats) -> Floats:
         """Return the share of each function's variance that is due to the missing values."""
@@ -260,7 +255,7 @@ def pool_fits(fits: Sequence[Fitted]) -> Pooled:
 
 def pool_tables(tables: Sequence[Estimates]) -> Pooled:
     """Pool one table's estimates over the imputations, on the scale of its intervals."""
-    first, rows = tables[0], np.arange(len(tables[0].index))
+    first = tables[0]
     for table in tables[1:]:
         if (table.scale, table.title) != (first.scale, first.title):
             raise NegbinError("the tables are of different kinds; make the same call on each fit")
@@ -268,10 +263,8 @@ def pool_tables(tables: Sequence[Estimates]) -> Pooled:
             odd = first.index.symmetric_difference(table.index).tolist()
             fault = f"only some have {quoted(odd)}" if odd else "they come in different orders"
             raise NegbinError(f"the same estimates are needed from each imputation, but {fault}")
-    values, errors, df = (
-        np.array(v) for v in zip(*((*t.wald[:2], t._df) for t in tables), strict=True)
-    )
-    covariances = np.array([table._joint.covariance(rows) for table in tables])
+    values, errors, df = np.swapaxes([(*table.wald[:2], table._df) for table in tables], 0, 1)
+    covariances = np.array([table._joint.covariance() for table in tables])
     is_known = np.isfinite(errors).all(axis=0)
     joint, rules = _pooled_joint(np.where(is_known, values, np.nan), covariances, df, first.scale)
     if (lost := np.isfinite(errors).any(axis=0) & ~is_known).any():

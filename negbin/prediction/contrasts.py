@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from negbin.errors import NegbinError, quoted
 from negbin.matrix import Floats, Indices
@@ -19,51 +20,14 @@ _MAX_CONTRASTS = 500_000
 _DEGREES = ("linear", "quadratic", "cubic", "quartic", "degree 5", "degree 6")
 
 
-@dataclass(frozen=True)
-class Weights:
-    """A matrix with few entries in each row: their columns and values, of shape (rows, entries).
-
-    An estimate that a row gives no weight cannot spoil its sum, even if it is NaN.
-    """
-
-    columns: Indices
-    values: Floats
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, rows: slice | Indices) -> Weights:
-        return Weights(self.columns[rows], self.values[rows])
-
-    def __abs__(self) -> Weights:
-        return Weights(self.columns, abs(self.values))
-
-    def __matmul__(self, other: Floats) -> Floats:
-        values = self.values if other.ndim == 1 else self.values[..., None]
-        return np.asarray(np.sum(values * other[self.columns], axis=1, where=values != 0))
-
-    def variances(self, covariance: Floats) -> Floats:
-        """Return the variance of each weighted sum."""
-        products = self.values[:, None] * self.values[..., None]
-        entries = covariance[self.columns[:, None], self.columns[..., None]]
-        return np.asarray(np.sum(products * entries, axis=(1, 2), where=products != 0))
-
-    @classmethod
-    def stacked(cls, parts: Sequence[Weights]) -> Weights:
-        """Return the rows of several matrices."""
-        shape = sum(map(len, parts)), max(part.values.shape[1] for part in parts)
-        whole, start = cls(np.zeros(shape, np.intp), np.zeros(shape)), 0
-        for part in parts:
-            place = np.s_[start : (start := start + len(part)), : part.values.shape[1]]
-            whole.columns[place], whole.values[place] = part.columns, part.values
-        return whole
+Weights: TypeAlias = "csr_array[np.float64]"
+"""Contrasts are sparse, so that an estimate which is NaN spoils only those that it is in."""
 
 
-@dataclass(frozen=True)
-class ContrastPlan:
+class ContrastPlan(NamedTuple):
     """Some contrasts: their labels, weights, default adjustment, and the rows of each family."""
 
-    index: pd.Index[Any]
+    labels: pd.Index[Any]
     weights: Weights
     adjust: str
     families: list[Indices]
@@ -91,15 +55,21 @@ def plan_contrasts(
     groups = {key: rows for key, rows in groups.items() if len(rows) > 1}
     if not compared or not groups:
         raise NegbinError("there is only one mean to compare; give two or more values in at=")
-    if method == "pairwise":
-        _check_count(sum(len(rows) * (len(rows) - 1) // 2 for rows in groups.values()))
-    variables, names, blocks = [index.names[level] for level in compared], [], []
+    n_pairs = sum(math.comb(len(rows), 2) for rows in groups.values())
+    if method == "pairwise" and n_pairs > _MAX_CONTRASTS:
+        raise NegbinError(
+            f"there are {n_pairs:,} pairs, and the limit is {_MAX_CONTRASTS:,}; choose fewer "
+            "levels with at=, or move a variable to by="
+        )
+    variables, names, entries, sizes = [index.names[at] for at in compared], list[str](), [], []
     for rows in groups.values():
         levels = [tuple(labels[row][level] for level in compared) for row in rows]
-        own, weights = _family(variables, levels, method, sign, ref, reverse)
-        blocks.append(Weights(np.array(rows)[weights.columns], weights.values))
+        own, places, values = _family(variables, levels, method, sign, ref, reverse)
+        used = values.nonzero()
+        entries.append((values[used], len(names) + used[0], np.array(rows)[places[used]]))
         names += own
-    sizes = list(map(len, blocks))
+        sizes.append(len(own))
+    weights, contrasts, estimates = map(np.concatenate, zip(*entries, strict=True))
     columns = [
         (index.names[level], pd.Index([key[at] for key in groups]).repeat(sizes))
         for at, level in enumerate(within)
@@ -107,7 +77,7 @@ def plan_contrasts(
     name = "contrast" if "contrast" not in (name for name, _ in columns) else "interaction"
     return ContrastPlan(
         label_index([(name, names), *columns]),
-        Weights.stacked(blocks),
+        csr_array((weights, (contrasts, estimates)), (len(names), len(index))),
         "none" if isinstance(method, Mapping) else METHODS[method],
         np.split(np.arange(len(names)), np.cumsum(sizes)[:-1]),
     )
@@ -135,8 +105,8 @@ def _family(
     sign: str,
     ref: Any,
     reverse: bool,
-) -> tuple[list[str], Weights]:
-    """Return the names and the weights of the contrasts among one group's levels."""
+) -> tuple[list[str], Indices, Floats]:
+    """Return the names of the contrasts among one group's levels, and their levels and weights."""
     count, words = len(levels), [" ".join(map(_word, variables, level)) for level in levels]
     if isinstance(method, Mapping) or method == "poly":
         named = _polynomials(count) if method == "poly" else method
@@ -145,7 +115,7 @@ def _family(
         rows = np.array(
             [_read_weights(name, given, levels, words) for name, given in named.items()]
         )
-        return list(map(str, named)), Weights(np.indices(rows.shape)[1], -rows if reverse else rows)
+        return list(map(str, named)), np.indices(rows.shape)[1], -rows if reverse else rows
     if method == "pairwise":
         first, second = np.tril_indices(count, -1) if reverse else np.triu_indices(count, 1)
     else:
@@ -156,8 +126,8 @@ def _family(
             first, second = np.delete(np.arange(count), control), np.full(count - 1, control)
         first, second = (second, first) if reverse else (first, second)
     words = [f"({word})" if set(word) & set("+-*/") else word for word in words]
-    weights = Weights(np.column_stack([first, second]), np.tile([1.0, -1.0], (len(first), 1)))
-    return [f"{words[i]} {sign} {words[j]}" for i, j in zip(first, second, strict=True)], weights
+    names = [f"{words[i]} {sign} {words[j]}" for i, j in zip(first, second, strict=True)]
+    return names, np.column_stack([first, second]), np.tile([1.0, -1.0], (len(first), 1))
 
 
 def _polynomials(count: int) -> dict[str, list[int]]:
@@ -193,14 +163,6 @@ def _position(level: Any, levels: list[tuple[Any, ...]], words: list[str]) -> in
         f"{level!r} is none of the levels {quoted(words)}. A method of contrast is a level, "
         f"{quoted(list(METHODS))}, or a dict of named weights"
     )
-
-
-def _check_count(n_pairs: int) -> None:
-    if n_pairs > _MAX_CONTRASTS:
-        raise NegbinError(
-            f"there are {n_pairs:,} pairs, and the limit is {_MAX_CONTRASTS:,}; choose fewer "
-            "levels with at=, or move a variable to by="
-        )
 
 
 def _word(variable: Any, value: Any) -> str:

@@ -16,13 +16,15 @@ from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import row_products
 from negbin.inference.wald import errors_from
-from negbin.matrix import Floats, Mask, Matrix
+from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.parallel import cached_property
 from negbin.prediction.quantities import Quantity, Scale
 from negbin.prediction.unknown_groups import SPREADS, predictors, spread_gradient
 
 # x'd counts as zero below this share of the terms that were summed to give it, as in emmeans.
 _CANCELLED = 1e-8
+# Two cells agree in a column if they differ by no more than rounding in an average.
+_ROUNDING = 1e-12
 # The columns of `DeltaMethod.sums` that stand before the derivatives.
 _SUMS = 4
 
@@ -54,7 +56,14 @@ class Linearised(NamedTuple):
 
     def combined(self, weights: Any) -> Linearised:
         """Return the weighted sums that the rows of `weights` describe."""
-        return Linearised(*(weights @ field for field in self))
+        value, gradient, totals, columns = (weights @ field for field in self)
+        if columns.size:
+            columns[abs(columns) <= _ROUNDING * (abs(weights) @ abs(self.columns))] = 0.0
+        return Linearised(value, gradient, totals, columns)
+
+    def take(self, rows: Indices | slice) -> Linearised:
+        """Return some of the functions."""
+        return Linearised(*(field[rows] for field in self))
 
 
 class Scenario(NamedTuple):

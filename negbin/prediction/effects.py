@@ -29,7 +29,7 @@ from negbin.prediction.covariates import (
     summarise,
     variable_names,
 )
-from negbin.prediction.delta import Averages, DeltaMethod, Linearised, RowFunction
+from negbin.prediction.delta import Averages, DeltaMethod, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.grid import Grid, Setting, exposure_notes
 from negbin.prediction.margins import Key, average, average_note, read_by, reduce_groups
@@ -240,7 +240,7 @@ def _by_effect(
     """List effects, which come group by group, effect by effect."""
     labels = effects.labels
     order = np.arange(len(keys) * len(labels)).reshape(len(keys), -1).T.ravel()
-    functions = Linearised(*(field[order] for field in means.functions))
+    functions = means.functions.take(order)
     wald = Joint(delta, functions).wald()
     if effects.method.startswith("ey"):
         wald = wald._replace(values=wald.values + delta.limits(functions, Scale.log))

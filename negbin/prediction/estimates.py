@@ -22,8 +22,6 @@ from negbin.tables.document import tidy_frame
 
 _Frame = TypeVar("_Frame", bound=pd.DataFrame)
 
-# Two cells agree in a column if they differ by no more than rounding in an average.
-_ROUNDING = 1e-12
 # For each kind of contrast: the scale that it is taken on, and the sign in its name.
 _CONTRASTS = {
     "ratio": (Scale.log, "/"),
@@ -44,6 +42,7 @@ class Uncertainty(Protocol):
 
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
         """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""
+        return np.zeros(len(functions.value))
 
 
 @dataclass(frozen=True)
@@ -64,35 +63,34 @@ class Joint:
 
     def wald(self) -> Wald:
         """Return the estimates on their scale, with errors and degrees of freedom."""
-        functions, parts = self.functions._replace(totals=self.functions.totals[:, :0]), []
         with np.errstate(all="ignore"):
             covariance = self.uncertainty.covariance(self.functions)
-            for rows in slices_of(len(self._weights), MAX_ESTIMATES):
-                weights = self._weights[rows]
-                combined = _combined(functions, weights)
-                values = combined.value + self.uncertainty.limits(combined, self.scale)
-                errors = errors_from(weights.variances(covariance))
-                errors[~np.isfinite(values)] = np.nan
-                parts.append((values, errors, self.uncertainty.df(combined.gradient, errors)))
-        values, errors, df = map(np.concatenate, zip(*parts, strict=True))
+            if self.weights is None:
+                return self._wald(self.functions, covariance.diagonal())
+            functions, parts = self.functions._replace(totals=self.functions.totals[:, :0]), []
+            for rows in slices_of(self.weights.shape[0], MAX_ESTIMATES):
+                weights = self.weights[rows]
+                variances = weights.multiply(weights @ covariance) @ np.ones(len(covariance))
+                parts.append(self._wald(functions.combined(weights), np.asarray(variances)))
+        values, errors, _, df = map(np.hstack, zip(*parts, strict=True))
         return Wald(values, errors, 0.0, df)
 
-    def covariance(self, rows: Indices) -> Floats:
+    def covariance(self, rows: Indices | slice = slice(None)) -> Floats:
         """Return the covariance matrix of some of the estimates, on their scale."""
-        check_estimates(len(rows), "compare fewer estimates")
         with np.errstate(all="ignore"):
-            return self.uncertainty.covariance(self.functions.combined(self._weights[rows]))
+            return self.uncertainty.covariance(self.flattened(rows))
 
-    def flattened(self) -> Joint:
-        """Return the estimates as functions of their own, which can be contrasted in turn."""
-        check_estimates(len(self._weights), "compare fewer estimates")
-        with np.errstate(all="ignore"):
-            return replace(self, functions=_combined(self.functions, self._weights), weights=None)
+    def flattened(self, rows: Indices | slice = slice(None)) -> Linearised:
+        """Return some of the estimates as functions of their own."""
+        if self.weights is None:
+            return self.functions.take(rows)
+        check_estimates((weights := self.weights[rows]).shape[0], "compare fewer estimates")
+        return self.functions.combined(weights)
 
-    @property
-    def _weights(self) -> Weights:
-        each = np.arange(len(self.functions.value))[:, None]
-        return Weights(each, np.ones(each.shape)) if self.weights is None else self.weights
+    def _wald(self, functions: Linearised, variances: Floats) -> Wald:
+        values = functions.value + self.uncertainty.limits(functions, self.scale)
+        errors = errors_from(np.where(np.isfinite(values), variances, np.nan))
+        return Wald(values, errors, 0.0, self.uncertainty.df(functions.gradient, errors))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -174,7 +172,7 @@ class Estimates:
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance matrix of the estimates."""
         slopes = np.where(np.isnan(self.wald.errors), np.nan, self._slopes)
-        matrix = self._joint.covariance(np.arange(len(slopes))) * np.outer(slopes, slopes)
+        matrix = self._joint.covariance() * np.outer(slopes, slopes)
         return pd.DataFrame(matrix, self.index.view(), self.index.view())
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -248,18 +246,17 @@ class Estimates:
         if adjust in ("tukey", "dunnett") and adjust != found.adjust:
             raise NegbinError(f"adjust={adjust!r} does not hold for these contrasts; use 'mvt'")
         check_family(adjust, max(map(len, found.families)))
+        is_linked = kind == "link" and joint.scale is not Scale.identity
         return Estimates.from_joint(
             replace(joint, weights=found.weights),
-            found.index,
+            found.labels,
             scale=Scale.log if sign == "/" else Scale.identity,
             title=f"Contrasts of {self.title[:1].lower()}{self.title[1:]}",
-            notes=self.notes
-            + (f"On the {joint.scale.value} scale.",)
-            * (kind == "link" and joint.scale is not Scale.identity),
+            notes=self.notes + (f"On the {joint.scale.value} scale.",) * is_linked,
             column=kind if sign == "/" else "estimate",
             heading="estimate" if kind == "link" else kind,
             is_tested=True,
-            compared=tuple(range(1, found.index.nlevels)) or (0,),
+            compared=tuple(range(1, found.labels.nlevels)) or (0,),
             default_contrast="ratio" if sign == "/" else "difference",
             adjust=adjust,
             families=found.families,
@@ -408,25 +405,18 @@ class Estimates:
 
     def _on_scale(self, scale: Scale, fault: str) -> Joint:
         """Return the joint distribution of the estimates, as they stand on a scale."""
-        joint, values = self._joint.flattened(), self._values
+        uncertainty, functions, values = (
+            self._joint.uncertainty,
+            self._joint.flattened(),
+            self._values,
+        )
         if scale is self.scale:
-            return replace(joint, scale=scale)
-        if (scale.is_unbounded and (values < 0).any()) or (
-            scale is Scale.logit and (values > 1).any()
-        ):
+            return Joint(uncertainty, functions, scale)
+        is_outside = (values < 0) & scale.is_unbounded | (values > 1) & (scale is Scale.logit)
+        if is_outside.any():
             raise NegbinError(fault)
         with np.errstate(all="ignore"):
             slopes = (self._slopes / scale.slope(values))[:, None]
-            _, gradient, totals, columns = joint.functions
-            linked = Linearised(
-                scale.link(values), slopes * gradient, slopes * totals, columns[:, :0]
-            )
-        return Joint(joint.uncertainty, linked, scale)
-
-
-def _combined(functions: Linearised, weights: Weights) -> Linearised:
-    combined = functions.combined(weights)
-    if not combined.columns.size:
-        return combined
-    is_zero = abs(combined.columns) <= _ROUNDING * (abs(weights) @ abs(functions.columns))
-    return combined._replace(columns=np.where(is_zero, 0.0, combined.columns))
+            gradient, totals = slopes * functions.gradient, slopes * functions.totals
+            linked = Linearised(scale.link(values), gradient, totals, gradient[:, :0])
+        return Joint(uncertainty, linked, scale)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from negbin.errors import NegbinError, require
 
@@ -25,6 +27,9 @@ _FOUR_PLOTS = (7.6, 6.2)
 # The corners of four panels inside one axes, with room for the labels between them.
 _QUARTERS = ((0.0, 0.6), (0.59, 0.6), (0.0, 0.0), (0.59, 0.0))
 _QUARTER_SIZE = (0.41, 0.4)
+_PANELS_ACROSS = 3
+# Levels whose names have more letters than this, in all, would run into each other.
+_LETTERS_ACROSS = 48
 # A log axis gets ticks at these multiples of the powers of ten, by the decades that it spans.
 _LOG_TICKS = ((1.0, (1, 1.5, 2, 3, 5, 7)), (2.5, (1, 2, 5)), (4.0, (1, 3)), (np.inf, (1,)))
 _LEAST_LOG_DECADES = 0.55
@@ -57,6 +62,20 @@ def four_axes(ax: Any) -> tuple[Any, list[Axes]]:
     return ax, [one_axes(each) for each in np.ravel(ax)]
 
 
+def panels(ax: Any, count: int, size: tuple[float, float], remedy: str) -> tuple[Any, list[Axes]]:
+    """Return the user's axes, or new ones of this size each, and the `count` axes among them."""
+    if ax is None:
+        across = 2 if count == 4 else min(count, _PANELS_ACROSS)
+        down = math.ceil(count / across)
+        pyplot = require("matplotlib.pyplot", "plot")
+        figure = pyplot.figure(figsize=(size[0] * across, size[1] * down), layout="constrained")
+        ax = np.array([figure.add_subplot(down, across, number + 1) for number in range(count)])
+    if np.size(ax) != count:
+        raise NegbinError(f"ax must be {count} matplotlib Axes, not {np.size(ax)}: {remedy}")
+    axes = [one_axes(each) for each in np.ravel(ax)]
+    return axes[0] if count == 1 else ax, axes
+
+
 def plain(text: object) -> str:
     """Keep a name from being read as mathematics, as what lies between two dollar signs is."""
     return (f"{text:.4g}" if isinstance(text, float) else str(text)).replace("$", r"\$")
@@ -80,3 +99,20 @@ def log_axis(ax: Axes, name: Literal["x", "y"]) -> None:
     axis.set_major_locator(even if is_narrow else ticker.LogLocator(subs=multiples))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
     axis.set_minor_locator(ticker.NullLocator())
+
+
+def number_axis(axes: Axes, x: NDArray[Any]) -> None:
+    """Give the horizontal axis ticks that suit these numbers or dates."""
+    if x.dtype.kind in "MO":
+        formatter = require("matplotlib.dates", "plot").ConciseDateFormatter
+        axes.xaxis.set_major_formatter(formatter(axes.xaxis.get_major_locator()))
+    else:
+        axes.locator_params(axis="x", nbins=6, integer=bool((x == np.round(x)).all()))
+
+
+def name_levels(axes: Axes, names: list[str]) -> None:
+    """Name the positions 0, 1, 2... of the horizontal axis."""
+    is_crowded = max(map(len, names)) * len(names) > _LETTERS_ACROSS
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(range(len(names)), names, **(slant if is_crowded else {}))
+    axes.set_xlim(-0.6, len(names) - 0.4)

@@ -1,21 +1,28 @@
-"""Plots of what a model estimates."""
+"""Plots of what a model estimates: coefficients, random effects, profiles and smooths."""
 
 from __future__ import annotations
 
-import textwrap
+import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from negbin.errors import NegbinError, require
+from negbin.diagnostics.smooths import SmoothView, smooth_views, smooths_table
+from negbin.errors import NegbinError, flag, one_of, read_names
+from negbin.families import MEAN
 from negbin.formula.spec import EventStudy
-from negbin.matrix import Floats, Indices
+from negbin.inference.fitted import Fitted
+from negbin.inference.group_effects import variance_components
+from negbin.inference.intervals import named_profile
+from negbin.inference.wald import critical_t, critical_z
+from negbin.matrix import Floats
+from negbin.prediction.covariates import distinct_names
+from negbin.prediction.predictions import fewest_df
 from negbin.report.plots.canvas import (
     BLUE,
-    COLOURS,
     GREY,
     GUIDE,
     MOST_VECTOR_POINTS,
@@ -23,7 +30,10 @@ from negbin.report.plots.canvas import (
     PALE,
     interval_name,
     log_axis,
+    name_levels,
+    number_axis,
     one_axes,
+    panels,
     plain,
 )
 
@@ -34,107 +44,143 @@ _INCHES_A_ROW = 0.28
 _MOST_COEFFICIENTS = 400
 # More groups than this are drawn without their labels.
 _MOST_NAMED = 40
-_PANELS_ACROSS = 3
-# So that groups can be told apart in grey too.
-_MARKERS = "os^Dv<>P"
-_LINES = ("-", "--", "-.", ":")
-# Levels whose names have more letters than this, in all, would run into each other.
-_LETTERS_ACROSS = 48
-_NOTE_LETTERS = 60
-# A rug has at most this many marks, which is more than a printer can tell apart.
-_RUG_SLOTS = 5_000
-# A band that reaches past this many times the highest mean is cut off, to leave the curve readable.
-_WIDEST_BAND = 2.5
-# The axis takes in this share of the counts. A long tail would flatten the curve.
-_SHARE_OF_COUNTS = 0.98
+_PROFILE_POINTS = 25
+# A profile is drawn this many times as far out, in z, as its interval reaches.
+_PROFILE_REACH = 1.35
+_PANEL = (3.7, 2.9)
+_MOST_PANELS = 24
+# More rows than this are thinned, or they would hide the curve and swell the file.
+_MOST_POINTS = 3_000
+# A surface is left blank this far from the data, as a share of the covariates' ranges.
+_TOO_FAR = 0.1
 
 
-class EffectLabels(NamedTuple):
-    """The words of an effect plot."""
+def coefficients(fit: Fitted, names: Any, exponentiate: bool | None, alpha: float, ax: Any) -> Axes:
+    """Draw coefficients or their exponentials: in rows, or for an event study against time."""
+    model, has_ratios = fit.model, not fit.family.link.is_bounded
+    if exponentiate is not None and flag("exponentiate", exponentiate) and not has_ratios:
+        raise NegbinError(f"under the {fit.family.link} link a coefficient is no log of a ratio")
+    study = _event_study(fit, names)
+    if study:
+        names = list(study[0].times)
+    elif names is None:
+        specs = model.specs.items()
+        skip = {model.slices[n].start + s.constant for n, s in specs if s.constant is not None}
+        names = [n for i, n in enumerate(model.exog_names) if i not in skip] or model.exog_names
+    if not (chosen := distinct_names("names", names, model.exog_names, "coefficient")):
+        raise NegbinError("there is no coefficient to draw; name one or more")
+    is_ratio, quantity = has_ratios and exponentiate in (None, True), "Coefficient"
+    if is_ratio:
+        is_rates = set(chosen) <= set(model.exog_names[model.slices[MEAN]])
+        quantity = "Rate ratio" if is_rates else "exp(coefficient)"
+    values = fit.wald.table(alpha)[fit.names.get_indexer(pd.Index(chosen))][:, [0, 4, 5]].T
+    with np.errstate(over="ignore"):
+        shown = np.exp(values) if is_ratio else values
+    shown = np.where(np.isfinite(values) & np.isfinite(shown), shown, np.nan)
+    notes = dict.fromkeys(fit.aliased, "aliased") | dict.fromkeys(fit.separated, "separated")
+    draw = partial(_against_time, *study) if study else partial(_in_rows, chosen)
+    axes = draw(shown, notes, float(is_ratio), ax)
+    (axes.set_ylabel if study else axes.set_xlabel)(f"{quantity} ({interval_name(alpha)})")
+    if is_ratio:
+        log_axis(axes, "y" if study else "x")
+    return axes
 
-    x: str
-    y: str
-    legend: str | None
-    groups: Sequence[Any]
-    notes: Sequence[str]
+
+def _event_study(fit: Fitted, asked: object) -> tuple[EventStudy, Sequence[Any]] | None:
+    """Return the term ``i()`` that `asked` names, or else the first over time, with its levels."""
+    spec = fit.model.specs[MEAN]
+    for study in spec.event_studies:
+        (key,) = next(term.variables for term in spec.terms if term.label == study.label)
+        levels = spec.levels[key]
+        name, time = next(iter(study.times.items()))
+        # Text counts as time only where it is crossed with a treatment, as "2010Q1" might be.
+        is_over_time = not isinstance(time, str | bool) or ":" in name.partition("::")[2]
+        is_named = isinstance(asked, str) and asked in (study.label, study.time)
+        if is_named or (asked is None and is_over_time):
+            return study, levels
+    return None
 
 
-class Observed(NamedTuple):
-    """The fitted rows in an effect plot: each one's place, its curve, and its count if drawn."""
-
-    x: NDArray[Any]
-    curve: Indices
-    counts: Floats | None
-    has_rug: bool
-
-
-class Trace(NamedTuple):
-    """A profile likelihood, as the signed root of its likelihood ratio statistic."""
-
-    values: Floats
-    roots: Floats
-    centre: float
-    standard_error: float
-    limits: tuple[float, float]
-    critical: float
-
-
-def coefficients(
-    names: Sequence[str],
-    values: Floats,
-    notes: Mapping[str, str],
-    ratio: str | None,
-    alpha: float,
-    ax: Any,
+def _in_rows(
+    names: list[str], values: Floats, notes: Mapping[str, str], null: float, ax: Any
 ) -> Axes:
-    """Draw estimates with their lower and upper limits; exponentiated, if `ratio` names them."""
+    """Draw estimates with their lower and upper limits, one below the other."""
     if len(names) > _MOST_COEFFICIENTS:
         raise NegbinError(
             f"{len(names):,} coefficients do not fit on a page (the limit is "
             f"{_MOST_COEFFICIENTS}); name those to draw"
         )
     axes, rows = one_axes(ax, 1.0 + _INCHES_A_ROW * max(len(names), 3)), np.arange(len(names))
-    estimate, low, high = _drawable(values, ratio)
-    axes.axvline(1 if ratio else 0, **GUIDE)
+    estimate, low, high = values
+    axes.axvline(null, **GUIDE)
     axes.hlines(rows, low, high, color=BLUE, linewidth=1.5)
     axes.plot(estimate, rows, "o", color=BLUE, markersize=5)
-    for row, name in enumerate(names):
-        if name in notes:
-            where = axes.get_yaxis_transform()
-            axes.text(
-                0.02, row, notes[name], transform=where, color=GREY, va="center", style="italic"
-            )
+    where = axes.get_yaxis_transform()
+    for row, note in ((row, notes[name]) for row, name in enumerate(names) if name in notes):
+        axes.text(0.02, row, note, transform=where, color=GREY, va="center", style="italic")
     axes.set_yticks(rows, [plain(name) for name in names])
-    axes.set(
-        ylim=(len(names) - 0.4, -0.6), xlabel=f"{ratio or 'Coefficient'} ({interval_name(alpha)})"
-    )
+    axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="y", color=PALE, linewidth=0.6)
     axes.set_axisbelow(True)
-    if ratio:
-        log_axis(axes, "x")
     return axes
 
 
-def random_effects(
-    panels: Mapping[str, tuple[pd.Index[Any], Floats, Floats]], alpha: float, ax: Any
-) -> Any:
-    """Draw a panel for each title, from the groups' labels, their effects and margins of error."""
-    if ax is None:
-        n_columns = min(len(panels), _PANELS_ACROSS)
-        n_rows, named = -(-len(panels) // n_columns), [len(p[0]) for p in panels.values()]
-        height = max(3.0, 1.0 + 0.13 * max(n if n <= _MOST_NAMED else 0 for n in named))
-        size = (1.6 + 2.8 * n_columns, height * n_rows)
-        figure = require("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
-        ax = np.array([figure.add_subplot(n_rows, n_columns, k + 1) for k in range(len(panels))])
-    if np.size(ax) != len(panels):
-        raise NegbinError(
-            f"ax must be {len(panels)} matplotlib Axes, one for each effect, not {np.size(ax)}; "
-            "or choose one, as in plot.random('site', 'Intercept')"
-        )
-    for each, (title, (groups, modes, margins)) in zip(np.ravel(ax), panels.items(), strict=True):
-        axes, order, rows = one_axes(each), np.argsort(modes), np.arange(len(modes))
+def _against_time(
+    study: EventStudy,
+    levels: Sequence[Any],
+    values: Floats,
+    notes: Mapping[str, str],
+    null: float,
+    ax: Any,
+) -> Axes:
+    """Draw estimates with their limits against time, and the reference periods at no effect."""
+    axes = one_axes(ax)
+    is_named = any(isinstance(time, str | bool) for time in levels)
+    places = np.arange(len(levels)) if is_named else pd.Index(levels).to_numpy()
+    estimated, reference = (
+        places[[levels.index(time) for time in times]]
+        for times in (study.times.values(), study.references)
+    )
+    estimate, low, high = values
+    axes.axhline(null, **GUIDE)
+    axes.vlines(estimated, low, high, color=BLUE, linewidth=1.5)
+    axes.plot(estimated, estimate, "o", color=BLUE, markersize=5)
+    if len(reference):
+        hollow: dict[str, Any] = {"color": GREY, "markerfacecolor": "white", "markersize": 5}
+        axes.plot(reference, np.full(len(reference), null), "o", label="Reference", **hollow)
+        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), handletextpad=0)
+    for time, name in zip(estimated, study.times, strict=True):
+        if name in notes:
+            upright: dict[str, Any] = {"rotation": 90, "ha": "center", "va": "bottom"}
+            axes.text(time, null, f" {notes[name]}", color=GREY, style="italic", **upright)
+    if is_named:
+        name_levels(axes, [plain(time) for time in levels])
+    else:
+        number_axis(axes, places)
+    axes.set_xlabel(plain(study.time))
+    return axes
+
+
+def random_effects(fit: Fitted, name: str | None, effect: str | None, alpha: float, ax: Any) -> Any:
+    """Draw a panel for each chosen effect of each chosen term, with the groups in order."""
+    terms, found = variance_components(fit), {}
+    names = list(terms) if name is None else [one_of("name", name, terms)]
+    if effect is not None:
+        one_of("effect", effect, {e: None for key in names for e in terms[key].sd.index})
+    for key in names:
+        table, effects = terms[key].effects, terms[key].sd.index
+        modes, sds = table.to_numpy().T.reshape(2, len(effects), -1)
+        for label, mode, margin in zip(effects, modes, critical_z(alpha) * sds, strict=True):
+            if effect in (None, label):
+                found[f"{key}: {label}"] = table.index, mode, margin
+    most_named = max(len(groups) * (len(groups) <= _MOST_NAMED) for groups, _, _ in found.values())
+    size = 2.8 + 1.6 / min(len(found), 3), max(3.0, 1.0 + 0.13 * most_named)
+    remedy = "one for each effect; or choose one, as in plot.random('site', 'Intercept')"
+    given, all_axes = panels(ax, len(found), size, remedy)
+    for axes, (title, (groups, modes, margins)) in zip(all_axes, found.items(), strict=True):
+        order, rows = np.argsort(modes), np.arange(len(modes))
         is_named = len(rows) <= _MOST_NAMED
         style: dict[str, Any] = {"rasterized": len(rows) > MOST_VECTOR_POINTS}
         modes, margins = modes[order], margins[order]
@@ -148,174 +194,113 @@ def random_effects(
             axes.set_yticks(rows, [*map(plain, labels)], fontsize="small")
         else:
             axes.set(yticks=[], ylabel=f"{len(rows):,} groups, in order")
-    return np.ravel(ax)[0] if len(panels) == 1 else ax
+    return given
 
 
-def event_study(
-    study: EventStudy,
-    levels: Sequence[Any],
-    values: Floats,
-    notes: Mapping[str, str],
-    ratio: str | None,
-    alpha: float,
-    ax: Any,
-) -> Axes:
-    """Draw estimates with their limits against time, and the reference periods at no effect."""
-    axes, null = one_axes(ax), 1 if ratio else 0
-    is_named = any(isinstance(time, str | bool) for time in levels)
-    places = np.arange(len(levels)) if is_named else pd.Index(levels).to_numpy()
-    estimated, reference = (
-        places[[levels.index(time) for time in times]]
-        for times in (study.times.values(), study.references)
-    )
-    estimate, low, high = _drawable(values, ratio)
-    axes.axhline(null, **GUIDE)
-    axes.vlines(estimated, low, high, color=BLUE, linewidth=1.5)
-    axes.plot(estimated, estimate, "o", color=BLUE, markersize=5)
-    if len(reference):
-        hollow: dict[str, Any] = {"color": GREY, "markerfacecolor": "white", "markersize": 5}
-        axes.plot(reference, np.full(len(reference), null), "o", label="Reference", **hollow)
-        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), handletextpad=0)
-    for time, name in zip(estimated, study.times, strict=True):
-        if name in notes:
-            upright: dict[str, Any] = {"rotation": 90, "ha": "center", "va": "bottom"}
-            axes.text(time, null, f" {notes[name]}", color=GREY, style="italic", **upright)
-    if is_named:
-        _name_levels(axes, [plain(time) for time in levels])
-    else:
-        _number_axis(axes, places)
-    label = f"{ratio or 'Coefficient'} ({interval_name(alpha)})"
-    axes.set(xlabel=plain(study.time), ylabel=label)
-    if ratio:
-        log_axis(axes, "y")
-    return axes
-
-
-def effect(
-    x: Sequence[Any],
-    curves: Floats,
-    observed: Observed | None,
-    labels: EffectLabels,
-    alpha: float,
-    ax: Any,
-    *,
-    is_curve: bool,
-) -> Axes:
-    """Draw means with their limits, from an array of shape (groups, 3, len(x))."""
-    axes, handles = one_axes(ax), []
-    curves = np.where(np.isfinite(curves), curves, np.nan)
-    step = min(0.3 if observed else 0.15, 0.7 / len(curves))
-    shifts = step * (np.arange(len(curves)) - (len(curves) - 1) / 2)
-    dot: dict[str, Any] = {"markersize": 6, "markeredgecolor": "black" if observed else "none"}
-    for number, (mean, low, high) in enumerate(curves):
-        colour = COLOURS[number]
-        if is_curve:
-            order = np.argsort(along := np.array(x))
-            along, mean, low, high = (values[order] for values in (along, mean, low, high))
-            axes.fill_between(along, low, high, color=colour, alpha=0.18, linewidth=0)
-            handles += axes.plot(along, mean, color=colour, linestyle=_LINES[number % len(_LINES)])
-        else:
-            along = np.arange(len(x)) + shifts[number]
-            axes.vlines(along, low, high, color=colour, linewidth=1.5)
-            handles += axes.plot(along, mean, _MARKERS[number], color=colour, **dot)
-    if is_curve:
-        _number_axis(axes, along)
-    else:
-        _name_levels(axes, [plain(level) for level in x])
-    bottom, top = _effect_limits(curves, observed.counts if observed else None)
-    if observed:
-        if not is_curve:  # Spread evenly by the golden ratio, so that equal counts can be seen.
-            spread = np.arange(len(observed.x)) * 0.618034 % 1 - 0.5
-            observed = observed._replace(
-                x=observed.x + shifts[observed.curve] + 0.8 * step * spread
-            )
-        _draw_rows(axes, observed, top)
-    axes.set_ylim(bottom - 0.07 * (top - bottom), top + 0.04 * (top - bottom))
-    if labels.legend:
-        names, title = [plain(group) for group in labels.groups], plain(labels.legend)
-        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-        axes.legend(handles, names, title=title, frameon=False, alignment="left", **beside)
-    axes.set(xlabel=plain(labels.x), ylabel=f"{plain(labels.y)} ({interval_name(alpha)})")
-    if labels.notes:
-        note = textwrap.fill(plain(" ".join(labels.notes)), _NOTE_LETTERS)
-        axes.set_title(note, loc="left", fontsize="small", color=GREY)
-    return axes
-
-
-def _effect_limits(curves: Floats, counts: Floats | None) -> tuple[float, float]:
-    """Return the range that shows the means, their bands within reason, and most of the counts."""
-    bottom = float(np.nanmin(curves))
-    top = float(min(np.nanmax(curves), _WIDEST_BAND * np.nanmax(curves[:, 0])))
-    if counts is not None and len(counts):
-        most = float(np.quantile(counts, _SHARE_OF_COUNTS, method="higher"))
-        bottom, top = min(bottom, counts.min()), max(top, most)
-    return bottom, top if top > bottom else bottom + 1
-
-
-def _draw_rows(axes: Axes, rows: Observed, top: float) -> None:
-    """Draw a rug and the counts. One that lies above the axis is a triangle at its edge."""
-    crowding = max(1.0, len(rows.x) / 150)
-    style: dict[str, Any] = {
-        "alpha": max(0.12, 0.45 / crowding**0.25),
-        "rasterized": len(rows.x) > MOST_VECTOR_POINTS,
-        "zorder": 0.9,
-    }
-    for number in np.unique(rows.curve):
-        chosen = rows.curve == number
-        x, style["color"] = rows.x[chosen], COLOURS[number]
-        if rows.has_rug:
-            slots = np.digitize(at := x.astype(float), np.histogram_bin_edges(at, _RUG_SLOTS))
-            places, floor = x[np.unique(slots, return_index=True)[1]], axes.get_xaxis_transform()
-            marks: dict[str, Any] = {**style, "alpha": 0.5, "linewidth": 0.8}
-            axes.vlines(places, 0, 0.025, transform=floor, **marks)
-        if rows.counts is not None:
-            y = rows.counts[chosen]
-            axes.scatter(x[y <= top], y[y <= top], s=10, linewidths=0, **style)
-            axes.scatter(x[y > top], np.minimum(y[y > top], top), s=16, marker="^", **style)
-
-
-def profile(trace: Trace, name: str, alpha: float, ax: Any, *, is_log: bool) -> Axes:
-    """Draw a profile beside the parabola that Wald's interval assumes. `is_log` of log(theta)."""
+def profile(fit: Fitted, name: str, alpha: float, refit_theta: bool | None, ax: Any) -> Axes:
+    """Draw a profile beside the parabola that Wald's interval assumes. Theta's is of its log."""
     from scipy.interpolate import PchipInterpolator
 
-    axes, cut = one_axes(ax), trace.critical**2
-    x = np.linspace(trace.values[0], trace.values[-1], 300)
-    place = np.exp if is_log else np.asarray
-    squares = PchipInterpolator(trace.values, trace.roots)(x) ** 2  # The root is nearly straight.
+    trace = named_profile(fit, name, refit_theta)
+    if np.isnan(z := critical_t(alpha, trace.df)):
+        raise NegbinError(" ".join(fit.untestable_notes))
+    is_theta = name not in fit.model.exog_names
+    with np.errstate(all="ignore"):
+        limits = trace.interval(z)
+        low, high = _window(trace.interval(_PROFILE_REACH * z), trace.centre, trace.scale)
+        values = np.linspace(low, high, _PROFILE_POINTS)
+        roots = np.array([trace.root(value) for value in values.tolist()])
+    values, roots = values[~np.isnan(roots)], roots[~np.isnan(roots)]
+    axes, cut = one_axes(ax), z**2
+    x = np.linspace(values[0], values[-1], 300)
+    place = np.exp if is_theta else np.asarray
+    squares = PchipInterpolator(values, roots)(x) ** 2  # The root is nearly straight.
     axes.plot(place(x), squares, color=BLUE, linewidth=1.6, label="Profile")
     if np.isfinite(trace.centre):
-        parabola = ((x - trace.centre) / trace.standard_error) ** 2
+        parabola = ((x - trace.centre) / trace.scale) ** 2
         axes.plot(place(x), parabola, color=ORANGE, linewidth=1.1, linestyle="--", label="Wald")
-    low, high = place(np.clip(trace.limits, x[0], x[-1]))
-    ends = " to ".join(f"{end:.3g}".replace("-", "\N{MINUS SIGN}") for end in place(trace.limits))
+    low, high = place(np.clip(limits, x[0], x[-1]))
+    ends = " to ".join(f"{end:.3g}".replace("-", "\N{MINUS SIGN}") for end in place(limits))
     label = f"{interval_name(alpha)}: {ends}".replace("inf", "\N{INFINITY}")
     axes.axvspan(low, high, color=PALE, alpha=0.6, linewidth=0, zorder=0, label=label)
     axes.axhline(cut, **GUIDE)
     axes.set(xlabel=plain(name), ylabel="Likelihood ratio statistic", ylim=(0, 2 * cut))
     axes.margins(x=0)
     axes.legend(loc="upper center", fontsize="small", edgecolor="none", framealpha=1)
-    if is_log:
+    if is_theta:
         log_axis(axes, "x")
     return axes
 
 
-def _drawable(values: Floats, ratio: str | None) -> Floats:
-    """Return coefficients or their exponentials, with NaN for those that are not finite."""
-    with np.errstate(over="ignore"):
-        shown = np.exp(values) if ratio else values
-    return np.where(np.isfinite(values) & np.isfinite(shown), shown, np.nan)
+def _window(limits: tuple[float, float], centre: float, scale: float) -> tuple[float, float]:
+    """Return the range to draw. A side on which the profile never falls gets a few steps."""
+    known = [value for value in (*limits, centre) if np.isfinite(value)] or [0.0]
+    reach = max(known) - min(known) if np.isfinite(centre) else 5 * scale
+    low, high = limits
+    return (
+        low if np.isfinite(low) else min(known) - reach,
+        high if np.isfinite(high) else max(known) + reach,
+    )
 
 
-def _number_axis(axes: Axes, x: NDArray[Any]) -> None:
-    if x.dtype.kind in "MO":
-        formatter = require("matplotlib.dates", "plot").ConciseDateFormatter
-        axes.xaxis.set_major_formatter(formatter(axes.xaxis.get_major_locator()))
-    else:
-        axes.locator_params(axis="x", nbins=6, integer=bool((x == np.round(x)).all()))
+def smooths(fit: Fitted, names: Any, residuals: bool, alpha: float, ax: Any) -> Any:
+    """Draw each of the named smooths in a panel."""
+    edf = {str(label): edf for label, edf in smooths_table(fit)["edf"].items()}
+    chosen = list(edf) if names is None else read_names("smooth", names, list(edf))
+    if not chosen:
+        raise NegbinError("there is no smooth to draw; name one or more")
+    views, reach = [*smooth_views(fit, chosen)], critical_t(alpha, fewest_df(fit))
+    if ax is None and len(views) > _MOST_PANELS:
+        raise NegbinError(f"{len(views)} smooths do not fit on a page; name up to {_MOST_PANELS}")
+    for view in views:
+        if len(view.axes) > 2:
+            raise NegbinError(f"{view.label} has too many covariates to draw; use plot.effect()")
+    given, all_axes = panels(ax, len(views), _PANEL, "one for each smooth that is drawn")
+    for view, axes in zip(views, all_axes, strict=True):
+        title = f"{plain(view.label)}, edf {edf[view.label]:.1f}"
+        if len(view.axes) == 1:
+            _curve(axes, view, float(reach), residuals=residuals)
+            axes.set_ylabel(f"Effect ({interval_name(alpha)})")
+        else:
+            _surface(axes, view)
+        axes.set_xlabel(plain(view.names[0]))
+        axes.set_title(title, loc="left", fontsize="medium")
+    return given
 
 
-def _name_levels(axes: Axes, names: list[str]) -> None:
-    is_crowded = max(map(len, names)) * len(names) > _LETTERS_ACROSS
-    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(range(len(names)), names, **(slant if is_crowded else {}))
-    axes.set_xlim(-0.6, len(names) - 0.4)
+def _curve(axes: Axes, view: SmoothView, reach: float, *, residuals: bool) -> None:
+    (x,), few = view.axes, _thinned(view)
+    low, high = view.values - reach * view.errors, view.values + reach * view.errors
+    axes.axhline(0, **GUIDE)
+    axes.fill_between(x, low, high, color=BLUE, alpha=0.2, linewidth=0, zorder=2)
+    axes.plot(x, view.values, color=BLUE, linewidth=1.8, zorder=3)
+    rows = view.points[0, few]
+    if residuals and view.residuals is not None:
+        partial = view.residuals[few]
+        axes.scatter(rows, partial, s=6, color=GREY, alpha=0.35, linewidths=0, zorder=1)
+        # Working residuals have a long upper tail, which would flatten the curve.
+        ends = np.r_[np.nanquantile(partial, [0.01, 0.97]), low, high]
+        margin = 0.08 * (np.nanmax(ends) - np.nanmin(ends))
+        axes.set_ylim(np.nanmin(ends) - margin, np.nanmax(ends) + margin)
+    rug: dict[str, Any] = {"color": GREY, "alpha": 0.5, "linewidth": 0.5}
+    axes.vlines(rows, 0, 0.025, transform=axes.get_xaxis_transform(), **rug)
+
+
+def _surface(axes: Axes, view: SmoothView) -> None:
+    from scipy.spatial import KDTree
+
+    spans = np.ptp(view.points, axis=1)
+    grid = np.stack(np.meshgrid(*view.axes, indexing="ij"), axis=-1)
+    distances, _ = KDTree(view.points.T / spans).query(grid / spans)
+    values = np.ma.masked_where(distances > _TOO_FAR, view.values).T
+    most = abs(values).max() or 1.0
+    filled = axes.contourf(*view.axes, values, 12, cmap="RdBu_r", vmin=-most, vmax=most)
+    axes.contour(filled, colors=GREY, linewidths=0.4)
+    x, z = view.points[:, _thinned(view)]
+    axes.scatter(x, z, s=2, color="black", alpha=0.4, linewidths=0)
+    axes.figure.colorbar(filled, ax=axes, label="Effect")
+    axes.set_ylabel(plain(view.names[1]))
+
+
+def _thinned(view: SmoothView) -> slice:
+    return slice(None, None, math.ceil(view.points.shape[1] / _MOST_POINTS))
