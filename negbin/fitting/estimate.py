@@ -51,7 +51,11 @@ def estimate(
     """
     if family.is_quasi and terms and terms.are_integrated and not terms.held:
         return _at_own_dispersion(family, data, stop, start, terms)
-    return _maximum(family, data, stop, start, terms)
+    found = _maximum(family, data, stop, start, terms)
+    if not found.converged and terms and (bounded := terms.bounded_for(family)):
+        second = _maximum(family, data, stop, start, bounded)
+        return second if second.converged else found
+    return found
 
 
 def _maximum(

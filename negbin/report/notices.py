@@ -215,6 +215,12 @@ def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
             "or under REML has no finite one. Drop any random term of the zero part, use "
             "nb.hurdle, or use method='ml'."
         )
+    if fit.estimate.problem.terms and fit.estimate.problem.terms.expects_zeros:
+        yield BoundaryWarning(
+            "With the observed information, Laplace's approximation has no maximum here, since "
+            "some group's zeros may be structural or not. This fit takes the expected information "
+            "on the zeros instead, so its log-likelihood differs a little from glmmTMB's."
+        )
     for index, label in zip(effects.random, grouping.random_labels, strict=True):
         yield from _random_notices(fit, effects, index, label)
 

@@ -14,6 +14,8 @@ from support import load
 
 import negbin as nb
 from negbin.fitting.effects import system
+from negbin.fitting.problem import Problem
+from negbin.fitting.solver import Stop
 
 
 def plots(seed=0, n=240):
@@ -216,12 +218,45 @@ def test_a_standard_deviation_can_be_held(column):
     assert wider.n_params == estimate.n_params - 1
 
 
+def test_zeros_that_leave_no_maximum_are_given_their_expected_information():
+    """The exact maximum is from tests/reference/salamanders.py, by quadrature in two dimensions."""
+    data, formula = load("Salamanders"), "count ~ mined + (1 | site) | mined + (1 | site)"
+    with pytest.warns(nb.BoundaryWarning, match="expected information on the zeros"):
+        fit = nb.zeroinfl(formula, data)
+    assert fit.converged
+    assert fit.llf == pytest.approx(-856.643, abs=0.2)
+    exact = np.array([0.955, -1.115, -2.285, 3.135])
+    assert (abs(fit.params - exact) < 0.2 * fit.bse).all()
+    assert_allclose([term.sd.item() for term in fit.random.values()], [0.179, 1.225], rtol=0.06)
+
+
 def test_an_approximation_without_a_maximum_is_reported():
-    data = load("Salamanders")
-    with pytest.warns(nb.ConvergenceWarning) as caught:
-        fit = nb.zeroinfl("count ~ mined + (1 | site) | mined + (1 | site)", data)
+    """These counts favour the logarithmic series, in which the mean's intercept is not finite."""
+    data = {"y": np.random.default_rng(0).logseries(0.9, 60) ** 2, "a": np.arange(60) % 6}
+    with pytest.warns(nb.NegbinWarning) as caught:
+        fit = nb.truncated("y ~ (1 | a)", data, family="nb1", method="reml")
+    assert any("has no maximum" in str(warning.message) for warning in caught)
     assert not fit.converged
-    assert any("two likely values" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("expects_zeros", [False, True])
+def test_the_information_with_terms_in_three_predictors_is_that_of_the_likelihood(expects_zeros):
+    data = plots().assign(y=lambda rows: rows["y"] * (rows["z"] + rows["seen"] / 2 < 1.8))
+    formula = "y ~ te(x, z, k=3) + (1 | plot) | x + (1 | seen)"
+    with warnings.catch_warnings(action="ignore"):
+        fit = nb.zeroinfl(formula, data, dispersion="~ (1 | year)", weights="w", maxiter=1)
+    terms = replace(fit.estimate.problem.terms, expects_zeros=expects_zeros, method="ml")
+    problem = Problem.from_blocks(fit.estimate.family, fit.estimate.data, Stop(), terms)
+    with np.errstate(all="ignore"):
+        params, criterion = problem.start()[0], problem.criterion
+    step = 1e-3 * np.random.default_rng(0).normal(size=len(params))
+    for _ in range(4):  # The modes are found roughly at first.
+        criterion.visits = [criterion.evaluate(params, criterion.nearest(params))]
+    _, (score,), (information,) = criterion.visits[0].expansion
+    up, down = (criterion.evaluate(params + s * step, criterion.visits[0]) for s in (1, -1))
+    assert (up.expansion.loglik - down.expansion.loglik) / 2 == pytest.approx(score @ step, 1e-3)
+    change = (down.expansion.score - up.expansion.score)[0] / 2
+    assert_allclose(information @ step, change, atol=1e-4 * abs(change).max())
 
 
 def test_too_many_crossed_levels_are_refused_before_any_fit():

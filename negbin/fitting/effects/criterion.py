@@ -259,7 +259,7 @@ class Criterion:
         ]
         if not weak:
             return []
-        mode = joint.at(params, scaling, self.predicted(params, self.nearest(params)))
+        mode = self.mode_near(params)
         for index, prior, at, own in weak:
             # At scales of 1, its block of H^-1 shows its information net of the other effects.
             start, factor = params.copy(), scaling.factors[index]
@@ -277,6 +277,11 @@ class Criterion:
                     starts.append(start.copy())
         return starts
 
+    def mode_near(self, params: Floats) -> Mode:
+        """Return the joint likelihood at about the modes of some parameters."""
+        u = self.predicted(params, self.nearest(params))
+        return self.joint.at(params, self.joint.scaling(params), u)
+
     def moving(self, params: Floats) -> Mask:
         """Tell which parameters are estimated, and finite."""
         moving = np.isfinite(params)
@@ -292,7 +297,10 @@ class Criterion:
         params[self._is_scale & self.moving(params) & (errors < _AT_ZERO)] = 0
         scales = params[joint.scales]
         scales[:] = np.where(joint.scaling(params).at_boundary(), 0, best.params[0, joint.scales])
-        if (params == best.params[0]).all():
+        if (
+            abs(scales - best.params[0, joint.scales]).max(initial=0)
+            < _AT_ZERO / joint.rows.n_rows**0.25
+        ):
             return params
         loss = best.loglik[0] - self.visit(params).expansion.loglik[0]
         return params if loss < _NO_LOSS * joint.row_weight else np.array(best.params[0])

@@ -7,18 +7,23 @@ symbols are those of "Laplace's approximation" in docs/method-mixed.md.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
+from itertools import combinations
+from operator import add
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from negbin.families import Derivatives, Predictors
-from negbin.fitting.effects.modes import Mode, pair_values
-from negbin.fitting.effects.pattern import PairValues
-from negbin.fitting.effects.system import Elimination
+from negbin.fitting.effects.modes import JointLikelihood, Mode, pair_values
+from negbin.fitting.effects.pattern import PairValues, Tables
+from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.rows import Block
 from negbin.matrix import Floats, Mask, slices_of
-from negbin.parallel import for_each
+from negbin.parallel import cached_property, for_each
+
+_Key = TypeVar("_Key")
 
 # A family's third and fourth derivatives are differences of its second ones, over these steps in
 # a predictor: one-sided for the score, and central for the information.
@@ -27,6 +32,8 @@ _STEP, _CENTRAL_STEP = 1e-6, 3e-4
 _CELLS = 1_000_000
 # Crossed levels share probes where one each would take more products than this, but no fewer.
 _MOST_PRODUCTS, _FEWEST_PROBES = 2_000_000, 8
+# Keeps the odds of a certain zero finite.
+_TINY = 1e-12
 
 
 class Marginal:
@@ -34,8 +41,8 @@ class Marginal:
 
     Attributes
     ----------
-    step, decrement
-        What `mode.u` lacks of the modes, and Newton's decrement for that per unit of weight.
+    decrement
+        Newton's decrement for what `mode.u` lacks of the modes, per unit of weight.
     forms
         Each row's z'Lambda H^-1 Lambda'z, for each pair of predictors.
     covariances
@@ -46,40 +53,50 @@ class Marginal:
         The log-determinant's share of its slope in any effects that are not integrated.
     """
 
-    def __init__(self, mode: Mode, integrated: Elimination, tilt: Floats | float) -> None:
+    def __init__(self, mode: Mode, integrated: Elimination) -> None:
         joint, scaling, pattern = mode.joint, mode.scaling, integrated.pattern
-        self.mode, self.pattern, self.system, gram = mode, pattern, mode.system, mode.gram
-        if integrated is not joint.elimination:
-            gram = pattern.gram(mode.weights)
-            self.system = integrated.factor(pattern.penalised(gram, scaling), joint.free)
+
+        def factored(weights: PairValues) -> tuple[Tables, System]:
+            if integrated is joint.elimination and weights is mode.weights:
+                return mode.gram, mode.system
+            gram = pattern.gram(weights)
+            return gram, integrated.factor(pattern.penalised(gram, scaling), joint.free)
+
+        self.mode, self.pattern = mode, pattern
+        self.gram, self.system = factored(self.weights)
         inverse = integrated.selected_inverse(self.system)
         self.forms = pattern.row_forms(pattern.scaled(inverse, scaling))
         self.covariances = pattern.level_blocks(inverse)
 
         c = self._through_weights()
         slope = scaling.times(mode.totals(c), transposed=True)
-        sides = np.array([mode.gradient + tilt, mode.gradient + slope]).T
-        self.step, self.adjoint = mode.system.solve(sides).T
-        self.decrement = float(sides[:, 0] @ self.step) / joint.row_weight
+        self.adjoint = mode.system.solve(mode.gradient - mode.tilt + slope)
+        self.decrement = float(mode.gradient @ mode.step) / joint.row_weight
         self.loglik = mode.value + float(mode.counts.loglik[0]) - self.system.logdet / 2
         # The step's effect on the log-determinant is tiny, unless H is all but singular.
-        lag = float((self.adjoint - self.step) @ (mode.gradient * joint.is_integrated))
+        lag = float((self.adjoint - mode.step) @ (mode.gradient * joint.is_integrated))
         self.loglik += self.decrement * joint.row_weight / 2 + min(max(lag, -1), 1)
 
         self.moves = mode.moves(self.adjoint)
         net = self._net(c, self.moves)
         self.by_row = {name: r[0] + net[name] for name, r in mode.derivatives.score.items()}
         self.totals = mode.totals(self.by_row)
-        self._sum_score(pattern.level_products(gram, scaling, inverse))
-        if self.system is not mode.system:
-            net = self._net(c, mode.moves(self.system.solve(slope)))
-            tilt = scaling.times(mode.totals(net), transposed=True) * ~joint.is_integrated
-        self.tilt = tilt
+        self._sum_score(pattern.level_products(self.gram, scaling, inverse))
+        self.tilt = mode.tilt
+        if integrated is not joint.elimination:
+            given = self.system if self.weights is mode.weights else factored(mode.weights)[1]
+            net = self._net(c, mode.moves(given.solve(slope)))
+            self.tilt = scaling.times(mode.totals(net), transposed=True) * ~joint.is_integrated
+
+    @cached_property
+    def weights(self) -> PairValues:
+        """The rows' weights in the determinant."""
+        return self.mode.weights
 
     @property
     def edf(self) -> float:
         """The effective number of effects, which is the trace of the hat matrix."""
-        W = self.mode.weights
+        W = self.weights
         return sum(float(s @ W[pair]) for pair, s in self.forms.items() if pair in W)
 
     def information(self, moving: Mask) -> Floats:
@@ -92,22 +109,21 @@ class Marginal:
         units = np.eye(len(moving))[:, moving]
         drifts, in_scales = mode.profile.drifts @ units, units[joint.scales]
         moved = scaling.times(drifts) + scaling.derivatives(mode.u) @ in_scales
-        J = {
-            name: joint.rows.design(name).predict(units[joint.layout.slices[name]].T)
-            for name in mode.eta
-        }
+        J = {name: _Slopes.direct(joint, name, moving) for name in mode.eta}
         for name in joint.matrix.predictors:
-            J[name] += joint.matrix.spread(moved, name).T
+            J[name] = J[name].added_to(joint.matrix.spread(moved, name).T.copy())
         W, dW = self._higher_derivatives(J)
 
         information = units.T @ mode.counts.information[0] @ units
-        for name, product in _times(W, J).items():
-            information += product @ J[name].T
+        for a, b in mode.derivatives.information:
+            information[J[a].at, J[b].at] += (block := J[a].values @ (W[a, b] * J[b].values).T)
+            if a != b:
+                information[J[b].at, J[a].at] += block.T
         for _, _, at, _ in scaling.priors:
             information += drifts[at].T @ drifts[at]
         information -= in_scales.T @ scaling.curvature(self.by_factor) @ in_scales
         # Each of these has a row for each scale, and stands on both sides of the diagonal.
-        pulls = mode.totals({name: v.T for name, v in _times(mode.weights, J).items()})
+        pulls = mode.totals({a: _along(mode.weights, a, J).T for a in joint.matrix.predictors})
         half = scaling.derivatives(self.adjoint).T @ pulls
         half -= scaling.derivatives(self.totals, transposed=True).T @ drifts
         for probes, counts in self._probes(len(drifts.T)):
@@ -160,33 +176,14 @@ class Marginal:
 
     # The information
 
-    def _higher_derivatives(self, J: Predictors) -> tuple[PairValues, PairValues]:
+    def _higher_derivatives(self, J: Mapping[str, _Slopes]) -> tuple[PairValues, PairValues]:
         """Return the rows' weights in the information, and the derivatives of W along J."""
         mode, names = self.mode, self.mode.joint.matrix.predictors
-        thirds, fourths = {}, {}
-        for name in names:
-            thirds[name], fourths[name] = self._differences({name})
-        W = dict(mode.weights)
-        for name, third in thirds.items():
-            W = {pair: values + self.moves[name] * third[pair] for pair, values in W.items()}
-        for (a, b), s in self.forms.items():
-            fourth = fourths[a]
-            if a != b:
-                both = self._differences({a, b})[1]
-                fourth = {pair: (both[pair] - fourth[pair] - fourths[b][pair]) / 2 for pair in W}
-            W = {pair: values + s * fourth[pair] / 2 for pair, values in W.items()}
-        dW = {(a, b): v for a in names for b, v in _times(thirds[a], J, names).items()}
-        return W, dW
-
-    def _differences(self, moved: Collection[str]) -> tuple[PairValues, PairValues]:
-        """Return the first and second derivatives of W, as some predictors move together."""
-        mode, h = self.mode, _CENTRAL_STEP
-        up, down = (
-            pair_values(mode.joint.derivatives({**mode.eta, **{n: mode.eta[n] + d for n in moved}}))
-            for d in (h, -h)
-        )
-        first = {pair: (up[pair] - down[pair]) / (2 * h) for pair in up}
-        return first, {k: (up[k] + down[k] - 2 * W) / h**2 for k, W in mode.weights.items()}
+        thirds, fourths = _differences(mode.joint.information, mode.eta, mode.weights, names)
+        W = _contracted(self.moves, thirds)
+        curved = _contracted(self.forms, fourths)
+        W = {pair: mode.weights[pair] + W[pair] + curved[pair] / 2 for pair in W}
+        return W, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
 
     def _probes(self, n_directions: int) -> Iterator[tuple[Floats, Floats]]:
         """Give groups of probes, and how often each effect's part of their images counts.
@@ -195,7 +192,7 @@ class Marginal:
         diagonal. So that term's levels can share a probe, and what lies below them is counted
         from above. Very many crossed levels share probes too, with random signs (Hutchinson, 1989).
         """
-        parts, n_chain, size = self.pattern.parts, self.pattern.n_chain, len(self.step)
+        parts, n_chain, size = self.pattern.parts, self.pattern.n_chain, len(self.adjoint)
         cells = self.mode.joint.rows.n_rows * n_directions
         most, stage = max(_FEWEST_PROBES, _MOST_PRODUCTS // cells), np.zeros(size)
         blocks = []
@@ -228,7 +225,7 @@ class Marginal:
         by_row = {n: v.reshape(-1, joint.rows.n_rows).T for n, v in _times(dW, E).items()}
         by_weights = mode.totals(by_row).reshape(size, count, -1)
         sides = np.concatenate([effects[:, :, None], turned], axis=2).reshape(size, -1)
-        pulled = joint.elimination.pattern.times(mode.gram, sides).reshape(size, count, -1)
+        pulled = self.pattern.times(self.gram, sides).reshape(size, count, -1)
         by_scales = np.dot(pulled[:, :, 1:].reshape(size * count, -1), in_scales)
         by_weights = by_weights.reshape(by_scales.shape)
         mixed = turned.reshape(size * count, n_scales).T @ (by_weights + by_scales / 2)
@@ -239,13 +236,107 @@ class Marginal:
         return mixed, M.T @ (counts.reshape(-1, 1) * M)
 
 
-def _times(
-    W: PairValues, moves: Predictors, names: Collection[str] | None = None
-) -> dict[str, Floats]:
-    """Multiply each row's matrix W by the moves of its predictors. Keep the rows `names`."""
+class ExpectedZeros(Marginal):
+    """The same, but the determinant has Fisher's information on whether each count is zero.
+
+    A zero that may be structural has a negative weight, which can make H singular. Its expected
+    weight is positive, so this approximation stays bounded.
+    """
+
+    @cached_property
+    def weights(self) -> PairValues:
+        return self._expected(self.mode.eta)
+
+    def _expected(self, eta: Predictors) -> PairValues:
+        joint = self.mode.joint
+        zero, W = joint.family.zero_terms(eta), joint.information(eta)
+        odds, observed = 1 / np.expm1(-np.minimum(zero.value[0], -_TINY)), pair_values(zero)
+        residuals = joint.rows.row_weights[0] * np.where(joint.rows.y[0] == 0, 1, -odds)
+        return {
+            (a, b): W[a, b] + residuals * (odds * zero.score[a][0] * zero.score[b][0] - own)
+            for (a, b), own in observed.items()
+        }
+
+    @cached_property
+    def _slopes(self) -> tuple[dict[str, PairValues], dict[tuple[str, str], PairValues]]:
+        """These weights are not a Hessian, so they are differenced in every predictor."""
+        return _differences(self._expected, self.mode.eta, self.weights, tuple(self.mode.eta))
+
+    def _trace(self, W: PairValues) -> Floats:
+        return np.asarray(sum(s * W[pair] for pair, s in self.forms.items()))
+
+    def _through_weights(self) -> dict[str, Floats]:
+        return {name: -self._trace(first) / 2 for name, first in self._slopes[0].items()}
+
+    def _higher_derivatives(self, J: Mapping[str, _Slopes]) -> tuple[PairValues, PairValues]:
+        mode, names, (firsts, seconds) = self.mode, self.mode.joint.matrix.predictors, self._slopes
+        thirds, _ = _differences(mode.joint.information, mode.eta, mode.weights, names)
+        W = _contracted(self.moves, thirds)
+        W = {pair: mode.weights[pair] + W[pair] + self._trace(seconds[pair]) / 2 for pair in W}
+        by_first = {a: {(b, c): firsts[c][a, b] for b, c in W} for a in names}
+        return W, {(a, b): _along(by_first[a], b, J) for a in names for b in names}
+
+
+class _Slopes(NamedTuple):
+    """A predictor's derivative in the parameters `at`, with shape (parameters, rows)."""
+
+    at: slice
+    values: Floats
+
+    @classmethod
+    def direct(cls, joint: JointLikelihood, name: str, moving: Mask) -> _Slopes:
+        """Return the design's columns, placed among the parameters that are `moving`."""
+        own = joint.layout.slices[name]
+        at = slice(np.count_nonzero(moving[: own.start]), np.count_nonzero(moving[: own.stop]))
+        return cls(at, joint.rows.design(name).to_numpy().T[: at.stop - at.start])
+
+    def added_to(self, values: Floats) -> _Slopes:
+        """Add these to slopes in all the parameters."""
+        values[self.at] += self.values
+        return _Slopes(slice(None), values)
+
+
+def _along(W: PairValues, name: str, J: Mapping[str, _Slopes]) -> Floats:
+    """Return a row of each W times J. The predictor `name` has slopes in all the parameters."""
+    product = W[name, name] * J[name].values
+    for other, (at, values) in J.items():
+        if other != name and (name, other) in W:
+            product[at] += W[name, other] * values
+    return product
+
+
+def _times(W: PairValues, moves: Predictors) -> dict[str, Floats]:
+    """Multiply each row's matrix W by the moves of its predictors."""
     products: dict[str, Floats] = {}
     for (name, moved), values in W.items():
-        if moved in moves and (names is None or name in names):
+        if moved in moves:
             product = values * moves[moved]
             products[name] = products[name] + product if name in products else product
     return products
+
+
+def _contracted(factors: Mapping[_Key, Floats], W: Mapping[_Key, PairValues]) -> PairValues:
+    """Sum some matrices of each row, each times its factor."""
+    pairs = next(iter(W.values()))
+    return {pair: reduce(add, (f * W[key][pair] for key, f in factors.items())) for pair in pairs}
+
+
+def _differences(
+    weights_at: Callable[[Predictors], PairValues],
+    eta: Predictors,
+    W: PairValues,
+    names: Sequence[str],
+) -> tuple[dict[str, PairValues], dict[tuple[str, str], PairValues]]:
+    """Return the first and second derivatives of the weights, which are W at `eta`."""
+    first: dict[str, PairValues] = {}
+    second: dict[tuple[str, str], PairValues] = {}
+    for moved in (*combinations(names, 1), *combinations(names, 2)):
+        a, b, h = moved[0], moved[-1], _CENTRAL_STEP
+        up, down = (weights_at({**eta, **{n: eta[n] + d for n in moved}}) for d in (h, -h))
+        bend = {pair: (up[pair] + down[pair] - 2 * W[pair]) / h**2 for pair in W}
+        if a == b:
+            first[a] = {pair: (up[pair] - down[pair]) / (2 * h) for pair in W}
+        else:
+            bend = {k: (both - second[a, a][k] - second[b, b][k]) / 2 for k, both in bend.items()}
+        second[a, b] = second[b, a] = bend
+    return first, second

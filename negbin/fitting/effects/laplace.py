@@ -9,32 +9,40 @@ effects are what the coefficients among the parameters still lack.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.linalg import LinAlgError
 
-from negbin.families import MEAN
+from negbin.families import DISPERSION, MEAN
 from negbin.fitting.effects.criterion import Climb, Criterion, Final, Visit, overflow_error
-from negbin.fitting.effects.determinant import Marginal
+from negbin.fitting.effects.determinant import ExpectedZeros, Marginal
+from negbin.fitting.effects.modes import Mode
 from negbin.fitting.effects.pattern import Pattern
-from negbin.fitting.effects.system import Elimination, System
+from negbin.fitting.effects.system import Elimination
 from negbin.fitting.effects.terms import Scaling
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats, Mask
 from negbin.parallel import cached_property
 
-# The modes are sought to this Newton decrement. What is left is allowed for to first order.
-_ROUGH, _NEAR = 1e-2, 1e-8
-# It may be this share of the last step's, so long as it is under this share of the next one's.
-_SHARE_OF_STEP, _SHARE_OF_GAIN = 1e-6, 0.05
+# The modes are sought to a Newton decrement of this share of the last step's, between a floor and
+# a ceiling for each effect. What is left is allowed for to first order. They are sought again if
+# it is over this share of the next step's.
+_SHARE_OF_STEP, _ROUGH, _SHARE_OF_GAIN = 1e-3, 1e-3, 0.3
 # The approximation leaves out about one part in this many of the information of a smooth's fit.
 _MANY_ROWS_AN_EFFECT = 1_000
 _MOST_TILTS = 50
-# A longer step in a scale or log(theta) leaves the region in which a quadratic model holds.
-_LOCAL = 0.5
-# The information holds over a step of this many standard errors for each row, up to a limit.
-_REACH_A_ROW, _LONGEST_REACH = 1e-7, 1e-2
+# A quadratic model holds over a step that moves no parameter further than this. A scale's move
+# is measured against its size, or if it is small against this one.
+_LOCAL, _SMALL_SCALE = 0.25, 0.25
+# On more rows, the information changes less over the last step, which no pass follows. That step
+# may be (rows / this)^2 standard errors, between two bounds.
+_LAST_STEP_ROWS, _LAST_STEPS = 60_000, (3e-5, 5e-3)
+# What the log-determinant adds to the information holds over a move of (rows / this)^2, to a limit.
+_STEADY_ROWS, _STEADY = 300_000, 3e-3
+# After a longer move than this, H is factored afresh, unless that takes so many products.
+_SAME_FACTOR, _COSTLY_FACTOR = 0.03, 1e7
 # What keeps a singular factor from being inverted.
 _ROUNDING, _TINY = 1e-14, 1e-100
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
@@ -57,77 +65,77 @@ class Laplace(Criterion):
 
     metric: Floats = field(kw_only=True)
     constant: float = field(kw_only=True, default=0.0)
-    _last: tuple[Floats, System] | None = field(default=None, init=False, repr=False)
-    _visited: Marginal | None = field(default=None, init=False, repr=False)
+    _latest: Marginal | None = field(default=None, init=False, repr=False)
+    _correction: tuple[Floats, Floats] | None = field(default=None, init=False, repr=False)
 
     passes = 6
 
     @property
     def least_tol(self) -> float:
-        return (
-            max((1e-6 / self.joint.rows.n_rows) ** 0.5, 3e-5)
-            if self.joint.family.is_concave
-            else (1e-9 / self.joint.rows.n_rows) ** 0.5
+        """A likelihood that may level off is followed further, for `find_plateau` to see that."""
+        n_rows = self.joint.rows.n_rows
+        is_peaked = self.joint.family.is_concave and DISPERSION not in self.joint.rows.matrices
+        return float(
+            np.clip((n_rows / _LAST_STEP_ROWS) ** 2 * is_peaked, *_LAST_STEPS) / n_rows**0.5
         )
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         """Seek the modes only as closely as the step that is likely to follow needs."""
-        weight, decrement = self.joint.row_weight, _ROUGH
+        goal = _ROUGH * self.joint.matrix.size
         if near:
-            decrement = min(_ROUGH, _NEAR + _SHARE_OF_STEP * _length(near, params) / weight)
-        if not (found := self._marginal(params, near, decrement)):
-            return None
-        is_short = near and self._is_local(params, near.params)
-        is_higher = (
-            near and found.loglik + self.constant > near.expansion.loglik[0] - _NEAR * weight
-        )
-        visit = self._visit(found, exact=bool(is_short and is_higher))
-        if found.decrement > 2 * _NEAR and found.decrement * weight > _SHARE_OF_GAIN * self._gain(
-            visit
-        ):
-            del found
-            found = self._marginal(params, visit, _NEAR)
-            return found and self._visit(found, exact=bool(is_short and is_higher))
+            goal = min(goal, _SHARE_OF_STEP * _length(near, params) / self.joint.row_weight)
+        is_short = near is not None and self._distance(params, near.params) < _LOCAL
+        visit = self._visit(params, near, goal, exact=is_short)
+        left = self._latest.decrement if self._latest else 0.0
+        if visit and left > max(self._near, _SHARE_OF_GAIN * self._gain(visit)):
+            visit = self._visit(params, visit, 0.0, exact=is_short)
+        if visit and not visit.is_sound and not (near and near.is_sound and is_short):
+            # Only a climb that creeps up to a breakdown may end there. A leap is taken back.
+            return replace(visit, expansion=visit.expansion._replace(loglik=np.array([-np.inf])))
         return visit
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
         params = self.on_boundary(best)
-        near = self.nearest(params)
-        if not (found := self._marginal(params, near, _NEAR)):
+        visit = self.nearest(params)
+        if not (visit and self._serves(visit, params)):
+            visit = self._visit(params, visit, 0.0, exact=True)
+        if not (visit and (found := self._latest)):
             raise overflow_error()
-        reach = min(_REACH_A_ROW * self.joint.rows.n_rows, _LONGEST_REACH)
-        if not (
-            near and near.is_exact and _length(near, params) < reach**2 * self.joint.row_weight
-        ):
-            near = self._visit(found, exact=True)
-        best.converged[0] &= near.is_sound
-        self.final = self._final(found)._replace(is_settled=near.is_sound)
-        loglik = np.array([found.loglik + self.constant])
-        return best._replace(
-            params=params[None], loglik=loglik, information=near.expansion.information
-        )
+        best.converged[0] &= visit.is_sound
+        self.final = self._final(found, params, self.predicted(params, visit), visit.is_sound)
+        loglik, score, information = visit.expansion
+        loglik = loglik + score @ np.where(params == visit.params, 0, params - visit.params) / 2
+        return best._replace(params=params[None], loglik=loglik, information=information)
+
+    def mode_near(self, params: Floats) -> Mode:
+        is_at_hand = self._latest and self._distance(params, self._latest.mode.params) < _STEADY
+        return self._latest.mode if self._latest and is_at_hand else super().mode_near(params)
+
+    def _serves(self, visit: Visit, params: Floats) -> bool:
+        """Tell whether the latest point is exact, and no more than a last step from `params`."""
+        if not (self._latest and self._latest.mode.params is visit.params and visit.is_exact):
+            return False
+        if not visit.is_sound:
+            return False
+        left = _length(visit, params) / self.joint.row_weight + self._latest.decrement
+        return left < 4 * self._near and self._distance(params, visit.params) < _STEADY
 
     def _gain(self, visit: Visit) -> float:
         """Return a Newton decrement that counts only what is sure to be moved."""
         (_, score, information), moving = visit.expansion, self._outer(visit.params)
         moving[self.layout.beta.stop :] = False
         gains = score[0, moving] ** 2 / abs(information[0].diagonal()[moving])
-        return float(gains.max(initial=0))
+        return float(gains.max(initial=0)) / self.joint.row_weight
 
-    def _visit(self, found: Marginal, *, exact: bool) -> Visit:
+    def _visit(
+        self, params: Floats, near: Visit | None, goal: float, *, exact: bool
+    ) -> Visit | None:
+        if not (found := self._marginal(params, near, max(goal, self._near))):
+            return None
         mode, score, drifts = found.mode, found.score.copy(), found.mode.profile.drifts
-        modes, is_sound = mode.u + found.step, not self._is_flat(found)
-        if (
-            exact
-            and is_sound
-            and self._outer(mode.params).any()
-            and not self._has_many_rows_an_effect
-        ):
-            moving, information = (
-                self._outer(mode.params),
-                mode.profile.expansion.information[0].copy(),
-            )
-            information[np.ix_(moving, moving)] = found.information(moving)
+        modes, is_sound = mode.u + mode.step, not self._is_flat(found)
+        if exact and is_sound and not self._has_many_rows_an_effect:
+            information = self._exact_information(found)
         else:
             information = self._approximate_information(found)
         if coefficients := self.joint.coefficients:
@@ -163,38 +171,45 @@ class Laplace(Criterion):
         Effects that are not integrated maximise the criterion, as coefficients do, and not h. So h
         is tilted by the log-determinant's slope in them, until that slope settles.
         """
-        if self._has_just_found(params, decrement):
-            return self._visited
-        self._visited = None  # Its rows are freed before the next are made.
+        last, self._latest = self._latest, None
+        is_costly = len(self._integrated.rest) ** 2 * self.joint.rows.n_rows > _COSTLY_FACTOR
+        reach = _LOCAL if is_costly else _SAME_FACTOR
+        is_local = last and self._distance(params, last.mode.params) < reach
+        earlier = last.mode.system if last and is_local else None
+        del last  # Its rows are freed before the next are made.
         u, tilt = self.predicted(params, near), near.tilt if near else 0.0
         rate, last_gap = 1.0, None
         for _ in range(_MOST_TILTS):
-            earlier = (
-                self._last[1] if self._last and self._is_local(params, self._last[0]) else None
-            )
             mode = self.joint.mode(params, u, decrement=decrement, earlier=earlier, tilt=tilt)
             if not mode.is_reached:
                 return None
-            self._last = params, mode.system
-            found = Marginal(mode, self._integrated, tilt)
-            if self._integrated is self.joint.elimination:
-                self._visited = found
-                return found
-            gap = np.asarray(found.tilt - tilt)
-            shift = mode.system.solve(gap)
-            if (left := float(gap @ shift) / self.joint.row_weight) <= decrement:
-                self._visited, found.decrement = found, max(found.decrement, left)
+            kind = ExpectedZeros if self.terms.expects_zeros else Marginal
+            try:
+                found, earlier = kind(mode, self._integrated), mode.system
+            except LinAlgError:
+                return None
+            if self._integrated is not self.joint.elimination:
+                shift = earlier.solve(gap := np.asarray(found.tilt - tilt))
+                found.decrement = max(found.decrement, gap @ shift / self.joint.row_weight)
+            if self._integrated is self.joint.elimination or found.decrement <= decrement:
+                self._latest = found
                 return found
             if last_gap is not None:  # Aitken's acceleration, which also damps any swinging.
-                change = gap - last_gap
-                solved = mode.system.solve(change)
+                solved = earlier.solve(change := gap - last_gap)
                 rate = float(np.clip(-rate * (last_gap @ solved) / (change @ solved), 0.05, 20))
-            u, tilt, last_gap = mode.u + found.step + rate * shift, tilt + rate * gap, gap
+            u, tilt, last_gap = mode.u + mode.step + rate * shift, tilt + rate * gap, gap
         return None
 
-    def _has_just_found(self, params: Floats, decrement: float) -> bool:
-        last = self._visited
-        return bool(last and last.decrement <= decrement and (last.mode.params == params).all())
+    def _exact_information(self, found: Marginal) -> Floats:
+        params, moving = found.mode.params, self._outer(found.mode.params)
+        profile: Floats = found.mode.profile.expansion.information[0]
+        reach = min((self.joint.rows.n_rows / _STEADY_ROWS) ** 2, _STEADY)
+        if not (self._correction and self._distance(params, self._correction[0]) < reach):
+            block, correction = np.ix_(moving, moving), np.zeros(profile.shape)
+            if moving.any():
+                correction[block] = found.information(moving) - profile[block]
+            self._correction = params, correction
+        return profile + self._correction[1]
 
     def _approximate_information(self, found: Marginal) -> Floats:
         mode, scales = found.mode, self.joint.scales
@@ -212,23 +227,29 @@ class Laplace(Criterion):
             information[theta, theta] += slope * share
         return information
 
-    def _final(self, found: Marginal) -> Final:
+    def _final(self, found: Marginal, params: Floats, u: Floats, is_sound: bool) -> Final:
         mode, level_scores = found.mode, {}
         for index, _, _, own in mode.scaling.priors:
             slopes = np.tensordot(mode.scaling.jacobians[index], found.by_factor[index])
             level_scores[index] = np.zeros((self.layout.size, slopes.shape[1]))
             level_scores[index][self.joint.scales][own] = slopes
-        system = mode.system
+        system, profile = mode.system, mode.profile
         if coefficients := self.joint.coefficients:
             system = mode.factor(self.joint.free & (np.arange(len(mode.u)) < coefficients.start))
-        profile = mode.profile_over(system)._replace(step=found.step)
-        return Final(mode, system, profile, found.by_row, level_scores)
+            profile = mode.profile_over(system)
+        profile, mode = profile._replace(step=u - mode.u), replace(mode, params=params)
+        return Final(mode, system, profile, found.by_row, level_scores, is_settled=is_sound)
 
-    def _is_local(self, params: Floats, other: Floats) -> bool:
-        """Tell whether two points have much the same scales and theta."""
-        scales, change = self.joint.scales, np.where(params == other, 0, abs(params - other))
-        change[scales] /= abs(params[scales]) + abs(other[scales]) + _LOCAL
-        return bool(change[scales.start :].max(initial=0) < _LOCAL / 2)
+    def _distance(self, params: Floats, other: Floats) -> float:
+        """Return how far apart two points are: in a predictor, or as a share of a scale."""
+        scales, change = self.joint.scales, np.where(params == other, 0, params - other)
+        change[scales] /= abs(params[scales]) + abs(other[scales]) + 2 * _SMALL_SCALE
+        return float(np.fmin((change @ self.metric @ change) ** 0.5, np.inf))
+
+    @cached_property
+    def _near(self) -> float:
+        """The Newton decrement of the modes, or of the parameters, at which a climb ends."""
+        return self.least_tol**2 * self.joint.rows.n_rows
 
     def _outer(self, params: Floats) -> Mask:
         """Tell which of the parameters are estimated, and not integrated out."""

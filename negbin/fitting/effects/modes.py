@@ -132,6 +132,10 @@ class JointLikelihood:
 
         return joined._replace(value=fold(of_run, self.runs, add))
 
+    def information(self, eta: Predictors) -> PairValues:
+        """Return each row's weighted information in each pair of predictors."""
+        return pair_values(self.derivatives(eta))
+
     def summed(self, terms: Derivatives) -> Expansion:
         """Turn what `derivatives` gives into derivatives in the parameters, at fixed effects."""
 
@@ -200,6 +204,8 @@ class Mode:
 
     Attributes
     ----------
+    tilt
+        A slope in u that is added to h.
     weights
         W, from which H is made. It is the rows' information unless that gives no maximum.
     tolerance
@@ -215,6 +221,7 @@ class Mode:
     eta: Predictors
     derivatives: Derivatives
     weights: PairValues
+    tilt: Floats | float = 0.0
     tolerance: float = EXACT
     is_reached: bool = True
 
@@ -231,7 +238,7 @@ class Mode:
 
     @cached_property
     def gradient(self) -> Floats:
-        gradient = self.scaling.times(self.raw_score, transposed=True)
+        gradient = self.scaling.times(self.raw_score, transposed=True) + self.tilt
         for _, _, at, _ in self.scaling.priors:
             gradient[at] -= self.u[at]
         return gradient
@@ -243,6 +250,11 @@ class Mode:
     @cached_property
     def system(self) -> System:
         return self.factor(self.joint.free)
+
+    @cached_property
+    def step(self) -> Floats:
+        """Newton's step to the modes."""
+        return self.system.solve(self.gradient, _ROUGH)
 
     @cached_property
     def counts(self) -> Expansion:
@@ -289,9 +301,12 @@ class Mode:
         loglik, score, information = add(joint.summed(self.derivatives), self.counts)
         cross = self._cross()
         if len(scaling.scales):
-            turns = scaling.derivatives(self.raw_score, transposed=True)
-            columns = scaling.derivatives(self.u) + scaling.times(turns)
-            cross[:, scales] = joint.elimination.pattern.times(self.gram, columns)
+            # Z'r is small at the modes, beside what the last step to them takes from it.
+            step, pattern = self.step, joint.elimination.pattern
+            raw = self.raw_score - pattern.times(self.gram, scaling.times(step)[:, None])[:, 0]
+            turns = scaling.derivatives(raw, transposed=True)
+            columns = scaling.derivatives(self.u + step) + scaling.times(turns)
+            cross[:, scales] = pattern.times(self.gram, columns)
             information[0, scales] = columns.T @ cross
             information[0, :, scales] = information[0, scales].T
         sides = np.column_stack([self.gradient, scaling.times(cross, transposed=True)])
@@ -337,10 +352,9 @@ class _Pirls(Objective):
     def propose(self, point: Floats) -> Proposal:
         vars(self).pop("latest", None)  # Its rows are freed before the next are made.
         mode = self.latest = self.joint.at(self.params, self.scaling, point[0].copy(), self.fixed)
-        mode.tolerance = _ROUGH if self.goal is None else EXACT
-        gradient = mode.gradient + self.tilt
-        step = self._uphill(gradient)
-        decrement = self.previous = float(gradient @ step)
+        mode.tilt, mode.tolerance = self.tilt, _ROUGH if self.goal is None else EXACT
+        step = self._uphill()
+        decrement = self.previous = float(mode.gradient @ step)
         if self.goal is None or decrement > _SHORT_STEP * self.joint.row_weight:
             reach = max(abs(moves).max() for moves in mode.moves(step).values())
             step = step / max(1, reach / _LONGEST_ROW_STEP)
@@ -349,28 +363,28 @@ class _Pirls(Objective):
         value = mode.value + (self.tilt * mode.u).sum()
         return Proposal(np.array([value]), step[None], np.array([decrement]), np.zeros(1))
 
-    def _uphill(self, gradient: Floats) -> Floats:
+    def _uphill(self) -> Floats:
         try:
-            return self._step(gradient)
+            return self._step()
         except LinAlgError:  # Away from their maximum, most families need not be concave.
             own = {(a, b): abs(W) for (a, b), W in self.latest.weights.items() if a == b}
             self.latest, self.earlier = replace(self.latest, weights=own, is_reached=False), None
         try:
-            return self._step(gradient)
+            return self._step()
         except LinAlgError:  # The pass has overflowed, and the solver will step back.
-            return np.full(len(gradient), np.nan)
+            return np.full(len(self.latest.u), np.nan)
 
-    def _step(self, gradient: Floats) -> Floats:
+    def _step(self) -> Floats:
         if self.goal is None:
             return self.latest.profile.step
         if self.earlier:
-            step = self.earlier.solve(gradient)
+            step = self.earlier.solve(gradient := self.latest.gradient)
             is_costly = len(self.earlier.rest) > _COSTLY_SIZE
             enough = self.previous * (_COSTLY_CHORD_RATE if is_costly else _CHORD_RATE)
             if self.goal * self.joint.row_weight < gradient @ step < enough:
                 return step
         self.earlier = self.latest.system
-        return self.earlier.solve(gradient, _ROUGH)
+        return self.latest.step
 
     def _allowed_error(self) -> float:
         _, score, information = self.latest.profile.expansion

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import block_diag, csr_array, eye_array, kron
 
-from negbin.families import MEAN
+from negbin.families import MEAN, Family, ZeroInflated
 from negbin.fitting.effects.priors import Cholesky, Prior, Wiggliness
 from negbin.fitting.rows import Block, TermRows, add
 from negbin.matrix import Floats, Mask, Matrix, slices_of
@@ -116,12 +116,15 @@ class Terms:
         The number of nodes for a lone random intercept; None takes as many as it needs.
     held
         The scales that are given, by their position among all the terms' scales.
+    expects_zeros
+        Whether Laplace's determinant has the expected information on which counts are zero.
     """
 
     members: tuple[Term, ...]
     method: str = "ml"
     quadrature: int | None = None
     held: Mapping[int, float] = field(default_factory=dict)
+    expects_zeros: bool = False
 
     def __iter__(self) -> Iterator[Term]:
         return iter(self.members)
@@ -144,6 +147,12 @@ class Terms:
         """Whether the likelihood is a product of integrals over one intercept of the mean each."""
         kinds = [(t.is_random, t.width == 1 and t.basis is None, t.predictor) for t in self]
         return kinds == [(True, True, MEAN)] and self.method == "ml"
+
+    def bounded_for(self, family: Family) -> Terms | None:
+        """Return the terms to fit where zero inflation leaves the approximation no maximum."""
+        is_laplace = self.are_integrated and not self.is_lone_intercept
+        is_open = is_laplace and isinstance(family, ZeroInflated) and not self.expects_zeros
+        return replace(self, expects_zeros=True) if is_open else None
 
     def without(self, index: int) -> Terms | None:
         """Return the other terms, if there are any, with no scale held.
