@@ -264,12 +264,11 @@ class Problem:
             params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
         if self.pilot is self.rows and SCALES not in self.layout.slices:
             return params
-        pilot = fit_pilot(self.objective(self.pilot), params, self.pilot.n_rows, self.stop)
-        if not pilot.converged[0]:
-            return params
-        if not (is_plain and self.is_concave):
-            return pilot.params
-        return rough_steps(self.objective(), pilot, self.pilot.n_rows, self.stop)
+        of_pilot, n_sampled = self.objective(self.pilot), self.pilot.n_rows
+        if is_plain and self.is_concave:
+            return rough_steps(self.objective(), of_pilot, params, n_sampled, self.stop)
+        pilot = fit_pilot(of_pilot, params, n_sampled, self.stop)
+        return pilot.params if pilot.converged[0] else params
 
 
 def _metric(layout: Layout, grams: Mapping[str, Floats], total_weight: float) -> Floats:

@@ -191,7 +191,9 @@ _Result = TypeVar("_Result")
 
 # Long enough that threads seldom wait for the interpreter, short enough to stay in cache.
 _BLOCK_ROWS = 32_768
-_BLOCK_CELLS = 600_000
+_BLOCK_CELLS = 1_000_000
+# A sample is worked on several times, so it pays to share even a small one between threads.
+_SAMPLE_CELLS = 300_000
 _FEWEST_ROWS = 2_048
 # Until a large array has been freed, glibc gives a pass's temporary arrays back to the system, and
 # the next pass faults them in again (M_MMAP_THRESHOLD in mallopt(3)). This one is never touched.
@@ -300,7 +302,7 @@ class MemoryBlocks:
     def sample(self, n_rows: int) -> MemoryBlocks:
         share = n_rows / self.n_rows
         parts = self.reduce(lambda block: [block.thinned(share)])
-        return MemoryBlocks.from_rows(Block.joined(parts), _BLOCK_CELLS // 2)  # for two threads
+        return MemoryBlocks.from_rows(Block.joined(parts), _SAMPLE_CELLS)
 
     def collect(self, purpose: str) -> Block:
         parts = self.reduce(lambda block: [block])

@@ -170,18 +170,27 @@ def pilot_sample(rows: Blocks, width: int) -> Blocks | None:
     return rows.sample(int(size)) if size <= _LARGEST_PILOT_SHARE * rows.n_rows else None
 
 
-def fit_pilot(objective: Irls, start: Floats, n_rows: int, stop: Stop) -> Solution:
+def fit_pilot(
+    objective: Irls, start: Floats, n_rows: int, stop: Stop, tol: float = _PILOT_TOL
+) -> Solution:
     """Climb the objective on a sample of so many rows, about as far as a sample can tell."""
-    return maximize(objective, start, Stop(_PILOT_STEPS, _PILOT_TOL, n_rows, stop.row_weight))
+    return maximize(objective, start, Stop(_PILOT_STEPS, tol, n_rows, stop.row_weight))
 
 
-def rough_steps(objective: Irls, pilot: Solution, n_sampled: int, stop: Stop) -> Floats:
-    """Climb on from the pilot's fit in single precision, forming X'WX as seldom as will do.
+def rough_steps(
+    objective: Irls, of_pilot: Irls, start: Floats, n_sampled: int, stop: Stop
+) -> Floats:
+    """Fit a pilot of so many rows, and then climb on all of them in single precision.
 
-    A step with a borrowed X'WX leaves a share of the distance, which is that matrix's relative
-    error. Only a plain sum over rows in memory gains by this: any other pass has larger costs.
+    X'WX is formed as seldom as will do. A step with a borrowed one leaves a part of the distance,
+    which is that matrix's relative error. The likelihood must be concave, or that part is large.
     """
+    sampling_error = math.sqrt(start.size / n_sampled)  # of the pilot's predictors
+    pilot = fit_pilot(of_pilot, start, n_sampled, stop, sampling_error)
+    if not pilot.converged[0]:
+        return start
     exact = objective.likelihood
+    # Only a plain sum over rows in memory gains by this: any other pass has larger costs.
     if not (isinstance(exact, RowLikelihood) and isinstance(exact.blocks, MemoryBlocks)):
         return pilot.params
     stop = replace(stop, noise=_SINGLE_NOISE * stop.n_rows, most_cuts=0)
