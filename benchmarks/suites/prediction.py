@@ -30,8 +30,10 @@ class _Model(NamedTuple):
         def prepare(data: pd.DataFrame) -> tuple[Any, pd.DataFrame]:
             return nb.glm_nb(self.formula, data), data
 
-        # A new result has none of the old one's cached values.
-        return Python(lambda pair: call(replace(pair[0]), pair[1]), value, prepare)
+        def afresh(pair: tuple[Any, pd.DataFrame]) -> Any:
+            return call(replace(pair[0], _fit=replace(pair[0]._fit)), pair[1])
+
+        return Python(afresh, value, prepare)
 
     def statsmodels(
         self, call: Callable[[Any, Any], Any], value: Callable[[Any], float], *, glm: bool = True

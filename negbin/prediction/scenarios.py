@@ -26,6 +26,8 @@ from negbin.prediction.delta import Scenario, is_inestimable, is_regular
 from negbin.prediction.unknown_groups import predictors
 
 Columns: TypeAlias = Mapping[str, Column]
+# For each predictor: the design of some terms, where they lie, and their present columns.
+_Terms: TypeAlias = dict[str, tuple[Spec, Mask, Matrix]]
 
 
 class SettableRows(Protocol):
@@ -46,30 +48,26 @@ class Scenarios:
     """The linear predictors of some rows, under any change to their variables."""
 
     def __init__(self, estimate: Estimate, specs: Mapping[str, Spec], rows: SettableRows) -> None:
-        self.estimate, self.specs, self.rows = estimate, specs, rows
-        self._is_additive = is_regular(estimate) and not estimate.edge
+        self.estimate, self.rows, self._coefficients = estimate, rows, estimate.start
+        self._base = self._afresh(rows.block)
         self._outside_designs = set().union(
             *map(offset_columns, specs.values()), *term_reads(specs)
         )
-        self._eta, self._coefficients = predictors(estimate, rows.block), estimate.start
         self._indexes = {name: _TermIndex(spec) for name, spec in specs.items()}
-        self._last: tuple[Collection[str], dict[str, tuple[Spec, Mask, Matrix]]] = (), {}
+        self._last: tuple[Collection[str], _Terms | None] = (), {}
 
     def move(self, columns: Columns) -> Scenario:
         """Set some variables.
 
-        Only the terms that read them are encoded again, so the work does not grow with the
-        model. Offsets, random slopes, smooths, aliasing, separation and means of zero need the
-        whole row.
+        Where it can, it encodes only the terms that read them, so that the work does not grow with
+        the model.
         """
-        estimate, base = self.estimate, self.rows.block
-        if not self._is_additive or self._outside_designs & columns.keys():
-            block = self.rows.encode(columns) if columns else base
-            return Scenario(block, predictors(estimate, block), {}, is_inestimable(estimate, block))
         if self._last[0] != tuple(columns):  # A variable is moved several times running.
             self._last = tuple(columns), self._terms(columns)
-        terms, eta, changes = self._last[1], dict(self._eta), {}
+        if (terms := self._last[1]) is None:
+            return self._afresh(self.rows.encode(columns))
         block = self.rows.encode(columns, {name: part for name, (part, _, _) in terms.items()})
+        eta, changes = dict(self._base.eta), {}
         for name, (_, chosen, old) in terms.items():
             new = block.matrices[name]
             sparse = None if new.sparse is None or old.sparse is None else new.sparse - old.sparse
@@ -77,13 +75,27 @@ class Scenarios:
             shift = change.predict(self._coefficients[name][None, chosen])
             eta[name] = eta[name] + shift + block.offsets.get(name, 0.0)
             changes[name] = chosen, change
-        return Scenario(base, eta, changes)
+        return self._base._replace(eta=eta, changes=changes)
 
-    def _terms(self, names: Collection[str]) -> dict[str, tuple[Spec, Mask, Matrix]]:
-        """Return the terms that read some variables, where they lie, and their present columns."""
-        found = {n: i.reading(names) for n, i in self._indexes.items() if i.terms.keys() & {*names}}
-        matrices = self.rows.block.matrices
-        return {n: (part, at, matrices[n].select(at)) for n, (part, at) in found.items()}
+    def _afresh(self, block: Block) -> Scenario:
+        doubts = None if is_regular(self.estimate) else is_inestimable(self.estimate, block)
+        return Scenario(block, predictors(self.estimate, block), {}, doubts)
+
+    def _terms(self, names: Collection[str]) -> _Terms | None:
+        """Return the terms that read some variables, or None if moving them needs the whole row.
+
+        Offsets, random slopes, smooths, means of zero, and aliased or separated columns all do.
+        """
+        if self.estimate.edge or self._outside_designs.intersection(names):
+            return None
+        found = {}
+        for name, index in self._indexes.items():
+            if index.terms.keys() & {*names}:
+                (part, at), null = index.reading(names), self.estimate.problem.bases[name].null
+                if null is not None and null[:, at].any():
+                    return None
+                found[name] = part, at, self.rows.block.matrices[name].select(at)
+        return found
 
 
 @dataclass(frozen=True)

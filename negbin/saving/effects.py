@@ -258,10 +258,22 @@ def _write_errors(fit: Fitted) -> dict[str, Any] | None:
             "right": plain_matrix(errors.sandwich.right),
         }
         saved = {"factor": errors.factor, "meat": meat, "with_parameters": plain(errors.cross)}
-        if added := errors.adjustment:
+        if added := errors.adjustment and _triangular(errors.adjustment):
             saved["smooths"] = {name: plain(values) for name, values in added._asdict().items()}
         return saved
     return None
+
+
+def _triangular(added: Adjustment) -> Adjustment:
+    """Restate L W L' with a W of signs and a triangular L, which has a third of the numbers."""
+    if not np.isfinite(added.weights).all():
+        return added
+    values, vectors = np.linalg.eigh(added.weights)
+    root = np.vstack([added.effects, added.params]) @ (vectors * np.sqrt(abs(values)))
+    parts = [np.linalg.qr(root.T[chosen])[1] for chosen in (values >= 0, values < 0)]
+    signs = np.repeat([1.0, -1.0], [*map(len, parts)])
+    effects, params = np.vsplit(np.vstack(parts).T, [len(added.effects)])
+    return Adjustment(effects, params, np.diag(signs))
 
 
 def _positions(chosen: Mask) -> Any:

@@ -148,7 +148,8 @@ def _laid_out(value: Any, margin: str = "\n") -> str:
     """Return JSON in which each small object, and each row of numbers, has a line to itself."""
     members = list(value.values()) if isinstance(value, dict) else value
     if not isinstance(members, list) or not any(isinstance(m, dict | list) for m in members):
-        return json.dumps(value, allow_nan=False)
+        comma = "," if isinstance(value, list) else ", "
+        return json.dumps(value, allow_nan=False, separators=(comma, ": "))
     inner = margin + " "
     lines = [_laid_out(member, inner) for member in members]
     if isinstance(value, list):

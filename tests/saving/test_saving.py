@@ -271,3 +271,11 @@ def test_a_thin_plate_smooth_is_saved_only_on_request(function, path):
     assert str(copy.summary()) == str(fit.summary())
     assert_allclose(copy.get_prediction(NEW).se, fit.get_prediction(NEW).se, 1e-10)
     assert_allclose(copy.predict(NEW, "terms"), fit.predict(NEW, "terms"), 1e-10)
+
+
+def test_a_surface_takes_under_fifty_kilobytes(tmp_path):
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(size=(2, 400))
+    fit = nb.fit("y ~ te(x, z)", {"y": rng.poisson(rng.gamma(3, 1 + x * z)), "x": x, "z": z})
+    fit.save(tmp_path / "surface.json")
+    assert (tmp_path / "surface.json").stat().st_size < 50_000
