@@ -192,7 +192,7 @@ def build_frame(
 
     Examples
     --------
-    >>> from negbin.formula import R_STYLE, parse
+    >>> from negbin.formula import R_STYLE, as_table, parse
     >>> data = as_table({"y": [1, 0, 4, 2], "g": ["a", "b", None, "b"]})
     >>> frame = build_frame(parse("y ~ g"), data, scope={}, style=R_STYLE)
     >>> frame.designs[0].spec.names, frame.n_dropped

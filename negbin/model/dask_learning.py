@@ -122,8 +122,7 @@ def learn(
         partitions = data.reading(sources)
         specimen = _specimen(partitions)
     reader = _learn_transforms(partitions, request, Evaluator(as_table(specimen), scope, style))
-    screening = partitions.reduce(partial(Screening.from_rows, reader), Screening.merged)
-    assert screening is not None
+    (screening,) = partitions.reduce(partial(Screening.from_rows, reader), Screening.merged)
     if not screening.n_rows:
         raise request.no_rows(screening.n_weightless, "" if screening.n_dropped else None)
     for caution in screening.cautions.values():
@@ -140,15 +139,13 @@ def learn(
 def _specimen(partitions: Partitions) -> pd.DataFrame:
     """Return a few rows in which each column has a value, if it has one anywhere."""
     for parts in (partitions.parts[:1], partitions.parts):
-        rows = Reduction.plan(
-            parts, _telling_rows, lambda *two: _telling_rows(stacked(two))
-        ).compute()
-        if rows is not None and len(rows) >= _SPECIMEN_ROWS and rows.notna().any().all():
+        plan = Reduction.plan(parts, _telling_rows, lambda *two: _telling_rows(stacked(two)))
+        found: list[pd.DataFrame] = plan.compute()
+        if found and len(found[0]) >= _SPECIMEN_ROWS and found[0].notna().any().all():
             break
-    if rows is None:
+    if not found:
         raise DataError("there are no rows to fit: the data is empty")
-    specimen: pd.DataFrame = rows
-    return specimen
+    return found[0]
 
 
 def _telling_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -171,8 +168,8 @@ def _numbers_as_text(
     for v in request.variables:
         if not inspect.isfunction(scope.get(v.function or "")):  # It may be meant for text.
             used += [name for name in v.names if not (v.is_factor_of(name) or f"{name}." in v.text)]
-    found = printed(used, specimen)
-    found = (found and partitions.reduce(partial(printed, found), set.intersection)) or set()
+    if found := printed(used, specimen):
+        (found,) = partitions.reduce(partial(printed, found), set.intersection)
     for name in sorted(found & {v.column for part in request.parts for v in part.variables}):
         if is_integer_dtype(as_numbers(specimen[name].dropna())):
             Caution(
@@ -216,7 +213,10 @@ class _AllPartitions:
         partitions, reader = self._reading(node)
 
         def reduce(function: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
-            return partitions.reduce(lambda x: function(_share(reader, node, x)[position]), combine)
+            def of_rows(rows: pd.DataFrame) -> Any:
+                return function(_share(reader, node, rows)[position])
+
+            return partitions.reduce(of_rows, combine)[0]
 
         return reduce
 
@@ -227,8 +227,7 @@ class _AllPartitions:
             shown: Any = {"levels": _first_of_each_level(_share(reader, node, rows)[0])}
             return SampleRows.from_positions(reader.with_weight(rows), shown)
 
-        found = partitions.reduce(sample, SampleRows.merged)
-        assert found is not None
+        (found,) = partitions.reduce(sample, SampleRows.merged)
         return cast(Factor, _share(reader, node, found.rows)[0])
 
     def _reads(self, node: ast.expr) -> list[str]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -121,9 +120,7 @@ class DaskSource:
             strata, repeats = found.groupings.get(STRATA_KEY), found.weights.get("freq_weights")
             return SampledUnits.from_rows(strata, codes, repeats)
 
-        units = self._reading(data, sources).reduce(of_partition, SampledUnits.joined)
-        assert units is not None
-        return units
+        return self._reading(data, sources).reduce(of_partition, SampledUnits.joined)[0]
 
     def reduce_frames(
         self,
@@ -135,13 +132,10 @@ class DaskSource:
             if not isinstance(source, str | None):
                 raise DataError(f"on a Dask DataFrame, {role}= here must name a column")
 
-        def of_partition(partition: pd.DataFrame) -> _Result | None:
-            results = [function(part.frame, part.rows) for _, part in self._parts(partition)]
-            return functools.reduce(combine, results) if results else None
+        def of_piece(piece: tuple[pd.DataFrame, MemorySource]) -> _Result:
+            return function(piece[1].frame, piece[1].rows)
 
-        result = self._reading(self.data, read).reduce(of_partition, combine)
-        assert result is not None
-        return result
+        return self._reading(self.data, read).reduce(of_piece, combine, self._parts)[0]
 
     def labels_where(self, chosen: Callable[[Block], Mask]) -> list[Any]:
         return self.reduce_frames(
@@ -274,14 +268,8 @@ class LazyRows(NewRows):
         return replace(self, runs=lambda part: (rows.listed(blank) for rows in runs(part)))
 
     def reduce(self, function: Callable[[Block], _Result]) -> _Result:
-        runs = self.runs
-
-        def of_partition(partition: pd.DataFrame) -> _Result | None:
-            sums = [rows.reduce(function) for rows in runs(partition)]
-            return functools.reduce(add, sums) if sums else None
-
-        total = self.partitions.reduce(of_partition, add)
-        return function(self.specimen.take(slice(0))) if total is None else total
+        totals = self.partitions.reduce(lambda rows: rows.reduce(function), add, self.runs)
+        return cast(_Result, totals[0]) if totals else function(self.specimen.take(slice(0)))
 
 
 def _column_sums(block: Block) -> Floats:

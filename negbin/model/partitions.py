@@ -14,7 +14,8 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from itertools import chain, islice
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -92,6 +93,12 @@ def _packed(function: Callable[..., Any]) -> bytes:
 
 
 _Result = TypeVar("_Result")
+Unpacker = Callable[[Any], Iterable[Any]]
+"""The function from a partition to its pieces, which are made one at a time."""
+
+
+def _whole(part: Any) -> list[Any]:
+    return [part]
 
 
 @dataclass(frozen=True)
@@ -169,12 +176,12 @@ class Partitions(NotSerialised):
 
     def reduce(
         self,
-        function: Callable[[pd.DataFrame], _Result | None],
+        function: Callable[[Any], _Result],
         combine: Callable[[_Result, _Result], _Result],
-    ) -> _Result | None:
-        """Combine `function` of each partition that has rows, in order, in one compute."""
-        result: _Result | None = Reduction.plan(self.parts, function, combine).compute()
-        return result
+        unpack: Unpacker = _whole,
+    ) -> list[_Result]:
+        """Combine `function` of each partition, or of its pieces, as a `Reduction` does."""
+        return Reduction.plan(self.parts, function, combine, unpack).compute()
 
     def by_row(
         self, function: Callable[[pd.DataFrame, int], Any], blank: Any, *, numbered: bool = False
@@ -241,7 +248,10 @@ _FAN = 16
 
 
 class Reduction(NamedTuple):
-    """The delayed result of each partition, and that of them all. None counts as no result."""
+    """The delayed result of each partition, and that of them all.
+
+    A result is in a list of one. The list is empty where there were no rows to give a result.
+    """
 
     leaves: Sequence[Any]
     root: Any
@@ -252,20 +262,21 @@ class Reduction(NamedTuple):
         parts: Sequence[Any],
         function: Callable[[Any], Any],
         combine: Callable[[Any, Any], Any],
+        unpack: Unpacker = _whole,
     ) -> Reduction:
-        """Plan to combine `function` of each delayed part that has rows, in order."""
+        """Plan to combine `function` of each piece of each delayed part, in order."""
         from dask import delayed
 
-        leaf = delayed(Task(partial(_attempt, function)), name=_key("pass"))
+        leaf = delayed(Task(partial(_attempt, function, combine, unpack)), name=_key("pass"))
         branch = delayed(Task(partial(_merged, combine)), name=_key("sum"))
         leaves = level = [leaf(part, number) for number, part in enumerate(parts)]
         while len(level) > 1:
             level = [branch(*level[part]) for part in slices_of(len(level), _FAN)]
         return cls(leaves, level[0])
 
-    def compute(self) -> Any:
+    def compute(self) -> list[Any]:
         """Return the result, or raise the first error that a partition met."""
-        result = self._run(lambda root: root.compute())
+        result: list[Any] | NegbinError = self._run(lambda root: root.compute())
         if isinstance(result, NegbinError):
             raise result
         return result
@@ -312,20 +323,23 @@ def _key(step: str) -> str:
     return f"negbin_{step}-{uuid.uuid4().hex}"
 
 
-def _attempt(function: Callable[[Any], Any], part: Any, number: int) -> Any:
+def _attempt(function: Any, combine: Any, unpack: Unpacker, part: Any, number: int) -> Any:
     """An error is a result, so that the first is raised whichever worker is the quickest."""
     if isinstance(part, NegbinError):
         return part
     try:
-        return function(part) if part is not None and len(part) else None
+        return _folded(combine, map(function, unpack(part) if len(part) else ()))
     except NegbinError as error:
         return type(error)(f"{error} (in partition {number})")
 
 
 def _merged(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
-    found = [result for result in results if result is not None]
-    errors = [result for result in found if isinstance(result, NegbinError)]
-    return errors[0] if errors else functools.reduce(combine, found) if found else None
+    errors = [result for result in results if isinstance(result, NegbinError)]
+    return errors[0] if errors else _folded(combine, chain(*results))
+
+
+def _folded(combine: Callable[[Any, Any], Any], results: Iterator[Any]) -> list[Any]:
+    return [functools.reduce(combine, results, first) for first in islice(results, 1)]
 
 
 # A sample is held on one worker, in at most 64 MB. A larger one would save no pass.
@@ -347,7 +361,7 @@ class PartitionedBlocks(NotSerialised):
     """
 
     parts: Sequence[Any]
-    unpack: Callable[[Any], Iterable[Block]]
+    unpack: Unpacker
     specimen: MemoryBlocks
     n_rows: int
 
@@ -360,9 +374,9 @@ class PartitionedBlocks(NotSerialised):
         function: Callable[[Block], _Result],
         combine: Callable[[_Result, _Result], _Result] = add,
     ) -> _Result:
-        result: _Result
-        (result,) = self._pass(function, combine).compute()
-        return result
+        return cast(
+            _Result, Reduction.plan(self.parts, function, combine, self.unpack).compute()[0]
+        )
 
     def map(self, function: Callable[[Block], Any]) -> NoReturn:
         raise needs_memory("an array with a value for each row")
@@ -377,33 +391,12 @@ class PartitionedBlocks(NotSerialised):
     def sample(self, n_rows: int) -> PartitionedBlocks:
         width = sum(len(matrix.dense) for matrix in self.specimen.parts[0].matrices.values())
         share = min(n_rows, _SAMPLE_CELLS // (width + 1)) / self.n_rows
-        kept = self._pass(lambda block: [block.thinned(share)], add).persist()
-        sample = replace(self, parts=[kept], unpack=_regrouped)
+        kept = Reduction.plan(self.parts, lambda block: [block.thinned(share)], add, self.unpack)
+        sample = replace(self, parts=[kept.persist()], unpack=_regrouped)
         return replace(sample, n_rows=sample.reduce(lambda block: block.n_rows))
 
-    def _pass(
-        self, function: Callable[[Block], Any], combine: Callable[[Any, Any], Any]
-    ) -> Reduction:
-        """Each result is in a list of one, to tell a result of None from a lack of rows."""
-        of_part = partial(_folded, self.unpack, function, combine)
-        return Reduction.plan(self.parts, of_part, lambda left, right: [combine(*left, *right)])
 
-
-def _folded(
-    unpack: Callable[[Any], Iterable[Block]],
-    function: Callable[[Block], _Result],
-    combine: Callable[[_Result, _Result], _Result],
-    part: Any,
-) -> list[_Result] | None:
-    results = map(function, unpack(part))
-    for first in results:
-        return [functools.reduce(combine, results, first)]
-    return None
-
-
-def _changed(
-    change: Callable[[Block], Block], unpack: Callable[[Any], Iterable[Block]], part: Any
-) -> Iterator[Block]:
+def _changed(change: Callable[[Block], Block], unpack: Unpacker, part: Any) -> Iterator[Block]:
     return map(change, unpack(part))
 
 
