@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, Unpack, cast
 
 import pandas as pd
 
-from negbin.diagnostics import checks, measures, residuals
+from negbin.diagnostics import checks, influence, measures, residuals
 from negbin.diagnostics.influence import Influence
 from negbin.diagnostics.quantile import quantile_residuals
 from negbin.diagnostics.smooths import smooths_table
@@ -1202,7 +1202,7 @@ class Results:
         >>> round(float(influence.hat_diag.sum()), 6), int(influence.cooks_d.idxmax())
         (5.0, 71)
         """
-        return measures.get_influence(self._fit, listed=True)
+        return influence.get_influence(self._fit, listed=True)
 
     def get_hat_matrix_diag(self) -> pd.Series[float]:
         """Return each row's leverage."""
@@ -1226,7 +1226,7 @@ class Results:
         Age  1.42   3           1.06
         Lrn  1.42   1           1.19
         """
-        return measures.vif(self._fit)
+        return influence.vif(self._fit)
 
     def empirical_bayes(self, by: Any = None) -> pd.DataFrame:
         """Estimate each site's own mean, between its count and the model's prediction for it.
@@ -1251,7 +1251,7 @@ class Results:
            observed  predicted  weight  expected    se  excess
         0       2.0      21.23    0.05      2.99  1.69  -18.24
         """
-        return measures.empirical_bayes(self._fit, by)
+        return residuals.empirical_bayes(self._fit, by)
 
     # Smooths, and absorbed and random effects
 

@@ -84,7 +84,10 @@ TRUE = {
     "mixed-2": Case(_MIXED, groups=150, length=2, sd=0.8),
     "mixed-poisson-3": Case(_MIXED, POISSON, groups=150, length=3, mean=0.5, theta=_NO_THETA, sd=1),
     "mixed-slopes": Case("y ~ x + (1 + x | g)", groups=30, length=10, sd=0.6, slope_sd=0.3),
+    "mixed-crossed": Case("y ~ x + (1 | g) + (1 | level)", groups=12, length=25, sd=0.5),
+    "mixed-zeroinfl": Case(_MIXED + " | z", {}, nb.zeroinfl, 25, 12, mean=6, sd=0.5, zeros=0.25),
     "additive": Case("y ~ x + s(z)", wave=0.8),
+    "additive-poisson": Case("y ~ s(x) + s(z)", POISSON, length=150, theta=_NO_THETA, wave=0.8),
 }
 FAULTY = {
     "poisson-for-nb2": Case(options=POISSON, theta=8),
@@ -102,7 +105,7 @@ def main(replicates: str = "400", *names: str) -> None:
     """Print the percentage of rejections in each case."""
     cases = TRUE | FAULTY
     for name in names or cases:
-        shares = cases[name].rejections(int(replicates))
+        shares = cases[name].rejections(int(replicates), seed=int(replicates))
         print(f"{name:26}", *(f"{test} {100 * v:5.1f}" for test, v in shares.items()), flush=True)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ import pandas as pd
 from scipy.special import fdtrc
 
 from negbin.diagnostics import residuals
+from negbin.diagnostics.measures import deviance
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
 from negbin.inference.covariance import inverse_information
+from negbin.inference.fitted import Fitted, informed_estimate
+from negbin.inference.leverage import leverage
 from negbin.matrix import Floats, Indices
 from negbin.model.rows import NewRows
 from negbin.parallel import cached_property
@@ -42,8 +46,8 @@ class Deletion:
     ----------
     estimate
         The fit, with the information that Newton's step takes.
-    jacobian, standard_errors
-        Those of the coefficients; NaN marks one that has no estimate.
+    response
+        How far each coefficient moves for a unit of each parameter's score; NaN without an error.
     deviance
         Given only to follow R's ``lm.influence``, which takes a step from the deviance residual
         and scales it by a dispersion estimated without the row.
@@ -52,40 +56,32 @@ class Deletion:
     """
 
     estimate: Estimate
-    jacobian: Floats
+    response: Floats
     standard_errors: Floats
     leverage: Callable[[Block], Floats]
     deviance: float | None
     scale: float
 
-    @property
-    def as_in_r(self) -> bool:
-        return self.deviance is not None
-
-    @property
-    def has_row_scores(self) -> bool:
-        """Whether the likelihood is a sum over rows: it has no random term."""
-        return not (self.estimate.effects and self.estimate.effects.random)
-
-    @cached_property
-    def response_to_score(self) -> Floats:
-        """How far each coefficient moves for a unit of each parameter's score."""
-        response = self.jacobian @ inverse_information(self.estimate)
-        return np.where(np.isnan(self.standard_errors)[:, None], np.nan, response)
+    def measures(self, names: Sequence[str], block: Block) -> Floats:
+        """Return the measures of these names for some rows, one above another."""
+        rows = _RowInfluence(self, block)
+        return np.vstack([getattr(rows, name) for name in names])
 
 
-class RowInfluence:
-    """The measures for one block. Each is computed once, when another first needs it."""
+class _RowInfluence:
+    """The measures for one block. Each is computed when it is first needed."""
 
     def __init__(self, deletion: Deletion, block: Block) -> None:
         self._all, self._estimate, self._block = deletion, deletion.estimate, block
         self.hat_diag = deletion.leverage(block)
         self._rest = np.where(1 - self.hat_diag > _OWN_COEFFICIENT, 1 - self.hat_diag, np.nan)
-        self._known: dict[residuals.PerRow, Floats] = {}
-
-    @property
-    def standard_resid(self) -> Floats:
-        return np.asarray(self._pearson / np.sqrt(self._rest * self._all.scale))
+        self._pearson = self._step = residuals.pearson(self._estimate, block)
+        self._scale = np.sqrt(deletion.scale)
+        if deletion.deviance is not None:
+            self._step, df = self._deviance, self._estimate.df_resid - 1
+            self._scale = np.sqrt((deletion.deviance - self._step**2 / self._rest) / df)
+        self.standard_resid = self._pearson / np.sqrt(self._rest * deletion.scale)
+        self.dffits = self._step * np.sqrt(self.hat_diag) / (self._rest * self._scale)
 
     @property
     def standard_deviance(self) -> Floats:
@@ -93,7 +89,7 @@ class RowInfluence:
 
     @property
     def student_resid(self) -> Floats:
-        """Williams's approximation to the root of the deviance that the row adds to the fit."""
+        """Williams's (1987) approximation to the root of the deviance that the row adds."""
         squares = self._deviance**2 + self.hat_diag * self._pearson**2 / self._rest
         return np.asarray(np.sign(self._deviance) * np.sqrt(squares) / self._scale)
 
@@ -103,24 +99,16 @@ class RowInfluence:
         return np.asarray(squares / mean_rank(self._estimate))
 
     @property
-    def dffits(self) -> Floats:
-        residual = self._deviance if self._all.as_in_r else self._pearson
-        return np.asarray(residual * np.sqrt(self.hat_diag) / (self._rest * self._scale))
-
-    @property
     def dfbeta(self) -> Floats:
         """The coefficients less those without the row, with shape (coefficients, rows)."""
-        if not self._all.has_row_scores:
+        if self._estimate.effects and self._estimate.effects.random:
             raise NegbinError(
                 "rows that share a random effect have no influence of their own on the "
                 "coefficients; use cooks_d, or fit again without a group"
             )
-        factor = self._block.prior_weights[0] / self._rest
-        if self._all.as_in_r:
-            factor = factor * np.where(self._pearson == 0, 1.0, self._deviance / self._pearson)
-        scores = self._estimate.scores(self._block)
-        changes: Floats = scores.predict(self._all.response_to_score)
-        changes *= factor
+        changes: Floats = self._estimate.scores(self._block).predict(self._all.response)
+        stretch = np.where(self._pearson == 0, 1.0, self._step / self._pearson)
+        changes *= stretch * self._block.prior_weights[0] / self._rest
         return changes
 
     @property
@@ -128,25 +116,22 @@ class RowInfluence:
         unscaled = self._all.standard_errors[:, None] / self._all.scale**0.5
         return np.asarray(self.dfbeta / unscaled / self._scale)
 
-    @property
-    def _pearson(self) -> Floats:
-        return self._residual(residuals.pearson)
-
-    @property
+    @cached_property
     def _deviance(self) -> Floats:
-        return self._residual(residuals.deviance)
+        return residuals.deviance(self._estimate, self._block)
 
-    @property
-    def _scale(self) -> Floats | float:
-        if self._all.deviance is None:
-            return float(np.sqrt(self._all.scale))
-        df = self._estimate.df_resid - 1
-        return np.asarray(np.sqrt((self._all.deviance - self._deviance**2 / self._rest) / df))
 
-    def _residual(self, kind: residuals.PerRow) -> Floats:
-        if kind not in self._known:
-            self._known[kind] = kind(self._estimate, self._block)
-        return self._known[kind]
+def get_influence(fit: Fitted, *, listed: bool = False) -> Influence:
+    """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals."""
+    estimate, errors = informed_estimate(fit), fit.standard_errors
+    response = fit.jacobian @ inverse_information(estimate)
+    response[np.isnan(errors)] = np.nan
+    as_in_r = not fit.model.convention.refit_theta and fit.family.has_deviance
+    total = deviance(fit) if as_in_r else None
+    deletion = Deletion(estimate, response, errors, leverage(fit.estimate), total, fit.scale)
+    rows = fit.model.new_rows()  # A row of weight 0 is listed as having no influence.
+    rows, again = rows.listed(0.0) if listed else rows, partial(get_influence, fit, listed=listed)
+    return Influence(deletion, rows, fit.model.exog_names, again)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -210,7 +195,7 @@ class Influence:
         """Cook's distance and its upper tail in the F distribution: the pair of statsmodels."""
         deletion, rank = self._deletion, mean_rank(self._deletion.estimate)
         df = deletion.estimate.nobs - rank
-        tail = self._rows.by_row(lambda b: fdtrc(rank, df, RowInfluence(deletion, b).cooks_d))
+        tail = self._rows.by_row(lambda b: fdtrc(rank, df, _RowInfluence(deletion, b).cooks_d))
         return self.cooks_d, tail
 
     # As statsmodels spells them.
@@ -225,7 +210,7 @@ class Influence:
         measures = ["cooks_d", "standard_resid", "hat_diag", "dffits"]
         if self._deletion.estimate.family.has_deviance:
             measures.append("student_resid")
-        if not self._deletion.has_row_scores:
+        if (effects := self._deletion.estimate.effects) and effects.random:
             return self._frame(measures, measures)
         return self._frame(["dfbetas", *measures], [*(f"dfb_{n}" for n in self._names), *measures])
 
@@ -233,24 +218,40 @@ class Influence:
         return "<The influence of each row; see .summary_frame()>"
 
     def _series(self, measure: str) -> pd.Series[float]:
-        deletion = self._deletion
-        series: pd.Series[float] = self._rows.by_row(
-            lambda block: getattr(RowInfluence(deletion, block), measure)
-        )
-        return series
+        return self._frame([measure], [measure])[measure].rename(None)
 
     def _frame(self, measures: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
-        deletion = self._deletion
-
-        def stacked(block: Block) -> Floats:
-            rows = RowInfluence(deletion, block)
-            return np.vstack([getattr(rows, measure) for measure in measures])
-
-        frame: pd.DataFrame = self._rows.by_row(stacked, columns)
+        frame: pd.DataFrame = self._rows.by_row(partial(self._deletion.measures, measures), columns)
         return frame
 
 
-def inflation(covariance: Floats, terms: Sequence[Indices]) -> Floats:
+def vif(fit: Fitted) -> pd.DataFrame:
+    """Return each term's generalised variance inflation factor, as R's ``car::vif``."""
+    if fit.untestable_notes:
+        raise NegbinError(
+            "the sandwich is singular where a coefficient rests on one cluster or row, so it has "
+            "no inflation factors; call with_cov('nonrobust') first"
+        )
+    covariance = fit.jacobian @ fit.covariance.matrix @ fit.jacobian.T
+    has_error, labels, factors, sizes = fit.standard_errors > 0, [], [], list[int]()
+    for name, spec in fit.model.specs.items():
+        positions = np.arange(len(has_error))[fit.model.slices[name]]
+        columns = [positions[term.columns] for term in spec.terms]
+        usable = [own[has_error[own]] for own in columns]
+        found = _inflation(covariance, usable) if usable else np.empty(0)
+        for own, factor in zip(columns, found, strict=True):
+            is_lost = factor == np.inf and fit.is_separated[own].any()
+            factors.append(np.nan if is_lost else factor)
+        labels += [fit.model.prefix(name) + term.label for term in spec.terms]
+        sizes += map(len, usable)
+    if not labels:
+        raise NegbinError("the model has no terms whose variance could be inflated")
+    gvif, df = np.array(factors), np.array(sizes)
+    table = {"gvif": gvif, "df": df, "gvif_adjusted": gvif ** (0.5 / np.maximum(df, 1))}
+    return pd.DataFrame(table, index=labels, copy=False)
+
+
+def _inflation(covariance: Floats, terms: Sequence[Indices]) -> Floats:
     """Return each term's generalised variance inflation factor (Fox and Monette, 1992).
 
     `terms` holds each one's positions in `covariance`. One without any is wholly collinear.

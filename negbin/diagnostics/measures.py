@@ -1,10 +1,9 @@
-"""A fit's measures of goodness of fit, influence and collinearity."""
+"""A fit's measures of goodness of fit."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,19 +12,12 @@ import pandas as pd
 from scipy.linalg import block_diag, null_space
 
 from negbin.diagnostics import residuals
-from negbin.diagnostics.influence import Deletion, Influence, inflation
-from negbin.errors import (
-    DataError,
-    NegbinError,
-    UndefinedError,
-    one_of,
-)
+from negbin.errors import DataError, UndefinedError, one_of
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting import Block, Effects, Estimate, informative_rows
-from negbin.formula import Frame, Spec
+from negbin.fitting import Block, Effects, informative_rows
+from negbin.formula import Spec
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import random_specs
-from negbin.inference.leverage import leverage
 from negbin.inference.submodels import null_estimate, random_null_estimate
 from negbin.inference.wald import upper_pvalue
 from negbin.matrix import Floats
@@ -206,81 +198,3 @@ def history(fit: Fitted) -> pd.DataFrame:
         columns["theta"] = np.exp([step.params[-1] for step in steps])
     columns["decrement"] = [step.decrement for step in steps]
     return pd.DataFrame(columns).rename_axis("iteration")
-
-
-def get_influence(fit: Fitted, *, listed: bool = False) -> Influence:
-    """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals."""
-    as_in_r = not fit.model.convention.refit_theta and fit.family.has_deviance
-    estimate = fit.estimate.under(fit.cov_choice.information)
-    deletion = Deletion(
-        estimate,
-        fit.jacobian,
-        fit.standard_errors,
-        leverage(fit.estimate),
-        deviance(fit) if as_in_r else None,
-        fit.scale,
-    )
-    rows = fit.model.new_rows()  # A row of weight 0 is listed as having no influence.
-    rows, again = rows.listed(0.0) if listed else rows, partial(get_influence, fit, listed=listed)
-    return Influence(deletion, rows, fit.model.exog_names, again)
-
-
-def vif(fit: Fitted) -> pd.DataFrame:
-    """Return each term's generalised variance inflation factor, as R's ``car::vif``."""
-    if fit.untestable_notes:
-        raise NegbinError(
-            "the sandwich is singular where a coefficient rests on one cluster or row, so it has "
-            "no inflation factors; call with_cov('nonrobust') first"
-        )
-    covariance = fit.jacobian @ fit.covariance.matrix @ fit.jacobian.T
-    has_error, labels, factors, sizes = fit.standard_errors > 0, [], [], list[int]()
-    for name, spec in fit.model.specs.items():
-        positions = np.arange(len(has_error))[fit.model.slices[name]]
-        columns = [positions[term.columns] for term in spec.terms]
-        usable = [own[has_error[own]] for own in columns]
-        found = inflation(covariance, usable) if usable else np.empty(0)
-        for own, factor in zip(columns, found, strict=True):
-            is_lost = factor == np.inf and fit.is_separated[own].any()
-            factors.append(np.nan if is_lost else factor)
-        labels += [fit.model.prefix(name) + term.label for term in spec.terms]
-        sizes += map(len, usable)
-    if not labels:
-        raise NegbinError("the model has no terms whose variance could be inflated")
-    gvif, df = np.array(factors), np.array(sizes)
-    table = {"gvif": gvif, "df": df, "gvif_adjusted": gvif ** (0.5 / np.maximum(df, 1))}
-    return pd.DataFrame(table, index=labels, copy=False)
-
-
-def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
-    """Estimate each site's own mean, between its count and the model's prediction for it."""
-    estimate, columns = fit.estimate, list(residuals.BAYES_COLUMNS)
-    if not fit.family.is_plain_count:
-        raise NegbinError(
-            "empirical Bayes estimates need Poisson counts with gamma means, which a "
-            "truncated, hurdle or zero-inflated model does not have; use nb.fit"
-        )
-    if by is None:
-        by_row: pd.DataFrame = (
-            fit.model.new_rows()
-            .listed()
-            .by_row(
-                lambda block: residuals.empirical_bayes(residuals.site_moments(estimate, block)),
-                columns,
-            )
-        )
-        return by_row
-    sums = fit.model.reduce_frames(
-        partial(_site_sums, estimate, by), lambda a, b: a.add(b, fill_value=0), by=by
-    ).sort_index()
-    table = pd.DataFrame(residuals.empirical_bayes(sums.to_numpy().T).T, sums.index, columns)
-    if not isinstance(by, str):
-        return table
-    return table.rename_axis(by.split(":") if table.index.nlevels > 1 else by)
-
-
-def _site_sums(estimate: Estimate, by: Any, frame: Frame, rows: Block) -> pd.DataFrame:
-    sites = frame.grouping(by, "by")
-    with np.errstate(all="ignore"):
-        moments = rows.frequencies * residuals.site_moments(estimate, rows)
-    sums = [np.bincount(sites.codes, values, len(sites.levels)) for values in moments]
-    return pd.DataFrame(np.transpose(sums), index=pd.Index(sites.levels.tolist()))

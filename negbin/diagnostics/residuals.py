@@ -5,17 +5,22 @@ Hauer's (1997) tools for road safety are here too: empirical Bayes and cumulativ
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 
+from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
 from negbin.fitting.effects import TYPICAL
+from negbin.formula import Frame
+from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats
 
 PerRow: TypeAlias = Callable[[Estimate, Block], Floats]
-BAYES_COLUMNS = ("observed", "predicted", "weight", "expected", "se", "excess")
+_BAYES = ["observed", "predicted", "weight", "expected", "se", "excess"]
 
 
 def fitted(estimate: Estimate, block: Block) -> Floats:
@@ -84,22 +89,6 @@ class CumulativeResiduals(NamedTuple):
     sd: Floats
 
 
-def site_moments(estimate: Estimate, block: Block) -> Floats:
-    """Return y, E(Y), and E(Y) / theta: the three that add up over the periods of one site."""
-    eta = estimate.predictors(block)
-    mean, variance = estimate.family.mean(eta), estimate.family.response_variance(eta)
-    return np.concatenate([block.y, mean, np.where(mean > 0, variance / mean - 1, 0.0)])
-
-
-def empirical_bayes(moments: Floats) -> Floats:
-    """Return `BAYES_COLUMNS`: the gamma posterior of each site's own mean, given its count."""
-    observed, predicted, extra_variance = moments
-    weight = 1 / (1 + extra_variance)
-    expected = weight * predicted + (1 - weight) * observed
-    error = np.sqrt((1 - weight) * expected)
-    return np.array([observed, predicted, weight, expected, error, expected - predicted])
-
-
 def cumulative_residuals(x: Floats, residual: Floats, frequency: Floats) -> CumulativeResiduals:
     """Sum residuals in the order of `x`. Tied rows go together, so their order cannot matter."""
     values, positions = np.unique(x, return_inverse=True)
@@ -107,3 +96,47 @@ def cumulative_residuals(x: Floats, residual: Floats, frequency: Floats) -> Cumu
     # Hauer and Bamfo's random walk, which is tied to end at zero.
     spread = squares * (1 - squares / squares[-1]) if squares[-1] else squares
     return CumulativeResiduals(values, total, np.sqrt(spread))
+
+
+def empirical_bayes(fit: Fitted, by: Any) -> pd.DataFrame:
+    """Estimate each site's own mean, between its count and the model's prediction for it."""
+    estimate = fit.estimate
+    if not fit.family.is_plain_count:
+        raise NegbinError(
+            "empirical Bayes estimates need Poisson counts with gamma means, which a "
+            "truncated, hurdle or zero-inflated model does not have; use nb.fit"
+        )
+    if by is None:
+        rows = fit.model.new_rows().listed()
+        table: pd.DataFrame = rows.by_row(lambda b: _posterior(_moments(estimate, b)), _BAYES)
+        return table
+    of_part = partial(_site_sums, estimate, by)
+    sums = fit.model.reduce_frames(of_part, lambda a, b: a.add(b, fill_value=0), by=by).sort_index()
+    table = pd.DataFrame(_posterior(sums.to_numpy().T).T, sums.index, _BAYES)
+    if not isinstance(by, str):
+        return table
+    return table.rename_axis(by.split(":") if table.index.nlevels > 1 else by)
+
+
+def _moments(estimate: Estimate, block: Block) -> Floats:
+    """Return y, E(Y), and E(Y) / theta: the three that add up over the periods of one site."""
+    eta = estimate.predictors(block)
+    mean, variance = estimate.family.mean(eta), estimate.family.response_variance(eta)
+    return np.concatenate([block.y, mean, np.where(mean > 0, variance / mean - 1, 0.0)])
+
+
+def _posterior(moments: Floats) -> Floats:
+    """Describe the gamma distribution of each site's own mean, given its count."""
+    observed, predicted, extra_variance = moments
+    weight = 1 / (1 + extra_variance)
+    expected = weight * predicted + (1 - weight) * observed
+    error = np.sqrt((1 - weight) * expected)
+    return np.array([observed, predicted, weight, expected, error, expected - predicted])
+
+
+def _site_sums(estimate: Estimate, by: Any, frame: Frame, rows: Block) -> pd.DataFrame:
+    sites = frame.grouping(by, "by")
+    with np.errstate(all="ignore"):
+        moments = rows.frequencies * _moments(estimate, rows)
+    sums = [np.bincount(sites.codes, values, len(sites.levels)) for values in moments]
+    return pd.DataFrame(np.transpose(sums), index=pd.Index(sites.levels.tolist()))

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from negbin.diagnostics import residuals
-from negbin.diagnostics.influence import mean_rank
-from negbin.diagnostics.measures import get_influence
+from negbin.diagnostics.influence import get_influence, mean_rank
 from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
 from negbin.errors import flag, one_of, whole_number
 from negbin.inference.fitted import Fitted
