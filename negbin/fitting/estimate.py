@@ -89,7 +89,7 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
     brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _MOST_MODIFIED_STEPS))
 
     def climbed(criterion: Modified, last: Maximum) -> Maximum:
-        start, beta = last.solution.params, problem.layout.slices[MEAN]
+        start, beta = criterion.start(last.solution), problem.layout.slices[MEAN]
         if last.plateau:  # No slope leads back from so far out.
             start = problem.start()
             start[:, beta] = last.solution.params[:, beta]
@@ -99,14 +99,12 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
         return found
 
     assert problem.criterion is not None
-    profile, criterion = problem.criterion, Modified.from_profile(problem.criterion)
+    criterion = Modified.after(problem.criterion)
     if criterion.is_singleton.any():  # They must not move the anchor either.
-        anchor, profile = climbed(criterion.following(profile), by_ml), criterion
-    criterion = criterion.anchored_at(profile)
+        anchor = climbed(profile := replace(criterion, anchor=None, visits=[]), by_ml)
+        criterion = Modified.after(profile)
     found = climbed(criterion, anchor)
-    assert criterion.anchor is not None
-    loglik, shift = found.solution.loglik[0], (found.solution.params - anchor.solution.params)[0]
-    return found, Correction(float(loglik), criterion.anchor, shift, criterion.rows_per_effect)
+    return found, criterion.correction(found.solution, anchor.solution)
 
 
 def _at_own_dispersion(

@@ -372,12 +372,13 @@ def theta_bias(fit: Fitted, long_panel: int = _LONG_PANEL) -> str | None:
 def biased_slopes(fit: Fitted) -> list[str]:
     """Name the mean's coefficients whose bias, in a modified fit, is not small beside their error.
 
-    What is left is of the second order: the correction that was made, over the length of the panel.
+    What is left is of the second order: the correction that was made, over the number of positive
+    counts for each effect.
     """
     if not (correction := fit.estimate.correction):
         return []
     beta = fit.estimate.layout.slices[MEAN]
-    left = abs(fit.jacobian[:, beta] @ correction.shift[beta]) / correction.rows_per_effect
+    left = abs(fit.jacobian[:, beta] @ correction.shift[beta]) / correction.counts_per_effect
     if isinstance(fit.family, NegativeBinomialP):
         left *= _SHARE_LEFT_BY_NBP
     return fit.names_where(left > _SMALL_BIAS * fit.standard_errors)

@@ -120,6 +120,11 @@ class Criterion:
         """The solver's tolerance past which it is quicker to leave the last digits to `refine`."""
         return 0.0
 
+    @property
+    def is_last(self) -> bool:
+        """Whether its maximum is the fit, and not only the anchor of a modified likelihood."""
+        return self.terms.method != "modified"
+
     def expand(self, params: Floats) -> Expansion:
         return Expansion.joined(self.visit(point.copy()).expansion for point in params)
 
@@ -136,7 +141,8 @@ class Criterion:
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
         """Make exact whatever the climb took roughly, and set `final`."""
-        params, decrement = best.params[0], Stop.tol**2 * self.joint.rows.n_rows
+        params = best.params[0]
+        decrement = Stop.tol**2 * self.joint.rows.n_rows if self.is_last else None
         start = self.predicted(params, self.nearest(params))
         if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
             raise overflow_error()

@@ -12,7 +12,6 @@ and Weidner, 2016), and so do these terms. docs/method-effects.md has the deriva
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -29,16 +28,19 @@ from negbin.families import (
 )
 from negbin.fitting.effects.criterion import Climb, Criterion, Visit
 from negbin.fitting.effects.modes import JointLikelihood, Mode
+from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.rows import Block, add
 from negbin.fitting.solver import Solution
-from negbin.matrix import Floats, Mask
+from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property
 
 # The step in the mean's predictor for third and fourth derivatives, which are then good to 1e-6.
 _STEP = 1e-3
-# The Newton decrement of modes that are near enough for an adjustment that moves with them.
-_NEAR = 1e-4
+# An adjustment that moves with the modes needs them this near, and errs by about its square.
+_NEAR = 3e-4
+# An adjustment that was found within this distance of the final predictors is not found again.
+_SAME_PREDICTOR = 1e-6
 # A level whose total count has a smaller variance than this has an infinite effect.
 _RUN_OFF = 1e-5
 # Rounding hides any smaller excess of the positive counts' mean over 1.
@@ -56,14 +58,15 @@ class Correction(NamedTuple):
         The predictors of the fitted rows at the anchor.
     shift
         How far the parameters have moved from there.
-    rows_per_effect
-        The length of the panel, without its singletons.
+    rows_per_effect, counts_per_effect
+        The length of the panel, without its singletons; and that without its zeros too.
     """
 
     loglik: float
     anchor: Predictors
     shift: Floats
     rows_per_effect: float
+    counts_per_effect: float
 
 
 def with_anchor(anchor: Predictors, rows: Block) -> Block:
@@ -77,63 +80,102 @@ class Modified(Criterion):
     """The profile likelihood of the rows that are not singletons, adjusted at any `anchor`.
 
     A singleton is a row that an effect of its own fits exactly. It says nothing of the parameters,
-    but its likelihood rises with theta.
+    but its likelihood rises with theta. The first search for the modes starts from `origin`.
     """
 
     is_singleton: Mask = field(kw_only=True)
+    origin: Visit = field(kw_only=True, repr=False)
     anchor: Predictors | None = field(kw_only=True, default=None)
+    latest: tuple[Predictors, Expansion, Floats] | None = field(
+        init=False, default=None, repr=False
+    )
 
     passes = 4
 
     @classmethod
-    def from_profile(cls, profile: Criterion) -> Modified:
-        """Take the singletons out of a profile likelihood, with no anchor as yet."""
-        return cls(profile.joint, profile.terms, is_singleton=_singletons(profile.joint))
-
-    def anchored_at(self, maximum: Criterion) -> Modified:
-        """Take for the anchor where a criterion ended, unless the rows have come with one."""
-        extras, eta = self.joint.rows.extras, maximum.final.mode.eta
-        anchor = {n: extras[k][None] if (k := f"anchor {n}") in extras else eta[n] for n in eta}
-        return replace(self, anchor=anchor).following(maximum)
+    def after(cls, other: Criterion) -> Modified:
+        """Go on from where a criterion ended. That is the anchor, unless the rows bring one."""
+        joint, mode, (expansion, step, drifts) = other.joint, other.final.mode, other.final.profile
+        extras = joint.rows.extras
+        anchor = {
+            n: extras[k][None] if (k := f"anchor {n}") in extras else v for n, v in mode.eta.items()
+        }
+        return cls(
+            joint,
+            other.terms,
+            is_singleton=_singletons(joint),
+            origin=Visit(mode.params, expansion, mode.u + step, drifts),
+            anchor=anchor,
+        )
 
     @property
-    def rows_per_effect(self) -> float:
+    def is_last(self) -> bool:
+        return self.anchor is not None
+
+    def start(self, best: Solution) -> Floats:
+        """Return a maximum's parameters, with the variance raised for the degrees of freedom."""
+        params, layout, family = best.params.copy(), self.layout, self.joint.family
+        has_theta = layout.has_theta and family.estimates_theta and np.isfinite(params).all()
+        if self.anchor is None or not has_theta:
+            return params
+        beta, theta = layout.beta, layout.log_theta
+        excess = family.overdispersion(self.joint.rows.y.mean()) * np.exp(-params[0, theta])
+        change = -np.log1p((1 + 1 / excess) / max(1, self._per_effect(self._frequencies) - 1))
+        information = best.information[:, beta]
+        params[:, beta] -= (
+            change * solve_uphill(information[..., beta], information[..., theta:])[..., 0]
+        )
+        params[:, theta] += change
+        return params
+
+    def correction(self, best: Solution, anchor: Solution) -> Correction:
+        """Describe the climb from the anchor to the modified maximum."""
+        assert self.anchor is not None
+        shift, is_positive = (best.params - anchor.params)[0], self.joint.rows.y[0] > 0
+        lengths = (
+            self._per_effect(self._frequencies),
+            self._per_effect(self._frequencies[is_positive]),
+        )
+        return Correction(float(best.loglik[0]), self.anchor, shift, *lengths)
+
+    def _per_effect(self, frequencies: Floats) -> float:
         n_effects = np.count_nonzero(self.joint.free) - np.count_nonzero(self.is_singleton)
-        return float(self._frequencies.sum() / n_effects) if n_effects > 0 else 1.0
+        return float(frequencies.sum() / n_effects) if n_effects > 0 else 1.0
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
-        decrement = None if self._is_orthogonal else _NEAR
-        mode = self.joint.mode(params, self.predicted(params, near), decrement=decrement)
-        if not mode.is_reached:
+        decrement = None if self._is_orthogonal else _NEAR**2 * self.joint.rows.n_rows
+        start = self.predicted(params, near or self.origin)
+        if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
             return None
+        self.latest = mode.eta, *self._change(mode)
         expansion, step, drifts = mode.profile
-        expansion = Expansion(*add(expansion, self._change(mode)[0]))
+        expansion = Expansion(*add(expansion, self.latest[1]))
         is_finite = all(np.isfinite(part).all() for part in expansion)
         return Visit(params, expansion, mode.u + step, drifts) if is_finite else None
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
-        best = super().refine(best, climb)
-        change, by_level = self._change(self.final.mode)
+        best, mode = super().refine(best, climb), self.final.mode
+        if self.latest and all(
+            abs(mode.eta[name] - eta).max() < _SAME_PREDICTOR
+            for name, eta in self.latest[0].items()
+        ):
+            _, change, by_level = self.latest
+        else:
+            change, by_level = self._change(mode)
         (largest,) = self.joint.elimination.pattern.parts[0].members
         level_scores = {largest: by_level[self.joint.matrix.slices[largest]].T}
         self.final = self.final._replace(level_scores=level_scores)
         information = best.information + change.information
         return best._replace(loglik=best.loglik + change.loglik, information=information)
 
-    def following(self, other: Criterion) -> Modified:
-        """Start the modes where another criterion left them."""
-        mode, (expansion, step, drifts) = other.final.mode, other.final.profile
-        self.visits = []
-        start = self.evaluate(mode.params, Visit(mode.params, expansion, mode.u + step, drifts))
-        self.visits = [start] if start else []
-        return self
-
     def _change(self, mode: Mode) -> tuple[Expansion, Floats]:
-        """Return what is added to the profile likelihood, and each level's share of its score."""
-        dummies, information = self.joint.matrix, np.zeros((self.layout.size,) * 2)
+        """Return what is added to the profile likelihood, and each level's share of its score.
+
+        The modes are a step short. That step counts as one more parameter, which is then set to 1.
+        """
+        dummies, information = self.joint.matrix, np.zeros((self.layout.size + 1,) * 2)
         by_row, parts = self._without_singletons(mode), []
-        value = float(by_row.value)
-        third: Mapping[tuple[str, str], Floats] = {}
+        value, third = float(by_row.value), Derivatives(0, {}, {})
         if self.anchor is not None and self._is_orthogonal:
             parts = [(-0.5, self._expected_information(mode.eta))]
         elif self.anchor is not None:
@@ -143,10 +185,10 @@ class Modified(Criterion):
         jacobians = {name: _jacobian(mode, name) for name in names}
 
         def level_gradients(terms: Derivatives) -> Floats:
-            gradients = np.zeros((dummies.size, self.layout.size))
+            gradients = np.zeros((dummies.size, len(information)))
             for name, slopes in terms.score.items():
                 at, columns = jacobians[name]
-                gradients[:, at] += dummies.sums(slopes[0, :, None] * columns)
+                gradients[:, at] += dummies.cross(columns, slopes[0])
             return gradients
 
         for power, terms in parts:  # Each adds a multiple of the logarithm of its levels' sums.
@@ -156,21 +198,19 @@ class Modified(Criterion):
             gradients = level_gradients(terms)
             information += gradients.T @ (gradients * (weights / sums**2)[:, None])
             by_row = by_row.plus(_times(terms, dummies.spread(weights / sums)))
-        if MEAN in by_row.score:  # The modes are a step short, and do not move in straight lines.
-            slope = dummies.sums(by_row.score[MEAN][0])
-            value += float(slope @ mode.profile.step)
-            if third:
-                adjoint = dummies.spread(mode.system.solve(slope))
-                by_row = by_row.plus(_times(Derivatives(0, {}, dict(third)), adjoint))
+        if third.information:  # The modes do not move in straight lines.
+            adjoint = mode.system.solve(dummies.sums(by_row.score[MEAN][0]))
+            by_row = by_row.plus(_times(third, dummies.spread(adjoint)))
         for (first, second), W in by_row.information.items():
             (down, left), (across, right) = jacobians[first], jacobians[second]
-            block = left.T @ (W[0, :, None] * right)
-            information[down, across] += block
+            information[down, across] += (block := left.cross(right, W)[0])
             if first != second:
                 information[across, down] += block.T
         by_level = level_gradients(by_row)
         score = by_level[dummies.slices[0]].sum(axis=0)
-        return Expansion(np.array([value]), score[None], information[None]), by_level
+        value += score[-1] - information[-1, -1] / 2
+        score, information = (score - information[-1])[None, :-1], information[None, :-1, :-1]
+        return Expansion(np.array([value]), score, information), by_level[:, :-1]
 
     def _without_singletons(self, mode: Mode) -> Derivatives:
         """Return minus the singletons' likelihood. That of a hurdle's zero part is left in."""
@@ -186,10 +226,9 @@ class Modified(Criterion):
         def placed(values: Floats) -> Floats:
             return np.asarray(np.bincount(at, values[0], rows.n_rows)[None], dtype=float)
 
-        moves = self.joint.matrix.spread(mode.profile.step)[at]
-        value = terms.value.sum() - terms.information[MEAN, MEAN][0] @ moves**2 / 2
         score = {name: placed(values) for name, values in terms.score.items()}
-        return Derivatives(value, score, {k: placed(v) for k, v in terms.information.items()})
+        information = {pair: placed(values) for pair, values in terms.information.items()}
+        return Derivatives(terms.value.sum(), score, information)
 
     def _expected_information(self, eta: Predictors) -> Derivatives:
         """Return NB2's J and I, which are the same in expectation, at the anchor's means.
@@ -203,9 +242,7 @@ class Modified(Criterion):
         W = W * self._squared_weights
         return Derivatives(W, {DISPERSION: W * q}, {(DISPERSION, DISPERSION): W * q * (1 - 2 * q)})
 
-    def _observed_information(
-        self, mode: Mode
-    ) -> tuple[Derivatives, dict[tuple[str, str], Floats]]:
+    def _observed_information(self, mode: Mode) -> tuple[Derivatives, Derivatives]:
         """Return each row's share of J, and the derivative of its information in the mean."""
         here = mode.derivatives.information
         up, down = (
@@ -217,29 +254,36 @@ class Modified(Criterion):
         slopes = {second: values for (first, second), values in third.items() if first == MEAN}
         bends = {pair: values for pair, values in bends.items() if slopes.keys() >= {*pair}}
         J = _times(Derivatives(here[MEAN, MEAN], slopes, bends), ~self.is_singleton)
-        return J, {pair: third[pair] for pair in bends}
+        return J, Derivatives(0, {}, {pair: third[pair] for pair in bends})
 
     def _score_covariance(self, eta: Predictors) -> Derivatives:
         """Return each row's share of I."""
-        counts, weights, _ = self._rule
-        here, up = (
-            self._family.row_terms(counts, {**eta, MEAN: eta[MEAN] + step}) for step in (0, _STEP)
-        )
-
-        def expected(values: Floats) -> Floats:
-            return np.asarray(np.einsum("kn,kn->n", weights, values)[None])
-
-        W = {pair: expected(values) for pair, values in here.information.items()}
+        here, up = (self._expected({**eta, MEAN: eta[MEAN] + step}) for step in (0, _STEP))
+        W = here.information
         slopes = {second: -values for (first, second), values in W.items() if first == MEAN}
-        bends = {pair: (expected(up.information[pair]) - W[pair]) / _STEP for pair in W}
-        return Derivatives(expected(here.score[MEAN]), slopes, bends)
+        bends = {pair: (up.information[pair] - W[pair]) / _STEP for pair in W}
+        return Derivatives(here.score[MEAN], slopes, bends)
+
+    def _expected(self, eta: Predictors) -> Derivatives:
+        """Return the covariance of each row's derivatives with its score at the anchor."""
+        counts, weights, _ = self._rule
+        zero, positive = self._family.zero_terms(eta), self._family.row_terms(counts, eta)
+
+        def summed(at_zero: Floats, at_counts: Floats) -> Floats:
+            return np.asarray(weights[:1] * at_zero + np.einsum("kn,kn->n", weights[1:], at_counts))
+
+        W = {pair: summed(zero.information[pair], v) for pair, v in positive.information.items()}
+        return Derivatives(0.0, {MEAN: summed(zero.score[MEAN], positive.score[MEAN])}, W)
 
     @cached_property
     def _rule(self) -> tuple[Floats, Floats, Floats]:
         """Counts, weights that give a covariance with the anchor's score, and its variance."""
-        assert self.anchor is not None
-        counts, chances = _three_point_rule(self._family, self.anchor)
-        scores = self._family.row_scores(counts, self.anchor)[MEAN]
+        family, anchor = self._family, self.anchor
+        assert anchor is not None
+        counts, chances = _three_point_rule(family, anchor)
+        scores = np.vstack(
+            [family.zero_terms(anchor).score[MEAN], family.row_scores(counts, anchor)[MEAN]]
+        )
         weights = chances * (scores - (chances * scores).sum(axis=0)) * self._squared_weights
         counts[~np.isfinite(counts)], weights[~np.isfinite(weights)] = 1, 0
         return counts, weights, np.nansum(weights * scores, axis=0)
@@ -285,19 +329,19 @@ def _times(terms: Derivatives, factors: Floats | Mask) -> Derivatives:
     )
 
 
-def _jacobian(mode: Mode, name: str) -> tuple[slice, Floats]:
+def _jacobian(mode: Mode, name: str) -> tuple[slice, Matrix]:
     """Return the parameters that move a predictor, and its slopes in them as the modes follow."""
-    joint = mode.joint
-    at, columns = joint.layout.slices[name], joint.rows.design(name).to_numpy()
+    joint, (_, step, drifts) = mode.joint, mode.profile
+    at, design = joint.layout.slices[name], joint.rows.design(name)
     if name != MEAN:
-        return at, columns
-    slopes = joint.matrix.spread(mode.profile.drifts)
-    slopes[:, at] += columns
-    return slice(None), slopes
+        return at, design
+    slopes = joint.matrix.spread(np.column_stack([drifts, step])).T.copy()
+    slopes[at] += design.dense
+    return slice(None), Matrix(slopes)
 
 
 def _three_point_rule(family: Family, eta: Predictors) -> tuple[Floats, Floats]:
-    """Return counts and probabilities with the family's chance of a zero, mean and variance.
+    """Return two positive counts, and chances of 0 and of them, that match the mean and variance.
 
     The positive counts get Gauss's two points, with the skewness of a negative binomial that
     starts at 1. The rule is exact where their score is linear in the count, as NB2's is.
@@ -309,7 +353,7 @@ def _three_point_rule(family: Family, eta: Predictors) -> tuple[Floats, Floats]:
     variance = np.maximum(variance, excess * (1 - excess))
     lean = variance / excess - 0.5
     reach = np.sqrt(lean**2 + variance)
-    counts = np.concatenate([0 * zero, 1 + excess + lean - reach, 1 + excess + lean + reach])
+    counts = 1 + excess + lean + np.concatenate([-reach, reach])
     lower = (1 - zero) * (1 + lean / reach) / 2
     return counts, np.concatenate([zero, lower, 1 - zero - lower])
 
