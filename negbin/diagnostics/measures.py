@@ -181,7 +181,7 @@ def _random_variances(effects: Effects, rows: Block, nobs: float) -> tuple[float
         term, columns = effects.terms[index], rows.terms[index].columns
         if term.predictor == MEAN:
             z = np.ones((1, rows.n_rows)) if columns is None else columns
-            variances = np.square(effects.factor(index).T @ z).sum(axis=0)
+            variances = np.square(effects.prior_factor(index).T @ z).sum(axis=0)
             totals[term.n_levels >= nobs] += _row_mean(rows, variances)
     return totals[0], totals[1]
 

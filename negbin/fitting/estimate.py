@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy.linalg import block_diag, null_space
 
+from negbin.errors import UndefinedError
 from negbin.families import DISPERSION, MEAN, Family, Predictors
 from negbin.fitting.effects import Correction, Effects, Modified, Terms, with_anchor
 from negbin.fitting.fit import Maximum, fit
@@ -110,7 +111,7 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
 def _at_own_dispersion(
     family: Family, data: Blocks, stop: Stop, start: Mapping[str, Floats] | None, terms: Terms
 ) -> Estimate:
-    """Choose a quasi-likelihood's smoothness with the rows weighted by 1 / dispersion.
+    """Choose a quasi-likelihood's scales with the rows weighted by 1 / dispersion.
 
     The dispersion is REML's for the working model: Pearson's statistic plus the penalty, over the
     rows less the coefficients. The outcome is restated for the rows' own weights.
@@ -119,10 +120,13 @@ def _at_own_dispersion(
     def divided(dispersion: float, block: Block) -> Block:
         return replace(block, weights=block.row_weights / dispersion)
 
-    dispersion, is_settled = 1.0, False
+    def ratio_of(fit: Estimate) -> float:
+        return (fit.pearson_sums[2] + fit.penalty) / fit.df_resid
+
+    dispersion, is_settled, terms = 1.0, False, replace(terms, quadrature=1)
     for _ in range(_MOST_DISPERSIONS):
         found = _maximum(family, data.apply(partial(divided, dispersion)), stop, start, terms)
-        ratio = (found.pearson_sums[2] + found.penalty) / found.df_resid
+        ratio = ratio_of(found)
         if is_settled := not abs(ratio - 1) > _SAME_DISPERSION:
             break
         dispersion, start = max(dispersion * ratio, _LEAST_DISPERSION), found.start
@@ -133,7 +137,10 @@ def _at_own_dispersion(
     information[at], information[:, at] = 0, 0
     information[at, at] = dispersion**2 * found.information[at, at]
     converged, problem = found.converged and is_settled, replace(final.problem, terms=terms)
-    return replace(final, problem=problem, information=information, converged=converged)
+    effects = final.effects and replace(final.effects, dispersion=ratio_of(final))
+    return replace(
+        final, problem=problem, information=information, converged=converged, effects=effects
+    )
 
 
 def _given(problem: Problem, effects: Effects | None) -> Problem:
@@ -242,9 +249,24 @@ class Estimate:
 
     @property
     def penalty(self) -> float:
-        """The smooths' wiggliness, on the scale of a deviance."""
-        effects = self.effects
-        return float(np.sum(effects.u[effects.positions(effects.smooths)] ** 2)) if effects else 0.0
+        """The sum of the squared spherical effects, which is on the scale of a deviance."""
+        if not (effects := self.effects):
+            return 0.0
+        return float(np.sum(effects.u[effects.positions(effects.random + effects.smooths)] ** 2))
+
+    @property
+    def is_mixed_quasi(self) -> bool:
+        """Whether random effects stand in a quasi-likelihood, so that its maxima do not compare."""
+        return self.family.is_quasi and bool(self.effects and self.effects.random)
+
+    def require_comparable(self) -> None:
+        """Refuse a ratio or a profile of a likelihood that this fit does not have."""
+        if self.is_mixed_quasi:
+            raise UndefinedError(
+                "a quasi-Poisson fit with random terms has no likelihood to compare or to profile; "
+                "use Wald's tests and intervals, as in conf_int(method='wald'), or family='nb1', "
+                "which has the same form of variance"
+            )
 
     @property
     def constants(self) -> dict[str, float]:

@@ -147,10 +147,13 @@ def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 
 def _quasi(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     dispersion = pearson_dispersion(estimate)
-    used = estimate.penalty / dispersion if estimate.has_smooths else 0.0
+    used = estimate.penalty / dispersion if estimate.penalty else 0.0
     df = float(estimate.df_resid - used) or math.nan
     description = f"{choice.information} information times the Pearson dispersion"
-    return Covariance(inverse_information(estimate) * dispersion, description, df, is_scaled=True)
+    matrix = inverse_information(estimate) * dispersion
+    if estimate.effects and (groups := FewGroups.from_estimate(estimate, matrix)):
+        return Covariance(matrix, description, groups, is_scaled=True, notes=(_FEW_GROUPS,))
+    return Covariance(matrix, description, df, is_scaled=True)
 
 
 def _between_bread(estimate: Estimate, filling: Floats) -> Floats:

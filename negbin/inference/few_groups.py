@@ -71,7 +71,7 @@ class FewGroups:
             if index in effects.random:
                 half = np.linalg.pinv(scaling.factors[index]) @ scaling.jacobians[index]
                 drifts = effects.drifts[at].reshape(half.shape[-1], -1, len(covariance))
-                products = np.tensordot(drifts, drifts, (1, 1))
+                products = np.tensordot(drifts, drifts, (1, 1)) / effects.dispersion
                 losses[own] = np.tensordot(half + half.mT, products, ([1, 2], [0, 2]))
         of_scales = _given(covariance, ~is_scale)[np.ix_(is_scale, is_scale)]
         # REML adds half the log-determinant of the coefficients' covariance to the likelihood.

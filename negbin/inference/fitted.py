@@ -302,6 +302,7 @@ class Fitted:
 
         It is to be compared with fits that have other coefficients, so it is never REML's.
         """
+        self.estimate.require_comparable()
         if one_of("refit_theta", refit_theta, (None, True, False)) is None:
             # MASS holds theta, and glmmTMB does not.
             refit_theta = self.model.convention.refit_theta or bool(self.model.grouping.random)
@@ -319,7 +320,8 @@ class Fitted:
     @property
     def needs_wald(self) -> bool:
         """Whether tests must use the covariance, since a likelihood ratio would miss its level."""
-        return self.cov_choice.is_robust and self.model.convention.holds_level
+        is_robust = self.cov_choice.is_robust and self.model.convention.holds_level
+        return is_robust or self.estimate.is_mixed_quasi
 
     def warn_if_robust(self, what: str, instead: str) -> None:
         if self.cov_choice.is_robust:

@@ -163,6 +163,7 @@ class RandomEffects:
         distributions. To test one slope, compare two fits with `negbin.anova`.
         """
         full = self._fit.estimate
+        full.require_comparable()
         without = submodel(full, lambda block: block, self._specs)
         test = likelihood_ratio(without, full, self._fit.cov_choice.correction(full))
         title = f"Likelihood ratio test of no variance between the groups of {self.name}"
@@ -335,6 +336,7 @@ def sd_error(effects: Effects, index: int, column: int, covariance: Floats) -> f
 
 def sd_interval(estimate: Estimate, index: int, column: int, z: float) -> tuple[float, float]:
     """Return the standard deviations that a likelihood ratio under z^2 does not rule out."""
+    estimate.require_comparable()
     effects, terms = estimate.effects, estimate.problem.terms
     assert effects is not None
     assert terms is not None

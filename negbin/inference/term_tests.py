@@ -256,7 +256,9 @@ def _refuse_ratio_beside_smooths(fit: Fitted, test: str | None, refit_theta: boo
 
 def _to_compare(fit: Fitted, refit_theta: bool | None) -> Fitted:
     """Return the fit whose refits compare with it. With smooths, only their AIC needs to."""
-    return fit if fit.estimate.has_smooths else replace(fit, estimate=fit.to_refit(refit_theta))
+    if fit.estimate.has_smooths or fit.estimate.is_mixed_quasi:
+        return fit
+    return replace(fit, estimate=fit.to_refit(refit_theta))
 
 
 def _without(full: Fitted, term: FittedTerm, refit_theta: bool | None) -> Nested:

@@ -102,11 +102,8 @@ class Grouping:
                 f"{family.link} link an effect could make a mean negative; put any factor in the "
                 "formula instead"
             )
-        if family.is_quasi and self.random:
-            raise NegbinError(
-                f"a quasi-likelihood gives no distribution in which to integrate out "
-                f"{self.random_labels[0]}; use family='nb1', which has the same form of variance"
-            )
+        if family.is_quasi and self.quadrature not in (None, 1):
+            raise NegbinError("a quasi-likelihood has no integral for quadrature=; leave it out")
         if self.quadrature is not None:
             whole_number("quadrature", self.quadrature, 1, MOST_NODES)
             if not self.random:

@@ -33,7 +33,7 @@ def unknown_columns(effects: Effects | None, block: Block) -> dict[int, Floats]:
     for index in effects.random if effects else ():
         codes, columns = block.terms[index]
         if effects and (is_new := codes <= NEW).any():
-            factor = effects.factor(index)
+            factor = effects.prior_factor(index)
             found[index] = is_new[:, None] * (factor if columns is None else columns.T @ factor)
     return found
 

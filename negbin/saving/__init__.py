@@ -275,6 +275,7 @@ def _read_estimate(saved: Values, problem: Problem) -> Estimate:
     layout, width = problem.layout, problem.rows.widths[MEAN]
     places = zip(saved["predictors"], layout.slices.values(), strict=True)
     params = np.concatenate([floats(own["parameters"], at.stop - at.start) for own, at in places])
+    fitted = saved["effects"] and effects.read_effects(saved["effects"], layout, params, width)
     estimate = Estimate(
         data=problem.rows,
         problem=problem,
@@ -284,7 +285,7 @@ def _read_estimate(saved: Values, problem: Problem) -> Estimate:
         converged=bool(saved["converged"]),
         iterations=int(saved["iterations"]),
         history=absent(),
-        effects=saved["effects"] and effects.read_effects(saved["effects"], layout, params, width),
+        effects=fitted and replace(fitted, dispersion=float(saved["statistics"]["scale"])),
         **estimates.read_edges(saved, layout),
     )
     statistics = saved["statistics"]

@@ -103,7 +103,7 @@ def test_every_route_to_an_error_agrees(months):
     ("formula", "options", "message"),
     [
         ("y ~ s(x)", {"cov_type": "bootstrap"}, "cov_type='HC1'"),
-        ("y ~ x + (1 | g)", {"family": "quasipoisson"}, "family='nb1'"),
+        ("y ~ x + (1 | g)", {"family": "quasipoisson", "quadrature": 5}, "leave it out"),
     ],
 )
 def test_what_has_no_sound_errors_is_refused(line, formula, options, message):

@@ -77,16 +77,16 @@ class Marginal:
         lag = float((self.adjoint - mode.step) @ (mode.gradient * joint.is_integrated))
         self.loglik += self.decrement * joint.row_weight / 2 + min(max(lag, -1), 1)
 
-        self.moves = mode.moves(self.adjoint)
-        net = self._net(c, self.moves)
-        self.by_row = {name: r[0] + net[name] for name, r in mode.derivatives.score.items()}
-        self.totals = mode.totals(self.by_row)
-        self._sum_score(pattern.level_products(self.gram, scaling, inverse))
         self.tilt = mode.tilt
         if integrated is not joint.elimination:
             given = self.system if self.weights is mode.weights else factored(mode.weights)[1]
-            net = self._net(c, mode.moves(given.solve(slope)))
+            net = self._net({name: v.copy() for name, v in c.items()}, given.solve(slope))
             self.tilt = scaling.times(mode.totals(net), transposed=True) * ~joint.is_integrated
+        self.by_row = self._net(c, self.adjoint)
+        for name, r in mode.derivatives.score.items():
+            self.by_row[name] += r[0]
+        self.totals = mode.totals(self.by_row)
+        self._sum_score(pattern.level_products(self.gram, scaling, inverse))
 
     @cached_property
     def weights(self) -> PairValues:
@@ -154,10 +154,13 @@ class Marginal:
             for_each(partial(add_run, eta, moved), joint.runs)
         return c
 
-    def _net(self, by_row: Predictors, moves: Predictors) -> dict[str, Floats]:
-        """Return rows' scores in each predictor, less what some moves of these take from them."""
-        taken = _times(self.mode.weights, moves)
-        return {name: values - taken.get(name, 0) for name, values in by_row.items()}
+    def _net(self, by_row: dict[str, Floats], change: Floats) -> dict[str, Floats]:
+        """Take from rows' scores in each predictor, in place, what a change in u would take."""
+        moves = self.mode.moves(change)
+        for (name, moved), W in self.mode.weights.items():
+            if moved in moves:
+                by_row[name] -= W * moves[moved]
+        return by_row
 
     def _sum_score(self, direct: dict[int, Floats]) -> None:
         """Set `score` and `by_factor`, given the `direct` slopes of log det(H) / 2 in Lambda."""
@@ -180,7 +183,7 @@ class Marginal:
         """Return the rows' weights in the information, and the derivatives of W along J."""
         mode, names = self.mode, self.mode.joint.matrix.predictors
         thirds, fourths = _differences(mode.joint.information, mode.eta, mode.weights, names)
-        W = _contracted(self.moves, thirds)
+        W = _contracted(mode.moves(self.adjoint), thirds)
         curved = _contracted(self.forms, fourths)
         W = {pair: mode.weights[pair] + W[pair] + curved[pair] / 2 for pair in W}
         return W, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
@@ -222,8 +225,8 @@ class Marginal:
         effects, turned = scaling.times(Y), scaling.derivatives(Y)
         size, count, n_scales = turned.shape
         E = {n: joint.matrix.spread(effects, n).T[:, None].copy() for n in joint.matrix.predictors}
-        by_row = {n: v.reshape(-1, joint.rows.n_rows).T for n, v in _times(dW, E).items()}
-        by_weights = mode.totals(by_row).reshape(size, count, -1)
+        by_row = {a: reduce(add, (dW[a, b] * E[b] for b in E)) for a in E}
+        by_weights = mode.totals({a: v.reshape(-1, v.shape[-1]).T for a, v in by_row.items()})
         sides = np.concatenate([effects[:, :, None], turned], axis=2).reshape(size, -1)
         pulled = self.pattern.times(self.gram, sides).reshape(size, count, -1)
         by_scales = np.dot(pulled[:, :, 1:].reshape(size * count, -1), in_scales)
@@ -271,7 +274,7 @@ class ExpectedZeros(Marginal):
     def _higher_derivatives(self, J: Mapping[str, _Slopes]) -> tuple[PairValues, PairValues]:
         mode, names, (firsts, seconds) = self.mode, self.mode.joint.matrix.predictors, self._slopes
         thirds, _ = _differences(mode.joint.information, mode.eta, mode.weights, names)
-        W = _contracted(self.moves, thirds)
+        W = _contracted(mode.moves(self.adjoint), thirds)
         W = {pair: mode.weights[pair] + W[pair] + self._trace(seconds[pair]) / 2 for pair in W}
         by_first = {a: {(b, c): firsts[c][a, b] for b, c in W} for a in names}
         return W, {(a, b): _along(by_first[a], b, J) for a in names for b in names}
@@ -303,16 +306,6 @@ def _along(W: PairValues, name: str, J: Mapping[str, _Slopes]) -> Floats:
         if other != name and (name, other) in W:
             product[at] += W[name, other] * values
     return product
-
-
-def _times(W: PairValues, moves: Predictors) -> dict[str, Floats]:
-    """Multiply each row's matrix W by the moves of its predictors."""
-    products: dict[str, Floats] = {}
-    for (name, moved), values in W.items():
-        if moved in moves:
-            product = values * moves[moved]
-            products[name] = products[name] + product if name in products else product
-    return products
 
 
 def _contracted(factors: Mapping[_Key, Floats], W: Mapping[_Key, PairValues]) -> PairValues:

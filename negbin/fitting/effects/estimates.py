@@ -75,6 +75,8 @@ class Effects:
         Laplace's approximation broke down.
     are_scales_known
         Whether errors take the scales as given, as those of the expected information do.
+    dispersion
+        A quasi-likelihood's, which multiplies the variance of `u` as it does that of the counts.
     """
 
     terms: tuple[Term, ...]
@@ -88,6 +90,7 @@ class Effects:
     nodes: int
     is_settled: bool
     are_scales_known: bool = False
+    dispersion: float = 1.0
 
     @classmethod
     def from_criterion(
@@ -143,6 +146,10 @@ class Effects:
         factor = self.scaling.factors.get(index, np.eye(term.width))
         return factor if term.basis is None else term.basis @ factor
 
+    def prior_factor(self, index: int) -> Floats:
+        """Return the matrix F for which a level's effects have the covariance F F'."""
+        return np.asarray(self.dispersion**0.5 * self.factor(index))
+
     def modes(self, index: int) -> Floats:
         """Return a term's effects, with shape (width, levels)."""
         return self.factor(index) @ self.u[self.slices[index]].reshape(self.terms[index].width, -1)
@@ -155,11 +162,12 @@ class Effects:
         rows = TermRows(codes, units if term.basis is None else term.basis.T @ units)
         own = TermMatrix([term], [rows], term.size).to_sparse(term.predictor)
         own = own @ self._root[self.slices[index]]
-        return np.sqrt(self.system.row_covariances(own, own)).reshape(term.width, -1)
+        variances = self.dispersion * self.system.row_covariances(own, own)
+        return np.sqrt(variances).reshape(term.width, -1)
 
     def term_covariance(self, index: int) -> Floats:
         """Return the covariance of a level's effects under the term's prior."""
-        return self.factor(index) @ self.factor(index).T
+        return self.prior_factor(index) @ self.prior_factor(index).T
 
     def term_covariance_gradient(self, index: int) -> Floats:
         """Return its derivative in `params`, with shape (width, width, params)."""
@@ -167,7 +175,7 @@ class Effects:
         first = self.layout.slices[SCALES].start + sum(t.n_scales for t in self.terms[:index])
         half = self.scaling.jacobians[index] @ self.factor(index).T
         half = half if term.basis is None else term.basis @ half
-        gradient[first : first + term.n_scales] = half + half.mT
+        gradient[first : first + term.n_scales] = self.dispersion * (half + half.mT)
         return gradient.transpose(1, 2, 0)
 
     # What they add to rows
@@ -284,7 +292,8 @@ class Effects:
         Any further columns of `totals` are slopes in the spherical effects of new groups.
         """
         known, new = totals[:, : len(self.u)] @ self._root, totals[:, len(self.u) :]
-        return np.asarray(known @ (errors or self.system).solve(known.T) + new @ new.T)
+        of_known = known @ (errors or self.system).solve(known.T)
+        return np.asarray(of_known + new @ new.T / self.dispersion)
 
     def solve(self, sides: Floats) -> Floats:
         """Multiply by the covariance of b, were `params` known."""

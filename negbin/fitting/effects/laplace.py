@@ -28,8 +28,8 @@ from negbin.parallel import cached_property
 
 # The modes are sought to a Newton decrement of this share of the last step's, between a floor and
 # a ceiling for each effect. What is left is allowed for to first order. They are sought again if
-# it is over this share of the next step's.
-_SHARE_OF_STEP, _ROUGH, _SHARE_OF_GAIN = 1e-3, 1e-3, 0.3
+# it is over the next step's.
+_SHARE_OF_STEP, _ROUGH = 1e-3, 1e-3
 # The approximation leaves out about one part in this many of the information of a smooth's fit.
 _MANY_ROWS_AN_EFFECT = 1_000
 _MOST_TILTS = 50
@@ -87,7 +87,7 @@ class Laplace(Criterion):
         is_short = near is not None and self._distance(params, near.params) < _LOCAL
         visit = self._visit(params, near, goal, exact=is_short)
         left = self._latest.decrement if self._latest else 0.0
-        if visit and left > max(self._near, _SHARE_OF_GAIN * self._gain(visit)):
+        if visit and left > max(self._near, self._gain(visit)):
             visit = self._visit(params, visit, 0.0, exact=is_short)
         if visit and not visit.is_sound and not (near and near.is_sound and is_short):
             # Only a climb that creeps up to a breakdown may end there. A leap is taken back.

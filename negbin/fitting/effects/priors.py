@@ -101,9 +101,13 @@ class Wiggliness:
         return len(self.shares)
 
     def factor(self, rho: Floats) -> Floats:
+        if self.size == 1:
+            return self._unit[0] * rho[0]
         return np.diag(self._sds(_off_zero(rho)) * ((rho == 0) @ self.shares == 0))
 
     def jacobian(self, rho: Floats) -> Floats:
+        if self.size == 1:
+            return self._unit
         ratios = np.where(self.shares > 0, self._sds(_off_zero(rho)) / _off_zero(rho)[:, None], 0)
         return np.asarray((self.shares * ratios**3)[:, :, None] * np.eye(self.shares.shape[1]))
 
@@ -123,6 +127,11 @@ class Wiggliness:
         inflation = 1 + variances * values
         gains = (variances * (score[:, 0] @ vectors) ** 2 / inflation - np.log(inflation)).sum(1)
         return np.full(self.size, np.sqrt(variances[gains.argmax(), 0]))
+
+    @cached_property
+    def _unit(self) -> Floats:
+        """The factor at a scale of 1, if there is one penalty. It is then linear in the scale."""
+        return np.diag(self.shares[0] ** -0.5)[None]
 
     def _sds(self, rho: Floats) -> Floats:
         """Each has the sign of its scales' product, so that it passes through 0 without a kink."""
