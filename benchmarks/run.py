@@ -33,7 +33,7 @@ def run(case: Case, name: str, budget: float, limit: float) -> Outcome:
         return _outcome(worker, limit)
     outcome = Outcome(problem="missing")
     with tempfile.TemporaryDirectory() as folder:
-        for rscript in _rscripts():
+        for rscript in rscripts():
             script = write_script(contender, case.data(), budget, Path(folder))
             outcome = _outcome([rscript, str(script)], limit)
             if outcome.problem != "missing":
@@ -41,7 +41,7 @@ def run(case: Case, name: str, budget: float, limit: float) -> Outcome:
     return outcome
 
 
-def _rscripts() -> list[str]:
+def rscripts() -> list[str]:
     """The installations of R to look in for a package: those in RSCRIPT, then that on PATH."""
     candidates = [*os.environ.get("RSCRIPT", "").split(os.pathsep), "Rscript"]
     return [path for candidate in candidates if (path := shutil.which(candidate))]
