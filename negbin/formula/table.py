@@ -74,10 +74,10 @@ class DataTable:
         """Read a column. Its memory may be the caller's, so do not write to it."""
         if name in self._assigned:
             return self._assigned[name]
-        native = self.native(name)
-        column: Any = native.values if isinstance(native, pd.Series) else None
-        if type(column) is not np.ndarray or column.dtype not in _READY:
-            column = read_column(native, name)
+        column = self.native(name)
+        dtype = column.dtype if isinstance(column, pd.Series) else None
+        is_ready = isinstance(dtype, np.dtype) and dtype in _READY
+        column = column.values if is_ready else read_column(column, name)
         return cast(Column, column if self._rows is None else column[self._rows])
 
     def series(self, name: str) -> pd.Series[Any]:
