@@ -7,7 +7,7 @@ has used 1 - v degrees of freedom.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag, rq
@@ -85,14 +85,21 @@ def conditional_score(model: Regression, estimate: Estimate, dropped: Collection
     effects, _ = posterior = Posterior.from_estimate(estimate)
     random = effects.positions(effects.random)
     terms = effects.smooths + effects.random * (len(random) <= _MOST_RANDOM_EFFECTS)
-    among, edf = posterior.among(effects.positions(terms)), float(sum(estimate.ranks.values()))
-    edf += np.sum(1 - among.diagonal())
+    among = posterior.among(positions := effects.positions(terms))
+    edf = sum(estimate.ranks.values()) + np.sum(1 - among.diagonal())
     if len(random) > _MOST_RANDOM_EFFECTS:
         edf += np.sum(1 - posterior.variances(random))
-    root = None
-    if _is_gam(estimate) and not model.convention.holds_level:
+    shares, variances = _smoothing_parameters(estimate, positions)
+    tempered = np.linalg.solve(np.eye(len(variances)) + _VAGUE * variances, variances)
+    sampling, slopes = among - among @ among, shares * effects.u[positions]
+    # The smoothing parameters move the estimates, and a square root of their covariance.
+    if terms and _is_gam(estimate) and not model.convention.holds_level:
         root = _root_as_in_mgcv(estimate, posterior, terms, _to_mgcv(model, dropped))
-    allowance = _smoothness_allowance(estimate, terms, among, root)
+        allowance = _moves_as_in_mgcv(estimate) + _moves_of_root(root, shares, tempered)
+    else:  # The symmetric root depends on no basis, and on no order of the terms.
+        allowance = np.vdot(variances, slopes @ sampling @ slopes.T)
+        allowance += np.vdot(tempered, shares @ (among * sampling) @ shares.T) / 4
+    allowance = max(0.0, min(allowance, np.trace(sampling)))
     n_constants = len(estimate.constants.keys() - estimate.family.fixed.keys())
     with np.errstate(all="ignore"):
         llf = np.nan if estimate.family.is_quasi else estimate.problem.rows.reduce(loglik)
@@ -105,41 +112,48 @@ def _is_gam(estimate: Estimate) -> bool:
     return estimate.family.has_expected_information and predictors == {MEAN}
 
 
-def _smoothness_allowance(
-    estimate: Estimate, terms: Sequence[int], posterior: Floats, root: Floats | None
-) -> float:
-    """Return what the uncertainty of some terms' log smoothing parameters adds to the trace of F.
-
-    They move the estimates, and they move a square root of the estimates' covariance. That is the
-    symmetric one, which depends on no basis, unless the effects' rows of a triangular are given.
-    """
+def _smoothing_parameters(estimate: Estimate, positions: Indices) -> tuple[Floats, Floats]:
+    """Return each one's share of some effects' prior precisions, and their logs' covariance."""
     effects, scales = estimate.effects, estimate.layout.slices[SCALES]
     assert effects is not None
-    scaling, rho, positions = effects.scaling, estimate.params[scales], effects.positions(terms)
-    # Each smoothing parameter's share of each effect's prior precision.
+    scaling, rho = effects.scaling, estimate.params[scales]
     shares = np.zeros((len(rho), len(effects.u)))
     for index, _, at, own in scaling.priors:
         sds = scaling.factors[index].diagonal()
         slopes = scaling.jacobians[index].diagonal(axis1=1, axis2=2) * rho[own, None]
         by_column = slopes / np.where(sds == 0, np.inf, sds)
         shares[own, at] = by_column.repeat(effects.terms[index].n_levels, axis=1)
-    shares, u, rho = shares[:, positions], effects.u[positions], np.where(rho == 0, np.inf, rho)
+    rho = np.where(rho == 0, np.inf, rho)
     variances = 4 * inverse_information(estimate)[scales, scales] / np.outer(rho, rho)
-    tempered = np.linalg.solve(np.eye(len(rho)) + _VAGUE * variances, variances)
-    sampling = posterior - posterior @ posterior
-    total = np.vdot(variances, (shares * u) @ sampling @ (shares * u).T)
-    if root is None:
-        total += np.vdot(tempered, shares @ (posterior * sampling) @ shares.T) / 4
-    else:
-        for share, combined in zip(shares, tempered @ shares, strict=True):
-            first, second = (_upper_half(root.T * each @ root) for each in (share, combined))
-            total += np.vdot(first, second) - np.vdot(root @ first, root @ second)
-    return max(0.0, min(float(total), float(np.trace(sampling))))
+    return shares[:, positions], variances
 
 
-def _upper_half(matrix: Floats) -> Floats:
-    """Return the upper triangular U for which U + U' is a symmetric matrix."""
-    return np.triu(matrix) - np.diag(matrix.diagonal()) / 2
+def _moves_as_in_mgcv(estimate: Estimate) -> Any:
+    """Return the variance that theta and the scales give the predictor, in Fisher's weights."""
+    covariance, effects = inverse_information(estimate), estimate.effects
+    assert effects is not None
+    beta = estimate.layout.slices[MEAN]
+    moved = covariance - conditioned(covariance, slice(beta.stop, None))
+
+    def of_block(block: Block) -> Any:
+        gradient = effects.gradient(block, MEAN)
+        gradient[beta] += block.design(MEAN).to_numpy().T
+        eta = estimate.layout.predictors(block, estimate.params[None])
+        weights = block.weighted(estimate.family.expected_information(eta))
+        return np.vdot(moved, gradient * weights @ gradient.T)
+
+    return estimate.problem.rows.reduce(of_block)
+
+
+def _moves_of_root(root: Floats, shares: Floats, variances: Floats) -> float:
+    """Return what the log smoothing parameters add to the trace of F through a triangular root."""
+
+    def slope(share: Floats) -> Floats:
+        change = root.T * share @ root
+        return np.triu(change) - np.diag(change.diagonal()) / 2
+
+    pairs = zip(map(slope, shares), map(slope, variances @ shares), strict=True)
+    return float(sum(np.vdot(a, b) - np.vdot(root @ a, root @ b) for a, b in pairs))
 
 
 def _to_mgcv(model: Regression, dropped: Collection[int]) -> list[Floats]:

@@ -52,7 +52,7 @@ def test_the_table_of_smooths_is_gam_s(fits):
 
 def test_aic_is_gam_s(fits):
     fit, gam = fits
-    assert fit.aic == pytest.approx(gam["aic"], abs=0.5)
+    assert fit.aic == pytest.approx(gam["aic"], abs=3e-3 if gam["method"] == "reml" else 0.02)
 
 
 def test_a_smooth_s_part_of_the_predictor_is_gam_s(fits):
