@@ -35,6 +35,7 @@ nav:
   - Limits: limits.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
+  - The file format: file-format.md
   - Architecture: architecture.md
 
 theme:

@@ -132,7 +132,7 @@ class StoredDegrees:
 class RowMoments:
     """Satterthwaite's degrees of freedom for sampling weights, as version 0.2.0 saved them.
 
-    docs/saving.md gives the formula, under the form "sampling weights".
+    docs/file-format.md gives the formula, under the form "sampling weights".
     """
 
     total: Floats
