@@ -1,4 +1,4 @@
-"""A fit as one JSON file that holds no row of the data. ``docs/file-format.md`` describes its entries.
+"""A fit as one JSON file that holds no row of the data, as ``docs/file-format.md`` describes it.
 
 This module puts together what `estimates` and `effects` write and read, and `file` stores it.
 """
