@@ -257,7 +257,7 @@ def read_family(options: Mapping[str, Any]) -> Family:
         return family
     link = "log" if link is None else link
     given: Any = "estimate" if theta is None else theta
-    match family:
+    match str(family):
         case "nb2":
             return NegativeBinomial(given, link)
         case "nb1":
