@@ -261,7 +261,9 @@ class Problem:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
         is_plain = not (self.family.link.is_bounded or self.criterion)
         if is_plain:
-            params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
+            # Theta's rough equation is one of moments, and a second step on it would come no nearer.
+            for _ in range(1 if self.family.estimates_theta else 2):
+                params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
         if self.pilot is self.rows and SCALES not in self.layout.slices:
             return params
         of_pilot, n_sampled = self.objective(self.pilot), self.pilot.n_rows

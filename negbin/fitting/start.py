@@ -74,13 +74,10 @@ class Moments(NamedTuple):
 
     @classmethod
     def _from_block(cls, block: Block, link: Link) -> Moments:
-        counts, e = block.tally, exposure(block, link)
-        weight = counts.total(np.ones_like(counts.y))
-        total, squares = counts.total(counts.y), counts.total(counts.y * counts.y)
-        exposures = (
-            (weight, total, weight) if e is None else map(block.total, (e, block.y * e, e * e))
-        )
-        return cls(block.y.max(-1, initial=0), block.n_rows, weight, total, squares, *exposures)
+        y, e = block.y, exposure(block, link)
+        weight, total, squares = map(block.total, (np.ones(y.shape), y, y * y))
+        exposures = (weight, total, weight) if e is None else map(block.total, (e, y * e, e * e))
+        return cls(y.max(-1, initial=0), block.n_rows, weight, total, squares, *exposures)
 
     def _merged(self, other: Moments) -> Moments:
         return Moments(np.maximum(self.largest, other.largest), *add(self[1:], other[1:]))
