@@ -126,7 +126,6 @@ class Problem:
             share = rows.n_rows / self.pilot.n_rows
             grams = {name: share * gram for name, gram in self.grams.items()}
         moments = Moments.from_blocks(rows, family.link)
-        moments = moments._replace(weight=np.broadcast_to(moments.weight, moments.y.shape))
         return replace(
             self,
             family=family,
@@ -261,7 +260,7 @@ class Problem:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
         is_plain = not (self.family.link.is_bounded or self.criterion)
         if is_plain:
-            # Theta's rough equation is one of moments, and a second step on it would come no nearer.
+            # Theta's rough equation is one of moments, so with it a second step comes no nearer.
             for _ in range(1 if self.family.estimates_theta else 2):
                 params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
         if self.pilot is self.rows and SCALES not in self.layout.slices:
