@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, chdtri
 
 from negbin.fitting import Block, consecutive
 from negbin.formula.smooths import Smooth
@@ -21,7 +21,7 @@ from negbin.inference.fitted import (
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import glm_weights, row_products
 from negbin.inference.smooths import Posterior
-from negbin.inference.wald import TestResult, errors_from
+from negbin.inference.wald import TestResult, errors_from, upper_pvalue
 from negbin.matrix import Floats, Mask, Matrix
 
 # A direction with less than this share of the largest variance is rounding.
@@ -123,16 +123,20 @@ def smooth_tests(fit: Fitted) -> list[SmoothTest]:
         posterior, sampling = among[at, at], among[at, at] - among[at] @ among[:, at]
         n_null = np.count_nonzero(estimate.problem.bases[part.predictor].kept[part.columns])
         edf = n_null + len(posterior) - np.trace(posterior)
+        rank = max(1.0, edf + np.trace(sampling))
         if part.is_infinite.any():
-            test = np.nan, np.nan
+            statistic = pvalue = np.nan
         elif smooth.basis.null_size or fit.cov_choice.is_robust:
             values, vectors = np.linalg.eigh(part.design(rows).gram(weights)[0])
-            root, rank = (vectors * np.sqrt(values.clip(0))).T, edf + np.trace(sampling)
-            test = smooth_test(root @ part.coefficients, root @ part.covariance @ root.T, rank)
+            root = (vectors * np.sqrt(values.clip(0))).T
+            covariance = root @ part.covariance @ root.T
+            statistic, pvalue = smooth_test(root @ part.coefficients, covariance, rank)
         else:
             u = effects.u[effects.slices[index]] / np.sqrt(fit.scale)
-            test = _penalised_test(u, posterior, sampling)
-        tests.append(SmoothTest(edf, *test))
+            statistic, pvalue = _penalised_test(u, posterior, sampling)
+        if (df := fit.covariance.fixed_df or np.inf) < np.inf:  # Chi-squared then becomes F.
+            pvalue = upper_pvalue((chdtri(rank, pvalue) if pvalue else statistic) / rank, rank, df)
+        tests.append(SmoothTest(edf, statistic, pvalue))
     return tests
 
 
