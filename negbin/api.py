@@ -8,7 +8,6 @@ from typing import Any, Self, Unpack
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from negbin.conventions import STANDARD, Convention, R
 from negbin.errors import DataError, NegbinError, names_replacements
 from negbin.families import Family, Hurdle, Truncated, ZeroInflated
 from negbin.fitting import Expansion, Stop
@@ -18,7 +17,7 @@ from negbin.inference.covariance_options import choose_covariance
 from negbin.inference.fitted import Fitted
 from negbin.inference.term_tests import nested_tests
 from negbin.matrix import Floats
-from negbin.model import Regression
+from negbin.model import STANDARD, Convention, R, Regression
 from negbin.model.options import (
     ArrayOptions,
     FitOptions,

@@ -26,8 +26,8 @@ MISSING, UNSEEN = -1, -2
 NEW_LEVEL = "<a new level>"
 # Whole numbers below this are exact in float64.
 EXACT_INTEGERS = 2**53
-# So many rows usually show every level, and then the others need not be read.
-_FIRST_ROWS = 2**14
+# So many rows for each level usually show them all, and then the others need not be read.
+_ROWS_A_LEVEL = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +66,10 @@ class Factor:
     def used(self) -> Mask:
         """Which levels occur."""
         seen = np.zeros(len(self.levels) + 1, dtype=bool)  # the last is for the missing code
-        seen.put(self.codes[:_FIRST_ROWS], True)
-        if len(self.codes) > _FIRST_ROWS and not seen[:-1].all():
-            seen.put(self.codes[_FIRST_ROWS:], True)
+        first = _ROWS_A_LEVEL * len(seen)
+        seen.put(self.codes[:first], True)
+        if len(self.codes) > first and not seen[:-1].all():
+            seen.put(self.codes[first:], True)
         return seen[:-1]
 
     def select(self, positions: Indices) -> Factor:

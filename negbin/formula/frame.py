@@ -281,7 +281,7 @@ def _learn_spec(
     arguments: Mapping[str, str | None],
     absorbed: Sequence[Factor] = (),
 ) -> Spec:
-    """Nothing as large as the matrix is allocated here."""
+    """Fix the columns of one part. Nothing as large as the matrix is allocated."""
     evaluator, style, values = found.evaluator, found.evaluator.style, found.columns
     used = [term.factors for term in part.terms] + [term.variables for term in part.smooths]
     variables = tuple({v.key: v for group in used for v in group}.values())
@@ -292,13 +292,7 @@ def _learn_spec(
     full -= {(i, key) for i, key in full if _keeps_reference(part.terms[i], key, found, absorbed)}
     blocks = code_terms(part.terms, values, levels, full, style)
     check_size(part.terms, blocks, intercept, n_rows, len(found.rows))
-    names, terms = ["(Intercept)" if style.r_names else "Intercept"] * adds_ones, []
-    for term, block in zip(part.terms, blocks, strict=True):
-        label = term.label if style.r_names else term.text
-        terms.append(
-            TermColumns(label, term.variables, slice(len(names), len(names) + block.width))
-        )
-        names += column_names(term, block, values, style)
+    names, terms = _names(part.terms, blocks, values, style, adds_ones)
     random, every, all_levels = [], list(variables), dict(levels)
     for each in part.random:
         effects = _learn_spec(each.effects, found, n_rows, {})
@@ -307,9 +301,9 @@ def _learn_spec(
         all_levels |= effects.levels
     read = [name for v in (*every, *part.offsets) for name in evaluator.reads[v.key]]
     return Spec(
-        names=distinct_names(names),
+        names=names,
         constant=0 if adds_ones else None,
-        terms=tuple(terms),
+        terms=terms,
         predictors=_predictors(every, all_levels, found),
         reads={name: evaluator.kinds[name] for name in read},
         arguments=arguments,
@@ -325,6 +319,22 @@ def _learn_spec(
         event_studies=tuple(_event_studies(terms, blocks, values, levels)) if levels else (),
         random=tuple(random),
     )
+
+
+def _names(
+    terms: Sequence[FormulaTerm],
+    blocks: Sequence[CodedTerm],
+    values: Mapping[str, Column],
+    style: Style,
+    adds_ones: bool,
+) -> tuple[tuple[str, ...], tuple[TermColumns, ...]]:
+    """Name the columns, and say which belong to each term."""
+    names, places = ["(Intercept)" if style.r_names else "Intercept"] * adds_ones, []
+    for term, block in zip(terms, blocks, strict=True):
+        own = slice(len(names), len(names) + block.width)
+        places.append(TermColumns(term.label if style.r_names else term.text, term.variables, own))
+        names += column_names(term, block, values, style)
+    return distinct_names(names), tuple(places)
 
 
 def is_factor(value: Column) -> bool:
@@ -349,9 +359,8 @@ def _levels(variable: Variable, found: Screened, n_rows: int) -> tuple[Any, ...]
             f"{present[0]!r}; if it is an id, leave it out, and if it is a "
             "group, pass it as absorb= or cluster="
         )
-    levels = tuple(
-        sorted(present, key=found.evaluator.style.collate) if value.unsorted else present
-    )
+    collate = found.evaluator.style.collate
+    levels = tuple(sorted(present, key=collate) if value.unsorted else present)
     if n_levels < 2:
         raise DataError(
             f"the factor {name!r} has only one level, {levels[0]!r}, in the rows that are fitted; "

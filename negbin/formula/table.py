@@ -32,23 +32,34 @@ _READY = (np.dtype(np.float64), np.dtype(np.int64))
 _Column = TypeVar("_Column", bound=Column)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class DataTable:
     """Named columns of equal length, each read only when it is asked for.
 
     A table shares memory with the data that it was made from. See `as_table`.
+
+    Attributes
+    ----------
+    _source, _keys
+        What gives a column for a key, and the key of each name.
+    _rows
+        The positions in the source of the rows that were taken, or None for all.
+    _reordered
+        The name of another part of the data, whose labels are these in another order.
+    _copied_from
+        For a `copy`, the number of rows in the original, and the positions of these.
     """
 
     n_rows: int
-    _source: Any = field(repr=False)
-    _keys: Mapping[str, Any] = field(repr=False)
-    _labels: pd.Index[Any] | None = field(default=None, repr=False)
-    _repeated: frozenset[str] = field(default=frozenset(), repr=False)
-    _rows: Indices | None = field(default=None, repr=False)
-    _reordered: str | None = field(default=None, repr=False)
-    _are_positions: bool = field(default=False, repr=False)
-    _copied_from: tuple[int, Indices | None] | None = field(default=None, repr=False)
-    _assigned: Mapping[str, Column] = field(default_factory=dict, repr=False)
+    _source: Any
+    _keys: Mapping[str, Any]
+    _labels: pd.Index[Any] | None = None
+    _repeated: frozenset[str] = frozenset()
+    _rows: Indices | None = None
+    _reordered: str | None = None
+    _are_positions: bool = False
+    _copied_from: tuple[int, Indices | None] | None = None
+    _assigned: Mapping[str, Column] = field(default_factory=dict)
 
     def __contains__(self, name: object) -> bool:
         return name in self._keys or name in self._assigned

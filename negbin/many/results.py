@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from negbin.api import Model
-from negbin.conventions import STANDARD
 from negbin.errors import ConvergenceWarning, DataError, NegbinError, unknown_name, warn
 from negbin.families import DISPERSION, MEAN
 from negbin.families.arrays import Array
@@ -28,6 +27,7 @@ from negbin.many.testing import (
     read_contrasts,
 )
 from negbin.matrix import Floats, Indices, Mask
+from negbin.model import STANDARD
 from negbin.parallel import cached_property
 from negbin.results import Results
 

@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any, Self, TypeVar
@@ -16,35 +17,74 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from negbin.conventions import Convention
 from negbin.errors import NegbinError
 from negbin.families import DISPERSION, MEAN, Family
 from negbin.families.arrays import from_tensor, is_dask
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, add, estimate
-from negbin.formula import (
-    Factor,
-    Formula,
-    Frame,
-    as_table,
-)
+from negbin.formula import PYTHON_STYLE, R_STYLE, Factor, Formula, Frame, Style, as_table
 from negbin.formula.coding import distinct_names
 from negbin.matrix import Floats, Mask
 from negbin.model.dask_source import DaskSource, LazyRows
 from negbin.model.grouping import NO_EFFECTS
-from negbin.model.options import (
-    Recipe,
-    described,
-    read_family,
-)
+from negbin.model.options import Recipe, described, read_family
 from negbin.model.partitions import Partitions
 from negbin.model.rows import MemoryRows, NewRows
 from negbin.model.source import MemorySource, Source, to_block
 from negbin.parallel import cached_property, counting_passes
 
 _Result = TypeVar("_Result")
-
-
 _PREFIXES = {MEAN: "", DISPERSION: "disp_"}
+
+
+@dataclass(frozen=True)
+class Convention:
+    """All that differs between `fit` and `glm_nb`.
+
+    Attributes
+    ----------
+    style
+        How columns are named and factors are coded.
+    information
+        The information matrix behind the standard errors, unless another is asked for.
+    refit_theta
+        Whether tests and profile intervals estimate theta afresh, unless told otherwise.
+    bic_counts_weightless
+        Whether BIC counts the rows of weight zero, which `nobs` does not.
+    unit_exposure
+        Whether marginal means are rates for one unit of exposure, unless told otherwise.
+    prints_as_r
+        Whether a summary is laid out as R's is.
+    holds_level
+        Whether the defaults are those that hold their level, where these are not R's.
+    """
+
+    style: Style
+    information: str
+    refit_theta: bool
+    bic_counts_weightless: bool
+    unit_exposure: bool
+    prints_as_r: bool
+    holds_level: bool
+
+
+STANDARD = Convention(
+    PYTHON_STYLE,
+    "observed",
+    refit_theta=True,
+    bic_counts_weightless=False,
+    unit_exposure=True,
+    prints_as_r=False,
+    holds_level=True,
+)
+R = Convention(
+    R_STYLE,
+    "expected",
+    refit_theta=False,
+    bic_counts_weightless=True,
+    unit_exposure=False,
+    prints_as_r=True,
+    holds_level=False,
+)
 
 
 class Regression:
@@ -80,7 +120,8 @@ class Regression:
         family = read_family(options)
         partitions = Partitions.from_frame(data) if is_dask(data) else None
         table = as_table(data) if partitions is None else partitions.blank()
-        recipe = Recipe.from_call(formula, table, family, convention, options)
+        style, holds_level = convention.style, convention.holds_level
+        recipe = Recipe.from_call(formula, table, family, style, options, holds_level=holds_level)
         if partitions is not None:
             return cls.from_source(family, convention, DaskSource(partitions, recipe, scope))
         source = MemorySource(recipe.build(table, scope), recipe.predictors, recipe)

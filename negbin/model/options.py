@@ -15,7 +15,6 @@ from typing import Annotated, Any, Self, TypedDict, TypeVar, get_args
 import numpy as np
 import pandas as pd
 
-from negbin.conventions import Convention
 from negbin.errors import (
     DataError,
     FormulaError,
@@ -199,26 +198,17 @@ def only(options: Mapping[str, Any], kind: type) -> Any:
 
 def unit_groupings(options: Mapping[str, Any]) -> dict[str, object]:
     """Return the groupings that a covariance needs: any strata, clusters and times."""
-    given = {key: options[key] for key in (STRATA_KEY, TIME_KEY) if options.get(key) is not None}
-    for key, source in given.items():
-        sources = _sources(source)
-        if len(sources) != 1:
-            raise NegbinError(f"{key}= takes one grouping; for an intersection, write 'a:b'")
-        given[key] = sources[0]
-    return given | cluster_groupings(options.get("cluster"))
-
-
-def cluster_groupings(cluster: Any) -> dict[str, object]:
-    """Return the one or two groupings that `cluster=` names, for the frame to read."""
-    if cluster is None:
-        return {}
-    sources = _sources(cluster)
-    if not 1 <= len(sources) <= len(CLUSTER_KEYS):
-        raise NegbinError(
-            f"cluster= takes one grouping or two, not {len(sources)}; for their intersection, "
-            "write 'firm:year'"
-        )
-    return dict(zip(CLUSTER_KEYS, sources, strict=False))
+    groupings: dict[str, object] = {}
+    for keys in ((STRATA_KEY,), (TIME_KEY,), CLUSTER_KEYS):
+        if options.get(keys[0]) is not None:
+            sources = _sources(options[keys[0]])
+            if not 1 <= len(sources) <= len(keys):
+                raise NegbinError(
+                    f"{keys[0]}= takes one grouping{' or two' if keys[1:] else ''}, not "
+                    f"{len(sources)}; for their intersection, write 'firm:year'"
+                )
+            groupings |= zip(keys, sources, strict=False)
+    return groupings
 
 
 def grouping_name(source: object) -> str | None:
@@ -229,11 +219,8 @@ def grouping_name(source: object) -> str | None:
 
 def _sources(cluster: Any) -> list[Any]:
     if isinstance(cluster, str):
-        return (
-            [name.strip() for name in cluster.removeprefix("~").split("+")]
-            if "+" in cluster or "~" in cluster
-            else [cluster]
-        )
+        names = [name.strip() for name in cluster.removeprefix("~").split("+")]
+        return names if "+" in cluster or "~" in cluster else [cluster]
     if isinstance(cluster, pd.DataFrame):
         return [column for _, column in cluster.items()]
     if isinstance(cluster, np.ndarray) and cluster.ndim == 2:
@@ -302,22 +289,24 @@ class Recipe:
         formula: str,
         table: DataTable,
         family: Family,
-        convention: Convention,
+        style: Style,
         options: Mapping[str, Any],
+        *,
+        holds_level: bool,
     ) -> Self:
         """Read the formula and the keywords of a call."""
         absorbed = () if options.get("absorb") is None else read_absorb(options["absorb"], table)
         return cls(
             parse(with_re_respelled(formula, table)).expand(table, groups=absorbed),
             family,
-            convention.style,
+            style,
             with_re_respelled(options.get("dispersion"), table),
             _copied(only(options, RowOptions)),
             unit_groupings(options),
             absorbed,
             options.get("quadrature"),
             options.get("method"),
-            convention.holds_level,
+            holds_level,
             deepcopy(options["knots"]) if "knots" in options else None,
         )
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from negbin.fitting import Block, Blocks, MemoryBlocks, TermRows
-from negbin.formula import Design, Listing
+from negbin.fitting import Block, Blocks, MemoryBlocks
+from negbin.formula import Listing
 from negbin.formula.table import bare_index
 from negbin.matrix import Floats, Mask
 
@@ -105,11 +105,6 @@ class MemoryRows(NewRows):
             blocks = MemoryBlocks.from_rows(blocks.collect("a sum").where(~self.missing))
         with np.errstate(all="ignore"):
             return blocks.reduce(function)
-
-
-def smooth_rows(designs: Iterable[Design]) -> list[TermRows]:
-    """Return the penalised columns of the smooths, which are the last of a block's terms."""
-    return [TermRows(None, columns) for design in designs for columns in design.penalised]
 
 
 def term_columns(block: Block) -> list[Floats]:

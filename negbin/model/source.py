@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -187,9 +187,7 @@ class MemorySource(NotSerialised):
 
     def factor(self, source: object, name: str) -> Factor:
         """Return a grouping of the fitted rows, which the frame may have read already."""
-        known = (
-            {} if self.recipe is None else {**self.recipe.groupings, **self.recipe.grouping.keyed}
-        )
+        known = {**self.recipe.groupings, **self.recipe.grouping.keyed} if self.recipe else {}
         for key, given in known.items():
             if given is source:
                 return self.frame.groupings[key]
@@ -310,8 +308,13 @@ def to_block(
         {name: d.offset[None] for name, d in designs.items() if d.offset is not None},
         None if weights is None else weights[None],
         extras,
-        terms=(*terms, *[TermRows(None, own) for d in designs.values() for own in d.penalised]),
+        terms=(*terms, *smooth_rows(designs.values())),
     )
+
+
+def smooth_rows(designs: Iterable[Design]) -> list[TermRows]:
+    """Return the penalised columns of the smooths, which are the last of a block's terms."""
+    return [TermRows(None, columns) for design in designs for columns in design.penalised]
 
 
 def other_data() -> DataError:

@@ -21,7 +21,8 @@ from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomSpec
 from negbin.formula.variables import parse_variable
 from negbin.matrix import Floats, Indices, Mask, Matrix
-from negbin.model.rows import smooth_rows, term_columns, with_term_columns
+from negbin.model.rows import term_columns, with_term_columns
+from negbin.model.source import smooth_rows
 from negbin.prediction.delta import Scenario, is_inestimable, is_regular
 from negbin.prediction.unknown_groups import predictors
 

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from negbin.conventions import STANDARD, R
 from negbin.diagnostics import measures
 from negbin.diagnostics.smooths import smooth_statistics
 from negbin.errors import ModelFileError, NegbinError, flag, quoted, warn
@@ -27,7 +26,7 @@ from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import theta_caveat, theta_df
 from negbin.inference.term_parts import SmoothTest, smooth_tests
 from negbin.matrix import Floats, Mask, Matrix
-from negbin.model import Regression
+from negbin.model import STANDARD, R, Regression
 from negbin.model.options import Recipe
 from negbin.model.source import Source
 from negbin.prediction.quantities import largest_count
