@@ -59,8 +59,8 @@ def _gamma(theta: float, df: float) -> Dispersions:
     return lambda rng, mean: df / (theta * rng.chisquare(df, len(mean)))
 
 
-def _contaminated(rng: np.random.Generator, mean: np.ndarray) -> np.ndarray:
-    return np.where(rng.random(len(mean)) < 0.03, 0.5, 0.05)
+def _contaminated(share: float, wild: float, usual: float) -> Dispersions:
+    return lambda rng, mean: np.where(rng.random(len(mean)) < share, wild, usual)
 
 
 REGIMES = {
@@ -70,7 +70,8 @@ REGIMES = {
     "patients": Regime(_lognormal(0.2, 0.7, trend=1), 16),
     "three groups, a covariate": Regime(_gamma(15, 8), 9, formula="~ x + group", groups=3),
     "sparse": Regime(_lognormal(3, 0.5), 40, means=(0.3, 100)),
-    "3% far more dispersed": Regime(_contaminated, 8),
+    "3% far more dispersed": Regime(_contaminated(0.03, 0.5, 0.05), 8),
+    "Poisson, but for 3%": Regime(_contaminated(0.03, 0.5, 1e-5), 6),
 }
 
 
@@ -132,10 +133,10 @@ def _multiples(found: dict[str, list[float]]) -> list[str]:
     return [f"{low / level:.2f} / {high / level:.2f}" for low, high, level in triples]
 
 
-def main(responses: int = 200_000, seed: int = 1) -> None:
+def main(responses: int = 200_000, seed: int = 3) -> None:
     """Print a Markdown table. Sizes are multiples of the level, for low and then high counts."""
     levels = " | ".join(f"Size at {level:g}" for level in LEVELS)
-    compared = f"edgeR's size at {LEVELS[0]} | Power | Found at 5% FDR | Top {TOP} shared"
+    compared = f"edgeR's size at {LEVELS[1]} | Power | Found at 5% FDR | Top {TOP} shared"
     print(f"| Design | Samples | {levels} | {compared} |")
     print("|---" * (6 + len(LEVELS)) + "|")
     for number, (name, regime) in enumerate(REGIMES.items()):
@@ -144,7 +145,7 @@ def main(responses: int = 200_000, seed: int = 1) -> None:
         cells = _multiples(sizes(counts, pvalues(counts, regime.formula, samples), differs))
         counts, differs = counts[:, :COMPARED], differs[:COMPARED]
         both = [test(counts, regime.formula, samples) for test in (pvalues, edger)]
-        cells.append(_multiples(sizes(counts, both[1], differs))[0])
+        cells.append(_multiples(sizes(counts, both[1], differs))[1])
         ours, theirs = (power(found, differs) for found in both)
         cells += [f"{100 * a:.1f} / {100 * b:.1f}" for a, b in zip(ours, theirs, strict=True)]
         shared = np.intersect1d(*(np.argsort(found)[:TOP] for found in both))

@@ -63,4 +63,4 @@ def _case(responses: int, samples: int, typical_count: float) -> Case:
     )
 
 
-CASES = [_case(20_000, 24, 50), _case(2_000, 2_000, 2)]
+CASES = [_case(15_000, 12, 50), _case(20_000, 24, 50), _case(2_000, 2_000, 2)]

@@ -169,7 +169,7 @@ def _prior(plan: BatchPlan, shrink: bool) -> ThetaPrior | None:
     """Return the prior of the dispersions, if they are to be estimated and shrunk."""
     flag("shrink", shrink)
     family = plan.responses.family
-    if not (family.estimates_theta and plan.mean_count.any()):
+    if not (family.estimates_theta and len(plan.counted)):
         return None
     if not shrink:
         if plan.shared.moments.n_rows <= plan.columns.n_columns:
@@ -189,7 +189,7 @@ def _fit_each(plan: BatchPlan, prior: ThetaPrior | None) -> Fits:
     count = len(plan.responses)
     fits = Fits.blank(count, plan.responses.matrix.n_columns)
     collect(plan.groups(), fit_batch, fits, "fits")
-    if failed := np.count_nonzero(~fits.converged & (plan.mean_count > 0)):
+    if failed := np.count_nonzero(~fits.converged[plan.counted]):
         warn(
             f"{failed:,} of {count:,} fits have not converged; see .converged. Raise maxiter, "
             "or simplify the model.",

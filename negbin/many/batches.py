@@ -217,6 +217,8 @@ class BatchPlan:
         The problem of a response that is positive in every row.
     columns
         Orthonormal columns that span the design, and are zero on the rows without weight.
+    mean_count
+        Each response's mean count, or NaN if it has no positive count.
     """
 
     responses: Responses
@@ -243,10 +245,11 @@ class BatchPlan:
                 block = responses.block(members)
                 known = usable(block)
                 y = block.y if known.all() else np.where(known, block.y, 0)
-                mean_count[members] = np.nan_to_num(block.total(y) / block.total(known))
+                mean_count[members] = block.total(y) / block.total(known)
                 largest[members] = y.max(axis=1)
                 has_gaps = (known != usable(ones)).any(axis=1)
                 kind[members] = _kinds(y > 0, has_gaps, columns, spans)
+            mean_count[kind == _EMPTY] = np.nan
             if family.link.is_bounded:  # Each has its own edge at which means are zero.
                 kind[kind != _EMPTY] = _ALONE
             kind[(kind >= 0) & (largest > _LARGEST_PINNED)] = _ALONE
@@ -275,6 +278,11 @@ class BatchPlan:
             else:
                 spans[index] = _ALONE
         return replace(self, kind=spans[inverse], patterns=patterns)
+
+    @property
+    def counted(self) -> Indices:
+        """The responses that have a positive count."""
+        return np.flatnonzero(self.kind != _EMPTY)
 
     def groups(self, among: Indices | None = None, repeats: int = 1) -> list[Indices]:
         """Return the responses that have a count, in batches with room for `repeats` of each."""

@@ -23,8 +23,8 @@ _LOOSE_POWER = 0.3
 _FAR = 0.25
 # Later rounds go only part of the way, since full ones can swing between two points for ever.
 _FULL_ROUNDS, _MOST_ROUNDS = 2, 12
-# One step of moments may change theta by at most this factor.
-_LONGEST_GUESS = 10.0
+# A guess by moments is at least this share of the trend's dispersion.
+_LEAST_GUESS = 0.1
 # Keeps a share and its complement apart from zero.
 _LEAST_SHARE = 1e-12
 # Keeps the log prior finite at the Poisson limit, where a flat one would give 0 times infinity.
@@ -66,9 +66,7 @@ class Fits(NamedTuple):
         What the response's own rows contribute to its theta.
     share
         The part of the variance that is not the Poisson's, mu / (mu + theta), in a typical row.
-        It is 0 where tests take theta as known.
-    shortfall
-        The fraction by which theta lies under its trend, or else 0.
+        It is NaN without shrinkage.
     """
 
     loglik: Floats
@@ -81,13 +79,12 @@ class Fits(NamedTuple):
     separated: Mask
     residual_df: Floats
     share: Floats
-    shortfall: Floats
 
     @classmethod
     def blank(cls, count: int, n_columns: int) -> Fits:
         """Return the rows of responses that have no fit."""
         coefficients, limits, errors = np.full((3, count, n_columns), np.nan)
-        log_theta, *rest = np.full((4, count), np.nan)
+        log_theta, *rest = np.full((3, count), np.nan)
         separated = np.zeros(count, dtype=bool)
         return cls(*Maxima.blank(count), coefficients, limits, errors, log_theta, separated, *rest)
 
@@ -110,8 +107,7 @@ class Fits(NamedTuple):
             log_theta=solution.params[:, layout.log_theta],
             separated=separated,
             residual_df=batch.residual_df,
-            share=np.zeros(count),
-            shortfall=np.zeros(count),
+            share=np.full(count, np.nan),
         )
 
     def working_params(self, batch: Batch, members: Indices) -> Floats:
@@ -213,7 +209,7 @@ def shrunk_fits(batch: Batch, trend: Floats, prior_df: float) -> Fits:
     params, share, converged = _posterior_modes(batch, params, trend, prior_df)
     best = batch.fit_at_known_theta(params, problem.stop.tol**0.5)
     fits = Fits.from_solution(batch, best._replace(converged=best.converged & converged))
-    return fits._replace(share=share, shortfall=-np.expm1(np.minimum(fits.log_theta - trend, 0)))
+    return fits._replace(share=share)
 
 
 def _posterior_modes(
@@ -248,11 +244,17 @@ def _matching_mean(batch: Batch, mu: Floats, theta: Floats) -> Floats:
 
 
 def _moment_guess(batch: Batch, mu: Floats, trend: Floats, prior_df: float) -> Floats:
-    """Take one scoring step in 1 / theta from the trend, on the squared Pearson residuals."""
+    """Guess each log(theta) from the squared Pearson residuals at the trend.
+
+    Where the trend is nearly Poisson, a very dispersed response has one mode near the trend and
+    one near its own estimate. The guess is near the second, if it exists.
+    """
     block, theta = batch.rows, np.exp(trend)
     scale = 1 / (mu + theta[:, None])
     share, excess = mu * scale, (block.y - mu) * scale
-    expected = batch.residual_df / batch.problem.moments.weight
-    slope = theta * block.total(excess * excess) - expected * block.total(share)
-    factor = 1 + slope / (expected * block.total(share * share) + prior_df)
-    return np.asarray(trend - np.log(np.fmin(np.fmax(factor, 1 / _LONGEST_GUESS), _LONGEST_GUESS)))
+    n_rows, df = batch.problem.moments.weight, batch.residual_df
+    typical = block.total(share) / n_rows
+    slope = theta * block.total(excess * excess) - df * typical
+    near = slope / (df / n_rows * block.total(share * share) + prior_df)
+    far = (slope / typical - 2 * prior_df * (1 - typical)) / ((df + prior_df) * typical)
+    return np.asarray(trend - np.log(np.fmax(1 + np.fmax(near, far), _LEAST_GUESS)))

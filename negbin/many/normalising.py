@@ -185,7 +185,7 @@ def warn_of_unequal_depths(plan: BatchPlan) -> None:
     """Warn where no exposure is given, although the depths of the samples follow the design."""
     counts, Q = plan.responses.counts, plan.columns.dense
     totals = _totals(counts)
-    if np.count_nonzero(plan.mean_count) < _ENOUGH_RESPONSES or not totals.all():
+    if len(plan.counted) < _ENOUGH_RESPONSES or not totals.all():
         return
     # Totals are cheap, but a few large responses can move them.
     if _follows_design(totals, Q) and _follows_design(_depths(counts, None), Q):

@@ -4,6 +4,9 @@ Each theta is taken to be gamma distributed about a trend in the mean count. For
 is the scaled inverse chi-squared prior of Smyth's (2004) moderated t test, and `df` has the same
 meaning. The trend and `df` maximise the marginal likelihood: each response's adjusted profile
 likelihood (Cox and Reid, 1987), integrated over theta.
+
+That prior shrinks the estimates. The tail of a test depends on the few responses that are far more
+dispersed than the rest, so tests use a distribution of theta that is free in shape.
 """
 
 from __future__ import annotations
@@ -56,15 +59,33 @@ _LEAST_LOG = -300.0
 # The search ends within about a hundredth of a standard error, and takes no longer step than this.
 _STOP = Stop(tol=1e-2)
 _LONGEST_STEP = 1.0
+# The free distribution covers these values of log(theta / trend), in steps no wider than this.
+_LEAST_LOG_RATIO, _MOST_LOG_RATIO, _WIDEST_SPACING = -18.0, 3.5, 0.5
+# It starts as the gamma, with this share spread evenly, and the gamma is worth so many responses.
+_SPREAD_SHARE, _GAMMA_WEIGHT = 1e-4, 300
+# Stopping the EM algorithm early keeps the distribution smooth.
+_EM_STEPS = 20
 
 
 @dataclass(frozen=True)
 class ThetaPrior:
-    """Log(theta) of the trend at some log mean counts, and the degrees of freedom about it."""
+    """The trend of theta, and its spread about the trend.
+
+    Attributes
+    ----------
+    knots, levels
+        Some log mean counts, and log(theta) on the trend there.
+    df
+        The degrees of freedom of the gamma prior.
+    ratios, chances
+        The distribution of theta / trend, free in shape.
+    """
 
     knots: Floats
     levels: Floats
     df: float
+    ratios: Floats
+    chances: Floats
 
     def trend(self, mean_count: Floats) -> Floats:
         """Return log(theta) on the trend, which is flat beyond its ends."""
@@ -73,12 +94,12 @@ class ThetaPrior:
 
 def learn_prior(plan: BatchPlan) -> ThetaPrior:
     """Estimate the trend of the dispersions, and their spread about it."""
-    counted = np.flatnonzero(plan.mean_count)
+    counted = plan.counted
     counted = counted[np.lexsort([plan.largest[counted], plan.mean_count[counted]])]
     residual_df = max(1, plan.columns.n_rows - plan.columns.n_columns)
     size = int(np.clip(_SAMPLE_SCALE / residual_df**1.5, *_SAMPLE_RESPONSES))
     sample = np.sort(counted[_spread_out(plan.mean_count[counted], size)])
-    grid = np.arange(_GRID_START, np.log1p(plan.mean_count.max()) + _GRID_MARGIN + 1)
+    grid = np.arange(_GRID_START, np.log1p(plan.mean_count[counted[-1]]) + _GRID_MARGIN + 1)
     profiles, df = np.zeros((len(sample), len(grid))), np.zeros(len(sample))
     converged = np.zeros(len(sample), dtype=bool)
     groups = plan.groups(sample, len(grid) // _PROFILE_ROOM)
@@ -139,7 +160,7 @@ def _estimate_prior(
     first = min(np.median(points[curves.argmax(axis=1)]), np.log(_LARGEST_FIRST_THETA))
     most_df = min(_MOST_DF, ((n_responses - 1) / _RESPONSES_A_ROOT_DF) ** 2)
     if not most_df:
-        return ThetaPrior(knots, np.full(len(knots), first), 0.0), True
+        return ThetaPrior(knots, np.full(len(knots), first), 0.0, np.ones(1), np.ones(1)), True
     bins, n_steps = _bin(position, knots, curves), len(knots) - 1
     upper = np.r_[grid[-1], np.full(n_steps, np.inf), np.log(most_df)]
     start = np.r_[first, np.zeros(n_steps), np.log(min(most_df, _FIRST_DF))][None]
@@ -151,7 +172,28 @@ def _estimate_prior(
     rising, free = found
     best = free if free.loglik[0] > rising.loglik[0] + _GAIN_TO_FALL else rising
     *steps, log_df = best.params[0]
-    return ThetaPrior(knots, np.cumsum(steps), float(np.exp(log_df))), bool(best.converged[0])
+    levels, df = np.cumsum(steps), float(np.exp(log_df))
+    spread = _free_spread(curves, np.interp(position, knots, levels) - points[0], df)
+    return ThetaPrior(knots, levels, df, *spread), bool(best.converged[0])
+
+
+def _free_spread(curves: Floats, trend: Floats, df: float) -> tuple[Floats, Floats]:
+    """Estimate the distribution of theta / trend on a grid, by the EM algorithm (Laird, 1978).
+
+    `trend` is each response's log(theta) on the trend, measured from the start of its curve.
+    """
+    spacing = min(_WIDEST_SPACING, np.sqrt(2 / df))
+    log_ratios = np.arange(_LEAST_LOG_RATIO, _MOST_LOG_RATIO, spacing)
+    at = np.rint((trend[:, None] + log_ratios) / _SPACING).astype(np.intp)
+    curves = np.take_along_axis(curves, at.clip(0, curves.shape[1] - 1), axis=1)
+    likelihoods = np.exp(np.maximum(curves, _LEAST_LOG))
+    gamma = np.exp(np.maximum(df / 2 * (log_ratios - np.expm1(log_ratios)), _LEAST_LOG))
+    gamma /= gamma.sum()
+    chances = gamma + _SPREAD_SHARE / len(gamma)
+    for _ in range(_EM_STEPS):
+        counts = chances * ((1 / (likelihoods @ chances)) @ likelihoods) + _GAMMA_WEIGHT * gamma
+        chances = counts / counts.sum()
+    return np.exp(log_ratios), chances
 
 
 def _spline_weights(grid: Floats, points: Floats) -> Floats:

@@ -14,6 +14,7 @@ from negbin.families import DISPERSION, MEAN
 from negbin.families.arrays import Array
 from negbin.fitting import Block
 from negbin.formula import Formula, Frame
+from negbin.inference.multiplicity import benjamini_hochberg
 from negbin.inference.wald import Wald
 from negbin.many.batches import BatchPlan, collect, usable
 from negbin.many.fits import Fits
@@ -87,8 +88,8 @@ class ManyResults:
     @property
     def theta_trend(self) -> pd.Series[float]:
         """The theta toward which each was shrunk."""
-        counts = np.where(self.all_zero, np.nan, self._plan.mean_count)
-        return self._by_response(np.exp(self._learned_prior.trend(counts)), "theta_trend")
+        trend = self._learned_prior.trend(self._plan.mean_count)
+        return self._by_response(np.exp(trend), "theta_trend")
 
     @property
     def prior_df(self) -> float:
@@ -98,7 +99,7 @@ class ManyResults:
     @property
     def mean_count(self) -> pd.Series[float]:
         """The mean count, on which the trend depends."""
-        return self._by_response(self._plan.mean_count, "mean_count")
+        return self._by_response(np.nan_to_num(self._plan.mean_count), "mean_count")
 
     @property
     def llf(self) -> pd.Series[float]:
@@ -113,7 +114,7 @@ class ManyResults:
     @property
     def all_zero(self) -> pd.Series[bool]:
         """Whether a response has no positive count, so that its row is NaN."""
-        return self._by_response(self._plan.mean_count == 0, "all_zero")
+        return self._by_response(np.isnan(self._plan.mean_count), "all_zero")
 
     @property
     def separated(self) -> pd.Series[bool]:
@@ -155,7 +156,9 @@ class ManyResults:
         fits, names = self._fits, list(self._frame.designs[0].spec.names)
         estimates, df = self.params.to_numpy(), np.full(fits.errors.shape, np.inf)
         if self._prior:
-            df = moderated((estimates / fits.errors).T ** 2, fits, self._prior.df)[1].T
+            for at, z in enumerate((estimates / fits.errors).T):
+                tests = moderated(z * z, np.ones(len(z)), fits, self._plan.mean_count, self._prior)
+                df[:, at] = tests.df_denom
         wald = Wald(estimates.ravel(), fits.errors.ravel(), df=df.ravel())
         columns = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
         table = pd.DataFrame(wald.table(alpha), columns=columns)
@@ -194,23 +197,24 @@ class ManyResults:
         >>> tests[["log2_ratio", "mean_count", "padj"]].round(2)
                log2_ratio  mean_count  padj
         rises        3.43       23.50  0.00
-        flat         0.07       25.67  0.75
+        flat         0.07       25.67  0.76
         """
         plan, fits = self._plan, self._fits
         contrasts = read_contrasts(hypothesis, self._frame.designs[0].spec, plan.responses.matrix)
-        columns: dict[str, Array] = likelihood_ratios(plan, fits, self._prior, contrasts)
-        if failed := np.count_nonzero(np.isnan(columns["pvalue"]) & fits.converged):
+        tests = likelihood_ratios(plan, fits, self._prior, contrasts)
+        if failed := np.count_nonzero(np.isnan(tests.pvalue) & fits.converged):
             warn(
                 f"{failed:,} responses have no test (NaN): their rows cannot tell the two models "
                 "apart or leave nothing to estimate theta from, or a fit has not converged",
                 ConvergenceWarning,
             )
-        columns = {"mean_count": plan.mean_count, **columns}
+        columns: dict[str, Array] = {"mean_count": self.mean_count.to_numpy(), **tests._asdict()}
+        columns["padj"] = benjamini_hochberg(tests.pvalue)
         if not plan.responses.family.link.is_bounded:
             columns["outlier"] = self._outliers
             if len(contrasts) == 1:
                 ratios = log_ratios(plan, fits, contrasts[0], is_shrunk=self._prior is not None)
-                ratio, error = np.where(columns["df"] > 0, ratios, np.nan) / np.log(2)
+                ratio, error = np.where(tests.df > 0, ratios, np.nan) / np.log(2)
                 columns = {"log2_ratio": ratio, "log2_ratio_se": error, **columns}
         return pd.DataFrame(columns, index=self._names, copy=True)
 
@@ -307,12 +311,7 @@ class ManyResults:
             return (self._fits.loglik[members] + counts.total(terms),)
 
         llf = np.full(len(responses), np.nan)
-        collect(
-            responses.cut(np.flatnonzero(self._plan.mean_count)),
-            completed,
-            [llf],
-            "log-likelihoods",
-        )
+        collect(responses.cut(self._plan.counted), completed, [llf], "log-likelihoods")
         return llf
 
     def _by_response(self, values: Array, name: str) -> pd.Series[Any]:

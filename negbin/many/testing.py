@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
@@ -15,7 +15,6 @@ from negbin.families import DISPERSION, MEAN, nb2
 from negbin.fitting import solve_uphill
 from negbin.formula import Spec
 from negbin.inference.hypotheses import read_constraints
-from negbin.inference.multiplicity import benjamini_hochberg
 from negbin.many.batches import Batch, BatchPlan, collect
 from negbin.many.fits import (
     Fits,
@@ -36,9 +35,16 @@ _REPEATED = 1e-10
 _ROUNDING = 1e-9
 # From here on an F distribution is the chi-squared one to every digit that matters.
 _ENDLESS_DF = 1e9
-# The variances that make up the tail of a statistic W exceed the estimate by W / (this * df).
-# That follows the exact posterior average down to p = 1e-4, and is more cautious beyond.
-_TAIL_SCALE = 4.0
+# Keeps 0 / 0 out of the degrees of freedom.
+_LEAST_RATIO = 1e-12
+# No sample can show how the tail of the dispersions ends. So from about this much of W for each
+# df, every response gets the tail that large counts have under the gamma prior.
+_FAR_TAIL = 20.0
+# Scatter past this multiple of the trend's dispersion is taken for the Poisson's, which larger
+# counts would not have. The limit lifts once W passes the second number for each df.
+_WIDEST_SCATTER, _WIDENING = 5.0, 3.0
+# That bound keeps this share of the Poisson's variance, so that it falls as the counts rise.
+_TILT = 0.15
 # Firth's adjustment is exact at once where each group has its own mean, and near after a few more.
 _FIRTH_ROUNDS, _FIRTH_TOL = 6, 1e-3
 # The share of clean responses that may be flagged, and the share that is refitted to find out.
@@ -47,6 +53,22 @@ _OUTLIER_LEVEL, _SUSPECT_LEVEL = 0.02, 0.03
 _DELETED_WEIGHT = 1e-4
 # A row of more leverage is fitted by a coefficient of its own, and so cannot be an outlier.
 _FULL_LEVERAGE = 1 - 1e-6
+
+
+class FTests(NamedTuple):
+    """A test for each response, in which statistic / df has an F distribution."""
+
+    statistic: Floats
+    df: Floats
+    df_denom: Floats
+    pvalue: Floats
+
+    @classmethod
+    def from_statistics(cls, statistic: Floats, df: Floats, df_denom: Floats) -> FTests:
+        """Add the p-values."""
+        return cls(
+            statistic, df, df_denom, fdtrc(df, df_denom.clip(0, _ENDLESS_DF), statistic / df)
+        )
 
 
 def read_contrasts(hypothesis: Any, spec: Spec, matrix: Matrix) -> Floats:
@@ -91,7 +113,7 @@ def _null_design(matrix: Matrix, contrasts: Floats) -> Matrix:
 
 def likelihood_ratios(
     full: BatchPlan, fits: Fits, prior: ThetaPrior | None, contrasts: Floats
-) -> dict[str, Floats]:
+) -> FTests:
     """Refit each response under the contrasts, at its shrunken theta or with theta refitted."""
     responses = full.responses
     matrix = _null_design(responses.matrix, contrasts)
@@ -117,42 +139,54 @@ def likelihood_ratios(
     if responses.family.estimates_theta:
         is_valid &= fits.residual_df + (prior.df if prior else 0) > 0
     statistic, df = np.where(is_valid, [2 * np.maximum(gain, 0), df], np.nan)
-    df_denom = np.where(is_valid, np.inf, np.nan)
     if prior:
         statistic /= _bartlett(full, null, fits.log_theta)
-        statistic, df_denom = moderated(statistic, fits, prior.df)
-    pvalue = _upper_tail(statistic, df, df_denom)
-    padj = benjamini_hochberg(pvalue)
-    return {"statistic": statistic, "df": df, "df_denom": df_denom, "pvalue": pvalue, "padj": padj}
+        return moderated(statistic, df, fits, full.mean_count, prior)
+    return FTests(statistic, df, np.where(is_valid, np.inf, np.nan), chdtrc(df, statistic))
 
 
-def moderated(statistic: Floats, fits: Fits, prior_df: float) -> tuple[Floats, Floats]:
-    """Scale chi-squared statistics for the doubt about theta, and give their denominator df.
+def moderated(W: Floats, df: Floats, fits: Fits, mean_count: Floats, prior: ThetaPrior) -> FTests:
+    """Test chi-squared statistics W, allowing for the doubt about each shrunken theta.
 
-    Only a share of the variance depends on theta, so the prior is worth prior_df / share^2. But
-    under the null a large statistic arises where theta is truly far below its estimate, and there
-    the share is near 1 whatever the counts. So the share is taken at that larger variance.
+    Low counts say more than large ones of the same W, since only a share of their variance
+    depends on theta. But they may not be more significant than large counts with the same ratio
+    and the same relative residuals. "The test" in docs/method-many.md derives both p-values.
     """
-    share, residual_df = fits.share, fits.residual_df
-    if not prior_df:
-        return statistic, np.where(np.isnan(statistic), np.nan, residual_df)
-    excess = statistic / (_TAIL_SCALE * (residual_df + prior_df))
-    tail_share = (share + excess) / (1 + excess)
-    df_denom = residual_df + prior_df / tail_share**2
-    # As the prior loses weight, a response that is looser than the trend gets its own variance.
-    looseness = prior_df * fits.shortfall * (1 / share - share / tail_share**2) / df_denom
-    # 1 / Var(Y) is concave in theta, so its posterior mean is under its value at the mode.
-    precision = prior_df + residual_df * share**2
-    concavity = 2 * share * (1 - share) * prior_df / (precision * (precision + 2))
-    return statistic / (1 + looseness + concavity), df_denom
+    d, d0 = fits.residual_df, prior.df
+    if not d0:
+        return FTests.from_statistics(W, df, np.where(np.isnan(W), np.nan, d))
+    theta, trend = np.exp(fits.log_theta), np.exp(prior.trend(mean_count))
+    u, share = np.maximum(W / (d + d0), _LEAST_RATIO), mean_count / (mean_count + trend)
+    log_tail = np.minimum(_log_tail(u, d, share, prior), _log_tail(u, d, 1, prior))
+    floor = -(d + d0) / 2 * np.log1p(np.hypot(u, _FAR_TAIL))
+    own = _matching_f(u * (d + d0) / (d + d0 / share), df, np.maximum(log_tail, floor))
+
+    # The equation of the posterior mode gives the sum of the squared relative residuals.
+    squares = (d + d0 * (1 - theta / trend) / fits.share) / (fits.share * theta)
+    squares = squares.clip(0, d / trend * (_WIDEST_SCATTER + (u / _WIDENING) ** 3))
+    share_in_null = np.maximum(fits.share, mean_count / (mean_count + theta))
+    u_large = (
+        u * (d + d0) / (share_in_null * theta * (squares + d0 / trend + d0 * _TILT / mean_count))
+    )
+    large = _matching_f(u_large, df, _log_tail(u_large, d, 1, prior))
+    return FTests(*np.where(large.pvalue > own.pvalue, large, own))
 
 
-def _upper_tail(statistic: Floats, df: Floats, df_denom: Floats) -> Floats:
-    """Return the p-value of statistic / df under F."""
-    pvalue, is_f = np.empty(len(statistic)), df_denom < _ENDLESS_DF
-    pvalue[is_f] = fdtrc(df[is_f], df_denom[is_f], (statistic / df)[is_f])
-    pvalue[~is_f] = chdtrc(df[~is_f], statistic[~is_f])
-    return pvalue
+def _log_tail(u: Floats, d: Floats, share: Floats | float, prior: ThetaPrior) -> Floats:
+    """Return the log chance that a null statistic on 2 df exceeds u (d + d0), over all theta."""
+    d0 = prior.df / share
+    u = u * (d + prior.df) / (d + d0)
+    exponent, mean = -u * d0 / 2, np.full(len(u), np.finfo(float).tiny)
+    with np.errstate(under="ignore"):
+        for ratio, chance in zip(prior.ratios, prior.chances, strict=True):
+            mean += chance * np.exp(exponent / (1 - share + share / ratio))
+    return np.asarray(np.log(mean) - d / 2 * np.log1p(u))
+
+
+def _matching_f(u: Floats, df: Floats, log_tail: Floats) -> FTests:
+    """Refer a ratio of sums of squares to the F distribution that has this tail on 2 df."""
+    df_denom = -2 * log_tail / np.log1p(u)
+    return FTests.from_statistics(u * df_denom, df, df_denom)
 
 
 def _bartlett(full: BatchPlan, null: BatchPlan, log_theta: Floats) -> Floats:
@@ -165,7 +199,7 @@ def _bartlett(full: BatchPlan, null: BatchPlan, log_theta: Floats) -> Floats:
     larger, smaller = (np.square(plan.columns.dense).sum(axis=0) for plan in (full, null))
     df = full.columns.n_columns - null.columns.n_columns
     weight, alpha = full.shared.stop.row_weight, np.exp(-log_theta)
-    mean = np.where(full.mean_count > 0, full.mean_count, np.nan)
+    mean = full.mean_count
     first, second = ((larger**k - smaller**k).sum() / (df * weight ** (k - 1)) for k in (2, 3))
     excess = (first * (1 / (mean + alpha * mean * mean) + alpha) + second / mean**2) / 6
     # The expansion is for a small excess. The true factor never passes 2.
@@ -245,9 +279,8 @@ def find_outliers(plan: BatchPlan, fits: Fits, prior: ThetaPrior | None) -> Mask
         # A row's part in an estimate of the variance is at most the whole, which is df.
         cutoff = -df * np.expm1(-(ndtri(_SUSPECT_LEVEL / n_rows) ** 2) / df)
         if len(at := np.flatnonzero((gain > cutoff) & (df > 1) & (batch.residual_df >= 1))):
-            chosen = members[at]
-            guess = prior.trend(plan.mean_count[chosen]) if prior else fits.log_theta[chosen]
-            pvalues = _deletion_tests(batch.responses(at), row[at], guess, prior_df)
+            log_theta, mean_count = fits.log_theta[members[at]], plan.mean_count[members[at]]
+            pvalues = _deletion_tests(batch.responses(at), row[at], log_theta, mean_count, prior)
             flagged[at] = n_rows[at] * pvalues < _OUTLIER_LEVEL
         return (flagged,)
 
@@ -256,20 +289,25 @@ def find_outliers(plan: BatchPlan, fits: Fits, prior: ThetaPrior | None) -> Mask
     return outliers
 
 
-def _deletion_tests(batch: Batch, row: Indices, log_theta: Floats, prior_df: float) -> Floats:
+def _deletion_tests(
+    batch: Batch, row: Indices, log_theta: Floats, mean_count: Floats, prior: ThetaPrior | None
+) -> Floats:
     """Return the one-sided p-value of one row of each response.
 
-    An outlier hides by lowering theta, so theta is estimated without the row. `log_theta` is the
-    centre of its prior, or its value if it is fixed.
+    An outlier hides by lowering theta, so theta is estimated again without the row.
     """
-    rest, ones = _without_rows(batch, row), np.ones(len(row))
+    rest = _without_rows(batch, row)
     if not batch.problem.family.estimates_theta:
         gain = maxima_at(rest, log_theta).loglik - maxima_at(batch, log_theta).loglik
         return np.asarray(chdtrc(1, 2 * gain) / 2)
-    refits = shrunk_fits(rest, np.where(np.isinf(log_theta), 0, log_theta), prior_df)
-    gain = refits.loglik - maxima_at(batch, refits.log_theta).loglik
-    statistic, df_denom = moderated(2 * gain, refits, prior_df)
-    return _upper_tail(statistic, ones, df_denom) / 2
+    if prior:
+        refits = shrunk_fits(rest, prior.trend(mean_count), prior.df)
+    else:
+        refits = shrunk_fits(rest, np.where(np.isinf(log_theta), 0, log_theta), 0)
+    W = 2 * (refits.loglik - maxima_at(batch, refits.log_theta).loglik)
+    if prior:
+        return moderated(W, np.ones(len(W)), refits, mean_count, prior).pvalue / 2
+    return np.asarray(fdtrc(1, refits.residual_df, W) / 2)
 
 
 def _worst_rows(batch: Batch, params: Floats) -> tuple[Indices, Floats]:

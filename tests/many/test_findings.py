@@ -53,6 +53,33 @@ def test_at_one_ratio_and_dispersion_larger_counts_are_more_significant(cell_lin
     assert (np.diff(pvalues.iloc[-5:]) < 0).all()
 
 
+@pytest.mark.parametrize("scatter", [0.2, 0.25])
+def test_nor_are_they_less_significant_where_they_scatter_more_than_the_trend(cell_lines, scatter):
+    ratios, sizes = [1.5, 2, 4, 8], [10, 20, 40, 100, 1000, 100_000]
+    patterns = [np.outer([1, ratio], [1 - scatter, 1, 1 + scatter]).ravel() for ratio in ratios]
+    probes = np.hstack([np.outer(pattern, sizes).round() for pattern in patterns])
+    pvalues = nb.fit_many(np.c_[cell_lines, probes], "~ g", GROUPS).test("g").pvalue[3000:]
+    assert (np.diff(pvalues.to_numpy().reshape(len(ratios), -1)) < 0).all()
+
+
+def test_the_level_holds_where_a_tenth_are_far_more_dispersed():
+    rng = np.random.default_rng(2)
+    theta = np.where(rng.random(40_000) < 0.1, 2, 50)
+    Y = draw(rng, np.full((6, len(theta)), 1000), theta)
+    pvalues = nb.fit_many(Y, "~ g", GROUPS).test("g").pvalue
+    for level in (0.05, 0.01, 0.001):
+        assert 0.6 < (pvalues < level).mean() / level < 1.4
+
+
+def test_a_dispersed_response_among_poisson_ones_keeps_its_own_theta():
+    rng = np.random.default_rng(3)
+    Y = rng.poisson(2000, (6, 3000))
+    Y[:, :60] = draw(rng, np.full((6, 60), 2000), 2)
+    fits = nb.fit_many(Y, "~ g", GROUPS)
+    assert fits.theta[:60].max() < 100
+    assert fits.test("g").padj.min() > 0.05
+
+
 def test_strong_counts_lead_the_list(cell_lines):
     tests = nb.fit_many(cell_lines, "~ g", GROUPS).test("g")
     assert tests.nsmallest(30, "pvalue").mean_count.median() > 2 * tests.mean_count[:300].median()
