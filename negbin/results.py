@@ -200,7 +200,7 @@ class Results:
     @property
     def llr(self) -> float:
         """The likelihood ratio statistic against the model of `llnull`."""
-        return 2 * (measures.ml_loglik(self._fit) - self.llnull)
+        return measures.llr(self._fit)
 
     @property
     def llr_pvalue(self) -> float:

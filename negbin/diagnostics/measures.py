@@ -35,6 +35,11 @@ def ml_loglik(fit: Fitted) -> float:
     return fit.by_ml.loglik if fit.is_restricted else fit.llf
 
 
+def llr(fit: Fitted) -> float:
+    """The likelihood ratio statistic against the model of `llnull`."""
+    return 2 * (ml_loglik(fit) - llnull(fit))
+
+
 def llr_pvalue(fit: Fitted) -> float:
     """The p-value for the hypothesis that the model of `llnull` is enough."""
     specs, family = fit.model.specs, fit.estimate.family
@@ -47,7 +52,7 @@ def llr_pvalue(fit: Fitted) -> float:
         raise UndefinedError("with smooths, llr has no known distribution; see smooths or drop1()")
     if not (fit.cov_choice.is_robust or family.is_quasi):
         df = fit.estimate.n_params - len(family.predictors) + len(family.fixed)
-        return upper_pvalue(2 * (ml_loglik(fit) - llnull(fit)), df)
+        return upper_pvalue(llr(fit), df)
     if fit.estimate.effects:
         raise UndefinedError("under a sandwich the groups' effects have no test; use wald_test")
     # Under the hypothesis, each predictor's coefficients are a multiple of its constant.

@@ -18,7 +18,7 @@ from negbin.inference.leverage import row_products
 from negbin.inference.wald import errors_from
 from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.parallel import cached_property
-from negbin.prediction.quantities import Quantity, Scale
+from negbin.prediction.quantities import Estimand, Scale
 from negbin.prediction.unknown_groups import SPREADS, predictors, spread_gradient
 
 # x'd counts as zero below this share of the terms that were summed to give it, as in emmeans.
@@ -100,7 +100,7 @@ class RowFunction(NamedTuple):
 
     @classmethod
     def from_quantity(
-        cls, quantity: Quantity, move: Scenario, factor: Floats | float = 1.0
+        cls, quantity: Estimand, move: Scenario, factor: Floats | float = 1.0
     ) -> RowFunction:
         """Return what the rows predict, times a factor."""
         factors = np.full((1, move.block.n_rows), factor)
@@ -217,7 +217,7 @@ class DeltaMethod:
             gradient = gradient + effects.shift(totals)
         return Averages(Linearised(value, gradient, totals, gradient[:, :0]), doubts, jumps)
 
-    def each_row(self, quantity: Quantity, block: Block) -> Linearised:
+    def each_row(self, quantity: Estimand, block: Block) -> Linearised:
         """Return a quantity for each of a few rows, such as the cells of a grid."""
         estimate, eta = self.estimate, predictors(self.estimate, block)
         if MEAN in estimate.problem.separations:

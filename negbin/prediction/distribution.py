@@ -21,7 +21,7 @@ from negbin.matrix import Floats, Indices
 from negbin.prediction.delta import Pairs
 from negbin.prediction.unknown_groups import (
     SPREADS,
-    Nodes,
+    GroupNodes,
     average,
     has_spreads,
     integrate,
@@ -148,7 +148,7 @@ def loglik(family: Family, y: Floats, eta: Predictors) -> Floats:
     if not has_spreads(eta):
         return np.asarray(family.terms(y, eta).value)
 
-    def of_nodes(nodes: Nodes) -> Floats:
+    def of_nodes(nodes: GroupNodes) -> Floats:
         return np.asarray(logsumexp(family.terms(nodes.y, nodes.eta).value, 0, nodes.weights))
 
     return integrate(of_nodes, family, eta, y)

@@ -35,7 +35,7 @@ from negbin.prediction.grid import Grid, Setting, exposure_notes
 from negbin.prediction.margins import Key, average, average_note, read_by, reduce_groups
 from negbin.prediction.quantities import (
     DIFFERENCE_STEP,
-    Quantity,
+    Estimand,
     Scale,
     check_size,
     read_quantity,
@@ -44,6 +44,7 @@ from negbin.prediction.scenarios import FittedRows, Scenarios, offset_columns
 
 METHODS = ("dydx", "eydx", "dyex", "eyex")
 PLACES = ("overall", "mean", "median", "zero", "all")
+_UNITS = {"dates": "day", "times": "second"}
 
 # A step shrinks with its value, to stay inside the domain of log(x), but only to this share of
 # the usual one: below it, rounding would swamp the difference. Where the domain ends nearer to
@@ -110,13 +111,21 @@ class Differences:
     """Which effects to take, by one of `METHODS`: "e" stands for a logarithm, as in Stata."""
 
     fit: Fitted
-    quantity: Quantity
+    quantity: Estimand
     changes: Sequence[Change]
     method: str
 
     @property
     def labels(self) -> list[str]:
         return [label for change in self.changes for label in change.labels]
+
+    @property
+    def units(self) -> tuple[str, ...]:
+        """A note on each slope in a date or a time, which is unreadable without its unit."""
+        kinds = {c.name: covariates(self.fit)[c.name].kind for c in self.changes if not c.levels}
+        return tuple(
+            f"The slope of {n} is per {_UNITS[k]}." for n, k in kinds.items() if k in _UNITS
+        )
 
     def __call__(self, scenarios: Scenarios) -> Iterator[RowFunction]:
         """Yield each effect in some rows."""
@@ -214,7 +223,7 @@ def get_margeff(
         if place == "all" and not groupings:
             index, wald, rows = _in_each_row(conditions, delta, effects)
             notes = ("For each of the fitted rows.", *conditions.notes())
-            return table(index, wald, None, notes=notes, rows=rows)
+            return table(index, wald, None, notes=notes + effects.units, rows=rows)
         if place in ("overall", "all"):
             count = len(effects.labels)
             keys, means = average(conditions, delta, effects, count, groupings, weights)
@@ -222,7 +231,8 @@ def get_margeff(
         else:
             keys, means, notes = _at_typical_rows(conditions, delta, effects, place, groupings)
         index, wald, joint = _by_effect(delta, effects, [*groupings], keys, means)
-    return table(index, wald, joint, notes=notes, compared=tuple(range(1, index.nlevels)) or (0,))
+    compared = tuple(range(1, index.nlevels)) or (0,)
+    return table(index, wald, joint, notes=notes + effects.units, compared=compared)
 
 
 def _read_changes(fit: Fitted, variables: Any, dummy: bool) -> list[Change]:

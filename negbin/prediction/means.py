@@ -39,7 +39,7 @@ from negbin.prediction.grid import (
     common_offset,
     exposure_notes,
 )
-from negbin.prediction.quantities import Quantity, Scale, check_estimates, read_quantity
+from negbin.prediction.quantities import Estimand, Scale, check_estimates, read_quantity
 from negbin.prediction.scenarios import FittedRows, offset_columns
 
 
@@ -110,7 +110,7 @@ def _settings(fit: Fitted, focal: Collection[str], balanced: bool) -> dict[str, 
     return settings
 
 
-def _default_offset(fit: Fitted, quantity: Quantity) -> tuple[float | None, str]:
+def _default_offset(fit: Fitted, quantity: Estimand) -> tuple[float | None, str]:
     """Return the offset of a grid that was given none, and the reason if that is not zero."""
     known = covariates(fit)
     if EXPOSURE not in known or fit.family.link.is_bounded:
@@ -123,7 +123,7 @@ def _default_offset(fit: Fitted, quantity: Quantity) -> tuple[float | None, str]
     return math.log(known[EXPOSURE].mean), reason
 
 
-def _scales_with_exposure(family: Family, quantity: Quantity) -> bool:
+def _scales_with_exposure(family: Family, quantity: Estimand) -> bool:
     """Tell whether a quantity is proportional to the exposure, or is free of it."""
     eta = {name: np.full(2, 0.5) for name in family.predictors} | {MEAN: np.array([-1.0, 0.0])}
     linked = quantity.on_scale(Scale.identity if quantity.scale is Scale.identity else Scale.log)

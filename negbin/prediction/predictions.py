@@ -37,7 +37,7 @@ from negbin.prediction.delta import DeltaMethod, RowFunction, Scenario, is_inest
 from negbin.prediction.distribution import Distribution, predictive_quantiles, simulator
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.quantities import (
-    Quantity,
+    Estimand,
     check_estimates,
     check_size,
     read_counts,
@@ -304,6 +304,8 @@ def average_prediction(
     fit: Fitted, rows: NewRows, which: str, y_values: Any, groups: str, **arguments: Any
 ) -> Estimates:
     """Return the mean over the complete rows. The table names any offset among `arguments`."""
+    if which == "terms":
+        raise NegbinError("which='terms' has no average; leave out average=, or use which='link'")
     counts, delta = read_counts(fit, which, y_values, 1), DeltaMethod.from_fit(fit)
     check_estimates(len(counts or ()), "choose fewer counts with y_values=")
     quantities, effects = read_quantities(fit, which, counts), delta.estimate.effects
@@ -378,7 +380,7 @@ def _labelled(
 
 
 def _new_group_totals(
-    effects: Effects, quantities: Iterable[Quantity], move: Scenario
+    effects: Effects, quantities: Iterable[Estimand], move: Scenario
 ) -> list[pd.DataFrame]:
     """Return the slopes of the quantities' sums in each spherical effect of each new group."""
     block, unknown, tables = move.block, unknown_columns(effects, move.block), {}

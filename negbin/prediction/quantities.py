@@ -15,7 +15,13 @@ from negbin.errors import NegbinError, one_of
 from negbin.families import MEAN, Family, Predictors
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats
-from negbin.prediction.unknown_groups import SPREADS, Nodes, has_spreads, integrate, total_variance
+from negbin.prediction.unknown_groups import (
+    SPREADS,
+    GroupNodes,
+    has_spreads,
+    integrate,
+    total_variance,
+)
 
 # The cube root of the rounding error, at which a central difference keeps the most digits.
 DIFFERENCE_STEP = 6e-6
@@ -66,8 +72,8 @@ _TRANSFORMS: dict[str, tuple[Callable[[Floats], Any], ...]] = {
 
 
 @dataclass(frozen=True)
-class Quantity:
-    """A function of the predictors, whose values broadcast to (1, rows).
+class Estimand:
+    """A quantity to predict: a function of the predictors, whose values broadcast to (1, rows).
 
     Attributes
     ----------
@@ -79,16 +85,16 @@ class Quantity:
     slopes: Callable[[Predictors], Predictors]
     scale: Scale
 
-    def on_scale(self, scale: Scale) -> Quantity:
+    def on_scale(self, scale: Scale) -> Estimand:
         """Return the function as it stands on a scale, such as its logarithm."""
 
         def slopes(eta: Predictors) -> Predictors:
             slope = scale.slope(self.value(eta))
             return {name: values / slope for name, values in self.slopes(eta).items()}
 
-        return Quantity(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
+        return Estimand(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
 
-    def over_groups(self, family: Family, count: int | None = None) -> Quantity:
+    def over_groups(self, family: Family, count: int | None = None) -> Estimand:
         """Return its mean over any unknown effects. It may be the probability of a `count`."""
 
         def value(eta: Predictors) -> Floats:
@@ -102,7 +108,7 @@ class Quantity:
             moved = self.slopes({name: np.ravel(values)[:1] for name, values in eta.items()})
             keys = [key for key in eta if SPREADS.get(key, key) in moved]
 
-            def means(nodes: Nodes) -> Floats:
+            def means(nodes: GroupNodes) -> Floats:
                 own = self.slopes(nodes.eta)
                 factors = {key: nodes.z.get(key, float(key not in SPREADS)) for key in keys}
                 found = [nodes.mean(own[SPREADS.get(key, key)] * factors[key]) for key in keys]
@@ -110,7 +116,7 @@ class Quantity:
 
             return dict(zip(keys, integrate(means, family, eta, count), strict=True))
 
-        return Quantity(value, slopes, self.scale)
+        return Estimand(value, slopes, self.scale)
 
 
 def read_counts(fit: Fitted, which: str, y_values: Any, n_rows: int) -> list[int] | None:
@@ -130,7 +136,7 @@ def read_counts(fit: Fitted, which: str, y_values: Any, n_rows: int) -> list[int
     return list(dict.fromkeys(map(int, counts)))
 
 
-def read_quantities(fit: Fitted, which: str, counts: Sequence[int] | None) -> list[Quantity]:
+def read_quantities(fit: Fitted, which: str, counts: Sequence[int] | None) -> list[Estimand]:
     """Return the probability of each of `counts`, or else the one quantity."""
     if counts is None:
         return [read_quantity(fit, which)]
@@ -138,28 +144,32 @@ def read_quantities(fit: Fitted, which: str, counts: Sequence[int] | None) -> li
     return [_probability(family, count).over_groups(family, count) for count in counts]
 
 
-def read_quantity(fit: Fitted, which: str) -> Quantity:
+def read_quantity(fit: Fitted, which: str) -> Estimand:
     """Return a quantity that has one value a row."""
     family = fit.estimate.family
     if one_of("which", which, _names(fit)) in ("link", "linear"):
-        return Quantity(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
+        return Estimand(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
     if which in ("variance", "var"):
         variance = partial(total_variance, family, scale=fit.scale)
-        return Quantity(variance, partial(_variance_slopes, family, fit.scale), Scale.log)
+        return Estimand(variance, partial(_variance_slopes, family, fit.scale), Scale.log)
     if which == "mean":
-        found = Quantity(family.mean, family.mean_gradient, Scale(family.link.value))
+        found = Estimand(family.mean, family.mean_gradient, Scale(family.link.value))
     else:
         own, scale = (
             family.quantities[which],
             Scale.logit if which.startswith("prob") else Scale.log,
         )
-        found = Quantity(lambda eta: own(eta).value, lambda eta: own(eta).gradient, scale)
+        found = Estimand(lambda eta: own(eta).value, lambda eta: own(eta).gradient, scale)
     return found.over_groups(family)
 
 
 def _names(fit: Fitted) -> list[str]:
     """The last two are statsmodels' spellings."""
-    return [*fit.estimate.family.quantities, "mean", "link", "variance", "linear", "var"]
+    return [
+        *dict.fromkeys(
+            ["mean", *fit.estimate.family.quantities, "link", "variance", "linear", "var"]
+        )
+    ]
 
 
 @remembered
@@ -185,7 +195,7 @@ def check_estimates(count: int, remedy: str) -> None:
         )
 
 
-def _probability(family: Family, count: int) -> Quantity:
+def _probability(family: Family, count: int) -> Estimand:
     y = np.full((1, 1), float(count))
 
     def slopes(eta: Predictors) -> Predictors:
@@ -193,7 +203,7 @@ def _probability(family: Family, count: int) -> Quantity:
         chance = np.exp(terms.value)
         return {n: np.where(chance > 0, chance * score, 0.0) for n, score in terms.score.items()}
 
-    return Quantity(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
+    return Estimand(lambda eta: np.exp(family.terms(y, eta).value), slopes, Scale.logit)
 
 
 def _variance_slopes(family: Family, scale: float, eta: Predictors) -> Predictors:

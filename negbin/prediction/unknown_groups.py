@@ -66,7 +66,7 @@ def spread_gradient(effects: Effects, block: Block, key: str) -> Floats:
     return of_variance / np.where(sd > 0, 2 * sd, np.inf)
 
 
-class Nodes(NamedTuple):
+class GroupNodes(NamedTuple):
     """A quadrature rule for each of some rows. Arrays broadcast to (nodes, rows).
 
     Attributes
@@ -106,7 +106,7 @@ def total_variance(family: Family, eta: Predictors, scale: float = 1.0) -> Float
     if not has_spreads(eta):
         return np.asarray(scale * family.response_variance(eta))
 
-    def variance(nodes: Nodes) -> Floats:
+    def variance(nodes: GroupNodes) -> Floats:
         means = family.mean(nodes.eta)
         return nodes.mean(
             scale * family.response_variance(nodes.eta) + (means - nodes.mean(means)) ** 2
@@ -116,12 +116,12 @@ def total_variance(family: Family, eta: Predictors, scale: float = 1.0) -> Float
 
 
 def integrate(
-    reduce: Callable[[Nodes], Floats],
+    reduce: Callable[[GroupNodes], Floats],
     family: Family,
     eta: Predictors,
     y: Floats | float | None = None,
 ) -> Floats:
-    """Apply a function of `Nodes`, whose last axis runs over the rows, to predictors of any shape.
+    """Apply a function of `GroupNodes`, whose last axis runs over the rows, to predictors of any shape.
 
     If it rests on the probability of some counts `y`, the nodes gather where they are likely.
     """
@@ -141,7 +141,7 @@ def integrate(
     return found.reshape(*found.shape[:-1], *counts.shape)
 
 
-def _nodes(family: Family, y: Floats, eta: Predictors, sizes: Mapping[str, int]) -> Nodes:
+def _nodes(family: Family, y: Floats, eta: Predictors, sizes: Mapping[str, int]) -> GroupNodes:
     """Cross a rule for each predictor that has a spread."""
     moved = {name: values[None] for name, values in eta.items() if name not in SPREADS}
     z, weights = {}, np.ones((1, len(y)))
@@ -153,7 +153,9 @@ def _nodes(family: Family, y: Floats, eta: Predictors, sizes: Mapping[str, int])
             part[positions.ravel()] for part in _rule(centre, width, extra, sizes[key])
         )
         moved[name], weights = moved[name] + sd * z[key], weights * shares
-    return Nodes(y, dict(zip(moved, np.broadcast_arrays(*moved.values()), strict=True)), z, weights)
+    return GroupNodes(
+        y, dict(zip(moved, np.broadcast_arrays(*moved.values()), strict=True)), z, weights
+    )
 
 
 def _place(family: Family, y: Floats, eta: Predictors, sd: Floats) -> tuple[Floats, ...]:

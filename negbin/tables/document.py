@@ -94,7 +94,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Table(markup.Cells):
+class Table(markup.TableCells):
     """Cells that render in every format.
 
     Attributes

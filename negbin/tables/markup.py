@@ -89,7 +89,7 @@ _LIST_NUMBER = re.compile(r"^(\(?\d+)([.)] )")
 
 
 @dataclass(frozen=True)
-class Cells:
+class TableCells:
     """What a table holds: rows of formatted cells, each row led by its label.
 
     Attributes
@@ -116,7 +116,7 @@ class Cells:
     rules: Sequence[int] = ()
 
 
-def html_table(table: Cells) -> str:
+def html_table(table: TableCells) -> str:
     """Write a table as an HTML fragment."""
 
     def cells(row: Sequence[str], tag: str) -> str:
@@ -139,7 +139,7 @@ def html_table(table: Cells) -> str:
     return "\n".join(lines)
 
 
-def latex_table(table: Cells) -> str:
+def latex_table(table: TableCells) -> str:
     """Write a table as a LaTeX ``tabular``, which needs the package booktabs."""
     title = [escape_latex(table.title)] if table.title else []
     remarks = [rf"{{\footnotesize {escape_latex(remark)}}}" for remark in table.footer]
@@ -159,7 +159,7 @@ def latex_table(table: Cells) -> str:
     )
 
 
-def markdown_table(table: Cells) -> str:
+def markdown_table(table: TableCells) -> str:
     """Write a table as a pipe table."""
     header = [*map(escape_markdown, table.header or [""] * len(table.align))]
     body = [[*map(_markdown_cell, row, table.align)] for row in table.rows]
@@ -204,7 +204,7 @@ def escape_markdown(text: str) -> str:
     return escape(_LIST_NUMBER.sub(r"\1\\\2", escaped), quote=False)
 
 
-def _marks(table: Cells) -> list[list[str]]:
+def _marks(table: TableCells) -> list[list[str]]:
     """Return the stars and brackets that hang after the numbers of each column."""
     return [
         [split_mark(row[column])[1] for row in table.rows if side == "d"]
@@ -218,7 +218,7 @@ def _html_cell(cell: str, tag: str, side: str) -> str:
     return opening + escape(number) + (f"<span>{mark}</span>" if mark else "") + f"</{tag}>"
 
 
-def _tabular(table: Cells) -> str:
+def _tabular(table: TableCells) -> str:
     """Write the table so that it fits a page: long labels wrap, and then the type shrinks."""
     columns, marks = (
         [*map(_latex_column, zip(*table.rows, strict=True), table.align)],

@@ -330,3 +330,9 @@ def test_groups_that_are_scattered_over_several_runs_get_the_averages_of_their_o
 def test_an_average_of_no_complete_row_is_refused():
     with pytest.raises(nb.NegbinError, match="no complete row"):
         nb.fit("y ~ x", DATA).get_prediction({"x": [np.nan]}, average=True)
+
+
+def test_a_slope_in_time_names_its_unit():
+    times = pd.Timestamp("2020-01-01") + pd.to_timedelta(np.arange(len(DATA)), "h")
+    fit = nb.fit("y ~ when", DATA.assign(when=times))
+    assert "The slope of when is per second." in str(fit.get_margeff())
