@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -65,6 +65,9 @@ class MarginalEffects(Estimates):
     With ``at="all"``, `margeff` and `margeff_se` are frames with a column for each effect.
     """
 
+    _: KW_ONLY
+    column: str = "margeff"
+    is_tested: bool = True
     method: str = "dydx"
     rows: pd.Index[Any] | None = None
 
@@ -202,23 +205,14 @@ def get_margeff(
         raise NegbinError("weights= is for an average over the rows; use at='overall'")
     if several := [name for name, values in conditions.at.items() if len(values) > 1]:
         raise NegbinError(f"at= takes one value for {several[0]!r}; make a call for each")
-    changes, quantity = (
-        _read_changes(fit, variables, flag("dummy", dummy)),
-        read_quantity(fit, which),
-    )
+    changes = _read_changes(fit, variables, flag("dummy", dummy))
+    quantity = read_quantity(fit, which)
     conditions.check_offset([change.name for change in changes])
     if one_of("method", method, METHODS).startswith("ey"):
         quantity = quantity.on_scale(Scale.log)
     effects, delta = Differences(fit, quantity, changes, method), DeltaMethod.from_fit(fit)
     title = f"Marginal effects ({method})" + ("" if which == "mean" else f" on {which}")
-    table = partial(
-        MarginalEffects,
-        title=title,
-        column="margeff",
-        heading=method,
-        method=method,
-        is_tested=True,
-    )
+    table = partial(MarginalEffects, title=title, heading=method, method=method)
     with np.errstate(all="ignore"):
         if place == "all" and not groupings:
             index, wald, rows = _in_each_row(conditions, delta, effects)

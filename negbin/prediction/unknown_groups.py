@@ -121,7 +121,7 @@ def integrate(
     eta: Predictors,
     y: Floats | float | None = None,
 ) -> Floats:
-    """Apply a function of `GroupNodes`, whose last axis runs over the rows, to predictors of any shape.
+    """Apply a function of the nodes, whose last axis is the rows, to predictors of any shape.
 
     If it rests on the probability of some counts `y`, the nodes gather where they are likely.
     """

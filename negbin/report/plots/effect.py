@@ -85,15 +85,10 @@ def effect(
     axes = one_axes(ax)
     handles = _draw_means(axes, values[0], curves, observed, is_curve=is_curve)
     if by:
-        beside: dict[str, Any] = {
-            "loc": "upper left",
-            "bbox_to_anchor": (1, 1),
-            "alignment": "left",
-        }
-        axes.legend(handles, [*map(plain, values[-1])], title=plain(by), frameon=False, **beside)
-    quantity = (
-        f"{'Rate of' if means.heading == 'rate' else 'Mean'} {fit.model.endog_names or 'count'}"
-    )
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        axes.legend(handles, [*map(plain, values[-1])], title=plain(by), alignment="left", **beside)
+    response = fit.model.endog_names or "count"
+    quantity = f"{'Rate of' if means.heading == 'rate' else 'Mean'} {response}"
     axes.set(xlabel=plain(variable), ylabel=f"{plain(quantity)} ({interval_name(alpha)})")
     if means.notes:
         note = textwrap.fill(plain(" ".join(means.notes)), _NOTE_LETTERS)
