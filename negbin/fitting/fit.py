@@ -88,7 +88,7 @@ def fit(
         is_regular = problem.is_concave or edge
         if scan and not is_regular:
             best = problem.screened(best)
-            if len(starts := rival_starts(problem, best)):
+            if len(starts := rival_starts(problem, best, start)):
                 best = highest_from(starts, problem, objective, best, _climb)
         best = _refined(problem, objective, best)
         if not is_regular:

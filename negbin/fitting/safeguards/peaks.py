@@ -93,8 +93,8 @@ def scan_profile(objective: Irls, best: Solution, largest_count: Floats, stop: S
     return best
 
 
-def rival_starts(problem: Problem, best: Solution) -> Floats:
-    """Return other starts to climb from; none if `best` is plainly its one response's only peak."""
+def rival_starts(problem: Problem, best: Solution, tried: Floats) -> Floats:
+    """Return starts other than the one `tried`; none if `best` is plainly the only peak."""
     if is_well_determined(problem, best, problem.stop.n_rows):  # That needs no pass.
         return best.params[:0]
     # Rows count as often as they stand for, so that writing them out changes nothing.
@@ -102,7 +102,9 @@ def rival_starts(problem: Problem, best: Solution) -> Floats:
         return best.params[:0]
     passes = problem.criterion.passes if problem.criterion else 1
     count = min(_BUDGET // problem.n_repeated_rows, _MOST_STARTS) // passes
-    return other_starts(problem, max(int(count), _FEWEST_STARTS))
+    starts = other_starts(problem, max(int(count), _FEWEST_STARTS))
+    # What a criterion finds depends on where it has been, so it may do better at a second try.
+    return starts if problem.criterion else starts[(starts != tried).any(axis=1)]
 
 
 def highest_from(
@@ -127,7 +129,8 @@ def highest_from(
     climbs = problem.screened(maximize(objective, starts, rough, rival=rival))
     heights = np.nan_to_num(climbs.loglik, nan=-np.inf)
     order = np.argsort(-heights)[:_FINALISTS]
-    if must_lead and best.converged[0] and not heights[order[0]] > best.loglik[0]:
+    is_ahead = best.converged[0] and not heights[order[0]] > best.loglik[0] + stop.same_peak
+    if is_ahead and (must_lead or _are_at_peak(climbs.take(order), best, stop)):
         return best
     remaining = replace(stop, maxiter=stop.maxiter - rough.maxiter)
     finals = problem.screened(maximize(objective, climbs.params[order], remaining))
@@ -140,6 +143,13 @@ def highest_from(
         found = search(problem, objective, found.params, stop)
     steps = climbs.iterations[order[winner]] + finals.iterations[winner]
     return found._replace(iterations=steps)
+
+
+def _are_at_peak(climbs: Solution, peak: Solution, stop: Stop) -> bool:
+    """Tell whether all these climbs have ended at a known peak, by its curvature and by theirs."""
+    gaps = np.where(climbs.params == peak.params, 0, climbs.params - peak.params)[:, None]
+    squares = [abs(gaps @ each.information @ gaps.mT) for each in (climbs, peak)]
+    return bool((np.add(*squares) < _ROUGH_DECREMENT * stop.row_weight).all())
 
 
 def is_well_determined(problem: Problem, best: Solution, nobs: float) -> bool:
