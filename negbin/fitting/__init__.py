@@ -16,7 +16,15 @@ from negbin.fitting.effects.terms import consecutive
 from negbin.fitting.estimate import Estimate, estimate
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.irls import RowLikelihood, solve_uphill
-from negbin.fitting.likelihood import SCALES, Expansion, Layout, Penalty, constant_loglik
+from negbin.fitting.likelihood import (
+    SCALES,
+    Expansion,
+    Layout,
+    Penalty,
+    constant_loglik,
+    row_logliks,
+    row_scores,
+)
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import (
     FREQUENCY,
@@ -33,7 +41,6 @@ from negbin.fitting.safeguards.basis import Basis, in_bases, is_well_conditioned
 from negbin.fitting.safeguards.bounded import Edge
 from negbin.fitting.safeguards.plateau import FAR, NEGLIGIBLE, Plateau
 from negbin.fitting.safeguards.separation import Separation, find_separation, forced_limit
-from negbin.fitting.scores import row_logliks, row_scores
 from negbin.fitting.solver import Objective, Proposal, Solution, Stop, maximize
 
 __all__ = [

@@ -15,13 +15,12 @@ from negbin.families import DISPERSION, MEAN, Family, Predictors
 from negbin.fitting.effects import Correction, Effects, Modified, Terms, with_anchor
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.irls import RowLikelihood
-from negbin.fitting.likelihood import SCALES, Layout, constant_loglik
+from negbin.fitting.likelihood import SCALES, Layout, constant_loglik, predictor_scores, row_scores
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block, Blocks, MemoryBlocks, is_informative
 from negbin.fitting.safeguards.basis import in_bases
 from negbin.fitting.safeguards.bounded import Edge
 from negbin.fitting.safeguards.plateau import Plateau
-from negbin.fitting.scores import predictor_scores, row_scores
 from negbin.fitting.solver import Iterate, Stop
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property, single_threaded_blas

@@ -1,4 +1,7 @@
-"""What the solver maximises: a log-likelihood, the order of its parameters, and any penalty."""
+"""What the solver maximises: a log-likelihood, the order of its parameters, and any penalty.
+
+Each row's own log-likelihood and score are here too, from which the sandwich covariances are made.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.sparse import hstack
 
-from negbin.families import DISPERSION, Family
+from negbin.families import DISPERSION, MEAN, Family, Predictors
 from negbin.families.arrays import Array
 from negbin.fitting.rows import Block, Blocks
-from negbin.matrix import Floats, Indices
+from negbin.matrix import Floats, Indices, Matrix
 from negbin.parallel import cached_property
 
 SCALES = "scales"
@@ -111,6 +115,65 @@ def constant_loglik(family: Family, blocks: Blocks) -> Floats:
     """Return the part of each response's log-likelihood that no parameter changes."""
     sums: Floats = blocks.reduce(lambda b: b.tally.total(family.constant_term(b.tally.y)))
     return sums
+
+
+def predictor_scores(
+    family: Family, block: Block, eta: Predictors, inflation: Floats | None = None
+) -> dict[str, Floats]:
+    """Return each row's unweighted score in each predictor.
+
+    A row whose count is certain, as a separated one's is, has none. An `inflation` multiplies the
+    score in the mean's predictor.
+    """
+    scores = dict(family.row_scores(block.y, eta))
+    for name, values in count_scores(family, block, eta).items():
+        scores[name] = scores.get(name, 0.0) + values
+    for name in family.predictors:
+        values = np.broadcast_to(scores.get(name, 0.0), block.y.shape)
+        is_finite = np.isfinite(values)
+        scores[name] = values if is_finite.all() else np.where(is_finite, values, 0.0)
+    if inflation is not None:
+        scores[MEAN] = scores[MEAN] * inflation
+    return scores
+
+
+def row_scores(layout: Layout, block: Block, scores: Predictors) -> Matrix:
+    """Turn `predictor_scores` into a column for each parameter, for rows with working columns."""
+    is_sparse, sparse = np.zeros(layout.size, dtype=bool), []
+    designs = {name: block.design(name) for name in layout.slices if name in scores}
+    for name, design in designs.items():
+        if design.sparse is not None:
+            is_sparse[layout.slices[name]] = design.sparse_at
+            sparse.append(design.sparse.multiply(scores[name].T))
+    dense = np.empty((np.count_nonzero(~is_sparse), block.n_rows))
+    for name, part in layout.slices.items():
+        first, last = (np.count_nonzero(~is_sparse[:end]) for end in (part.start, part.stop))
+        columns = designs[name].dense if name in designs else 0.0
+        np.multiply(columns, scores.get(name, 0.0), out=dense[first:last])
+    return Matrix(dense, hstack(sparse, format="csr"), is_sparse) if sparse else Matrix(dense)
+
+
+def count_scores(family: Family, block: Block, eta: Predictors) -> dict[str, Floats]:
+    """Return what `row_terms` leaves out of each row's scores."""
+    counts, rows = _distinct_counts(block)
+    return {name: v.take(rows, 1) for name, v in family.count_terms(counts, eta).score.items()}
+
+
+def row_logliks(family: Family, block: Block, eta: Predictors) -> Floats:
+    """Return each row's whole log-likelihood, unweighted."""
+    counts, rows = _distinct_counts(block)
+    of_counts = family.count_terms(counts, eta).value + family.constant_term(counts)
+    return np.asarray(family.row_terms(block.y, eta).value + of_counts.take(rows, 1))
+
+
+def _distinct_counts(block: Block) -> tuple[Floats, Indices]:
+    """Return the counts on which to compute the count terms, and which of them each row has."""
+    largest = block.y.max(initial=0)
+    if largest < block.n_rows and DISPERSION not in block.matrices:
+        counts = block.y[0].astype(np.intp)
+        if (counts == block.y).all():
+            return np.arange(largest + 1)[None], counts
+    return block.y, np.arange(block.n_rows)
 
 
 class Penalty(Protocol):

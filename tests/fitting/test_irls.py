@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from negbin.families import DISPERSION, MEAN, NegativeBinomial
-from negbin.fitting import Block, MemoryBlocks, Problem, Stop, fit
+from negbin.families import DISPERSION, MEAN, NegativeBinomial, Poisson
+from negbin.fitting import Block, MemoryBlocks, Problem, Stop, fit, is_well_conditioned
 from negbin.fitting.irls import solve_uphill, update_beta
 from negbin.matrix import Matrix
 
@@ -78,3 +78,30 @@ def test_any_number_of_systems_is_solved_uphill(count, last_sign):
     expected = np.linalg.solve(information, sides)
     information[-1] *= last_sign
     assert_allclose(solve_uphill(information, sides), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("family", "most"), [(Poisson(), 2), (NegativeBinomial(2.0), 2), (NegativeBinomial(), 4)]
+)
+def test_the_start_leaves_few_passes_to_make(family, most):
+    for y in Y:
+        solution = fit(Problem.from_blocks(family, rows(y), Stop())).solution
+        assert solution.converged[0]
+        assert solution.iterations[0] <= most
+
+
+@pytest.mark.parametrize("scale", [1e-100, 1.0, 1e100])
+@pytest.mark.parametrize("gap", [1.0, 1e-2, 1e-4, 0.0])
+def test_conditioning_is_the_least_eigenvalue_of_the_scaled_columns(gap, scale):
+    columns = np.column_stack([X[:, :2], scale * (X[:, 1] + gap * X[:, 2])])
+    least = np.linalg.svd(columns / np.linalg.norm(columns, axis=0), compute_uv=False)[-1] ** 2
+    assert is_well_conditioned(columns.T @ columns) == (least > 5e-7) == (gap > 1e-3)
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan, 0.0])
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_column_that_is_empty_or_has_overflowed_is_not_well_conditioned(value, at):
+    gram = np.eye(3)
+    gram[at, at] = value
+    with np.errstate(invalid="ignore"):
+        assert not is_well_conditioned(gram)

@@ -13,10 +13,9 @@ from negbin.fitting.effects.absorbed import NullDirection, Screening, Within, eq
 from negbin.fitting.effects.criterion import Criterion, Final
 from negbin.fitting.effects.system import System
 from negbin.fitting.effects.terms import TYPICAL, Scaling, Term, TermMatrix, consecutive
-from negbin.fitting.likelihood import SCALES, Layout
+from negbin.fitting.likelihood import SCALES, Layout, count_scores
 from negbin.fitting.rows import Block, TermRows
 from negbin.fitting.safeguards.basis import Basis
-from negbin.fitting.scores import count_scores
 from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.parallel import cached_property
 
