@@ -202,19 +202,19 @@ def build_frame(
     return learn_frame(request, Evaluator(table, scope, style))
 
 
-@np.errstate(all="ignore")
 def learn_frame(request: Request, evaluator: Evaluator, n_rows: int | None = None) -> Frame:
     """Learn the designs and build the frame. The table may be a sample of `n_rows` rows."""
     if not evaluator.table.n_rows:
         raise DataError("there are no rows to fit: the data is empty")
-    found = screen(request, evaluator)
-    found.check_whole()
-    n_rows = n_rows or len(found.rows)
-    arguments = {role: s if isinstance(s, str) else None for role, s in request.offsets.items()}
-    absorbed = [found.groupings[key] for key in request.absorbed]
-    specs = [_learn_spec(request.parts[0], found, n_rows, arguments, absorbed)]
-    specs += [_learn_spec(part, found, n_rows, {}) for part in request.parts[1:]]
-    return encode_frame(found, specs)
+    with np.errstate(all="ignore"):
+        found = screen(request, evaluator)
+        found.check_whole()
+        n_rows = n_rows or len(found.rows)
+        arguments = {role: s if isinstance(s, str) else None for role, s in request.offsets.items()}
+        absorbed = [found.groupings[key] for key in request.absorbed]
+        specs = [_learn_spec(request.parts[0], found, n_rows, arguments, absorbed)]
+        specs += [_learn_spec(part, found, n_rows, {}) for part in request.parts[1:]]
+        return encode_frame(found, specs)
 
 
 def encode_frame(found: Screened, specs: Sequence[Spec]) -> Frame:

@@ -126,9 +126,7 @@ class Request:
     def no_rows(self, n_weightless: int, gaps: str | None) -> DataError:
         """The error for a table that has rows, but none to fit. `gaps` tells of missing values."""
         if n_weightless:
-            named = (
-                called(role, argument_name(role, given)) for role, given in self.weights.items()
-            )
+            named = [called(role, argument_name(role, s)) for role, s in self.weights.items()]
             return DataError(f"{' or '.join(named)} is 0 in every row; some must be positive")
         cause = "subset= selects none"
         if gaps is not None:

@@ -104,7 +104,6 @@ def sources_of(request: Request) -> list[object]:
     ]
 
 
-@np.errstate(all="ignore")
 def learn(
     data: Partitions, request: Request, scope: Mapping[str, Any], style: Style
 ) -> tuple[Partitions, Reader, Frame, Screening]:
@@ -159,10 +158,8 @@ def _numbers_as_text(
     """Find the columns that are used as numbers, and are numbers that Dask may have made text."""
 
     def printed(names: Iterable[Any], rows: pd.DataFrame) -> set[str]:
-        texts = {name for name, kind in rows.dtypes.items() if isinstance(kind, pd.StringDtype)}
-        return {
-            name for name in names if name in texts and is_numeric_dtype(as_numbers(rows[name]))
-        }
+        texts: set[Any] = {n for n, kind in rows.dtypes.items() if isinstance(kind, pd.StringDtype)}
+        return {name for name in texts & {*names} if is_numeric_dtype(as_numbers(rows[name]))}
 
     used = [*request.weights.values(), *request.offsets.values()]
     for v in request.variables:

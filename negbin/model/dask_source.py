@@ -68,7 +68,7 @@ class DaskSource:
         request = recipe.request(data.blank(), scope)
         for smooth in (term for part in request.parts for term in part.smooths):
             raise needs_memory(smooth.label)
-        with counting_passes("reading the data"):
+        with counting_passes("reading the data"), np.errstate(all="ignore"):
             self.data, self.reader, frame, counts = learn(data, request, scope, recipe.style)
         self.recipe: Recipe | None = recipe
         self.n_rows, self.n_dropped, self.n_weightless = counts[:3]

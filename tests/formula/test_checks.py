@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import negbin as nb
 from negbin.errors import DataError, DataWarning, NegbinError
 
 
@@ -185,3 +186,9 @@ def test_an_exposure_is_told_from_its_log(low, high, digits, build):
         with pytest.warns(DataWarning, match=r"offset.*without its log.*exposure="):
             build(formula, table, **options)
     build("y ~ 1", table, offset=np.log(size / low))
+
+
+def test_a_warning_about_the_data_points_at_the_call(data):
+    with pytest.warns(nb.DataWarning, match="is not defined") as warned:
+        nb.fit("y ~ log(x)", data)
+    assert warned[0].filename == __file__
