@@ -103,6 +103,7 @@ class Problem:
             )
             tol = max(stop.tol, criterion.least_tol)
             stop = replace(stop, tol=tol, is_refined=not terms.are_integrated)
+            stop = replace(stop, most_cuts=criterion.most_cuts)
         made = family, rows, bases, separations, layout, moments, stop, pilot, grams
         return cls(*made, terms, screening, criterion)
 

@@ -144,8 +144,8 @@ def sequential_tests(fit: Fitted, *, refit_theta: bool | None) -> pd.DataFrame:
     labels = [term.label for term in terms]
     if model.grouping.smooths:  # As in mgcv, each is then tested given all the others.
         return drop1(fit, None, None, None, scope=labels, refit_theta=refit_theta)
-    full, is_wald = fit.to_refit(refit_theta), _uses_wald(fit, "anova()", "wald_test_terms()")
-    fits = []
+    full = _to_compare(fit, refit_theta).estimate
+    fits, is_wald = [], _uses_wald(fit, "anova()", "wald_test_terms()")
     for later in tracked([terms[count:] for count in range(len(terms))], "anova"):
         choice = fit.cov_choice.applying(partial(with_columns, columns_without(model, later)))
         fits.append(Fitted(model, without_terms(model, full, later), choice))

@@ -13,7 +13,7 @@ from scipy.stats import nbinom
 from support import load
 
 import negbin as nb
-from negbin.fitting.effects import system
+from negbin.fitting.effects import determinant, laplace, system
 from negbin.fitting.problem import Problem
 from negbin.fitting.solver import Stop
 
@@ -257,6 +257,21 @@ def test_the_information_with_terms_in_three_predictors_is_that_of_the_likelihoo
     assert (up.expansion.loglik - down.expansion.loglik) / 2 == pytest.approx(score @ step, 1e-3)
     change = (down.expansion.score - up.expansion.score)[0] / 2
     assert_allclose(information @ step, change, atol=1e-4 * abs(change).max())
+
+
+def test_the_shortcuts_of_large_data_move_the_errors_by_under_one_percent(monkeypatch):
+    rng, n = np.random.default_rng(0), 3000
+    data = dict(zip("fab", rng.integers([25, 300, 150], size=(n, 3)).T, strict=True))
+    eta = 1 + sum(rng.normal(0, 0.4, 300)[codes] for codes in data.values())
+    data["y"] = rng.negative_binomial(3, 3 / (3 + np.exp(eta)))
+    errors = []
+    for limit in (10**9, 0):
+        monkeypatch.setattr(laplace, "_MOST_SLOPES", limit)
+        monkeypatch.setattr(determinant, "_MOST_PRODUCTS", limit)
+        fit = nb.fit("y ~ C(f) + (1 | a) + (1 | b)", data)
+        errors.append([*fit.bse, *fit.random.tidy()["std_error"]])
+    assert errors[0] != errors[1]
+    assert_allclose(*errors, rtol=0.01)
 
 
 def test_too_many_crossed_levels_are_refused_before_any_fit():

@@ -3,8 +3,9 @@
 `terms` and `priors` say what the effects are. `pattern`, `system` and `schur` solve their
 equations, and `modes` finds their best values for given parameters. The solver climbs a
 `criterion` of the parameters alone: the profile likelihood, which may be `modified`, or the
-marginal one by `laplace` or by `quadrature`. `span` and `absorbed` find what effects without a
-prior leave undetermined, and `estimates` holds the outcome.
+marginal one by `quadrature` or by `laplace`, whose formulas are in `determinant`.
+`span` and `absorbed` find what effects without a prior leave undetermined, and `estimates` holds
+the outcome.
 """
 
 from __future__ import annotations
@@ -70,12 +71,10 @@ def criterion_for(
     joint = JointLikelihood(family, rows, layout, *equations(members, rows, screening), row_weight)
     if terms.is_lone_intercept:
         return Quadrature(joint, terms)
+    if not (is_restricted or terms.are_integrated):
+        return Criterion(joint, terms)
     if not is_restricted:
-        return (
-            Laplace(joint, terms, metric=metric)
-            if terms.are_integrated
-            else Criterion(joint, terms)
-        )
+        return Laplace(joint, terms, metric=metric)
     # A flat prior has the density 1 in the user's coefficients, not in the working ones.
     n_flat = basis.rank + (screening.span.rank if screening else 0)
     stretch = np.linalg.slogdet(basis.transform[basis.kept]).logabsdet

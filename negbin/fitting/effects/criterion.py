@@ -18,7 +18,6 @@ from negbin.fitting.likelihood import Expansion, Layout
 from negbin.fitting.rows import Blocks, MemoryBlocks
 from negbin.fitting.solver import Solution, Stop
 from negbin.matrix import Floats, Indices, Mask
-from negbin.parallel import cached_property
 
 # So many visits are remembered at most, with so many numbers between them.
 _MOST_VISITS, _MOST_REMEMBERED = 128, 2_000_000
@@ -110,6 +109,9 @@ class Criterion:
 
     passes: ClassVar[int] = 1
     """About how many passes over the rows each point costs."""
+
+    most_cuts: ClassVar[int] = Stop.most_cuts
+    """How often the solver may shorten a step."""
 
     @property
     def layout(self) -> Layout:
@@ -234,53 +236,44 @@ class Criterion:
         A smooth may have one peak as a line, and another as a curve.
         """
         joint, params, starts = self.joint, best.params[0], []
-        moving = self.moving(params)
-        units = np.eye(len(params))[np.ix_(moving, self._is_scale)]
+        if not self.terms.n_scales:
+            return np.empty((0, len(params)))
+        moving, scaling, ratios = self.moving(params), joint.scaling(params), np.zeros(len(params))
         information = best.information[:, moving][:, :, moving] / joint.row_weight
-        variances = (units * solve_uphill(information, units[None])[0]).sum(axis=0)
-        ratios = abs(params[joint.scales]) / np.sqrt(variances)
-        for index, _, _, own in joint.scaling(params).priors:
-            is_small = (
-                joint.rows.frequencies.sum() < _SMALL_GROUP * self.terms.members[index].n_levels
-            )
-            is_weak = self._is_sd[own] & ~(
-                ratios[own] > (_WEAK_IN_SMALL_GROUPS if is_small else _WEAK)
-            )
-            at = joint.scales.start + own.start + np.flatnonzero(is_weak)
-            at = at[moving[at]]
+        covariance = solve_uphill(information, np.eye(information.shape[-1])[None])[0]
+        ratios[moving] = np.nan_to_num(abs(params[moving]) / np.sqrt(covariance.diagonal()))
+        ratios = np.where(moving, ratios, np.inf)[joint.scales]
+        for index, _, _, own in scaling.priors:
+            term, at = self.terms.members[index], np.arange(len(params))[joint.scales][own]
+            if not term.is_random:
+                starts += self._other_smoothness(params, index) if max(ratios[own]) < _WEAK else []
+                continue
+            is_small = joint.rows.frequencies.sum() < _SMALL_GROUP * term.n_levels
+            is_sd = scaling.jacobians[index].diagonal(axis1=1, axis2=2).any(axis=1)
+            at = at[is_sd & (ratios[own] < (_WEAK_IN_SMALL_GROUPS if is_small else _WEAK))]
             if len(at):
                 large, small = params.copy(), params.copy()
                 large[at], small[at] = _LARGE_SD, _SMALL_SHARE * params[at]
                 starts += [large, small] if abs(params[at]).max() > _AT_ZERO else [large]
-        starts += self._other_smoothness(params, moving[joint.scales] & ~(ratios > _WEAK))
         return np.reshape(starts, (len(starts), len(params)))
 
-    def _other_smoothness(self, params: Floats, is_weak: Mask) -> list[Floats]:
-        """Return starts at which a weak smooth would fit better, were the likelihood normal."""
-        joint, scaling, starts = self.joint, self.joint.scaling(params), []
-        weak = [
-            (index, prior, at, own)
-            for index, prior, at, own in scaling.priors
-            if not self.terms.members[index].is_random and is_weak[own].all()
-        ]
-        if not weak:
-            return []
-        mode = self.mode_near(params)
-        for index, prior, at, own in weak:
-            # At scales of 1, its block of H^-1 shows its information net of the other effects.
-            start, factor = params.copy(), scaling.factors[index]
-            start[joint.scales][own] = 1
-            tables = joint.elimination.pattern.penalised(mode.gram, joint.scaling(start))
-            units = np.eye(len(mode.u), len(factor), -at.start)
-            covariance = joint.elimination.factor(tables, joint.free).solve(units)[at]
-            information = np.linalg.pinv(covariance) - units[at]
-            score = mode.raw_score[at] + information @ factor @ mode.u[at]
-            guess = prior.start(score[:, None], information[:, :, None])
-            for scales in (guess, _SMALL_SHARE * guess):
-                gains = [normal_gain(f, score, information) for f in (prior.factor(scales), factor)]
-                if gains[0] > gains[1] + _WORTH_A_CLIMB:
-                    start[joint.scales][own] = scales
-                    starts.append(start.copy())
+    def _other_smoothness(self, params: Floats, index: int) -> list[Floats]:
+        """Return starts at which a smooth would fit better, were the likelihood normal."""
+        joint, mode, start, starts = self.joint, self.mode_near(params), params.copy(), []
+        _, prior, at, own = next(each for each in mode.scaling.priors if each[0] == index)
+        # At scales of 1, its block of H^-1 shows its information net of the other effects.
+        start[joint.scales][own], factor = 1, mode.scaling.factors[index]
+        tables = joint.elimination.pattern.penalised(mode.gram, joint.scaling(start))
+        units = np.eye(len(mode.u), len(factor), -at.start)
+        covariance = joint.elimination.factor(tables, joint.free).solve(units)[at]
+        information = np.linalg.pinv(covariance) - units[at]
+        score = mode.raw_score[at] + information @ factor @ mode.u[at]
+        guess = prior.start(score[:, None], information[:, :, None])
+        enough = normal_gain(factor, score, information) + _WORTH_A_CLIMB
+        for scales in (guess, _SMALL_SHARE * guess):
+            if normal_gain(prior.factor(scales), score, information) > enough:
+                start[joint.scales][own] = scales
+                starts.append(start.copy())
         return starts
 
     def mode_near(self, params: Floats) -> Mode:
@@ -300,31 +293,13 @@ class Criterion:
         """Return the parameters with 0 for the scales that the climb has taken to a boundary."""
         joint, params = self.joint, np.array(best.params[0])
         errors = abs(params) * np.sqrt(abs(best.information[0].diagonal()) / joint.row_weight)
-        params[self._is_scale & self.moving(params) & (errors < _AT_ZERO)] = 0
-        scales = params[joint.scales]
-        scales[:] = np.where(joint.scaling(params).at_boundary(), 0, best.params[0, joint.scales])
-        if (
-            abs(scales - best.params[0, joint.scales]).max(initial=0)
-            < _AT_ZERO / joint.rows.n_rows**0.25
-        ):
-            return params
+        scales, found = params[joint.scales], best.params[0, joint.scales]
+        scales[(self.moving(params) & (errors < _AT_ZERO))[joint.scales]] = 0
+        scales[:] = np.where(joint.scaling(params).at_boundary(), 0, found)
+        if np.sum((scales - found) ** 2) * joint.rows.n_rows**0.5 < _AT_ZERO**2:
+            return params  # So short a move is not worth a pass to measure its loss.
         loss = best.loglik[0] - self.visit(params).expansion.loglik[0]
         return params if loss < _NO_LOSS * joint.row_weight else np.array(best.params[0])
-
-    @cached_property
-    def _is_scale(self) -> Mask:
-        is_scale = np.zeros(self.layout.size, dtype=bool)
-        is_scale[self.joint.scales] = True
-        return is_scale
-
-    @cached_property
-    def _is_sd(self) -> Mask:
-        """Which scales are the standard deviations of a random term whose columns are unrelated."""
-        is_sd = np.zeros(self.terms.n_scales, dtype=bool)
-        for index, prior, _, own in self.joint.scaling(np.zeros(self.layout.size)).priors:
-            if self.terms.members[index].is_random:
-                is_sd[own] = prior.jacobian(np.ones(prior.size)).diagonal(axis1=1, axis2=2).any(1)
-        return is_sd
 
 
 def _distances(known: Floats, params: Floats) -> Floats:

@@ -20,7 +20,7 @@ from negbin.fitting.effects.modes import JointLikelihood, Mode, pair_values
 from negbin.fitting.effects.pattern import PairValues, Tables
 from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.rows import Block
-from negbin.matrix import Floats, Mask, slices_of
+from negbin.matrix import Floats, slices_of
 from negbin.parallel import cached_property, for_each
 
 _Key = TypeVar("_Key")
@@ -30,8 +30,9 @@ _Key = TypeVar("_Key")
 _STEP, _CENTRAL_STEP = 1e-6, 3e-4
 # Probes are taken in groups whose products with the rows hold about this many numbers.
 _CELLS = 1_000_000
-# Crossed levels share probes where one each would take more products than this, but no fewer.
-_MOST_PRODUCTS, _FEWEST_PROBES = 2_000_000, 8
+# Crossed levels share probes where one each would take more products than this. The error of a
+# trace is then about 1 / (levels sqrt(probes)) of it, and is held to this share.
+_MOST_PRODUCTS, _FEWEST_PROBES, _PROBE_ERROR = 2_000_000, 8, 2e-3
 # Keeps the odds of a certain zero finite.
 _TINY = 1e-12
 
@@ -99,22 +100,21 @@ class Marginal:
         W = self.weights
         return sum(float(s @ W[pair]) for pair, s in self.forms.items() if pair in W)
 
-    def information(self, moving: Mask) -> Floats:
-        """Return minus the Hessian in some of the parameters.
+    def information(self, directions: Floats) -> Floats:
+        """Return minus the Hessian along some columns, which go by predictor as parameters do.
 
         The adjoint makes the criterion stationary in the modes. So its second derivatives can be
         taken along straight lines, on which the modes move by their drifts.
         """
         mode, joint, scaling = self.mode, self.mode.joint, self.mode.scaling
-        units = np.eye(len(moving))[:, moving]
-        drifts, in_scales = mode.profile.drifts @ units, units[joint.scales]
+        drifts, in_scales = mode.profile.drifts @ directions, directions[joint.scales]
         moved = scaling.times(drifts) + scaling.derivatives(mode.u) @ in_scales
-        J = {name: _Slopes.direct(joint, name, moving) for name in mode.eta}
+        J = {name: _Slopes.direct(joint, name, directions) for name in mode.eta}
         for name in joint.matrix.predictors:
             J[name] = J[name].added_to(joint.matrix.spread(moved, name).T.copy())
         W, dW = self._higher_derivatives(J)
 
-        information = units.T @ mode.counts.information[0] @ units
+        information = directions.T @ mode.counts.information[0] @ directions
         for a, b in mode.derivatives.information:
             information[J[a].at, J[b].at] += (block := J[a].values @ (W[a, b] * J[b].values).T)
             if a != b:
@@ -200,7 +200,8 @@ class Marginal:
         most, stage = max(_FEWEST_PROBES, _MOST_PRODUCTS // cells), np.zeros(size)
         blocks = []
         for index, part in enumerate(parts):
-            shared = 1 if index < n_chain else min(part.n_levels, most)
+            needed = max(most, int((part.n_levels * _PROBE_ERROR) ** -2))
+            shared = 1 if index < n_chain else min(part.n_levels, needed)
             levels = np.arange(part.n_levels)
             signs = np.random.default_rng(0).choice([-1, 1], len(levels)) if shared > 1 else 1
             block = np.zeros((size, part.width * shared))
@@ -281,26 +282,27 @@ class ExpectedZeros(Marginal):
 
 
 class _Slopes(NamedTuple):
-    """A predictor's derivative in the parameters `at`, with shape (parameters, rows)."""
+    """A predictor's derivative along the directions `at`, with shape (directions, rows)."""
 
     at: slice
     values: Floats
 
     @classmethod
-    def direct(cls, joint: JointLikelihood, name: str, moving: Mask) -> _Slopes:
-        """Return the design's columns, placed among the parameters that are `moving`."""
-        own = joint.layout.slices[name]
-        at = slice(np.count_nonzero(moving[: own.start]), np.count_nonzero(moving[: own.stop]))
-        return cls(at, joint.rows.design(name).to_numpy().T[: at.stop - at.start])
+    def direct(cls, joint: JointLikelihood, name: str, directions: Floats) -> _Slopes:
+        """Return what the predictor owes to its own design."""
+        own = directions[joint.layout.slices[name]]
+        used = np.flatnonzero(own.any(axis=0))
+        at = slice(used[0], used[-1] + 1) if len(used) else slice(0)
+        return cls(at, joint.rows.design(name).predict(own[:, at].T))
 
     def added_to(self, values: Floats) -> _Slopes:
-        """Add these to slopes in all the parameters."""
+        """Add these to slopes along all the directions."""
         values[self.at] += self.values
         return _Slopes(slice(None), values)
 
 
 def _along(W: PairValues, name: str, J: Mapping[str, _Slopes]) -> Floats:
-    """Return a row of each W times J. The predictor `name` has slopes in all the parameters."""
+    """Return a row of each W times J. The predictor `name` has slopes along all the directions."""
     product = W[name, name] * J[name].values
     for other, (at, values) in J.items():
         if other != name and (name, other) in W:

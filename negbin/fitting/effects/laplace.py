@@ -13,26 +13,28 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.linalg import LinAlgError
+from scipy.linalg import eigh
 
 from negbin.families import DISPERSION, MEAN
 from negbin.fitting.effects.criterion import Climb, Criterion, Final, Visit, overflow_error
 from negbin.fitting.effects.determinant import ExpectedZeros, Marginal
 from negbin.fitting.effects.modes import Mode
 from negbin.fitting.effects.pattern import Pattern
-from negbin.fitting.effects.system import Elimination
+from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.effects.terms import Scaling
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats, Mask
 from negbin.parallel import cached_property
 
-# The modes are sought to a Newton decrement of this share of the last step's, between a floor and
-# a ceiling for each effect. What is left is allowed for to first order. They are sought again if
-# it is over the next step's.
+# The modes are sought to a Newton decrement that is this share of the last step's, and at most this
+# for each effect. They are sought again if the next step's decrement turns out to be smaller.
 _SHARE_OF_STEP, _ROUGH = 1e-3, 1e-3
 # The approximation leaves out about one part in this many of the information of a smooth's fit.
 _MANY_ROWS_AN_EFFECT = 1_000
 _MOST_TILTS = 50
+# The information is exact in the coefficients while their columns hold so many numbers.
+_MOST_SLOPES, _FEW_DIRECTIONS = 2_000_000, 10
 # A quadratic model holds over a step that moves no parameter further than this. A scale's move
 # is measured against its size, or if it is small against this one.
 _LOCAL, _SMALL_SCALE = 0.25, 0.25
@@ -69,15 +71,15 @@ class Laplace(Criterion):
     _correction: tuple[Floats, Floats] | None = field(default=None, init=False, repr=False)
 
     passes = 6
+    most_cuts = 8  # A step that is still too long then has met a jump of the modes.
 
     @property
     def least_tol(self) -> float:
         """A likelihood that may level off is followed further, for `find_plateau` to see that."""
         n_rows = self.joint.rows.n_rows
         is_peaked = self.joint.family.is_concave and DISPERSION not in self.joint.rows.matrices
-        return float(
-            np.clip((n_rows / _LAST_STEP_ROWS) ** 2 * is_peaked, *_LAST_STEPS) / n_rows**0.5
-        )
+        last_step = np.clip((n_rows / _LAST_STEP_ROWS) ** 2 if is_peaked else 0, *_LAST_STEPS)
+        return float(last_step / n_rows**0.5)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         """Seek the modes only as closely as the step that is likely to follow needs."""
@@ -108,14 +110,11 @@ class Laplace(Criterion):
         return best._replace(params=params[None], loglik=loglik, information=information)
 
     def mode_near(self, params: Floats) -> Mode:
-        is_at_hand = self._latest and self._distance(params, self._latest.mode.params) < _STEADY
-        return self._latest.mode if self._latest and is_at_hand else super().mode_near(params)
+        return self._latest_within(_STEADY, params) or super().mode_near(params)
 
     def _serves(self, visit: Visit, params: Floats) -> bool:
         """Tell whether the latest point is exact, and no more than a last step from `params`."""
         if not (self._latest and self._latest.mode.params is visit.params and visit.is_exact):
-            return False
-        if not visit.is_sound:
             return False
         left = _length(visit, params) / self.joint.row_weight + self._latest.decrement
         return left < 4 * self._near and self._distance(params, visit.params) < _STEADY
@@ -130,7 +129,8 @@ class Laplace(Criterion):
     def _visit(
         self, params: Floats, near: Visit | None, goal: float, *, exact: bool
     ) -> Visit | None:
-        if not (found := self._marginal(params, near, max(goal, self._near))):
+        found = self._latest = self._marginal(params, near, max(goal, self._near))
+        if not found:
             return None
         mode, score, drifts = found.mode, found.score.copy(), found.mode.profile.drifts
         modes, is_sound = mode.u + mode.step, not self._is_flat(found)
@@ -149,7 +149,9 @@ class Laplace(Criterion):
         # A score of zero ends the climb where the approximation has failed.
         loglik = np.array([found.loglik + self.constant])
         expansion = Expansion(loglik, score[None] * is_sound, information[None])
-        return Visit(mode.params, expansion, modes, drifts, found.tilt, exact, is_sound)
+        return Visit(
+            mode.params, expansion, modes, drifts, found.tilt, exact and is_sound, is_sound
+        )
 
     def _is_flat(self, found: Marginal) -> bool:
         """Tell whether h is too flat at its mode for the approximation to mean anything."""
@@ -171,28 +173,23 @@ class Laplace(Criterion):
         Effects that are not integrated maximise the criterion, as coefficients do, and not h. So h
         is tilted by the log-determinant's slope in them, until that slope settles.
         """
-        last, self._latest = self._latest, None
-        is_costly = len(self._integrated.rest) ** 2 * self.joint.rows.n_rows > _COSTLY_FACTOR
-        reach = _LOCAL if is_costly else _SAME_FACTOR
-        is_local = last and self._distance(params, last.mode.params) < reach
-        earlier = last.mode.system if last and is_local else None
-        del last  # Its rows are freed before the next are made.
+        earlier, self._latest = self._earlier_factor(params), None  # That frees the last rows.
         u, tilt = self.predicted(params, near), near.tilt if near else 0.0
+        approximation = ExpectedZeros if self.terms.expects_zeros else Marginal
         rate, last_gap = 1.0, None
         for _ in range(_MOST_TILTS):
             mode = self.joint.mode(params, u, decrement=decrement, earlier=earlier, tilt=tilt)
             if not mode.is_reached:
                 return None
-            kind = ExpectedZeros if self.terms.expects_zeros else Marginal
             try:
-                found, earlier = kind(mode, self._integrated), mode.system
+                found, earlier = approximation(mode, self._integrated), mode.system
             except LinAlgError:
                 return None
-            if self._integrated is not self.joint.elimination:
-                shift = earlier.solve(gap := np.asarray(found.tilt - tilt))
-                found.decrement = max(found.decrement, gap @ shift / self.joint.row_weight)
-            if self._integrated is self.joint.elimination or found.decrement <= decrement:
-                self._latest = found
+            if self._integrated is self.joint.elimination:
+                return found
+            shift = earlier.solve(gap := np.asarray(found.tilt - tilt))
+            found.decrement = max(found.decrement, gap @ shift / self.joint.row_weight)
+            if found.decrement <= decrement:
                 return found
             if last_gap is not None:  # Aitken's acceleration, which also damps any swinging.
                 solved = earlier.solve(change := gap - last_gap)
@@ -200,16 +197,45 @@ class Laplace(Criterion):
             u, tilt, last_gap = mode.u + mode.step + rate * shift, tilt + rate * gap, gap
         return None
 
+    def _earlier_factor(self, params: Floats) -> System | None:
+        """Return the latest factor of H, if the modes at `params` can be sought with it."""
+        is_costly = len(self._integrated.rest) ** 2 * self.joint.rows.n_rows > _COSTLY_FACTOR
+        mode = self._latest_within(_LOCAL if is_costly else _SAME_FACTOR, params)
+        return mode.system if mode else None
+
+    def _latest_within(self, reach: float, params: Floats) -> Mode | None:
+        is_near = self._latest and self._distance(params, self._latest.mode.params) < reach
+        return self._latest.mode if self._latest and is_near else None
+
     def _exact_information(self, found: Marginal) -> Floats:
-        params, moving = found.mode.params, self._outer(found.mode.params)
-        profile: Floats = found.mode.profile.expansion.information[0]
+        params, profile = found.mode.params, found.mode.profile.expansion.information[0]
         reach = min((self.joint.rows.n_rows / _STEADY_ROWS) ** 2, _STEADY)
         if not (self._correction and self._distance(params, self._correction[0]) < reach):
-            block, correction = np.ix_(moving, moving), np.zeros(profile.shape)
-            if moving.any():
-                correction[block] = found.information(moving) - profile[block]
-            self._correction = params, correction
-        return profile + self._correction[1]
+            outer, exact = self._outer(params), profile.copy()
+            width = np.count_nonzero(outer[self.layout.slices[MEAN]])
+            if width > max(_MOST_SLOPES / self.joint.rows.n_rows, _FEW_DIRECTIONS):
+                exact = self._information_in_few_directions(found, _FEW_DIRECTIONS)
+            elif outer.any():
+                exact[np.ix_(outer, outer)] = found.information(np.eye(len(params))[:, outer])
+            self._correction = params, exact - profile
+        return np.asarray(profile + self._correction[1])
+
+    def _information_in_few_directions(self, found: Marginal, count: int) -> Floats:
+        """Mend the approximate information in `count` combinations of many coefficients.
+
+        Those that the effects leave least known need it most. The others have their mean for one
+        more direction, and are all scaled as it is.
+        """
+        beta, information = self.layout.slices[MEAN], self._approximate_information(found)
+        axes, outer = np.eye(len(information)), self._outer(found.mode.params)
+        axes[beta, beta] = eigh(information[beta, beta], self.metric[beta, beta])[1]
+        others, turned = np.arange(beta.start + count, beta.stop), axes.T @ information @ axes
+        outer[others] = False
+        directions = np.insert(axes[:, outer], count, axes[:, others].mean(axis=1), axis=1)
+        exact, mean = found.information(directions), directions[:, count]
+        turned[others, others] *= exact[count, count] / (mean @ information @ mean)
+        turned[np.ix_(outer, outer)] = np.delete(np.delete(exact, count, 0), count, 1)
+        return np.asarray(np.linalg.solve(axes.T, np.linalg.solve(axes.T, turned).T))
 
     def _approximate_information(self, found: Marginal) -> Floats:
         mode, scales = found.mode, self.joint.scales

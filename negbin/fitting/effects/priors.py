@@ -102,7 +102,7 @@ class Wiggliness:
 
     def factor(self, rho: Floats) -> Floats:
         if self.size == 1:
-            return self._unit[0] * rho[0]
+            return np.asarray(self._unit[0] * rho[0])
         return np.diag(self._sds(_off_zero(rho)) * ((rho == 0) @ self.shares == 0))
 
     def jacobian(self, rho: Floats) -> Floats:
