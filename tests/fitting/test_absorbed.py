@@ -262,7 +262,7 @@ def fits_with_and_without_dummies(fit, data, zero="", **options):
         )
 
 
-@pytest.mark.parametrize("seed", range(20, 26))
+@pytest.mark.parametrize("seed", [*range(20, 26), 107, 115])
 @pytest.mark.parametrize("options", [{"dispersion": "~ z"}, {"family": "nb1"}], ids=str)
 def test_small_data_reach_the_peak_that_dummies_do(seed, options):
     absorbed, dummies = fits_with_and_without_dummies(nb.fit, small_panel(seed), **options)
@@ -308,3 +308,10 @@ def test_conjugate_gradients_on_a_gravity_model_give_the_fit_with_dummies(share,
     data = data.assign(pair=6 * origin + destination, y=rng.poisson(20 * np.exp(0.3 * x)))
     data = data[rng.random(len(data)) < share]
     assert_same(*both("x", data, "a + b + pair", family="poisson"))
+
+
+def test_workers_who_rotate_through_firms_get_a_factored_schur_complement():
+    data = panel(firms=2_000, years=20).eval("plant = index % 1_501")
+    fit = nb.fit("y ~ x", data, absorb="firm + year + plant", family="poisson")
+    assert isinstance(fit._fit.estimate.effects.system.schur, schur.SparseSchur)
+    assert abs(fit.resid_response.groupby(data["plant"]).sum()).max() < 1e-6

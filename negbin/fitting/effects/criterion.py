@@ -167,6 +167,14 @@ class Criterion:
         self.visits.append(found)
         return found
 
+    def started_at(self, params: Floats, modes: Floats) -> Floats:
+        """Make the first visit from these modes, which may be one peak of several."""
+        no_drifts = np.zeros((len(modes), self.layout.size))
+        guess = Visit(params[0], Expansion.zeros(*params.shape), modes, no_drifts)
+        if found := self.evaluate(params[0].copy(), guess):
+            self.visits.append(found)
+        return params
+
     def screened(self, solutions: Solution) -> Solution:
         """Return solutions in which any climb to a breakdown has failed, and is the lowest."""
         is_sound = np.array(
