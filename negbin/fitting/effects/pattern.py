@@ -203,6 +203,18 @@ class Pattern:
         pairs = combinations_with_replacement(range(len(self.parts)), 2)
         return {(a, b): Cells.from_parts(self.parts[a], self.parts[b]) for a, b in pairs}
 
+    @cached_property
+    def shapes(self) -> dict[tuple[int, int], tuple[int, int, int]]:
+        """The shape of each table."""
+        widths = [part.width for part in self.parts]
+        return {(a, b): (widths[a], widths[b], cells.count) for (a, b), cells in self.cells.items()}
+
+    def positions(self, a: int, b: int) -> tuple[Indices, Indices]:
+        """Return the row and the column of a table's entries in its block, as broadcast arrays."""
+        first, second, cells = self.parts[a], self.parts[b], self.cells[a, b]
+        rows = np.arange(0, first.size, first.n_levels)[:, None, None] + cells.down
+        return rows, np.arange(0, second.size, second.n_levels)[:, None] + cells.across
+
     def gram(self, weights: PairValues) -> Tables:
         """Return Z'WZ. A pair of predictors that `weights` lacks has none."""
         tables = {}
@@ -210,13 +222,13 @@ class Pattern:
             first, second = self.parts[a], self.parts[b]
             W = weights.get((first.predictor, second.predictor))
             if W is None:
-                table = np.zeros(first.width * second.width * cells.count)
+                table = np.zeros(self.shapes[a, b])
             elif cells.of_row is None:
                 table = _dense_gram(first, second, W)
             else:
                 products = (both for one in first.times(W) for both in second.times(one))
                 table = np.array([np.bincount(cells.of_row, p, cells.count) for p in products])
-            tables[a, b] = table.reshape(first.width, second.width, cells.count)
+            tables[a, b] = table.reshape(self.shapes[a, b])
         return tables
 
     def times(self, tables: Tables, columns: Floats) -> Floats:

@@ -11,7 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, combinations_with_replacement
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -233,65 +234,56 @@ class System:
 
 
 class Assembly:
-    """Where the entries of some tables stand in one matrix, which is dense or sparse."""
+    """Where the tables of some parts with some others stand in one matrix.
+
+    The matrix is dense if that `may_be_dense`, and it is either square or fairly full.
+    """
 
     def __init__(
-        self, places: Sequence[tuple[Indices, Indices]], shape: tuple[int, int], *, is_dense: bool
+        self, pattern: Pattern, down: Sequence[int], across: Sequence[int], *, may_be_dense: bool
     ) -> None:
-        """Take each table's rows and columns in the matrix, as arrays that broadcast to it."""
-        self.shape, self.shapes = shape, [np.broadcast(*place).shape for place in places]
+        parts, places = pattern.parts, []
+        tops, lefts = (np.cumsum([0, *(parts[a].size for a in side)]) for side in (down, across))
+        self.shape, self.pairs = (int(tops[-1]), int(lefts[-1])), []
+        for (a, top), (b, left) in product(
+            zip(down, tops, strict=False), zip(across, lefts, strict=False)
+        ):
+            self.pairs.append(pair := (min(a, b), max(a, b)))
+            rows, columns = pattern.positions(*pair)[:: 1 if a <= b else -1]
+            places.append((top + rows, left + columns))
+        self.shapes = [np.broadcast(*place).shape for place in places]
         self.slices = consecutive(map(math.prod, self.shapes))
-        count = self.slices[-1].stop if places else 0
+        count = sum(map(math.prod, self.shapes))
         rows, columns = np.empty((2, count), np.int32 if count < 2**31 else np.int64)
-        for (down, across), at, own in zip(places, self.slices, self.shapes, strict=True):
-            rows[at].reshape(own)[:], columns[at].reshape(own)[:] = down, across
-        self.pattern: Any = None
-        if is_dense:
-            self.positions = rows * np.intp(shape[1]) + columns
-        else:  # Each entry of the pattern is that entry's place among the tables' values, from 1.
-            self.pattern = csr_array((np.arange(1, count + 1), (rows, columns)), shape=shape)
+        for place, at, shape in zip(places, self.slices, self.shapes, strict=True):
+            rows[at].reshape(shape)[:], columns[at].reshape(shape)[:] = place
+        is_full = down == across or math.prod(self.shape) <= _DENSE_ENTRIES * count + _SMALL_MATRIX
+        self.sparse: Any = None
+        if may_be_dense and is_full:
+            self.positions = rows * np.intp(self.shape[1]) + columns
+        else:  # Each entry of `sparse` is that entry's place among the tables' values.
+            self.sparse = csr_array((np.arange(count), (rows, columns)), shape=self.shape)
 
-    def matrix(self, tables: Sequence[Floats]) -> Any:
-        values = np.concatenate([[0.0], *tables], axis=None)
-        if self.pattern is None:
-            matrix = np.zeros(self.shape)
-            matrix.ravel()[self.positions] = values[1:]
-            return matrix
-        arrays = (values.take(self.pattern.data), self.pattern.indices, self.pattern.indptr)
-        return csr_array(arrays, shape=self.shape)
+    def matrix(self, tables: Tables) -> Any:
+        """Put the tables into a matrix."""
+        if not self.pairs:
+            return np.zeros(self.shape)
+        values = np.concatenate([tables[pair] for pair in self.pairs], axis=None)
+        if (sparse := self.sparse) is not None:
+            return csr_array((values.take(sparse.data), sparse.indices, sparse.indptr), self.shape)
+        matrix = np.zeros(self.shape)
+        matrix.ravel()[self.positions] = values
+        return matrix
 
-    def tables(self, matrix: Any) -> list[Floats]:
-        """Take the tables out of a dense matrix, or out of one that `matrix` made."""
-        if not _is_array(matrix):
-            return self._unsorted(matrix.data)
-        return self._split(matrix.ravel().take(self.positions))
-
-    def product_tables(self, matrix: Any, square: Floats) -> list[Floats]:
-        """Return `tables` of one of this assembly's matrices times a dense one."""
-        if self.pattern is None:
-            return self.tables(matrix @ square)
-        values = np.empty(matrix.nnz)
-        lengths = np.diff(matrix.indptr)
-
-        def of_rows(rows: Indices) -> None:
-            entries = matrix.indptr[rows, None] + np.arange(lengths[rows[0]])
-            columns = matrix.indices[entries].astype(np.intp)
-            met = square.take(columns[:, :, None] * len(square) + columns[:, None])
-            values[entries] = np.vecdot(met, matrix.data[entries][:, None])
-
-        # Each row meets few entries of `square`, and rows of one length are taken together.
-        alike = [np.flatnonzero(lengths == length) for length in np.unique(lengths[lengths > 0])]
-        runs = [(rows, max(1, CELLS // int(lengths[rows[0]]) ** 2)) for rows in alike]
-        for_each(of_rows, [rows[at] for rows, size in runs for at in slices_of(len(rows), size)])
-        return self._unsorted(values)
-
-    def _unsorted(self, values: Floats) -> list[Floats]:
-        unsorted = np.empty(len(values))
-        unsorted[self.pattern.data - 1] = values
-        return self._split(unsorted)
-
-    def _split(self, values: Floats) -> list[Floats]:
-        return [values[at].reshape(own) for at, own in zip(self.slices, self.shapes, strict=True)]
+    def tables(self, matrix: Any) -> Tables:
+        """Take the tables out of a matrix like those that `matrix` makes."""
+        if self.sparse is None:
+            values = matrix.ravel().take(self.positions)
+        else:
+            values = np.empty(matrix.nnz)
+            values[self.sparse.data] = matrix.data
+        own = zip(self.pairs, self.slices, self.shapes, strict=True)
+        return {pair: values[at].reshape(shape) for pair, at, shape in own}
 
 
 @dataclass(eq=False)
@@ -328,44 +320,43 @@ class Elimination:
                 np.maximum(own, least_diagonal[part.at].reshape(own.shape), out=own)
             own *= 1 + _ROUNDING
         stages = []
-        for a in self._chain:
+        for a, assemblies in enumerate(self._couplings):
             whitener = _inverse_cholesky(tables[a, a], free[parts[a].at])
-            later = range(a + 1, len(parts))
-            U = {c: products(cells[a, c].spread(whitener), tables[a, c]) for c in later}
+            later = [(a, c) for c in range(a + 1, len(parts))]
+            U = {pair: products(cells[pair].spread(whitener), tables[pair]) for pair in later}
             for b, c, places in self._updates[a]:
-                left = cells[a, c].spread(flipped(U[b]))
-                tables[b, c] = tables[b, c] - summed_products(left, U[c], places, cells[b, c].count)
-            couplings = (each.matrix([U[c] for c in own]) for own, each in self._couplings[a])
-            stages.append(Stage(parts[a].at, whitener, tuple(couplings)))
-        pairs, among = self._among
-        matrix = among.matrix([tables[pair] for pair in pairs])
-        schur = self._schur(matrix, [stage.couplings[-1] for stage in stages], free[self.rest])
+                left, count = cells[a, c].spread(flipped(U[a, b])), cells[b, c].count
+                tables[b, c] = tables[b, c] - summed_products(left, U[a, c], places, count)
+            stages.append(
+                Stage(parts[a].at, whitener, tuple(each.matrix(U) for each in assemblies))
+            )
+        couplings = [stage.couplings[-1] for stage in stages]
+        schur = self._schur(self._among.matrix(tables), couplings, free[self.rest])
         null = self.null if isinstance(schur, IterativeSchur) else None
         return System(len(free), tuple(stages), self.rest, schur, null)
 
     def selected_inverse(self, system: System) -> Tables:
         """Return H^-1 on the cells, by the recurrence of Takahashi, Fagan and Chen (1973)."""
-        cells, (pairs, among) = self.pattern.cells, self._among
-        inverse = dict(zip(pairs, among.tables(system.schur_inverse), strict=True))
-        for a in reversed(self._chain):
-            stage, n_levels = system.stages[a], self.pattern.parts[a].n_levels
-            U: dict[int, Floats] = {}
-            for (own, each), coupling in zip(self._couplings[a], stage.couplings, strict=True):
-                U.update(zip(own, each.tables(coupling), strict=True))
+        cells, inverse = self.pattern.cells, self._among.tables(system.schur_inverse)
+        for a, stage in reversed(list(enumerate(system.stages))):
+            assemblies, n_levels = self._couplings[a], self.pattern.parts[a].n_levels
+            U: Tables = {}
+            for assembly, coupling in zip(assemblies, stage.couplings, strict=True):
+                U |= assembly.tables(coupling)
             # Y is U times the inverse on the later parts.
-            rest, assembly = self._couplings[a][-1]
-            by_rest = assembly.product_tables(stage.couplings[-1], system.schur_inverse)
-            Y = {b: np.zeros(table.shape) for b, table in U.items()}
-            Y.update(zip(rest, by_rest, strict=True))
+            Y = {pair: np.zeros(table.shape) for pair, table in U.items()}
+            Y |= assemblies[-1].tables(_masked_product(stage.couplings[-1], system.schur_inverse))
             for b, c, places in self._updates[a]:
-                later = inverse[b, c].take(places, axis=2)
-                Y[c] += products(cells[a, c].spread(U[b]), later)
+                later, own = inverse[b, c].take(places, axis=2), cells[a, c]
+                Y[a, c] += products(own.spread(U[a, b]), later)
                 if b != c:
-                    Y[b] += summed_products(U[c], flipped(later), cells[a, c].down, n_levels)
+                    Y[a, b] += summed_products(U[a, c], flipped(later), own.down, n_levels)
             back, middle = flipped(stage.whitener), np.eye(len(stage.whitener))[:, :, None]
-            for c, table in Y.items():
-                inverse[a, c] = -products(cells[a, c].spread(back), table)
-                middle = middle + summed_products(table, flipped(U[c]), cells[a, c].down, n_levels)
+            for pair, table in Y.items():
+                inverse[pair] = -products(cells[pair].spread(back), table)
+                middle = middle + summed_products(
+                    table, flipped(U[pair]), cells[pair].down, n_levels
+                )
             inverse[a, a] = products(products(back, middle), stage.whitener)
         return inverse
 
@@ -377,7 +368,7 @@ class Elimination:
 
     def _schur(self, matrix: Any, couplings: list[Any], free: Mask) -> Schur:
         def iterative(matrix: Any, coupling: Any = None) -> IterativeSchur:
-            factors = [at for _, at in self._side_by_side(self._others)]
+            factors = consecutive(self.pattern.parts[b].size for b in self._others)
             return IterativeSchur(csr_array(matrix), free, coupling, factors, self._released)
 
         if self.is_formed is None:
@@ -402,78 +393,61 @@ class Elimination:
         is_released[self.null.held] = (self.null.basis[self.rest] != 0).sum(axis=0) > 1
         return is_released[self.rest]
 
-    @cached_property
-    def _chain(self) -> range:
-        return range(self.pattern.n_chain)
-
     @property
     def _others(self) -> range:
         return range(self.pattern.n_chain, len(self.pattern.parts))
 
     @cached_property
     def _is_dense(self) -> bool:
-        return self.pattern.is_exact or len(self.rest) <= DENSE_LEVELS or not self._chain
+        return self.pattern.is_exact or len(self.rest) <= DENSE_LEVELS or not self.pattern.n_chain
 
     @cached_property
     def _narrow_order(self) -> Indices | None:
-        coupling, among = self._couplings[0][-1][1].pattern, self._among[1].pattern
-        links = csr_array(coupling.astype(bool).T @ coupling.astype(bool) + among.astype(bool))
-        return narrow_order(links, self.pattern.matrix.n_rows)
+        ones = {pair: np.ones(shape) for pair, shape in self.pattern.shapes.items()}
+        coupling, among = self._couplings[0][-1].matrix(ones), self._among.matrix(ones)
+        return narrow_order(csr_array(coupling.T @ coupling + among), self.pattern.matrix.n_rows)
 
     @cached_property
     def _updates(self) -> list[list[tuple[int, int, Indices]]]:
         """For each stage a, the tables (b, c) that it changes, and where the cells (a, c) fall."""
-        cells, last = self.pattern.cells, len(self.pattern.parts)
+        cells, n_chain = self.pattern.cells, self.pattern.n_chain
         return [
-            [
-                (b, c, cells[a, c].within(cells[b, c]))
-                for b in self._chain[a + 1 :]
-                for c in range(b, last)
-            ]
-            for a in self._chain
+            [(b, c, cells[a, c].within(cells[b, c])) for b, c in cells if a < b < n_chain]
+            for a in range(n_chain)
         ]
 
     @cached_property
-    def _couplings(self) -> list[list[tuple[Sequence[int], Assembly]]]:
-        """For each stage, the parts in each of its couplings, and how they make that matrix."""
-        couplings = []
-        for a in self._chain:
-            groups: list[Sequence[int]] = [*([b] for b in self._chain[a + 1 :]), self._others]
-            couplings.append([(group, self._coupling(a, group)) for group in groups])
-        return couplings
-
-    def _coupling(self, a: int, group: Sequence[int]) -> Assembly:
-        parts = self.pattern.parts
-        places = [self._places(a, b, 0, at.start) for b, at in self._side_by_side(group)]
-        shape = (parts[a].size, sum(parts[b].size for b in group))
-        used = sum(np.broadcast(*place).size for place in places)
-        is_full = shape[0] * shape[1] <= _DENSE_ENTRIES * used + _SMALL_MATRIX
-        return Assembly(places, shape, is_dense=is_full and self._is_dense)
+    def _couplings(self) -> list[list[Assembly]]:
+        """For each stage, its coupling with each later one, and lastly with the rest."""
+        chain, assembly = (
+            range(self.pattern.n_chain),
+            partial(Assembly, may_be_dense=self._is_dense),
+        )
+        groups = [*([a] for a in chain), self._others]
+        return [[assembly(self.pattern, [a], group) for group in groups[a + 1 :]] for a in chain]
 
     @cached_property
-    def _among(self) -> tuple[list[tuple[int, int]], Assembly]:
-        """The tables among the rest, and how they make a matrix. Those off the diagonal twice."""
-        firsts = {b: at.start for b, at in self._side_by_side(self._others)}
-        upper, lower = combinations_with_replacement(firsts, 2), list(combinations(firsts, 2))
-        places = {(b, c): self._places(b, c, firsts[b], firsts[c]) for b, c in upper}
-        mirrored = [places[pair][::-1] for pair in lower]
-        shape = (len(self.rest),) * 2
-        assembly = Assembly([*mirrored, *places.values()], shape, is_dense=self._is_dense)
-        return [*lower, *places], assembly
+    def _among(self) -> Assembly:
+        return Assembly(self.pattern, self._others, self._others, may_be_dense=self._is_dense)
 
-    def _side_by_side(self, group: Sequence[int]) -> Iterator[tuple[int, slice]]:
-        return zip(group, consecutive(self.pattern.parts[b].size for b in group), strict=True)
 
-    def _places(self, a: int, b: int, top: int, left: int) -> tuple[Indices, Indices]:
-        """Return the rows and columns of a table in a matrix where its block has this corner."""
-        first, second, cells = (
-            self.pattern.parts[a],
-            self.pattern.parts[b],
-            self.pattern.cells[a, b],
-        )
-        rows = np.arange(top, top + first.size, first.n_levels)[:, None, None] + cells.down
-        columns = np.arange(left, left + second.size, second.n_levels)[:, None] + cells.across
-        return rows, columns
+def _masked_product(matrix: Any, square: Floats) -> Any:
+    """Multiply by a symmetric dense matrix. A sparse `matrix` gets only the entries that it has."""
+    if _is_array(matrix):
+        return matrix @ square
+    masked, lengths = matrix.copy(), np.diff(matrix.indptr)
+
+    def of_rows(rows: Indices) -> None:
+        entries = matrix.indptr[rows, None] + np.arange(lengths[rows[0]])
+        columns = matrix.indices[entries].astype(np.intp)
+        met = square.take(columns[:, :, None] * len(square) + columns[:, None])
+        masked.data[entries] = np.vecdot(met, matrix.data[entries][:, None])
+
+    # Rows of one length are taken together.
+    alike = {int(k): np.flatnonzero(lengths == k) for k in np.unique(lengths[lengths > 0])}
+    runs = [rows[at] for k, rows in alike.items() for at in slices_of(len(rows), 1 + CELLS // k**2)]
+    for_each(of_rows, runs)
+    return masked
 
 
 def _is_array(matrix: object) -> bool:
