@@ -36,9 +36,6 @@ class Prior(Protocol):
     def jacobian(self, rho: Floats) -> Floats:
         """Return the derivative of `factor` in each scale, with shape (scales, width, width)."""
 
-    def curvature(self, rho: Floats, slopes: Floats) -> Floats | float:
-        """Return the Hessian of the sum of `factor` times `slopes`: (width, width, levels)."""
-
     def start(self, score: Floats, information: Floats) -> Floats:
         """Guess the scales from a fit without the effects.
 
@@ -63,9 +60,6 @@ class Cholesky:
 
     def jacobian(self, rho: Floats) -> Floats:
         return self._units
-
-    def curvature(self, rho: Floats, slopes: Floats) -> Floats | float:
-        return 0.0
 
     def start(self, score: Floats, information: Floats) -> Floats:
         """Take each variance from the excess of the squared scores over their expectation."""
@@ -110,14 +104,6 @@ class Wiggliness:
             return self._unit
         ratios = np.where(self.shares > 0, self._sds(_off_zero(rho)) / _off_zero(rho)[:, None], 0)
         return np.asarray((self.shares * ratios**3)[:, :, None] * np.eye(self.shares.shape[1]))
-
-    def curvature(self, rho: Floats, slopes: Floats) -> Floats | float:
-        if self.size == 1 or not rho.all():
-            return 0.0
-        precisions = self.shares / rho[:, None] ** 2
-        first = self.jacobian(rho).diagonal(axis1=1, axis2=2) * slopes[:, :, 0].diagonal()
-        shares = precisions / precisions.sum(axis=0) - np.eye(self.size)[:, :, None]
-        return np.asarray(3 * (first[:, None] * shares).sum(axis=2) / rho)
 
     def start(self, score: Floats, information: Floats) -> Floats:
         """Take the common scale under which the score is likeliest, were it normal."""

@@ -36,6 +36,8 @@ NEW = -2
 
 # Threads share the products with dense columns in runs of this many rows.
 _RUN_ROWS = 16_384
+# A prior's jacobian is differenced over this share of its largest scale.
+_SCALE_STEP = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,16 +217,20 @@ class TermMatrix:
 
     def spread(self, effects: Floats, predictor: str = MEAN) -> Floats:
         """Return Z b, for effects that run along the first axis."""
-        if not (dense := self._dense[predictor]):
-            return np.asarray(self._grouped[predictor] @ effects)
-        shape, grouped = (self.n_rows, *effects.shape[1:]), self._grouped.get(predictor)
-        spread: Floats = np.zeros(shape) if grouped is None else grouped @ effects
+        spread = np.zeros((self.n_rows, *effects.shape[1:]))
 
         def add_run(run: slice) -> None:
             own = spread[run]
-            for at, columns in dense:
+            for at, columns in self._dense[predictor]:
                 own += columns[:, run].T @ effects[at]
+            for at, shape, codes, given in self._levels[predictor]:
+                table = effects[at].reshape(*shape, *effects.shape[1:])
+                rows = table.take(codes[run], axis=1, mode="clip")
+                own += (
+                    rows[0] if given is None else np.einsum("wn...,wn->n...", rows, given[:, run])
+                )
 
+        effects = np.ascontiguousarray(effects)
         for_each(add_run, self._runs)
         return spread
 
@@ -274,6 +280,17 @@ class TermMatrix:
             if codes is None:
                 dense[term.predictor].append((at, columns))
         return dense
+
+    @cached_property
+    def _levels(self) -> dict[str, list[tuple[slice, tuple[int, int], Any, Floats | None]]]:
+        """The other terms: their places, shapes, codes, and columns with 0 at a negative code."""
+        levels: dict[str, list[Any]] = {name: [] for name in self.predictors}
+        for term, (codes, columns), at in zip(self.terms, self.rows, self.slices, strict=True):
+            if codes is not None:
+                if codes.min(initial=0) < 0:
+                    columns = (codes >= 0)[None] * (1.0 if columns is None else columns)
+                levels[term.predictor].append((at, (term.width, term.n_levels), codes, columns))
+        return levels
 
     @cached_property
     def _grouped(self) -> dict[str, Any]:
@@ -359,7 +376,11 @@ class Scaling:
         """Return the Hessian in the scales of a linear function of each level's block."""
         curvature = np.zeros((len(self.scales),) * 2)
         for index, prior, _, own in self.priors:
-            curvature[own, own] = prior.curvature(self.scales[own], slopes[index])
+            rho, total = self.scales[own], slopes[index].sum(axis=2).ravel()
+            if step := _SCALE_STEP * abs(rho).max():
+                moved = np.array([prior.jacobian(rho + step * unit) for unit in np.eye(len(rho))])
+                changes = (moved - self.jacobians[index]).reshape(len(rho), len(rho), -1) @ total
+                curvature[own, own] = (changes + changes.T) / (2 * step)
         return curvature
 
     def to_sparse(self) -> Any:
