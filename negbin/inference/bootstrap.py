@@ -13,7 +13,6 @@ from negbin.errors import (
     ConvergenceWarning,
     DataError,
     DataWarning,
-    NegbinError,
     warn,
     whole_number,
 )
@@ -25,15 +24,12 @@ from negbin.matrix import Floats, Indices, Mask
 from negbin.parallel import single_threaded_blas
 from negbin.progress import Progress
 
-REPLICATES = 999
-"""The default number. With the fit itself that makes 1,000, so that 5% is a whole number."""
-
-MOST_REPLICATES = 1_000_000
-"""The limit. The Monte Carlo error of a p-value is then under 0.0005."""
-
-NOTABLE_LOSS = 0.01
-"""Leaving out a smaller share of the replicates changes less than their own noise does."""
-
+# With the fit itself that makes 1,000, so that 5% is a whole number.
+_REPLICATES = 999
+# The Monte Carlo error of a p-value is by then under 0.0005.
+_MOST_REPLICATES = 1_000_000
+# Leaving out a smaller share of the replicates changes less than their own noise does.
+_NOTABLE_LOSS = 0.01
 # Replicates times rows that are drawn and fitted at once: a few megabytes an array.
 _BATCH_CELLS = 250_000
 # A batch also holds an information matrix for each replicate.
@@ -41,51 +37,41 @@ _BATCH_MATRIX_CELLS = 2_000_000
 # A replicate with less than this share of the fit's information in some direction may have lost
 # a level or be separated, which only an ordinary fit can tell.
 _LEAST_INFORMATION = 1e-5
-# Up to this many, repeated rows are drawn one by one, exactly as if they were written out.
+# Up to this many, repeated rows are drawn one by one, exactly as if they were written out. It is
+# far past the size at which the chi-squared distribution is as good as a bootstrap.
 _MOST_WRITTEN_OUT = 10_000_000
+# Counts are discrete, so a replicate can give the very statistic that was seen, but for rounding.
+_TIE = 1e-6
 
 _Draw = Callable[[int], Floats]
 """From a number of replicates to each row's frequency in each."""
-# Counts are discrete, so a replicate can give the very statistic that was seen, but for rounding.
-_TIE = 1e-6
-# Far past the size at which the chi-squared distribution is as good, and a replicate takes seconds.
-_MOST_ROWS = 10_000_000
 
 
 def read_replicates(replicates: Any) -> int:
     """Check the number of bootstrap replicates."""
     if replicates is None:
-        return REPLICATES
-    return whole_number("replicates", replicates, 2, MOST_REPLICATES)
+        return _REPLICATES
+    return whole_number("replicates", replicates, 2, _MOST_REPLICATES)
 
 
-def refuse_bootstrap_options(argument: str, replicates: Any, seed: Any) -> None:
-    """Refuse what only ``argument="bootstrap"`` would use."""
-    if replicates is not None or seed is not None:
-        raise NegbinError(
-            f"replicates= and seed= are for the bootstrap; add {argument}='bootstrap', or leave "
-            "them out"
-        )
-
-
-def batches(estimate: Estimate, replicates: int, n_rows: int, progress: Progress) -> Iterator[int]:
+def _batches(estimate: Estimate, replicates: int, n_rows: int, progress: Progress) -> Iterator[int]:
     """Yield the size of each batch of replicates, and report it once it is done."""
     most = min(_BATCH_CELLS // n_rows, _BATCH_MATRIX_CELLS // max(1, estimate.layout.size) ** 2)
-    size = max(1, most) if fits_together(estimate) else 1
+    size = max(1, most) if _fits_together(estimate) else 1
     for first in range(0, replicates, size):
         count = min(size, replicates - first)
         yield count
         progress.advance(count)
 
 
-def fits_together(estimate: Estimate) -> bool:
+def _fits_together(estimate: Estimate) -> bool:
     """Tell whether replicates of this model can share one climb, with no edge to look for."""
     family = estimate.family
     is_special = estimate.effects or estimate.problem.separations or family.link.is_bounded
     return not is_special and estimate.problem.is_concave
 
 
-def fit_together(estimate: Estimate, rows: Block, start: Floats, *, scan: bool = True) -> Solution:
+def _fit_together(estimate: Estimate, rows: Block, start: Floats, *, scan: bool = True) -> Solution:
     """Fit each response of `rows`, which have the user's columns, along the leading axis.
 
     The parameters are those of `estimate`'s working columns. Where a replicate is separated, its
@@ -99,7 +85,7 @@ def fit_together(estimate: Estimate, rows: Block, start: Floats, *, scan: bool =
         return fit(estimate.problem.with_responses(blocks), start, scan=scan).solution
 
 
-def fit_alone(
+def _fit_alone(
     estimate: Estimate, rows: Block, start: Mapping[str, Floats] | None = None
 ) -> Estimate | None:
     """Fit one replicate with every check of an ordinary fit; None if it has no estimate."""
@@ -127,15 +113,24 @@ def bootstrap_covariance(
     total = np.zeros((estimate.layout.size,) * 2)
     with Progress("bootstrap", replicates * len(draws)) as progress:
         for sign, draw in draws:
-            sizes = batches(estimate, replicates, rows.n_rows, progress)
+            sizes = _batches(estimate, replicates, rows.n_rows, progress)
             params = np.concatenate([_fit_batch(estimate, rows, draw(size)) for size in sizes])
             total += sign * _spread(estimate, params)
     return total
 
 
 def _spread(estimate: Estimate, params: Floats) -> Floats:
+    """Return the covariance of the replicates that have an estimate."""
     kept = params[~np.isnan(params).any(axis=1)]
-    _report_losses(len(params), len(kept))
+    cause = (
+        f"{len(params) - len(kept):,} of {len(params):,} bootstrap replicates have no finite "
+        "estimate of some coefficient, as when a rare level is missed"
+    )
+    remedy = "Merge rare levels, or use a sandwich covariance such as cov_type='HC1'."
+    if len(kept) < max(2, len(params) / 2):
+        raise DataError(f"{cause}. {remedy}")
+    if len(kept) < (1 - _NOTABLE_LOSS) * len(params):
+        warn(f"{cause}; they are left out. {remedy}", DataWarning)
     is_free = np.asarray(estimate.free.any(axis=1))
     deviations = np.where(is_free, kept - estimate.params, 0.0)
     if estimate.layout.has_theta and is_free[-1]:
@@ -169,16 +164,16 @@ def _fit_batch(estimate: Estimate, rows: Block, frequencies: Floats) -> Floats:
     weights = rows.prior_weights * frequencies
     params = np.full((len(weights), estimate.layout.size), np.nan)
     is_done = np.zeros(len(weights), dtype=bool)
-    if fits_together(estimate) and len(weights) > 1:
+    if _fits_together(estimate) and len(weights) > 1:
         start = np.tile(estimate.params, (len(weights), 1))
-        solution = fit_together(estimate, replace(rows, weights=weights), start)
+        solution = _fit_together(estimate, replace(rows, weights=weights), start)
         is_done = solution.converged & _is_regular(estimate, solution.information)
         params[is_done] = solution.params[is_done]
     for index in np.flatnonzero(~is_done):
         extras = {**rows.extras, FREQUENCY: frequencies[index]}
         drawn = replace(rows, weights=weights[index, None], extras=extras)
-        found = fit_alone(estimate, drawn, estimate.start)
-        if found and _estimates_the_same(estimate, found):
+        found = _fit_alone(estimate, drawn, estimate.start)
+        if found:
             params[index] = _in_basis_of(estimate, found)
     return params
 
@@ -191,32 +186,16 @@ def _is_regular(estimate: Estimate, information: Floats) -> Mask:
     return np.asarray((np.linalg.eigvalsh(relative) > _LEAST_INFORMATION).all(axis=1))
 
 
-def _estimates_the_same(estimate: Estimate, found: Estimate) -> bool:
-    """Tell whether each coefficient that is finite in the fit is so in a replicate."""
-    return all(
-        np.isfinite(found.coefficients(name)[np.isfinite(estimate.coefficients(name))]).all()
-        for name in estimate.problem.bases
-    )
-
-
-def _in_basis_of(estimate: Estimate, found: Estimate) -> Floats:
-    params, bases = np.empty(estimate.layout.size), estimate.problem.bases
-    for name, part in estimate.layout.slices.items():
-        values = found.start[name]
-        params[part] = bases[name].working(values) if name in bases else values
-    return params
-
-
-def _report_losses(replicates: int, kept: int) -> None:
-    cause = (
-        f"{replicates - kept:,} of {replicates:,} bootstrap replicates have no finite estimate of "
-        "some coefficient, as when a rare level is missed"
-    )
-    remedy = "Merge rare levels, or use a sandwich covariance such as cov_type='HC1'."
-    if kept < max(2, replicates / 2):
-        raise DataError(f"{cause}. {remedy}")
-    if kept < (1 - NOTABLE_LOSS) * replicates:
-        warn(f"{cause}; they are left out. {remedy}", DataWarning)
+def _in_basis_of(estimate: Estimate, found: Estimate) -> Floats | float:
+    """Return a replicate's parameters; NaN if it lacks a coefficient that is finite in the fit."""
+    bases, start = estimate.problem.bases, found.start
+    for name, basis in bases.items():
+        if not np.isfinite(
+            found.coefficients(name)[np.isfinite(estimate.coefficients(name))]
+        ).all():
+            return np.nan
+        start[name] = basis.working(start[name])
+    return np.concatenate([start[name] for name in estimate.layout.slices])
 
 
 class _Refit(NamedTuple):
@@ -245,11 +224,11 @@ def simulated_pvalue(
     """
     larger, smaller = _Refit.from_estimate(full), _Refit.from_estimate(null)
     bar = 2 * (full.varying_loglik - null.varying_loglik) - _TIE * full.problem.stop.row_weight
-    sizes = batches(larger.estimate, replicates, larger.rows.n_rows, progress)
+    sizes = _batches(larger.estimate, replicates, larger.rows.n_rows, progress)
     draws = (_responses(null, smaller.rows, size, rng) for size in sizes)
     statistics = np.concatenate([_ratios(larger, smaller, y, bar) for y in draws])
     fitted = statistics[~np.isnan(statistics)]
-    if len(fitted) < (1 - NOTABLE_LOSS) * replicates:
+    if len(fitted) < (1 - _NOTABLE_LOSS) * replicates:
         warn(
             f"{replicates - len(fitted):,} of {replicates:,} bootstrap replicates could not be "
             "fitted, and are left out of the p-value. Raise maxiter, or simplify the model.",
@@ -263,10 +242,10 @@ def written_out(rows: Block, purpose: str, remedy: str) -> Block:
     if FREQUENCY not in rows.extras:
         return rows
     frequencies = rows.frequencies
-    if (frequencies % 1).any() or frequencies.sum() > _MOST_ROWS:
+    if (frequencies % 1).any() or frequencies.sum() > _MOST_WRITTEN_OUT:
         raise DataError(
             f"{purpose} draws a count for every repeated row, so freq_weights must be whole "
-            f"numbers that sum to at most {_MOST_ROWS:,}; {remedy}"
+            f"numbers that sum to at most {_MOST_WRITTEN_OUT:,}; {remedy}"
         )
     extras = {key: values for key, values in rows.extras.items() if key != FREQUENCY}
     single = replace(rows, weights=rows.prior_weights, extras=extras)
@@ -284,12 +263,12 @@ def _ratios(larger: _Refit, smaller: _Refit, y: Floats, bar: float) -> Floats:
     """Return the statistic of each response in `y`; NaN where a fit fails."""
     statistics = np.zeros(len(y))  # Both models fit a response of zeros alone perfectly.
     to_fit = np.flatnonzero(y.any(axis=1))
-    if len(to_fit) > 1 and fits_together(larger.estimate) and fits_together(smaller.estimate):
+    if len(to_fit) > 1 and _fits_together(larger.estimate) and _fits_together(smaller.estimate):
         statistics[to_fit] = _ratios_together(larger, smaller, y[to_fit], bar)
         to_fit = np.flatnonzero(np.isnan(statistics))
     for index in to_fit:
         one, other = (
-            fit_alone(estimate, replace(rows, y=y[index, None]))
+            _fit_alone(estimate, replace(rows, y=y[index, None]))
             for estimate, rows in (larger, smaller)
         )
         gain = one.varying_loglik - other.varying_loglik if one and other else np.nan
@@ -306,7 +285,7 @@ def _ratios_together(larger: _Refit, smaller: _Refit, y: Floats, bar: float) -> 
     """
     models = (larger, smaller)
     fits = [
-        fit_together(
+        _fit_together(
             estimate, replace(rows, y=y), np.tile(estimate.params, (len(y), 1)), scan=False
         )
         for estimate, rows in models
@@ -317,7 +296,7 @@ def _ratios_together(larger: _Refit, smaller: _Refit, y: Floats, bar: float) -> 
         if len(members := np.flatnonzero((is_above == side) & ~is_scanned[side])):
             estimate, rows = models[side]
             start = fits[side].params[members]
-            fits[side].put(members, fit_together(estimate, replace(rows, y=y[members]), start))
+            fits[side].put(members, _fit_together(estimate, replace(rows, y=y[members]), start))
             is_scanned[side, members] = True
     converged = fits[0].converged & fits[1].converged
     return np.where(converged, 2 * (fits[0].loglik - fits[1].loglik), np.nan)

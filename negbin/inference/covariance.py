@@ -15,15 +15,20 @@ from negbin.inference.bootstrap import bootstrap_covariance
 from negbin.inference.clusters import Clusters, Way
 from negbin.inference.cr2 import cr2_sandwich
 from negbin.inference.few_groups import FewGroups
-from negbin.inference.leverage import MeanLeverage, working_problem
+from negbin.inference.leverage import MeanLeverage
 from negbin.inference.lone import unless_lone
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
-from negbin.inference.wald import Covariance
+from negbin.inference.wald import Covariance, variances
 from negbin.matrix import Floats, Matrix
 
-MODEL_BASED = ("nonrobust", "corrected", "quasi")
-"""The kinds that take the model's variance as right, at least up to a scale."""
+MODEL_BASED = {
+    "nonrobust": "",
+    "corrected": ", corrected for degrees of freedom",
+    "quasi": " times the Pearson dispersion",
+}
+"""The kinds that take the model's variance as right up to a scale, and what that scale is."""
+
 _FEW_GROUPS = (
     "A coefficient that rests on few groups has a t test, whose degrees of freedom allow for the "
     "error of the variance components. cov_type='nonrobust' gives z tests."
@@ -131,29 +136,21 @@ def sandwich_meat(
 
 def design_effects(estimate: Estimate, robust: Covariance, gradients: Floats) -> Floats:
     """Return the variance of some functions under a sandwich, over that under the model."""
-    matrices = robust.matrix, inverse_information(estimate)
-    sandwich, model = (np.vecdot(gradients @ matrix, gradients) for matrix in matrices)
-    return np.asarray(sandwich / model)
+    model = inverse_information(estimate)
+    return variances(gradients, robust.matrix) / variances(gradients, model)
 
 
 def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
-    corrected = ", corrected for degrees of freedom" if choice.kind == "corrected" else ""
-    matrix = inverse_information(estimate) * choice.correction(estimate)
-    description = f"{choice.information} information{corrected}"
-    if choice.uses_t and estimate.effects and (groups := FewGroups.from_estimate(estimate, matrix)):
+    factor, df, is_quasi = choice.correction(estimate), math.inf, choice.kind == "quasi"
+    matrix = inverse_information(estimate) * factor
+    description = f"{choice.information} information{MODEL_BASED[choice.kind]}"
+    has_groups = estimate.effects and (choice.uses_t or is_quasi)
+    if has_groups and (groups := FewGroups.from_estimate(estimate, matrix)):
         return Covariance(matrix, description, groups, is_scaled=True, notes=(_FEW_GROUPS,))
-    return Covariance(matrix, description)
-
-
-def _quasi(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
-    dispersion = pearson_dispersion(estimate)
-    used = estimate.penalty / dispersion if estimate.penalty else 0.0
-    df = float(estimate.df_resid - used) or math.nan
-    description = f"{choice.information} information times the Pearson dispersion"
-    matrix = inverse_information(estimate) * dispersion
-    if estimate.effects and (groups := FewGroups.from_estimate(estimate, matrix)):
-        return Covariance(matrix, description, groups, is_scaled=True, notes=(_FEW_GROUPS,))
-    return Covariance(matrix, description, df, is_scaled=True)
+    if is_quasi:
+        used = estimate.penalty / factor if estimate.penalty else 0.0
+        df = float(estimate.df_resid - used) or math.nan
+    return Covariance(matrix, description, df, is_scaled=is_quasi)
 
 
 def _between_bread(estimate: Estimate, filling: Floats) -> Floats:
@@ -174,9 +171,7 @@ def _by_row(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     matrix, description = _sandwich(estimate, choice), f"{choice.kind} sandwich"
     if not choice.uses_t:
         return Covariance(matrix, description)
-    reference = MeanLeverage.from_problem(
-        working_problem(estimate, choice.rows(estimate)), estimate.nobs
-    )
+    reference = MeanLeverage.from_rows(estimate, choice.rows(estimate))
     return Covariance(matrix, f"{description}, for sampling weights", reference)
 
 
@@ -186,10 +181,9 @@ def _by_cluster(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     _warn_of_negative_variances(estimate, choice.units, matrix)
     if not choice.uses_t:
         return Covariance(matrix, description)
-    df, ways = choice.units.fewest - 1.0, choice.units.ways[:2]
-    return Covariance(
-        matrix, description, unless_lone(df, matrix, estimate, choice.units.rows, ways)
-    )
+    clusters, df = choice.units, choice.units.fewest - 1.0
+    reference = unless_lone(df, matrix, estimate, clusters.rows, clusters.ways[:2])
+    return Covariance(matrix, description, reference)
 
 
 def _cr2(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
@@ -225,9 +219,7 @@ def _bootstrap(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 
 
 KINDS: Mapping[str, Callable[[Estimate, CovarianceChoice], Covariance]] = {
-    "nonrobust": _model_based,
-    "corrected": _model_based,
-    "quasi": _quasi,
+    **dict.fromkeys(MODEL_BASED, _model_based),
     **dict.fromkeys(("HC0", "HC1", "HC2", "HC3"), _by_row),
     "CR2": _cr2,
     "cluster": _by_cluster,
@@ -244,7 +236,7 @@ def _warn_of_negative_variances(
     if clusters is None or len(clusters.keys) < 2:
         return
     jacobian = np.concatenate([estimate.jacobian(name) for name in estimate.problem.bases])
-    if count := np.count_nonzero(np.vecdot(jacobian @ matrix, jacobian) < 0):
+    if count := np.count_nonzero(variances(jacobian, matrix) < 0):
         warn(
             f"Two-way clustering subtracts one covariance from others, and here leaves {count} of "
             "the variances negative, so those standard errors are NaN. This happens with few "

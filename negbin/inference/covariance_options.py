@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from negbin.errors import DataError, NegbinError, one_of, warn
-from negbin.inference.bootstrap import read_replicates, refuse_bootstrap_options
+from negbin.inference.bootstrap import read_replicates
 from negbin.inference.clusters import Clusters, crossed_terms, is_nested
 from negbin.inference.covariance import KINDS, MODEL_BASED, CovarianceChoice
 from negbin.inference.sandwich import Survey
@@ -46,41 +46,53 @@ def choose_covariance(model: Regression, options: Mapping[str, Any]) -> Covarian
     groupings = unit_groupings(asked)
     if not groupings and "cov_type" not in asked and _has_sampling_weights(model):
         groupings = _outermost_groups(model)
-    kind = asked["cov_type"] if "cov_type" in asked else _default_kind(model, asked, groupings)
-    # A quasi-likelihood's scale goes with its family, and is not asked for by name.
-    cov_types = tuple(kind for kind in KINDS if kind != "quasi")
-    _check_keywords(one_of("cov_type", kind, cov_types), asked, groupings)
-    _check_random_terms(model, kind, groupings)
+    is_default = "cov_type" not in asked
+    kind = _default_kind(model, asked, groupings) if is_default else _read_kind(asked["cov_type"])
+    _check_keywords(kind, asked, groupings)
+    _check_terms(model, kind, groupings)
     units, notes = _units(model, kind, groupings, asked.get("maxlags")), _weight_notes(model, kind)
     if kind == "CR2" and isinstance(units, Clusters) and (reason := _why_not_cr2(model, units)):
-        if "cov_type" in asked:
+        if not is_default:
             raise NegbinError(
                 f"CR2 does not cover {reason}; leave out cov_type=, for the cluster sandwich with "
                 "t tests"
             )
-        kind = "cluster"
-        notes.append(
-            f"CR2 does not cover {reason}, so these are the errors of cov_type='cluster', with t "
-            f"on {units.fewest - 1:,} degrees of freedom."
-        )
+        kind, notes = "cluster", (*notes, _plain_sandwich_note(reason, units.fewest))
     if kind == "nonrobust" and model.family.is_quasi:
         kind = "quasi"
     replicates = seed = 0
-    if kind == "bootstrap" and model.grouping.smooths:
-        raise NegbinError(
-            "a smooth would follow the rows that a bootstrap repeats, so its replicates are too "
-            "wiggly; use cov_type='HC1', or cluster= without cov_type"
-        )
     if kind == "bootstrap":
         replicates = read_replicates(asked.get("replicates"))
         seed = asked["seed"] = read_seed(asked.get("seed"))
-    information = asked.get("information", _default_information(model, kind))
-    one_of("information", information, ("observed", "expected"))
-    is_default = "cov_type" not in asked
+    information = _default_information(model, kind)
+    if "information" in asked:
+        information = one_of("information", asked["information"], ("observed", "expected"))
     if is_default and not model.convention.holds_level:
         _warn_of_level(model, kind, units)
     uses_t = is_default and model.convention.holds_level
-    return CovarianceChoice(information, kind, units, replicates, seed, uses_t, tuple(notes), asked)
+    return CovarianceChoice(information, kind, units, replicates, seed, uses_t, notes, asked)
+
+
+def refuse_bootstrap_options(argument: str, replicates: Any, seed: Any) -> None:
+    """Refuse what only ``argument="bootstrap"`` would use."""
+    if replicates is not None or seed is not None:
+        raise NegbinError(
+            f"replicates= and seed= are for the bootstrap; add {argument}='bootstrap', or leave "
+            "them out"
+        )
+
+
+def _read_kind(cov_type: Any) -> str:
+    """A quasi-likelihood's scale goes with its family, and is not asked for by name."""
+    return str(one_of("cov_type", cov_type, tuple(kind for kind in KINDS if kind != "quasi")))
+
+
+def _plain_sandwich_note(reason: str, n_clusters: int) -> str:
+    return (
+        f"CR2 does not cover {reason}, so these are the errors of cov_type='cluster', with t on "
+        f"{n_clusters - 1:,} degrees of freedom. Such a test rejects too often if only a few "
+        "clusters bear on its coefficient, as when few are treated."
+    )
 
 
 def _has_sampling_weights(model: Regression) -> bool:
@@ -121,17 +133,22 @@ def _outermost_groups(model: Regression) -> dict[str, object]:
     return {}
 
 
-def _weight_notes(model: Regression, kind: str) -> list[str]:
+def _weight_notes(model: Regression, kind: str) -> tuple[str, ...]:
     if not (_has_sampling_weights(model) and model.grouping.random):
-        return []
+        return ()
     note = "The weights are scaled to a mean of 1."
     if kind == "nonrobust" and not _outermost_groups(model):
         note += " Crossed groups have no sandwich, so the errors may be too small for them."
-    return [note]
+    return (note,)
 
 
-def _check_random_terms(model: Regression, kind: str, groupings: Mapping[str, Any]) -> None:
-    """The rows of a group share one score, so a sandwich must keep each group whole."""
+def _check_terms(model: Regression, kind: str, groupings: Mapping[str, Any]) -> None:
+    """The rows of a random term's group share one score, so a sandwich must keep it whole."""
+    if kind == "bootstrap" and model.grouping.smooths:
+        raise NegbinError(
+            "a smooth would follow the rows that a bootstrap repeats, so its replicates are too "
+            "wiggly; use cov_type='HC1', or cluster= without cov_type"
+        )
     for label, (_, term) in zip(model.grouping.random_labels, model.grouping.random, strict=True):
         source = term.grouping.text
         if kind == "bootstrap":

@@ -29,7 +29,7 @@ from negbin.inference.leverage import (
     working_problem,
 )
 from negbin.inference.lone import LoneClusters, split_directions
-from negbin.inference.wald import Reference
+from negbin.inference.wald import Reference, variances
 from negbin.matrix import Floats, Indices, Matrix, slices_of
 from negbin.parallel import cached_property
 
@@ -44,7 +44,7 @@ _FREE_ENTRIES, _ENTRIES_A_ROW, _ENTRIES_AN_ENTRY = 60_000, 2, 6
 # Lanczos's iteration ends at about this relative error, which takes four or five steps.
 _LANCZOS_ERROR, _MOST_LANCZOS_STEPS = 1e-6, 16
 # Arrays that are worked on at once hold about this many numbers.
-_CELLS = 100_000
+_CELLS = 50_000
 # The joint degrees of freedom take an array of up to this size, and past it a lower bound.
 _MOST_JOINT_CELLS = 10_000_000
 
@@ -174,7 +174,7 @@ class Satterthwaite:
 
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
         contrasts = _unit_contrasts(gradients, self.shared)
-        mean = np.vecdot(contrasts @ self._mean, contrasts)
+        mean = variances(contrasts, self._mean)
         return _degrees(mean, self._half_variance(contrasts), self.stands_for)
 
     def joint_df(self, gradients: Floats) -> float:
@@ -218,6 +218,9 @@ class Satterthwaite:
         found = np.empty(count)
         if size**2 < min(count, 8 * len(weights)):
             first, second, form = self._quartic
+            is_used = contrasts.any(axis=0)  # A predicted mean owes nothing to theta.
+            pairs = np.flatnonzero(is_used[first] & is_used[second])
+            first, second, form = first[pairs], second[pairs], form[np.ix_(pairs, pairs)]
             for run in slices_of(count, 1 + _CELLS // (1 + len(form))):
                 columns = contrasts[run].T.copy()
                 products = columns[first] * columns[second]
@@ -315,7 +318,7 @@ def _unit_contrasts(gradients: Floats, shared: Floats) -> Floats:
 
 
 def _unit_rows(rows: Floats) -> Floats:
-    lengths = np.sqrt(np.vecdot(rows, rows))
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     return np.asarray(rows / np.where(lengths > 0, lengths, 1)[:, None])
 
 

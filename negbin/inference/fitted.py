@@ -31,7 +31,7 @@ from negbin.inference.series import Periods
 from negbin.inference.smooth_errors import Adjustment, SmoothedSeries, for_params, for_smoothness
 from negbin.inference.smooths import Score, conditional_score
 from negbin.inference.submodels import holding_theta
-from negbin.inference.wald import Covariance, Wald, errors_from
+from negbin.inference.wald import Covariance, Wald, errors_from, variances
 from negbin.matrix import Floats, Mask
 from negbin.model import Regression
 from negbin.model.options import CLUSTER_KEYS, unit_groupings
@@ -180,8 +180,8 @@ class Fitted:
     @property
     @remembered
     def standard_errors(self) -> Floats:
-        variances = np.vecdot(self.jacobian @ self.covariance.matrix, self.jacobian)
-        return errors_from(np.where(np.isfinite(self.coefficients), variances, np.nan))
+        squares = variances(self.jacobian, self.covariance.matrix)
+        return errors_from(np.where(np.isfinite(self.coefficients), squares, np.nan))
 
     @property
     @remembered

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import orth
+from scipy.linalg import lapack, orth, solve_triangular
 
 from negbin.families import MEAN, Family, Predictors
 from negbin.fitting import (
@@ -19,11 +19,11 @@ from negbin.fitting import (
     MemoryBlocks,
     Term,
     consecutive,
-    informative_rows,
     is_informative,
 )
 from negbin.fitting.effects import TermMatrix
 from negbin.fitting.effects.span import Span
+from negbin.inference.wald import variances
 from negbin.matrix import Floats, Matrix, slices_of
 
 FULL_LEVERAGE = 1 - 1e-6
@@ -35,6 +35,8 @@ UNTESTABLE_SHARE = 1e-3
 NO_INFORMATION = 1e-12
 """Less information than this, relative to the columns' own, is none."""
 
+# Rounding leaves a redundant column less than this share of its own information.
+_LEAST_PIVOT = 1e-11
 # With fewer degrees of freedom than this, tests under very unequal weights seldom reject.
 _FEWEST_DEGREES = 2
 # Products with a design are formed for about this many of its entries at once.
@@ -81,14 +83,6 @@ class WorkingProblem(NamedTuple):
         """Where each predictor's columns stand among all of them."""
         return consecutive(map(len, self.free))
 
-    def grams(self, block: Block) -> tuple[Floats, ...]:
-        """Return each predictor's X'WX for a block."""
-        return tuple(design.gram(weights[None])[0] for design, weights in self.designs(block))
-
-    def inverse_roots(self, grams: Sequence[Floats]) -> list[Floats]:
-        """Return for each predictor the T, within the span of `free`, for which T'(X'WX)T = I."""
-        return list(map(_inverse_root, grams, self.free))
-
 
 def working_problem(estimate: Estimate, rows: Blocks) -> WorkingProblem:
     """Return the least squares problems that an IRLS step from the estimate would solve."""
@@ -133,12 +127,18 @@ def _working_weights(estimate: Estimate, block: Block) -> dict[str, Floats]:
     }
 
 
-def _inverse_root(gram: Floats, free: Floats) -> Floats:
+def inverse_root(gram: Floats, free: Floats) -> Floats:
+    """Return the T, within the span of `free`, for which T'(X'WX)T = I.
+
+    Cholesky's method with pivoting leaves out the directions that have no information.
+    """
     reduced = free.T @ gram @ free
     scale = np.sqrt(np.where(reduced.diagonal() > 0, reduced.diagonal(), np.inf))
-    values, axes = np.linalg.eigh(reduced / np.outer(scale, scale))
-    kept = values > NO_INFORMATION
-    return np.asarray(free / scale @ axes[:, kept] / np.sqrt(values[kept]))
+    if not np.isfinite(scale).any():
+        return free[:, :0]
+    factor, pivots, rank, _ = lapack.dpstrf(reduced / np.outer(scale, scale), tol=_LEAST_PIVOT)
+    kept = (free / scale)[:, pivots[:rank] - 1]
+    return np.asarray(solve_triangular(factor[:rank, :rank], kept.T, "T", check_finite=False).T)
 
 
 def net_of_terms(
@@ -173,9 +173,13 @@ class MeanLeverage:
     nobs: float
 
     @classmethod
-    def from_problem(cls, problem: WorkingProblem, nobs: float) -> MeanLeverage:
+    def from_rows(cls, estimate: Estimate, rows: Blocks) -> MeanLeverage:
         """Sum the forms over the rows, in two passes."""
-        roots = problem.inverse_roots(problem.rows.reduce(problem.grams))
+        problem, nobs = working_problem(estimate, rows), estimate.nobs
+        grams = problem.rows.reduce(
+            lambda block: tuple(x.gram(w[None])[0] for x, w in problem.designs(block))
+        )
+        roots = list(map(inverse_root, grams, problem.free))
         breads = [root @ root.T for root in roots]
 
         def meats(block: Block, design: Matrix, weights: Floats, bread: Floats) -> Floats:
@@ -188,7 +192,7 @@ class MeanLeverage:
             pairs = zip(problem.designs(block), breads, strict=True)
             return tuple(meats(block, *design, bread) for design, bread in pairs)
 
-        forms = np.zeros((4, *[problem.slices[-1].stop] * 2))
+        forms = np.zeros((4, *[estimate.layout.size] * 2))
         each = zip(problem.slices, roots, breads, problem.rows.reduce(of_block), strict=True)
         for at, root, bread, sums in each:
             rank = max(1, root.shape[1])
@@ -197,7 +201,8 @@ class MeanLeverage:
         return cls(forms, nobs)
 
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
-        total, left, least, lone = (np.vecdot(gradients @ f, gradients) for f in self.forms)
+        total, left, least = (variances(gradients, form) for form in self.forms[:3])
+        lone = variances(gradients, self.forms[3]) if self.forms[3].any() else 0.0
         with np.errstate(all="ignore"):
             df = np.where(total > 0, total / np.maximum(left, least), np.inf)
         return np.where(lone > UNTESTABLE_SHARE * total, np.nan, np.maximum(df, _FEWEST_DEGREES))
@@ -207,8 +212,8 @@ class MeanLeverage:
         if np.isnan(self.df(gradients)).any():
             return np.nan
         total, count = gradients @ self.forms[0] @ gradients.T, len(gradients)
-        scaled = _inverse_root(total, np.eye(count)).T @ gradients
-        left, least = (np.vecdot(scaled @ form, scaled).sum() for form in self.forms[1:3])
+        scaled = inverse_root(total, np.eye(count)).T @ gradients
+        left, least = (variances(scaled, form).sum() for form in self.forms[1:3])
         spread = max(left + count * (count - 1) / self.nobs, count * least)
         return float(max(count * (count + 1) / 2 / spread, _FEWEST_DEGREES))
 
@@ -219,12 +224,21 @@ def leverage(estimate: Estimate) -> Callable[[Block], Floats]:
     A row with a frequency has the leverage of one of its repeats. One that does not bear on the
     fit, for its weight or its fitted mean is zero, has none.
     """
-    spread = _grouped_spread(estimate) if estimate.effects else _spread(estimate)
+    estimate = estimate.weighted_by(partial(glm_weights, estimate.family))
+    part, effects = estimate.layout.slices[MEAN], estimate.effects
+    root = inverse_root(estimate.information[part, part], _free(estimate, MEAN))
+    inverse = root @ root.T
 
     def of_block(block: Block) -> Floats:
-        weights = _row_weights(estimate, block)
-        values = weights * block.prior_weights[0] * abs(spread(block))  # A zero may round below.
-        return np.where(is_informative(block) & (weights > 0), values, 0.0)
+        columns, of_effects = estimate.working(block).matrices[MEAN], np.zeros(block.n_rows)
+        if effects:  # The columns are taken net of the effects, which have a leverage of their own.
+            columns = Matrix(columns.to_numpy().T + effects.gradient(block, MEAN)[part])
+            of_effects = effects.covariances(block)
+        spread = abs(row_products(columns, inverse, columns) + of_effects)  # 0 may round below.
+        weights = (glm_weights(estimate.family, estimate.predictors(block)) * block.prior_weights)[
+            0
+        ]
+        return np.where(is_informative(block) & (weights > 0), weights * spread, 0.0)
 
     return of_block
 
@@ -251,43 +265,6 @@ def row_products(left: Matrix, form: Floats, right: Matrix) -> Floats:
     return np.asarray(with_dense + mixed + among_sparse)
 
 
-def _spread(estimate: Estimate) -> Callable[[Block], Floats]:
-    """Return the function from a block of the user's rows to x'(X'WX)^-1 x for each."""
-
-    def gram(block: Block) -> Floats:
-        weights = block.weighted(_row_weights(estimate, block)[None])
-        return estimate.working(block).matrices[MEAN].gram(weights)
-
-    with np.errstate(all="ignore"):
-        inverse = _inverse(estimate, estimate.data.apply(informative_rows).reduce(gram)[0])
-
-    def of_block(block: Block) -> Floats:
-        matrix = estimate.working(block).matrices[MEAN]
-        return row_products(matrix, inverse, matrix)
-
-    return of_block
-
-
-def _grouped_spread(estimate: Estimate) -> Callable[[Block], Floats]:
-    """Return `_spread` where the columns are to be taken net of group effects."""
-    estimate = estimate.weighted_by(partial(glm_weights, estimate.family))
-    part = estimate.layout.slices[MEAN]
-    inverse = _inverse(estimate, estimate.information[part, part])
-
-    def of_block(block: Block) -> Floats:
-        assert estimate.effects is not None
-        shift = estimate.effects.gradient(block, MEAN)
-        net = Matrix(estimate.working(block).matrices[MEAN].to_numpy().T + shift[part])
-        return row_products(net, inverse, net) + estimate.effects.covariances(block)
-
-    return of_block
-
-
-def _inverse(estimate: Estimate, gram: Floats) -> Floats:
-    free = _free(estimate, MEAN)
-    return np.asarray(free @ np.linalg.solve(free.T @ gram @ free, free.T))
-
-
 def _free(estimate: Estimate, name: str) -> Floats:
     """Return columns that span the directions in which one predictor is estimated."""
     part = estimate.layout.slices[name]
@@ -297,11 +274,6 @@ def _free(estimate: Estimate, name: str) -> Floats:
         scale = np.sqrt(estimate.problem.metric.diagonal()[part, None])
         free = orth(free * scale) / scale
     return np.asarray(free)
-
-
-def _row_weights(estimate: Estimate, block: Block) -> Floats:
-    weights = glm_weights(estimate.family, estimate.predictors(block))
-    return np.broadcast_to(weights, (1, block.n_rows)).ravel()
 
 
 def glm_weights(family: Family, eta: Predictors) -> Floats:

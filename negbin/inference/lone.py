@@ -19,10 +19,11 @@ from negbin.inference.clusters import Codes, Totals, Way, crossed_terms
 from negbin.inference.leverage import (
     UNTESTABLE_SHARE,
     WorkingProblem,
+    inverse_root,
     net_of_terms,
     working_problem,
 )
-from negbin.inference.wald import Reference
+from negbin.inference.wald import Reference, variances
 from negbin.matrix import Floats, Mask, Matrix
 
 # Multiples of this, modulo 2^64, are spread evenly. It is 2^64 over the golden ratio.
@@ -72,16 +73,18 @@ def split_directions(problem: WorkingProblem, way: Way) -> tuple[Directions, Flo
 
     shared, exclusive, owners = [], [], []
     moments = problem.rows.reduce(tagged_grams)
-    grams = [gram for gram, _, _ in moments]
-    for root, (_, first, second) in zip(problem.inverse_roots(grams), moments, strict=True):
+    for (gram, first, second), free in zip(moments, problem.free, strict=True):
+        root = inverse_root(gram, free)
         mean_tags, axes = np.linalg.eigh(root.T @ first @ root)
         axes = root @ axes
-        is_exclusive = np.vecdot(axes.T @ second, axes.T) - mean_tags**2 < _ROUNDING
+        is_exclusive = variances(axes.T, second) - mean_tags**2 < _ROUNDING
         shared.append(axes[:, ~is_exclusive])
         exclusive.append(axes[:, is_exclusive])
         owners.append(mean_tags[is_exclusive])
     is_common = _is_common(np.concatenate(owners), way.n_units)
-    return Directions(block_diag(*shared), block_diag(*exclusive), is_common), block_diag(*grams)
+    return Directions(block_diag(*shared), block_diag(*exclusive), is_common), block_diag(
+        *(gram for gram, _, _ in moments)
+    )
 
 
 def _is_common(tags: Floats, n_clusters: int) -> Mask:
@@ -115,12 +118,14 @@ class LoneClusters:
     def _is_lone(self, gradients: Floats, errors: Floats | None) -> Mask:
         """A prediction is taken as conditional on the effects that most clusters have."""
         shared, exclusive, is_common = self.directions
+        if errors is not None and is_common.all():
+            return np.zeros(len(gradients), dtype=bool)
         own = np.square(gradients @ exclusive[-gradients.shape[1] :])
         total = own.sum(axis=1) + np.square(gradients @ shared[-gradients.shape[1] :]).sum(axis=1)
         if errors is None:
             return np.asarray(own.sum(axis=1) > UNTESTABLE_SHARE * total)
         with np.errstate(all="ignore"):  # The rest of its error is that of absorbed effects.
-            share = np.fmin(abs(np.vecdot(gradients @ self.covariance, gradients)) / errors**2, 1)
+            share = np.fmin(abs(variances(gradients, self.covariance)) / errors**2, 1)
         return np.asarray(share * (own @ ~is_common) > _UNTESTABLE_PREDICTION * total)
 
 

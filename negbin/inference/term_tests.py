@@ -20,8 +20,9 @@ from negbin.errors import NegbinError, one_of, warn
 from negbin.families import DISPERSION
 from negbin.fitting import Estimate
 from negbin.inference.adequacy import rao_scott
-from negbin.inference.bootstrap import read_replicates, refuse_bootstrap_options, simulated_pvalue
+from negbin.inference.bootstrap import read_replicates, simulated_pvalue
 from negbin.inference.covariance import degrees_correction, pearson_dispersion
+from negbin.inference.covariance_options import refuse_bootstrap_options
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, score
 from negbin.inference.hypotheses import term_test, zero_test

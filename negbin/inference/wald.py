@@ -72,9 +72,14 @@ def boundary_pvalue(
     return float(sum(math.comb(n_edges, k) * tail for k, tail in enumerate(tails)) / 2**n_edges)
 
 
-def errors_from(variances: Floats) -> Floats:
+def variances(gradients: Floats, covariance: Floats) -> Floats:
+    """Return the variance of each function of the parameters, whose gradients are these rows."""
+    return np.asarray(np.einsum("ij,ij->i", gradients @ covariance, gradients))
+
+
+def errors_from(squares: Floats) -> Floats:
     """Return standard errors; NaN for a negative variance, as two-way clustering can give."""
-    return np.asarray(np.sqrt(np.where(variances >= 0, variances, np.nan)))
+    return np.asarray(np.sqrt(np.where(squares >= 0, squares, np.nan)))
 
 
 class Wald(NamedTuple):
@@ -221,7 +226,7 @@ class Covariance:
 
     def wald(self, values: Floats, gradients: Floats, null: Floats | float = 0.0) -> Wald:
         """Return Wald's test of each of some functions of the parameters."""
-        errors = errors_from(np.vecdot(gradients @ self.matrix, gradients))
+        errors = errors_from(variances(gradients, self.matrix))
         return Wald(values, errors, null, self.fixed_df or self.df(gradients))
 
     def joint_test(self, effects: Floats, gradients: Floats, title: str = "") -> TestResult:
@@ -249,15 +254,11 @@ def _wald_statistic(effects: Floats, gradients: Floats, covariance: Floats) -> f
     correlation = directions.T @ (covariance / np.outer(units, units)) @ directions
     if not np.isfinite(correlation).all():
         return math.nan
-    variances, axes = np.linalg.eigh(correlation)
-    if (
-        len(variances) < len(effects)
-        or variances[0] < _NO_VARIANCE
-        or not triangle.diagonal().all()
-    ):
+    values, axes = np.linalg.eigh(correlation)
+    if len(values) < len(effects) or values[0] < _NO_VARIANCE or not triangle.diagonal().all():
         raise DataError(
             f"the covariance of these {len(effects)} constraints is not positive definite, as "
             "when there are too few clusters or replicates; test fewer at once"
         )
     standardised = axes.T @ solve_triangular(triangle, effects, trans="T")
-    return float(standardised @ (standardised / variances))
+    return float(standardised @ (standardised / values))
