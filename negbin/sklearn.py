@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping
 from copy import copy
@@ -34,6 +35,7 @@ from negbin.parallel import for_each
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
+from sklearn.feature_selection import SelectorMixin, SequentialFeatureSelector  # noqa: E402
 from sklearn.pipeline import Pipeline  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
@@ -90,7 +92,8 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         Fixes theta in Var(Y) = mu + mu^2 / theta. By default it is estimated.
     exposure_column : str or int, optional
         The name or position of the column of `X` that holds the exposure. It multiplies the mean,
-        and is not a predictor. Under ``RFE`` and ``RFECV`` it must be 0 or -1.
+        and is not a predictor. Under ``RFE`` and ``RFECV`` it must be 0 or -1. A position is
+        refused where a selector of features may put another column in its place.
     fit_intercept : bool, default True
         Whether to add a constant, which has no penalty.
     max_iter : int, default 200
@@ -227,6 +230,11 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
             )
             return float(1 - fitted / null)
 
+    def __sklearn_clone__(self) -> Any:
+        # A search may fit its clones in other processes, where its callers cannot be seen.
+        _check_exposure_stays(self)
+        return super().__sklearn_clone__()
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -242,6 +250,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         )
         at = _position(self.exposure_column, getattr(self, "feature_names_in_", None), X.shape[1])
         if at is not None:
+            _check_exposure_stays(self)
             if exposure is not None:
                 raise NegbinError("the exposure is given twice; drop exposure= or exposure_column=")
             exposure, X = _exposure_in(X, at), X[:, np.delete(np.arange(X.shape[1]), at)]
@@ -422,6 +431,36 @@ def _position(column: Any, names: Any, width: int) -> int | None:
     if not -width <= int(column) < width:
         raise DataError(f"exposure_column={column} is out of range, since X has {width} columns")
     return int(column) % width
+
+
+def _check_exposure_stays(regressor: NegativeBinomialRegressor) -> None:
+    """Refuse a position of the exposure that a selector of features hands to another column.
+
+    Selectors pass on bare arrays, and scikit-learn does not tell an estimator which columns it got.
+    So the only evidence is among the callers.
+    """
+    at, frame = regressor.exposure_column, inspect.currentframe()
+    while isinstance(at, int | np.integer) and frame and (frame := frame.f_back):
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "fit" else None
+        if isinstance(caller, SequentialFeatureSelector) and _holds(caller, regressor):
+            raise NegbinError(
+                "SequentialFeatureSelector tries sets of columns without the exposure, in which "
+                f"exposure_column={at} is another column. Use RFECV or the lasso, or take the "
+                "exposure out of X and route exposure= to the selector's fit"
+            )
+        if isinstance(caller, Pipeline) and _holds(caller[-1], regressor):
+            for name, step in caller.steps[:-1]:
+                kept = step.get_support() if isinstance(step, SelectorMixin) else np.ones(0)
+                if not (kept[at:] if at < 0 else kept[: at + 1]).all():
+                    raise NegbinError(
+                        f"after the step {name!r} has dropped columns, exposure_column={at} is "
+                        "another column. Let the exposure pass around that step, in a "
+                        "ColumnTransformer"
+                    )
+
+
+def _holds(estimator: Any, regressor: NegativeBinomialRegressor) -> bool:
+    return any(part is regressor for part in (estimator, *estimator.get_params().values()))
 
 
 def _exposure_in(X: Any, at: int) -> Floats:

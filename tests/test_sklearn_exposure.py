@@ -3,11 +3,18 @@
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.stats import nbinom, poisson
 from sklearn.compose import make_column_transformer
-from sklearn.feature_selection import RFE, RFECV, SelectFromModel, SequentialFeatureSelector
+from sklearn.feature_selection import (
+    RFE,
+    RFECV,
+    SelectFromModel,
+    SelectKBest,
+    SequentialFeatureSelector,
+)
 from sklearn.inspection import partial_dependence, permutation_importance
 from sklearn.linear_model import PoissonRegressor
 from sklearn.metrics import mean_poisson_deviance
@@ -80,6 +87,30 @@ def test_elimination_that_would_take_another_column_for_the_exposure_is_refused(
 def test_sequential_selection_which_would_drop_the_exposure_is_refused():
     with pytest.raises(ValueError, match="no column names"):
         SequentialFeatureSelector(model("years"), cv=2).fit(abs(FRAME), Y)
+
+
+@pytest.mark.parametrize("estimator", [model(0), model(-1), make_pipeline(model(0))])
+def test_so_is_sequential_selection_with_the_exposure_at_a_position(estimator):
+    with pytest.raises(nb.NegbinError, match="without the exposure"):
+        SequentialFeatureSelector(estimator, cv=2, n_jobs=2).fit(abs(FRAME), Y)
+
+
+@pytest.mark.skipif(sklearn.__version__ < "1.8", reason="The selector routes nothing before.")
+def test_sequential_selection_works_with_a_routed_exposure():
+    with sklearn.config_context(enable_metadata_routing=True):
+        selector = SequentialFeatureSelector(model(), n_features_to_select=2, cv=2)
+        assert selector.fit(Z, Y, exposure=YEARS).get_support(indices=True).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("at", [0, -1])
+def test_a_pipeline_is_refused_only_if_its_selector_drops_the_exposure(at):
+    X = np.c_[YEARS, abs(Z)] if at == 0 else np.c_[abs(Z), YEARS]
+    keeps, drops = (SelectKBest(lambda X, y, s=s: s * X.mean(axis=0), k=3) for s in (1, -1))
+    fit = make_pipeline(keeps, model(at)).fit(X, Y)
+    assert_allclose(fit.predict(X) / fit.predict(X, exposure=1), YEARS)
+    for last in (model(at), GridSearchCV(model(at), {"alpha": [0.1, 1]})):
+        with pytest.raises(nb.NegbinError, match="after the step 'selectkbest'"):
+            make_pipeline(drops, last).fit(X, Y)
 
 
 def test_selection_by_the_lasso_keeps_the_exposure():

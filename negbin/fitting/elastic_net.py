@@ -17,7 +17,7 @@ from scipy.linalg.lapack import dpotrf
 from negbin.families import DISPERSION, MEAN, Family
 from negbin.fitting.fit import fit, may_have_second_peak
 from negbin.fitting.irls import Irls, RowLikelihood
-from negbin.fitting.lasso import WIDE, ProximalNewton
+from negbin.fitting.lasso import WIDE, ColumnSquares, ProximalNewton
 from negbin.fitting.likelihood import Expansion, Layout, Penalised
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
@@ -35,7 +35,7 @@ _LEAST_OWN_SHARE = 1e-6
 # Sparse rows are cut into blocks from so many rows a column.
 _FEWEST_ROWS_A_COLUMN = 100
 # From this distance in the predictors, an exact step is usually the last.
-_NEAR, _ROUGH_STEPS = 3e-4, 8
+_NEAR, _ROUGH_STEPS = 1e-4, 8
 # Up to this many columns a scan of theta's profile is cheap.
 _SCANNED = 50
 # A line through two fits is followed for at most this many times the distance between them.
@@ -112,12 +112,15 @@ class ElasticNet(Problem):
         Whether the first column is constant. It then has no penalty, and nor has log(theta).
     row_space
         What stands in for the columns of a wide ridge.
+    squares
+        The sizes of the columns, which the lasso's step needs; None under the usual step.
     """
 
     alpha: float = 0.0
     l1_ratio: float = 0.0
     intercept: bool = True
     row_space: RowSpace | None = None
+    squares: ColumnSquares | None = None
 
     @classmethod
     def from_rows(
@@ -131,11 +134,12 @@ class ElasticNet(Problem):
         # A product does some work for every column, however sparse, and each block repeats it.
         is_whole = matrix.sparse is not None and width * _FEWEST_ROWS_A_COLUMN > rows.n_rows
         blocks = MemoryBlocks((rows,)) if is_whole else MemoryBlocks.from_rows(rows)
-        pilot = pilot_sample(blocks, width) or blocks
+        pilot = cast("MemoryBlocks", pilot_sample(blocks, width) or blocks)
         moments, grams = Moments.from_blocks(blocks, family.link), {}
         if not l1_ratio and width <= WIDE and (matrix.sparse is None or pilot is blocks):
             with single_threaded_blas():
                 grams[MEAN] = pilot.reduce(lambda b: b.matrices[MEAN].gram(b.row_weights))
+        stop = replace(stop, n_rows=rows.n_rows, row_weight=moments.weight[0] / rows.n_rows)
         return cls(
             family=family,
             rows=blocks,
@@ -143,12 +147,14 @@ class ElasticNet(Problem):
             separations={},
             layout=Layout.from_widths(family, {MEAN: width}),
             moments=moments,
-            stop=Stop(stop.maxiter, stop.tol, rows.n_rows, moments.weight[0] / rows.n_rows),
+            # The lasso's step reports no information, so only its estimates need be right.
+            stop=replace(stop, is_refined=not grams),
             pilot=pilot,
             grams=grams,
             l1_ratio=l1_ratio,
             intercept=intercept,
             row_space=space,
+            squares=None if grams else ColumnSquares.from_rows(blocks, pilot),
         )
 
     def objective(
@@ -162,7 +168,7 @@ class ElasticNet(Problem):
         blocks = rows or self.rows
         strength = np.full(self.layout.beta.stop, self.alpha * self.stop.row_weight * blocks.n_rows)
         strength[: self.intercept] = 0
-        if self.grams:
+        if self.squares is None:
             plain = super().objective(rows, hold_theta=hold_theta, subspace=subspace)
             return replace(plain, likelihood=Penalised(plain.likelihood, Ridge(strength)))
         assert subspace is None
@@ -178,6 +184,8 @@ class ElasticNet(Problem):
             pilot=cast("MemoryBlocks", self.pilot),
             l1=self.l1_ratio * strength,
             l2=(1 - self.l1_ratio) * strength,
+            squares=self.squares,
+            last_decrement=self.stop.near_decrement,
         )
 
     def start(self, given: Mapping[str, Floats] | None = None) -> Floats:
@@ -198,17 +206,15 @@ class ElasticNet(Problem):
 
     def approached(self, start: Floats) -> Floats:
         """Climb with the pilot's X'WX, where that of all the rows costs several passes."""
-        objective = self.objective()
-        if self.pilot is self.rows or not isinstance(objective, ProximalNewton):
+        objective = None if self.pilot is self.rows else self.objective()
+        if not (isinstance(objective, ProximalNewton) and objective.has_sampled_steps):
             return start
-        if objective.rows.parts[0].matrices[MEAN].sparse is None:
-            return start
-        rough = replace(self.stop, maxiter=_ROUGH_STEPS, tol=_NEAR)
+        rough = replace(self.stop, maxiter=_ROUGH_STEPS, tol=_NEAR, is_refined=False)
         return maximize(replace(objective, is_rough=True), start, rough).params
 
     def largest_score(self) -> float:
         """Return the least lasso penalty, alpha * l1_ratio, under which every coefficient is 0."""
-        null = replace(self, alpha=_OVERWHELMING, l1_ratio=1.0, grams={})
+        null = replace(self, alpha=_OVERWHELMING)
         with np.errstate(all="ignore"), single_threaded_blas():
             params = fit(null, scan=False).solution.params
             score = cast("ProximalNewton", null.objective()).row_sums(params).score

@@ -19,7 +19,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from negbin.families import DISPERSION, MEAN, Family
 from negbin.fitting.irls import Irls, solve_uphill
 from negbin.fitting.likelihood import Expansion
-from negbin.fitting.rows import Block, MemoryBlocks, add
+from negbin.fitting.rows import Block, Blocks, MemoryBlocks, add
 from negbin.fitting.solver import Proposal
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property, fold
@@ -35,10 +35,14 @@ _CG_TOLERANCE = 1e-2
 # Columns that need more than a few steps are nearly aliased, and X'WX is formed if it fits.
 _FEW_CG_STEPS, _MOST_CG_STEPS = 100, 2_000
 _MOST_FORMED = 2_500
+# With a sample's X'WX as the preconditioner, more steps than this cost more than forming it.
+_FEW_GUIDED_STEPS = 8
 # This share of the diagonal makes aliased columns solvable. It changes the steps, not their limit.
 _DAMPING = 1e-11
 # A column joins the working set once its score is this share of the penalty.
 _NEARLY_ACTIVE = 0.9
+# A working set with this share of the columns takes them all, which saves copying them.
+_NEARLY_ALL = 0.75
 # The working set may double at each step, or grow by so many columns; by fewer once it is full.
 _FEWEST_NEW, _FEWEST_SWAPPED = 100, 5
 # A score must pass the penalty by more than rounding to move a coefficient from zero.
@@ -61,21 +65,35 @@ class NormalEquations:
     ----------
     is_accurate
         Whether every solve so far has reached its tolerance.
+    guide
+        An estimate of H that is formed, to precondition with. Without one, its diagonal serves.
     """
 
-    def __init__(self, parts: list[tuple[Matrix, Floats]], ridge: Floats) -> None:
-        self._parts, self._ridge = parts, ridge
+    def __init__(
+        self,
+        rows: Blocks,
+        columns: Mask,
+        weights: list[Floats],
+        ridge: Floats,
+        guide: NormalEquations | None = None,
+    ) -> None:
+        designs = rows.reduce(lambda block: [_selected(block.matrices[MEAN], columns)])
+        self._parts, self._ridge = list(zip(designs, weights, strict=True)), ridge[columns]
         self._formed: Floats | None = None
+        self.guide = guide
         self.is_accurate = True
 
-    def is_cheap_to_form(self, *, for_lasso: bool) -> bool:
-        """Tell whether forming and factoring H should cost less than conjugate gradients."""
+    def form_if_cheap(self, *, for_lasso: bool) -> bool:
+        """Form H if that and its factor should cost less than conjugate gradients, and say so."""
         designs, width = [X for X, _ in self._parts], len(self._ridge)
-        stored = sum(X.sparse.nnz for X in designs if X.sparse is not None)
-        if not stored:
-            return width <= (_WIDE_DENSE_LASSO if for_lasso else WIDE)
-        row_length = stored / sum(X.n_rows for X in designs)
-        return row_length <= _SHORT_ROW and (width <= WIDE or width**3 <= _CUBES_AN_ENTRY * stored)
+        if stored := sum(X.sparse.nnz for X in designs if X.sparse is not None):
+            is_short = stored <= _SHORT_ROW * sum(X.n_rows for X in designs)
+            is_cheap = is_short and (width <= WIDE or width**3 <= _CUBES_AN_ENTRY * stored)
+        else:
+            is_cheap = width <= (_WIDE_DENSE_LASSO if for_lasso else WIDE)
+        if is_cheap:
+            self.form()
+        return is_cheap
 
     def form(self) -> None:
         """Form H, so that each solve from now on is by Cholesky's method."""
@@ -99,14 +117,14 @@ class NormalEquations:
         return solved
 
     def _conjugate_gradients(self, free: Mask, side: Floats) -> Floats:
-        scale, can_form = np.where(free, self._diagonal**-0.5, 0), len(side) <= _MOST_FORMED
-
-        def scaled_times(vector: Floats) -> Floats:
-            return np.asarray(scale * self.times(scale * vector) + _DAMPING * vector)
-
-        scaled = LinearOperator((len(side), len(side)), scaled_times, dtype=np.float64)
-        most = _FEW_CG_STEPS if can_form else _MOST_CG_STEPS
-        solved, failure = cg(scaled, scale * side, rtol=_CG_TOLERANCE, maxiter=most)
+        guide, can_form = self.guide, len(side) <= _MOST_FORMED
+        scale = np.where(free, (guide or self)._diagonal ** -0.5, 0)
+        unscale = np.where(free, 1 / scale, 0)
+        operator = partial(LinearOperator, (len(side), len(side)), dtype=np.float64)
+        scaled = operator(lambda x: scale * self.times(scale * x) + _DAMPING * x)
+        inverse = guide and operator(lambda x: unscale * guide.solve(free, unscale * x))
+        most = _FEW_GUIDED_STEPS if guide else _FEW_CG_STEPS if can_form else _MOST_CG_STEPS
+        solved, failure = cg(scaled, scale * side, rtol=_CG_TOLERANCE, maxiter=most, M=inverse)
         if failure and can_form:
             self.form()
             return self.solve(free, side)
@@ -115,6 +133,8 @@ class NormalEquations:
 
     @cached_property
     def _diagonal(self) -> Floats:
+        if self._formed is not None:
+            return self._formed.diagonal()
         return self._summed(lambda X, W: X.sums_of_squares(W[0])) + self._ridge
 
     def _summed(self, function: Callable[[Matrix, Floats], Floats]) -> Floats:
@@ -130,6 +150,8 @@ def solve_lasso(H: NormalEquations, score: Floats, beta: Floats, l1: Floats) -> 
     """
     gained, may_enter = 0.0, True
     free = (beta != 0) | (l1 == 0)
+    if not l1.any():
+        return beta + H.solve(free, score)
     for count in range(_MOST_ROUNDS):
         entering = may_enter & ~free & (abs(score) > l1 * (1 + _ROUNDING))
         if count and may_enter and not entering.any():
@@ -171,6 +193,25 @@ def _projected_search(
     return _Move(length, change, curvature, gain, stopped)
 
 
+class ColumnSquares(NamedTuple):
+    """Each column's mean square in a sample, and what that lacks of half of the true one."""
+
+    sampled: Floats
+    missed: Floats
+
+    @classmethod
+    def from_rows(cls, rows: MemoryBlocks, pilot: MemoryBlocks) -> ColumnSquares:
+        """Measure the columns. A sample misses only sparse ones, such as a rare level's."""
+
+        def sums(block: Block) -> Floats:
+            return block.matrices[MEAN].sums_of_squares(np.ones(block.n_rows))
+
+        sampled = whole = pilot.reduce(sums) / pilot.n_rows
+        if pilot is not rows and _is_sparse(rows):
+            whole = rows.reduce(sums) / rows.n_rows
+        return cls(sampled, np.maximum(whole / 2 - sampled, 0))
+
+
 class RowSums(NamedTuple):
     """What one pass gives. All but X'WX is summed, and the weights W of each block are kept."""
 
@@ -186,7 +227,12 @@ class RowSums(NamedTuple):
 class ProximalNewton(Irls):
     """The objective less l1'|beta| + l2'beta^2 / 2. It reports no information matrix.
 
-    The length of a step is measured on the rows of `pilot`. So is X'WX, if the step `is_rough`.
+    Attributes
+    ----------
+    pilot
+        The rows on which the length of a step is measured. So is X'WX, if the step `is_rough`.
+    last_decrement
+        The largest decrement of a step that may be the last.
     """
 
     family: Family
@@ -194,22 +240,25 @@ class ProximalNewton(Irls):
     pilot: MemoryBlocks
     l1: Floats
     l2: Floats
+    squares: ColumnSquares
+    last_decrement: float
     is_rough: bool = False
 
     def propose(self, point: Floats) -> Proposal:
+        if len(point) == 1:
+            return self._propose_one(point)
         proposals = (self._propose_one(each[None]) for each in point)
         return Proposal._make(map(np.concatenate, zip(*proposals, strict=True)))
 
     def largest_move(self, point: Floats, step: Floats) -> Floats:
-        """Return about how far the step after this one would move a predictor: its square.
-
-        No information is reported, so the last step need only leave the estimates right.
-        """
-        if len(point) > 1 or self.is_rough or (self.pilot is self.rows and not self.l1.any()):
+        if len(point) > 1 or self.is_rough or not (self.has_lasso or self.has_sampled_steps):
             return np.full(len(point), np.inf)
         change, beta = self.to_params(point + step) - self.to_params(point), self.layout.beta
         move = self.rows.reduce(lambda b: abs(_predict(b.matrices[MEAN], step[:, beta])).max(), max)
-        return np.asarray(np.fmax.reduce(abs(change[:, beta.stop :]), axis=1, initial=move) ** 2)
+        if _is_sparse(self.rows) or np.count_nonzero(step) > _WIDE_DENSE_LASSO:
+            # Conjugate gradients leave a share of the step, which may exceed Newton's square.
+            move = max(move, np.sqrt(_CG_TOLERANCE * move))
+        return np.asarray(np.fmax.reduce(abs(change[:, beta.stop :]), axis=1, initial=move))
 
     def row_sums(self, params: Floats) -> RowSums:
         """Pass over the rows once."""
@@ -237,8 +286,12 @@ class ProximalNewton(Irls):
         score, (u, v) = sums.score - self.l2 * beta, np.zeros((2, len(beta)))
         if not np.isfinite(loglik + score.sum()):  # The solver will shorten the last step.
             return Proposal(loglik, 0 * point, np.full(1, np.nan), _NO_INFORMATION)
-        working = self._working_set(beta, score)
-        H, l1 = self._normal_equations(params, working, sums.weights), self.l1[working]
+        total_weight = sum(W.sum() for W in sums.weights)
+        working = self._working_set(beta, score, total_weight)
+        H, l1 = (
+            self._normal_equations(params, working, sums.weights, total_weight),
+            self.l1[working],
+        )
         solved = solve_lasso(H, score[working], beta[working], l1)
         u[working] = solved - beta[working]
         if self.moves_theta:
@@ -263,42 +316,46 @@ class ProximalNewton(Irls):
         row[0, beta], row[0, beta.stop :] = sums.I_beta_theta, sums.theta_information
         return Expansion(loglik, scores, np.broadcast_to(row, (1, size, size)))
 
-    def _working_set(self, beta: Floats, score: Floats) -> Mask:
+    def _working_set(self, beta: Floats, score: Floats, total_weight: float) -> Mask:
         working: Mask = (beta != 0) | (self.l1 == 0)
-        waiting = np.flatnonzero(~working & (abs(score) > _NEARLY_ACTIVE * self.l1))
-        if not len(waiting):
-            return working
+        # No pass follows the last step, so it takes every column whose score it could move enough.
+        reach = np.sqrt(total_weight * self.last_decrement * self.squares.sampled)
+        is_near = abs(score) > np.minimum(_NEARLY_ACTIVE * self.l1, self.l1 - reach)
+        waiting = np.flatnonzero(is_near & ~working)
         size = np.count_nonzero(working)
         most = max(_FEWEST_NEW, size)
         if not self.l2.any():  # The lasso alone keeps no more columns than there are rows.
             most = min(most, max(self.rows.n_rows - size, _FEWEST_SWAPPED))
         working[waiting[np.argsort(-abs(score[waiting]))[:most]]] = True
-        return working
+        return working | (np.count_nonzero(working) > _NEARLY_ALL * len(working))
 
     def _normal_equations(
-        self, params: Floats, working: Mask, weights: list[Floats]
+        self, params: Floats, working: Mask, weights: list[Floats], total_weight: float
     ) -> NormalEquations:
-        rows, ridge = self.rows, self.l2
-        if self.is_rough:
-            rows, share = self.pilot, self.pilot.n_rows / self.rows.n_rows
-            mean_weight = sum(W.sum() for W in weights) / self.rows.n_rows
-            ridge = ridge + mean_weight * self._missed_squares
-            sampled = RowSums(*rows.reduce(partial(self._block_sums, params))).weights
-            weights = [W / share for W in sampled]
-        designs = rows.reduce(lambda block: [_selected(block.matrices[MEAN], working)])
-        H = NormalEquations(list(zip(designs, weights, strict=True)), ridge[working])
-        if H.is_cheap_to_form(for_lasso=bool(self.l1.any())):
-            H.form()
+        # The lasso solves many times with one matrix, so its exact steps gain nothing by a guide.
+        if self.is_rough or (self.has_sampled_steps and not self.has_lasso):
+            sampled = RowSums(*self.pilot.reduce(partial(self._block_sums, params))).weights
+            scaled_up = [W * (self.rows.n_rows / self.pilot.n_rows) for W in sampled]
+            ridge = self.l2 + total_weight * self.squares.missed
+            guide = NormalEquations(self.pilot, working, scaled_up, ridge)
+            is_formed = guide.form_if_cheap(for_lasso=self.has_lasso)
+            if self.is_rough:
+                return guide
+            if is_formed:
+                return NormalEquations(self.rows, working, weights, self.l2, guide)
+        H = NormalEquations(self.rows, working, weights, self.l2)
+        H.form_if_cheap(for_lasso=self.has_lasso)
         return H
 
     @cached_property
-    def _missed_squares(self) -> Floats:
-        """What the pilot lacks of half of each column's sum of squares, as for a rare level."""
-        whole, sampled = (
-            rows.reduce(lambda b: b.matrices[MEAN].sums_of_squares(np.ones(b.n_rows))) / rows.n_rows
-            for rows in (self.rows, self.pilot)
-        )
-        return np.asarray(self.rows.n_rows * np.maximum(whole / 2 - sampled, 0))
+    def has_lasso(self) -> bool:
+        """Whether any coefficient has a lasso penalty."""
+        return bool(self.l1.any())
+
+    @property
+    def has_sampled_steps(self) -> bool:
+        """Whether X'WX costs several passes, so that the pilot's is worth having."""
+        return self.pilot is not self.rows and _is_sparse(self.rows)
 
     def _mean_square_move(self, step: Floats) -> Floats:
         def squares(block: Block) -> Floats:
@@ -306,6 +363,10 @@ class ProximalNewton(Irls):
             return np.asarray(np.vecdot(moves, moves))
 
         return self.pilot.reduce(squares) / self.pilot.n_rows
+
+
+def _is_sparse(rows: MemoryBlocks) -> bool:
+    return rows.parts[0].matrices[MEAN].sparse is not None
 
 
 def _selected(X: Matrix, keep: Mask) -> Matrix:
