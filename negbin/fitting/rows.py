@@ -190,11 +190,13 @@ class Block:
 _Result = TypeVar("_Result")
 
 # Long enough that threads seldom wait for the interpreter, short enough to stay in cache.
-_BLOCK_ROWS = 32_768
+_BLOCK_ROWS = 50_000
 _BLOCK_CELLS = 1_000_000
 # A sample is worked on several times, so it pays to share even a small one between threads.
 _SAMPLE_CELLS = 300_000
 _FEWEST_ROWS = 2_048
+# On more rows than this, a second thread saves more than it costs to start.
+_UNDIVIDED_ROWS = 32_768
 # Until a large array has been freed, glibc gives a pass's temporary arrays back to the system, and
 # the next pass faults them in again (M_MMAP_THRESHOLD in mallopt(3)). This one is never touched.
 np.empty(16 << 20, np.uint8)
@@ -266,7 +268,7 @@ class MemoryBlocks:
         """Cut rows into blocks of equal length, each with at most about so many numbers."""
         width = sum(len(matrix.dense) for matrix in rows.matrices.values())
         length = max(_FEWEST_ROWS, min(_BLOCK_ROWS, cells // (width + 1)))
-        if rows.n_rows <= length:
+        if rows.n_rows <= min(length, _UNDIVIDED_ROWS):
             return cls((rows,))
         count = 2 * -(-rows.n_rows // (2 * length))  # An even number keeps threads level.
         edges = np.linspace(0, rows.n_rows, count + 1).astype(int).tolist()

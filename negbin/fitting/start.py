@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from negbin.families import DISPERSION, MEAN, Family, Link
+from negbin.families import DISPERSION, MEAN, Derivatives, Family, Link
 from negbin.families.arrays import Array
 from negbin.fitting.irls import Irls, RowLikelihood, accumulate, accumulate_counts, solve_uphill
 from negbin.fitting.likelihood import Expansion, Layout
@@ -42,7 +42,7 @@ _PILOT_TOL = 1e-2
 # Distances from the maximum, in the predictors: how far the pilot's information is followed, where
 # that of all the rows is formed for the last time, and where one exact pass can end the fit.
 _PILOT_REACH, _NEAR, _ONE_PASS_AWAY = 4e-2, 2e-2, 3e-7
-# Where a borrowed X'WX needs more steps than this, or overshoots, it is too far off to help.
+# Where a borrowed X'WX needs more steps than this, it is too far off to help.
 _BORROWED_STEPS = 3
 # In single precision, a loss of so much log-likelihood a row may be rounding.
 _SINGLE_NOISE = 1e-5
@@ -198,34 +198,43 @@ def rough_steps(
         brief = replace(stop, maxiter=steps, tol=tol)
         return maximize(replace(objective, likelihood=rough), start, brief)
 
-    near = climb(pilot.params, _PILOT_REACH, pilot.information * (stop.n_rows / n_sampled))
-    nearer = climb(near.params, _NEAR)
+    def with_borrowed(information: Floats, start: Floats, tol: float) -> Floats:
+        found = climb(start, tol, information)
+        return found.params if found.converged[0] else start
+
+    scaled_up = pilot.information * (stop.n_rows / n_sampled)
+    near = climb(with_borrowed(scaled_up, pilot.params, _PILOT_REACH), _NEAR)
     # The X'WX of that last pass is off by about the length of its step.
-    error = np.sqrt(nearer.decrement[0] / (stop.row_weight * stop.n_rows))
-    if not (nearer.converged[0] and error**2 > _ONE_PASS_AWAY):
-        return nearer.params
-    return climb(nearer.params, _ONE_PASS_AWAY / error, nearer.information).params
+    error = np.sqrt(near.decrement[0] / (stop.row_weight * stop.n_rows))
+    if not (near.converged[0] and error**2 > _ONE_PASS_AWAY):
+        return near.params
+    return with_borrowed(near.information, near.params, _ONE_PASS_AWAY / error)
 
 
 @dataclass(frozen=True)
 class _RoughLikelihood(RowLikelihood):
     """The same sum, with each row's terms in single precision.
 
-    Given `borrowed` information, it returns that, and is spared its largest products.
+    Given `borrowed` information, it returns that, and finds only the score. No step is then
+    checked against the log-likelihood, so only a climb that converges can be trusted.
     """
 
     borrowed: Floats | None = None
 
     def expand(self, params: Floats) -> Expansion:
         sums = super().expand(params)
-        return sums if self.borrowed is None else sums._replace(information=self.borrowed.copy())
+        if self.borrowed is None:
+            return sums
+        return Expansion(0 * sums.loglik, sums.score, self.borrowed.copy())
 
     def _expand_block(self, params: Floats, block: Block) -> Expansion:
         eta, sums = self.layout.predictors(block, params), Expansion.zeros(*params.shape)
         single = {name: values.astype(np.float32) for name, values in eta.items()}
-        terms = self.family.row_terms(block.y.astype(np.float32), single)
-        if self.borrowed is not None:
-            terms = terms._replace(information={})
+        y = block.y.astype(np.float32)
+        if self.borrowed is None:
+            terms = self.family.row_terms(y, single)
+        else:
+            terms = Derivatives(0 * y, dict(self.family.row_scores(y, single)), {})
         accumulate(sums, terms, block, self.layout)
         accumulate_counts(sums, self.family, eta, block, self.layout)
         return sums
