@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import negbin as nb
 from negbin import parallel
 
-DRAW = kinds.plain(np.random.default_rng(0), n=150_000, p=4)  # Several blocks.
+DRAW = kinds.plain(np.random.default_rng(0), n=220_000, p=4)  # Several blocks.
 
 
 def fit(**options):

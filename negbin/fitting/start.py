@@ -18,7 +18,7 @@ from negbin.families.arrays import Array
 from negbin.fitting.irls import Irls, RowLikelihood, accumulate, accumulate_counts, solve_uphill
 from negbin.fitting.likelihood import Expansion, Layout
 from negbin.fitting.rows import Block, Blocks, MemoryBlocks, add
-from negbin.fitting.solver import Solution, Stop, maximize
+from negbin.fitting.solver import Iterate, Solution, Stop, maximize
 from negbin.matrix import Floats
 
 # Keeps the square of an exposure finite, whatever the offset.
@@ -39,9 +39,11 @@ _PILOT_ROWS_A_COLUMN = 50
 _LARGEST_PILOT_SHARE = 1 / 6
 _PILOT_STEPS = 20
 _PILOT_TOL = 1e-2
-# Distances from the maximum, in the predictors: how far the pilot's information is followed, where
-# that of all the rows is formed for the last time, and where one exact pass can end the fit.
+# Distances from the maximum, in the predictors. The pilot's X'WX is used down to the first, and
+# that of all the rows is formed down to the second. From the third, one exact pass ends the fit.
 _PILOT_REACH, _NEAR, _ONE_PASS_AWAY = 4e-2, 2e-2, 3e-7
+# The largest value of a normal covariate is about so many times its root mean square.
+_USUAL_EXTREME = 5.0
 # Where a borrowed X'WX needs more steps than this, it is too far off to help.
 _BORROWED_STEPS = 3
 # In single precision, a loss of so much log-likelihood a row may be rounding.
@@ -190,33 +192,37 @@ def rough_steps(
     # Only a plain sum over rows in memory gains by this: any other pass has larger costs.
     if not (isinstance(exact, RowLikelihood) and isinstance(exact.blocks, MemoryBlocks)):
         return pilot.params
-    stop = replace(stop, noise=_SINGLE_NOISE * stop.n_rows, most_cuts=0)
+    rough = replace(stop, maxiter=_PILOT_STEPS, noise=_SINGLE_NOISE * stop.n_rows, most_cuts=0)
 
-    def climb(start: Floats, tol: float, borrowed: Floats | None = None) -> Solution:
-        rough = _RoughLikelihood(exact.family, exact.blocks, exact.layout, borrowed)
-        steps = _PILOT_STEPS if borrowed is None else _BORROWED_STEPS
-        brief = replace(stop, maxiter=steps, tol=tol)
-        return maximize(replace(objective, likelihood=rough), start, brief)
+    def using(borrowed: Floats | None) -> Irls:
+        likelihood = _RoughLikelihood(exact.family, exact.blocks, exact.layout, borrowed)
+        return replace(objective, likelihood=likelihood)
 
-    def with_borrowed(information: Floats, start: Floats, tol: float) -> Floats:
-        found = climb(start, tol, information)
-        return found.params if found.converged[0] else start
+    def borrowing(information: Floats, start: Floats, tol: float) -> Floats:
+        steps: list[Iterate] = []
+        brief = replace(rough, maxiter=_BORROWED_STEPS, tol=tol)
+        found = maximize(using(information), start, brief, history=steps)
+        return found.params if found.decrement[0] <= steps[0].decrement else start
 
-    scaled_up = pilot.information * (stop.n_rows / n_sampled)
-    near = climb(with_borrowed(scaled_up, pilot.params, _PILOT_REACH), _NEAR)
-    # The X'WX of that last pass is off by about the length of its step.
-    error = np.sqrt(near.decrement[0] / (stop.row_weight * stop.n_rows))
-    if not (near.converged[0] and error**2 > _ONE_PASS_AWAY):
+    start = borrowing(pilot.information * (stop.n_rows / n_sampled), pilot.params, _PILOT_REACH)
+    near = maximize(using(None), start, replace(rough, tol=_NEAR))
+    # The X'WX of that last pass is off by about the length of its step. A step moves outlying
+    # rows further, which makes that error larger, and the last step's limit harder to meet.
+    length = np.sqrt(near.decrement[0] / (stop.row_weight * stop.n_rows))
+    extremes = objective.column_maxima() / np.sqrt(objective.metric.diagonal())
+    tails = extremes[exact.layout.beta].max(initial=_USUAL_EXTREME) / _USUAL_EXTREME
+    error, goal = length * tails, _ONE_PASS_AWAY / tails
+    if not (near.converged[0] and length * error > goal):
         return near.params
-    return with_borrowed(near.information, near.params, _ONE_PASS_AWAY / error)
+    return borrowing(near.information, near.params, goal / error)
 
 
 @dataclass(frozen=True)
 class _RoughLikelihood(RowLikelihood):
     """The same sum, with each row's terms in single precision.
 
-    Given `borrowed` information, it returns that, and finds only the score. No step is then
-    checked against the log-likelihood, so only a climb that converges can be trusted.
+    Given `borrowed` information, it returns that, and finds only the score. No step can then be
+    checked against the log-likelihood, so the caller must see that the decrement has fallen.
     """
 
     borrowed: Floats | None = None
