@@ -18,17 +18,9 @@ from scipy.special import chdtrc, eval_sh_legendre, ndtr
 from negbin.diagnostics.quantile import draw_effects, require_whole_counts, seed_from_counts
 from negbin.errors import DataError, NegbinError
 from negbin.families import MEAN, Predictors
-from negbin.fitting import (
-    Block,
-    Estimate,
-    Term,
-    TermRows,
-    informative_rows,
-    row_scores,
-)
-from negbin.fitting.effects import TermMatrix
+from negbin.fitting import Block, Estimate, informative_rows, row_scores
 from negbin.inference.bootstrap import written_out
-from negbin.inference.clusters import extra_codes
+from negbin.inference.clusters import Totals, extra_codes
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed, generator
 from negbin.inference.series import read_periods
@@ -266,15 +258,10 @@ class _Simulation:
 
     def _by_unit(self, working: Block, scores: Floats) -> Iterator[Matrix]:
         """Yield, for each response, the units' scores in the parameters."""
-        names, groups = self.estimate.family.predictors, self.groups
-        if groups is not None:
-            dummies = TermMatrix([Term(MEAN, groups.max() + 1)], [TermRows(groups)], len(groups))
         for each in scores:
-            by_name = dict(zip(names, each[:, None], strict=True))
+            by_name = dict(zip(self.estimate.family.predictors, each[:, None], strict=True))
             by_row = row_scores(self.estimate.layout, working, by_name)
-            yield (
-                by_row if groups is None else Matrix(dummies.cross(by_row, np.ones(len(groups))).T)
-            )
+            yield by_row if self.groups is None else Totals.from_rows(self.groups, by_row, None)[1]
 
 
 def _tests(

@@ -19,7 +19,7 @@ from negbin.inference.leverage import MeanLeverage
 from negbin.inference.lone import unless_lone
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
-from negbin.inference.wald import Covariance, variances
+from negbin.inference.wald import Covariance, conditioned, variances
 from negbin.matrix import Floats, Matrix
 
 MODEL_BASED = {
@@ -108,12 +108,6 @@ def inverse_information(estimate: Estimate) -> Floats:
         return free @ np.linalg.inv(free.T @ estimate.information @ free) @ free.T
     except np.linalg.LinAlgError:  # Only a fit that has not converged can be singular.
         return np.full(estimate.information.shape, np.nan)
-
-
-def conditioned(matrix: Floats, known: slice) -> Floats:
-    """Return what is left of a covariance once some of its variables are known."""
-    inverse = np.linalg.pinv(np.nan_to_num(matrix[known, known]), hermitian=True)
-    return np.asarray(matrix - matrix[:, known] @ inverse @ matrix[known])
 
 
 def given_smoothness(estimate: Estimate) -> Floats:

@@ -14,8 +14,8 @@ from scipy.special import exprel, fdtri
 
 from negbin.fitting import SCALES, Estimate, informative_rows
 from negbin.inference.clusters import Totals
-from negbin.inference.wald import TestResult, upper_pvalue
-from negbin.matrix import Floats, Mask
+from negbin.inference.wald import TestResult, conditioned, upper_pvalue
+from negbin.matrix import Floats
 
 # From this many groups or degrees of freedom on, a z interval covers 94% of the time or more.
 _MANY = 50
@@ -64,7 +64,7 @@ class FewGroups:
             return None
         is_scale = np.zeros(len(covariance), dtype=bool)
         is_scale[estimate.layout.slices[SCALES]] = True
-        given_scales, scaling = _given(covariance, is_scale), effects.scaling
+        given_scales, scaling = conditioned(covariance, is_scale), effects.scaling
         # Minus the derivative of the information in each scale: X'V^-1 dV V^-1 X.
         losses = np.zeros((len(scaling.scales), *covariance.shape))
         for index, _, at, own in scaling.priors:
@@ -73,7 +73,7 @@ class FewGroups:
                 drifts = effects.drifts[at].reshape(half.shape[-1], -1, len(covariance))
                 products = np.tensordot(drifts, drifts, (1, 1)) / effects.dispersion
                 losses[own] = np.tensordot(half + half.mT, products, ([1, 2], [0, 2]))
-        of_scales = _given(covariance, ~is_scale)[np.ix_(is_scale, is_scale)]
+        of_scales = conditioned(covariance, ~is_scale)[np.ix_(is_scale, is_scale)]
         # REML adds half the log-determinant of the coefficients' covariance to the likelihood.
         score = np.tensordot(losses, given_scales) / 2 * (terms.method != "reml")
         floors = between_floors(estimate, covariance) if floors is None else floors
@@ -166,15 +166,6 @@ def _within_groups(estimate: Estimate, index: int) -> Floats:
     sizes = np.sqrt(np.where(total.diagonal() > 0, total.diagonal(), 1))
     values, axes = np.linalg.eigh((total - between) / np.outer(sizes, sizes))
     return np.asarray(sizes[:, None] * axes[:, values > _CONSTANT])
-
-
-def _given(covariance: Floats, is_known: Mask) -> Floats:
-    """Return the covariance that would be left, were some of the parameters known."""
-    sds = np.sqrt(abs(covariance.diagonal()))
-    is_known = is_known & (sds > 0)
-    cross = covariance[is_known] / sds[is_known, None]
-    inverse = np.linalg.pinv(cross[:, is_known] / sds[is_known], hermitian=True)
-    return np.asarray(covariance - cross.T @ inverse @ cross)
 
 
 def level_df(spread: Floats, shortfall: Floats, count: int) -> Floats:

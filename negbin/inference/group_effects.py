@@ -218,15 +218,12 @@ class RandomEffects:
 
     def _correlation_se(self, first: int, second: int) -> float:
         (index, i), (_, j) = self._columns[first], self._columns[second]
-        cov, slopes = (
-            self._fitted.term_covariance(index),
-            self._fitted.term_covariance_gradient(index),
-        )
+        cov = self._fitted.term_covariance(index)
         if not cov[i, j] ** 2 < _PERFECT * cov[i, i] * cov[j, j]:
             return math.nan
-        gradient = (
-            slopes[i, j] - cov[i, j] * (slopes[i, i] / cov[i, i] + slopes[j, j] / cov[j, j]) / 2
-        )
+        slopes = self._fitted.term_covariance_gradient(index)
+        of_log_sds = (slopes[i, i] / cov[i, i] + slopes[j, j] / cov[j, j]) / 2
+        gradient = slopes[i, j] - cov[i, j] * of_log_sds
         variance = gradient @ self._fit.covariance.matrix @ gradient
         return float(errors_from(variance / (cov[i, i] * cov[j, j])))
 

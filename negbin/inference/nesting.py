@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 from scipy.linalg import null_space
 from scipy.sparse import csr_array, hstack
-from scipy.sparse.linalg import LinearOperator, lsmr
+from scipy.sparse.linalg import lsmr, norm
 
 from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, POWER, ZERO
@@ -248,25 +248,15 @@ def _is_spanned(vector: Floats, columns: Matrix, effects: csr_array, whole: Floa
     Rows where the vector is NaN do not count. LSMR is that of Fong and Saunders (2011).
     """
     is_known = ~np.isnan(vector)
-    vector, negligible = np.nan_to_num(vector), _UNEXPLAINED * np.linalg.norm(np.nan_to_num(whole))
+    vector, negligible = vector[is_known], _UNEXPLAINED * np.linalg.norm(np.nan_to_num(whole))
     if np.linalg.norm(vector) <= negligible:
         return True
-    squares = np.append(columns.gram(np.ones((1, len(vector))))[0].diagonal(), effects.sum(axis=0))
-    scale, width = 1 / np.sqrt(np.where(squares > 0, squares, 1)), columns.n_columns
-
-    def predict(beta: Floats) -> Floats:
-        beta = scale * beta
-        return np.asarray(
-            is_known * (columns.predict(beta[None, :width])[0] + effects @ beta[width:])
-        )
-
-    def project(values: Floats) -> Floats:
-        values = is_known * values
-        return np.asarray(scale * np.append(columns.project(values[None])[0], values @ effects))
-
-    design = LinearOperator((len(vector), len(scale)), predict, project, dtype=float)
+    parts = [csr_array(columns.dense.T), columns.sparse, effects]
+    design = csr_array(hstack([part for part in parts if part is not None]))[is_known]
+    lengths = norm(design, axis=0)
+    design = csr_array(design / np.where(lengths > 0, lengths, 1))
     beta = lsmr(design, vector, atol=1e-14, btol=1e-10, conlim=0, maxiter=_MOST_STEPS)[0]
-    return bool(np.linalg.norm(vector - predict(beta)) <= negligible)
+    return bool(np.linalg.norm(vector - design @ beta) <= negligible)
 
 
 def _why_not_nested_by_terms(smaller: Fitted, larger: Fitted) -> str | None:

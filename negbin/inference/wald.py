@@ -13,7 +13,7 @@ from scipy.linalg import solve_triangular
 from scipy.special import chdtrc, fdtrc, ndtr, ndtri, stdtr, stdtrit
 
 from negbin.errors import DataError, NegbinError
-from negbin.matrix import Floats
+from negbin.matrix import Floats, Mask
 
 # A combination of standardised parameters with less variance than this has none.
 _NO_VARIANCE = 1e-12
@@ -80,6 +80,15 @@ def variances(gradients: Floats, covariance: Floats) -> Floats:
 def errors_from(squares: Floats) -> Floats:
     """Return standard errors; NaN for a negative variance, as two-way clustering can give."""
     return np.asarray(np.sqrt(np.where(squares >= 0, squares, np.nan)))
+
+
+def conditioned(covariance: Floats, known: slice | Mask) -> Floats:
+    """Return what is left of a covariance once some of its variables are known."""
+    sds = np.sqrt(abs(covariance.diagonal()[known]))
+    sds = np.where(sds > 0, sds, np.inf)
+    cross = covariance[known] / sds[:, None]
+    inverse = np.linalg.pinv(np.nan_to_num(cross[:, known] / sds), hermitian=True)
+    return np.asarray(covariance - cross.T @ inverse @ cross)
 
 
 class Wald(NamedTuple):
