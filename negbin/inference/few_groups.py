@@ -51,16 +51,16 @@ class FewGroups:
     def from_estimate(
         cls, estimate: Estimate, covariance: Floats, floors: Floats | None = None
     ) -> FewGroups | None:
-        """Return the reference, unless every random term has many groups or no variance.
+        """Return the reference, unless nothing rests on a variance between few groups.
 
         A saved model has no rows, so it gives its `floors`.
         """
         effects, terms = estimate.effects, estimate.problem.terms
         if not (effects and terms and np.isfinite(covariance).all()):
             return None
-        if not any(
-            effects.terms[k].n_levels < _MANY and effects.factor(k).any() for k in effects.random
-        ):
+        floors = between_floors(estimate, covariance) if floors is None else floors
+        few = (index for index in effects.random if effects.terms[index].n_levels < _MANY)
+        if not (floors.any() or any(effects.factor(index).any() for index in few)):
             return None
         is_scale = np.zeros(len(covariance), dtype=bool)
         is_scale[estimate.layout.slices[SCALES]] = True
@@ -76,7 +76,6 @@ class FewGroups:
         of_scales = conditioned(covariance, ~is_scale)[np.ix_(is_scale, is_scale)]
         # REML adds half the log-determinant of the coefficients' covariance to the likelihood.
         score = np.tensordot(losses, given_scales) / 2 * (terms.method != "reml")
-        floors = between_floors(estimate, covariance) if floors is None else floors
         slopes = given_scales @ losses @ given_scales
         return cls(covariance, slopes, of_scales, of_scales @ score, floors)
 
@@ -129,25 +128,26 @@ class FewGroups:
 
 
 def between_floors(estimate: Estimate, covariance: Floats) -> Floats:
-    """Return two forms that bound a variance's spread and shortfall, beside correlated effects.
+    """Return two forms that bound a variance's spread and shortfall, by the count of the groups.
 
-    A coefficient that is constant within groups is then adjusted for each group's other effects,
-    as in an analysis of covariance, and each of those costs a degree of freedom. Where the
-    correlation is near 1 the variance seems better known than that, but is not.
+    They are for coefficients that are constant within groups. At a variance of 0 or near a
+    correlation of 1, the variance seems better known than the groups allow, but is not. Each of a
+    group's other correlated effects costs a degree of freedom, as in an analysis of covariance.
     """
     effects, floors = estimate.effects, np.zeros((2, *covariance.shape))
     assert effects is not None
     assert estimate.problem.terms is not None
     for index in effects.random:
-        term = effects.terms[index]
-        if term.n_scales == term.width or term.n_levels >= _MANY:
+        term, is_zero = effects.terms[index], not effects.factor(index).any()
+        is_correlated, is_intercept = term.n_scales > term.width, term.basis is None
+        if term.n_levels >= _MANY or not (is_correlated or (is_zero and is_intercept)):
             continue
         within, part = _within_groups(estimate, index), estimate.layout.slices[term.predictor]
         if (n_between := len(within) - within.shape[1]) > 1:
             own = covariance[part, part]
             between = own - own @ within @ np.linalg.pinv(within.T @ own @ within) @ within.T @ own
             lost = min(n_between + term.width - 1, term.n_levels - 1)
-            if estimate.problem.terms.method == "reml":
+            if estimate.problem.terms.method == "reml" or is_zero:
                 floors[0, part, part] += between / (term.n_levels - lost)
             else:
                 floors[:, part, part] += np.multiply.outer([1, lost], between / term.n_levels)

@@ -97,6 +97,15 @@ def test_a_slope_that_varies_by_group_has_the_degrees_of_freedom_of_the_groups()
     assert_allclose(fit.df, 7, 0.01)
 
 
+def test_a_variance_of_zero_leaves_a_treatment_the_degrees_of_freedom_of_its_groups(tmp_path):
+    data = {"y": np.tile([3, 4, 5, 4], 8), "x": np.tile([0, 1, 1, 0], 8), "g": np.arange(32) // 4}
+    with pytest.warns(nb.BoundaryWarning):
+        fit = nb.fit("y ~ x + I(g %% 2) + (1 | g)", data, family="poisson")
+    assert_allclose(fit.df.iloc[1:], [np.inf, 8 - 2], 0.01)
+    fit.save(tmp_path / "fit.json")
+    assert_allclose(nb.load(tmp_path / "fit.json").conf_int(), fit.conf_int())
+
+
 def test_z_tests_stay_with_many_groups_under_glm_nb_and_on_request():
     formula, data = "y ~ arm + (1 | g)", balanced(8)
     fits = [
