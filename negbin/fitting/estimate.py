@@ -128,10 +128,10 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
         return found
 
     assert problem.criterion is not None
-    criterion = Modified.after(problem.criterion)
+    criterion = Modified.after(problem.criterion, by_ml.solution)
     if criterion.is_singleton.any():  # They must not move the anchor either.
         anchor = climbed(profile := replace(criterion, anchor=None, visits=[]), by_ml)
-        criterion = Modified.after(profile)
+        criterion = Modified.after(profile, anchor.solution)
     found = climbed(criterion, anchor)
     return found, criterion.correction(found.solution, anchor.solution)
 

@@ -143,8 +143,9 @@ class Criterion:
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
         """Make exact whatever the climb took roughly, and set `final`."""
-        params = best.params[0]
-        decrement = Stop.tol**2 * self.joint.rows.n_rows if self.is_last else None
+        if not self.is_last:  # The last step gained half its decrement.
+            return best._replace(loglik=best.loglik + best.converged * best.decrement / 2)
+        params, decrement = best.params[0], Stop.tol**2 * self.joint.rows.n_rows
         start = self.predicted(params, self.nearest(params))
         if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
             raise overflow_error()

@@ -37,8 +37,9 @@ from negbin.parallel import cached_property
 
 # The step in the mean's predictor for third and fourth derivatives, which are then good to 1e-6.
 _STEP = 1e-3
-# An adjustment that moves with the modes needs them this near, and errs by about its square.
-_NEAR = 3e-4
+# While climbing, the modes need be only this near, which errs by about its square. Any conjugate
+# gradients need only this relative residual.
+_NEAR, _ROUGH = 1e-3, 1e-4
 # An adjustment that was found within this distance of the final predictors is not found again.
 _SAME_PREDICTOR = 1e-6
 # A level whose total count has a smaller variance than this has an infinite effect.
@@ -84,7 +85,7 @@ class Modified(Criterion):
     """
 
     is_singleton: Mask = field(kw_only=True)
-    origin: Visit = field(kw_only=True, repr=False)
+    origin: Visit | None = field(kw_only=True, repr=False)
     anchor: Predictors | None = field(kw_only=True, default=None)
     latest: tuple[Predictors, Expansion, Floats] | None = field(
         init=False, default=None, repr=False
@@ -93,19 +94,16 @@ class Modified(Criterion):
     passes = 4
 
     @classmethod
-    def after(cls, other: Criterion) -> Modified:
-        """Go on from where a criterion ended. That is the anchor, unless the rows bring one."""
-        joint, mode, (expansion, step, drifts) = other.joint, other.final.mode, other.final.profile
-        extras = joint.rows.extras
+    def after(cls, other: Criterion, best: Solution) -> Modified:
+        """Go on from a criterion's maximum. That is the anchor, unless the rows bring one."""
+        joint, rows = other.joint, other.conditional_rows(best.params).collect("absorb=")
         anchor = {
-            n: extras[k][None] if (k := f"anchor {n}") in extras else v for n, v in mode.eta.items()
+            name: rows.extras[key][None] if (key := f"anchor {name}") in rows.extras else eta
+            for name, eta in joint.layout.predictors(rows, best.params).items()
         }
+        origin = other.nearest(best.params[0])
         return cls(
-            joint,
-            other.terms,
-            is_singleton=_singletons(joint),
-            origin=Visit(mode.params, expansion, mode.u + step, drifts),
-            anchor=anchor,
+            joint, other.terms, is_singleton=_singletons(joint), origin=origin, anchor=anchor
         )
 
     @property
@@ -143,10 +141,10 @@ class Modified(Criterion):
         return float(frequencies.sum() / n_effects) if n_effects > 0 else 1.0
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
-        decrement = None if self._is_orthogonal else _NEAR**2 * self.joint.rows.n_rows
-        start = self.predicted(params, near or self.origin)
-        if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
+        start, n_rows = self.predicted(params, near or self.origin), self.joint.rows.n_rows
+        if not (mode := self.joint.mode(params, start, decrement=_NEAR**2 * n_rows)).is_reached:
             return None
+        mode.tolerance = _ROUGH
         self.latest = mode.eta, *self._change(mode)
         expansion, step, drifts = mode.profile
         expansion = Expansion(*add(expansion, self.latest[1]))
@@ -154,7 +152,10 @@ class Modified(Criterion):
         return Visit(params, expansion, mode.u + step, drifts) if is_finite else None
 
     def refine(self, best: Solution, climb: Climb) -> Solution:
-        best, mode = super().refine(best, climb), self.final.mode
+        best = super().refine(best, climb)
+        if not self.is_last:
+            return best
+        mode = self.final.mode
         if self.latest and all(
             abs(mode.eta[name] - eta).max() < _SAME_PREDICTOR
             for name, eta in self.latest[0].items()
@@ -237,8 +238,9 @@ class Modified(Criterion):
         adjustment of Cox and Reid (1987), with the means held.
         """
         assert self.anchor is not None
-        W = self._family.expected_information({**eta, MEAN: self.anchor[MEAN]})
-        q = W * np.exp(-eta[DISPERSION])  # mu / (mu + theta)
+        alpha = np.exp(-eta[DISPERSION])
+        W = 1 / (np.exp(-self.anchor[MEAN]) + alpha)
+        q = W * alpha  # mu / (mu + theta)
         W = W * self._squared_weights
         return Derivatives(W, {DISPERSION: W * q}, {(DISPERSION, DISPERSION): W * q * (1 - 2 * q)})
 
