@@ -39,9 +39,9 @@ _PILOT_ROWS_A_COLUMN = 50
 _LARGEST_PILOT_SHARE = 1 / 6
 _PILOT_STEPS = 20
 _PILOT_TOL = 1e-2
-# Distances from the maximum, in the predictors. The pilot's X'WX is used down to the first, and
-# that of all the rows is formed down to the second. From the third, one exact pass ends the fit.
-_PILOT_REACH, _NEAR, _ONE_PASS_AWAY = 4e-2, 2e-2, 3e-7
+# Distances from the maximum, in the predictors. The pilot's X'WX leads to about the first. That
+# of all the rows is formed down to the second. From the third, one exact pass ends the fit.
+_PILOT_REACH, _NEAR, _ONE_PASS_AWAY = 6e-3, 2e-2, 3e-7
 # The largest value of a normal covariate is about so many times its root mean square.
 _USUAL_EXTREME = 5.0
 # Where a borrowed X'WX needs more steps than this, it is too far off to help.
@@ -204,13 +204,15 @@ def rough_steps(
         found = maximize(using(information), start, brief, history=steps)
         return found.params if found.decrement[0] <= steps[0].decrement else start
 
-    start = borrowing(pilot.information * (stop.n_rows / n_sampled), pilot.params, _PILOT_REACH)
-    near = maximize(using(None), start, replace(rough, tol=_NEAR))
-    # The X'WX of that last pass is off by about the length of its step. A step moves outlying
-    # rows further, which makes that error larger, and the last step's limit harder to meet.
-    length = np.sqrt(near.decrement[0] / (stop.row_weight * stop.n_rows))
+    # A step moves outlying rows further. That makes a borrowed X'WX worse, and the last step's
+    # limit harder to meet.
     extremes = objective.column_maxima() / np.sqrt(objective.metric.diagonal())
     tails = extremes[exact.layout.beta].max(initial=_USUAL_EXTREME) / _USUAL_EXTREME
+    scaled_up = pilot.information * (stop.n_rows / n_sampled)
+    start = borrowing(scaled_up, pilot.params, _PILOT_REACH / sampling_error)
+    near = maximize(using(None), start, replace(rough, tol=_NEAR / tails))
+    # The X'WX of that last pass is off by about the length of its step.
+    length = np.sqrt(near.decrement[0] / (stop.row_weight * stop.n_rows))
     error, goal = length * tails, _ONE_PASS_AWAY / tails
     if not (near.converged[0] and length * error > goal):
         return near.params
