@@ -18,7 +18,7 @@ from negbin.errors import (
     DataError,
     NegbinError,
     SeparationWarning,
-    one_of,
+    flag,
     require,
     unknown_name,
     warn,
@@ -163,7 +163,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         `sample_weight` multiplies each row's log-likelihood, and `exposure` its mean.
         """
         alpha = _number("alpha", self.alpha)
-        is_warm = _flag("warm_start", self.warm_start) and hasattr(self, "_coef")
+        is_warm = flag("warm_start", self.warm_start) and hasattr(self, "_coef")
         data = self._training_data(X, y, sample_weight, exposure)
         given = data.start_from(self._coef, self.intercept_) if is_warm else None
         found = next(data.problem().path([alpha], given)) if alpha else data.unpenalised_fit()
@@ -243,7 +243,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
 
     def _training_data(self, X: Any, y: Any, sample_weight: Any, exposure: Any) -> _TrainingData:
         l1_ratio, family = _number("l1_ratio", self.l1_ratio, most=1), _family(self.theta)
-        intercept = _flag("fit_intercept", self.fit_intercept)
+        intercept = flag("fit_intercept", self.fit_intercept)
         stop = read_stop(self.max_iter, self.tol)
         X, y = validate_data(
             self, X, y, accept_sparse=["csr", "csc"], dtype=_FLOATS, y_numeric=True
@@ -380,10 +380,6 @@ def _number(name: str, value: Any, most: float = math.inf) -> float:
         allowed = "a finite number, 0 or more" if most == math.inf else f"from 0 to {most}"
         raise NegbinError(f"{name} must be {allowed}, not {value!r}")
     return float(value)
-
-
-def _flag(name: str, value: Any) -> bool:
-    return bool(one_of(name, value, (True, False, np.True_, np.False_)))
 
 
 def _family(theta: Any) -> NegativeBinomial | Poisson:

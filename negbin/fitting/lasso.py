@@ -122,7 +122,7 @@ class NormalEquations:
         unscale = np.where(free, 1 / scale, 0)
         operator = partial(LinearOperator, (len(side), len(side)), dtype=np.float64)
         scaled = operator(lambda x: scale * self.times(scale * x) + _DAMPING * x)
-        inverse = guide and operator(lambda x: unscale * guide.solve(free, unscale * x))
+        inverse = operator(lambda x: unscale * guide.solve(free, unscale * x)) if guide else None
         most = _FEW_GUIDED_STEPS if guide else _FEW_CG_STEPS if can_form else _MOST_CG_STEPS
         solved, failure = cg(scaled, scale * side, rtol=_CG_TOLERANCE, maxiter=most, M=inverse)
         if failure and can_form:
@@ -222,6 +222,10 @@ class RowSums(NamedTuple):
     theta_information: Floats | float = 0.0
     I_beta_theta: Floats | float = 0.0
 
+    @property
+    def total_weight(self) -> float:
+        return float(sum(W.sum() for W in self.weights))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProximalNewton(Irls):
@@ -251,7 +255,7 @@ class ProximalNewton(Irls):
         return Proposal._make(map(np.concatenate, zip(*proposals, strict=True)))
 
     def largest_move(self, point: Floats, step: Floats) -> Floats:
-        if len(point) > 1 or self.is_rough or not (self.has_lasso or self.has_sampled_steps):
+        if len(point) > 1 or self.is_rough or not (self.l1.any() or self.has_sampled_steps):
             return np.full(len(point), np.inf)
         change, beta = self.to_params(point + step) - self.to_params(point), self.layout.beta
         move = self.rows.reduce(lambda b: abs(_predict(b.matrices[MEAN], step[:, beta])).max(), max)
@@ -286,12 +290,8 @@ class ProximalNewton(Irls):
         score, (u, v) = sums.score - self.l2 * beta, np.zeros((2, len(beta)))
         if not np.isfinite(loglik + score.sum()):  # The solver will shorten the last step.
             return Proposal(loglik, 0 * point, np.full(1, np.nan), _NO_INFORMATION)
-        total_weight = sum(W.sum() for W in sums.weights)
-        working = self._working_set(beta, score, total_weight)
-        H, l1 = (
-            self._normal_equations(params, working, sums.weights, total_weight),
-            self.l1[working],
-        )
+        working = self._working_set(beta, score, sums.total_weight)
+        H, l1 = self._normal_equations(params, working, sums), self.l1[working]
         solved = solve_lasso(H, score[working], beta[working], l1)
         u[working] = solved - beta[working]
         if self.moves_theta:
@@ -329,28 +329,21 @@ class ProximalNewton(Irls):
         working[waiting[np.argsort(-abs(score[waiting]))[:most]]] = True
         return working | (np.count_nonzero(working) > _NEARLY_ALL * len(working))
 
-    def _normal_equations(
-        self, params: Floats, working: Mask, weights: list[Floats], total_weight: float
-    ) -> NormalEquations:
+    def _normal_equations(self, params: Floats, working: Mask, sums: RowSums) -> NormalEquations:
+        has_lasso = bool(self.l1.any())
         # The lasso solves many times with one matrix, so its exact steps gain nothing by a guide.
-        if self.is_rough or (self.has_sampled_steps and not self.has_lasso):
+        if self.is_rough or (self.has_sampled_steps and not has_lasso):
             sampled = RowSums(*self.pilot.reduce(partial(self._block_sums, params))).weights
             scaled_up = [W * (self.rows.n_rows / self.pilot.n_rows) for W in sampled]
-            ridge = self.l2 + total_weight * self.squares.missed
+            ridge = self.l2 + sums.total_weight * self.squares.missed
             guide = NormalEquations(self.pilot, working, scaled_up, ridge)
-            is_formed = guide.form_if_cheap(for_lasso=self.has_lasso)
+            if guide.form_if_cheap(for_lasso=has_lasso) and not self.is_rough:
+                return NormalEquations(self.rows, working, sums.weights, self.l2, guide)
             if self.is_rough:
                 return guide
-            if is_formed:
-                return NormalEquations(self.rows, working, weights, self.l2, guide)
-        H = NormalEquations(self.rows, working, weights, self.l2)
-        H.form_if_cheap(for_lasso=self.has_lasso)
+        H = NormalEquations(self.rows, working, sums.weights, self.l2)
+        H.form_if_cheap(for_lasso=has_lasso)
         return H
-
-    @cached_property
-    def has_lasso(self) -> bool:
-        """Whether any coefficient has a lasso penalty."""
-        return bool(self.l1.any())
 
     @property
     def has_sampled_steps(self) -> bool:

@@ -4,7 +4,7 @@
 - `normalising` estimates size factors.
 - `batches` sorts the responses into groups that the solver can take together.
 - `prior` learns how the dispersions vary, and `fits` fits each response with or without it.
-- `testing` gives likelihood ratio tests, fold changes and the flag for outliers.
+- `testing` gives moderated likelihood ratio tests, fold changes and the flag for outliers.
 - `results` labels all of it, and `plots` draws it.
 """
 

@@ -4,14 +4,7 @@ from typing import Annotated, Any, TypedDict, Unpack
 
 import numpy as np
 
-from negbin.errors import (
-    ConvergenceWarning,
-    DataError,
-    FormulaError,
-    NegbinError,
-    flag,
-    warn,
-)
+from negbin.errors import ConvergenceWarning, DataError, FormulaError, NegbinError, flag, warn
 from negbin.families import MEAN, NegativeBinomial
 from negbin.fitting import Stop
 from negbin.formula import (
@@ -102,7 +95,7 @@ def fit_many(Y: Any, formula: str, data: Any = None, **options: Unpack[ManyOptio
     responses, frame = _read_responses(columns, terms, table, options, caller_scope())
     _check_cells(responses, frame, columns, may_drop=options.get("missing") != "raise")
     plan = BatchPlan.from_responses(responses)
-    prior = _prior(plan, options.get("shrink", True))
+    prior = _prior(plan, flag("shrink", options.get("shrink", True)))
     if responses.offset is None and not responses.family.link.is_bounded:
         warn_of_unequal_depths(plan)
     return ManyResults(
@@ -167,17 +160,14 @@ def _check_cells(responses: Responses, frame: Frame, Y: ResponseColumns, *, may_
 
 def _prior(plan: BatchPlan, shrink: bool) -> ThetaPrior | None:
     """Return the prior of the dispersions, if they are to be estimated and shrunk."""
-    flag("shrink", shrink)
     family = plan.responses.family
     if not (family.estimates_theta and len(plan.counted)):
         return None
-    if not shrink:
-        if plan.shared.moments.n_rows <= plan.columns.n_columns:
-            raise DataError(NO_RESIDUAL_DF)
-        return None
-    if family.link.is_bounded:
+    if not shrink and plan.shared.moments.n_rows <= plan.columns.n_columns:
+        raise DataError(NO_RESIDUAL_DF)
+    if shrink and family.link.is_bounded:
         raise NegbinError("dispersions are shrunk under the log link only; pass shrink=False")
-    return learn_prior(plan)
+    return learn_prior(plan) if shrink else None
 
 
 def _fit_each(plan: BatchPlan, prior: ThetaPrior | None) -> Fits:

@@ -31,39 +31,18 @@ _LEAST_SHARE = 1e-12
 _LONGEST_DISTANCE = 100.0
 
 
-class Maxima(NamedTuple):
-    """What a likelihood ratio needs of each response's fit.
-
-    `loglik` lacks the terms that are the same in all the fits that are compared. `rank` counts
-    the columns that are not aliased.
-    """
-
-    loglik: Floats
-    rank: Indices
-    converged: Mask
-
-    @classmethod
-    def blank(cls, count: int) -> Maxima:
-        """Return the rows of responses that have no fit."""
-        return cls(np.full(count, np.nan), np.zeros(count, np.intp), np.zeros(count, dtype=bool))
-
-    @classmethod
-    def from_solution(cls, batch: Batch, solution: Solution) -> Maxima:
-        """Read where the solver stopped, and add the gain of its last step."""
-        loglik = solution.loglik + np.where(solution.converged, solution.decrement / 2, 0)
-        return cls(loglik, np.full(len(loglik), batch.rank), solution.converged)
-
-
 class Fits(NamedTuple):
-    """`Maxima`, and the estimates.
+    """The fits of some responses.
 
     Attributes
     ----------
+    loglik
+        It lacks the terms that are the same in all the fits that are compared.
+    rank
+        The number of columns that are not aliased.
     coefficients, limits
         The estimates are their sum. The first are finite, and give the means of the rows that are
         not separated. The second are 0, an infinity under separation, or NaN if undefined.
-    residual_df
-        What the response's own rows contribute to its theta.
     share
         The part of the variance that is not the Poisson's, mu / (mu + theta), in a typical row.
         It is NaN without shrinkage.
@@ -84,9 +63,11 @@ class Fits(NamedTuple):
     def blank(cls, count: int, n_columns: int) -> Fits:
         """Return the rows of responses that have no fit."""
         coefficients, limits, errors = np.full((3, count, n_columns), np.nan)
-        log_theta, *rest = np.full((3, count), np.nan)
-        separated = np.zeros(count, dtype=bool)
-        return cls(*Maxima.blank(count), coefficients, limits, errors, log_theta, separated, *rest)
+        loglik, log_theta, df, share = np.full((4, count), np.nan)
+        rank, (converged, separated) = np.zeros(count, np.intp), np.zeros((2, count), dtype=bool)
+        return cls(
+            loglik, rank, converged, coefficients, limits, errors, log_theta, separated, df, share
+        )
 
     @classmethod
     def from_solution(
@@ -98,9 +79,11 @@ class Fits(NamedTuple):
         for at, separation in batch.separations.items():
             limits[at], separated[at] = separation.coefficient_limits, True
         limits[(limits == 0) & ~basis.kept] = np.nan
-        spread = variances(solution.information, basis.transform, subspace)
+        spread = variances(batch, solution.params, solution.information, basis.transform, subspace)
         return cls(
-            *Maxima.from_solution(batch, solution),
+            loglik=height(solution),
+            rank=np.full(count, batch.rank),
+            converged=solution.converged,
             coefficients=solution.params[:, layout.beta] @ basis.transform.T,
             limits=limits,
             errors=np.sqrt(np.where(limits == 0, spread, np.nan)),
@@ -116,13 +99,26 @@ class Fits(NamedTuple):
         return np.column_stack([beta, self.log_theta[members]])
 
 
-def variances(information: Floats, functions: Floats, subspace: Floats | None = None) -> Floats:
+def height(solution: Solution) -> Floats:
+    """Return the log-likelihood where the solver stopped, with the gain of its last step."""
+    return np.asarray(solution.loglik + np.where(solution.converged, solution.decrement / 2, 0))
+
+
+def variances(
+    batch: Batch,
+    params: Floats,
+    information: Floats,
+    functions: Floats,
+    subspace: Floats | None = None,
+) -> Floats:
     """Return the variances of linear functions of the working coefficients.
 
-    Log(theta) is the last parameter. Where it has no information, it counts as known.
+    Log(theta) is the last parameter. It counts as known if it is infinite, fixed or held.
     """
+    is_known = np.isinf(params[:, -1]) | (information[:, -1, -1] == 0)
+    is_known |= not batch.problem.family.estimates_theta
     information = information.copy()
-    information[information[:, -1, -1] == 0, -1, -1] = 1
+    information[is_known, -1] = information[is_known, :, -1] = np.eye(params.shape[1])[-1]
     jacobian = np.pad(functions, ((0, 0), (0, 1)))
     if subspace is not None:
         free = block_diag(subspace, np.eye(1))
@@ -131,33 +127,24 @@ def variances(information: Floats, functions: Floats, subspace: Floats | None = 
     return np.asarray(np.einsum("gij,gij->gj", solve_uphill(information, sides), sides))
 
 
-def with_theta_known(information: Floats, is_known: Mask) -> Floats:
-    """Clear the information on theta in some responses, so that `variances` takes it as known."""
-    information[is_known, -1], information[is_known, :, -1] = 0, 0
-    return information
-
-
 def maximum_likelihood(batch: Batch) -> Fits:
     """Fit a batch as `negbin.fit` would fit each of its responses."""
-    found, family = fit(batch.problem), batch.problem.family
-    best, subspace = found.solution, found.edge.subspace if found.edge else None
-    is_poisson = np.isinf(best.params[:, batch.problem.layout.log_theta])
-    with_theta_known(best.information, is_poisson | (not family.estimates_theta))
-    fits = Fits.from_solution(replace(batch, problem=found.problem), best, subspace)
+    found = fit(batch.problem)
+    subspace = found.edge.subspace if found.edge else None
+    fits = Fits.from_solution(replace(batch, problem=found.problem), found.solution, subspace)
     # As in a single fit, a weight does not make one row into several.
     n_rows = (batch.rows.row_weights > 0).sum(axis=1)
     return fits._replace(residual_df=np.maximum(n_rows - batch.fitted_rank, 0.0))
 
 
-def maxima_at(batch: Batch, log_theta: Floats) -> Maxima:
+def fits_at(batch: Batch, log_theta: Floats) -> Solution:
     """Fit a batch at given dispersions, with the log-likelihood as `shrunk_fits` counts it."""
     start = batch.problem.start({DISPERSION: log_theta[:, None]})
-    solution = batch.fit_at_known_theta(start, batch.problem.stop.tol**_LOOSE_POWER)
-    return Maxima.from_solution(batch, solution)
+    return batch.fit_at_known_theta(start, batch.problem.stop.tol**_LOOSE_POWER)
 
 
 def loglik_error(rows: Floats, tol: float) -> Floats:
-    """Return a bound on the error of a log-likelihood of so many rows from `maxima_at`."""
+    """Return a bound on the error of a log-likelihood of so many rows from `fits_at`."""
     return np.asarray(rows * tol ** (2 * _LOOSE_POWER))
 
 

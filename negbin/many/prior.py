@@ -19,7 +19,7 @@ from negbin.errors import ConvergenceWarning, DataError, warn
 from negbin.families import nb2
 from negbin.fitting import Objective, Proposal, Stop, maximize, solve_uphill
 from negbin.many.batches import Batch, BatchPlan, collect
-from negbin.many.fits import ROUGH_TOL, Maxima, adjusted_rank
+from negbin.many.fits import ROUGH_TOL, adjusted_rank, height
 from negbin.matrix import Floats, Indices, Mask, slices_of
 from negbin.parallel import single_threaded_blas
 
@@ -145,7 +145,7 @@ def _profiles(batch: Batch, grid: Floats) -> tuple[Floats, Floats, Mask]:
     saturated = block.total(table[:, codes.reshape(block.y.shape)]).T
     log_det = np.linalg.slogdet(fits.information[:, layout.beta, layout.beta])[1].reshape(shape)
     adjustment = (adjusted_rank(batch) / np.maximum(1, batch.fitted_rank))[:, None] * log_det / 2
-    profiles = Maxima.from_solution(batch, fits).loglik.reshape(shape) + saturated - adjustment
+    profiles = height(fits).reshape(shape) + saturated - adjustment
     return profiles, batch.residual_df, np.asarray(fits.converged.reshape(shape).all(axis=1))
 
 

@@ -12,19 +12,17 @@ from scipy.special import chdtrc, fdtrc, ndtri
 
 from negbin.errors import NegbinError, unknown_name
 from negbin.families import DISPERSION, MEAN, nb2
-from negbin.fitting import solve_uphill
+from negbin.fitting import fit, solve_uphill
 from negbin.formula import Spec
 from negbin.inference.hypotheses import read_constraints
 from negbin.many.batches import Batch, BatchPlan, collect
 from negbin.many.fits import (
     Fits,
-    Maxima,
+    fits_at,
+    height,
     loglik_error,
-    maxima_at,
-    maximum_likelihood,
     shrunk_fits,
     variances,
-    with_theta_known,
 )
 from negbin.many.prior import ThetaPrior
 from negbin.matrix import Floats, Indices, Mask, Matrix
@@ -66,9 +64,8 @@ class FTests(NamedTuple):
     @classmethod
     def from_statistics(cls, statistic: Floats, df: Floats, df_denom: Floats) -> FTests:
         """Add the p-values."""
-        return cls(
-            statistic, df, df_denom, fdtrc(df, df_denom.clip(0, _ENDLESS_DF), statistic / df)
-        )
+        pvalue = fdtrc(df, df_denom.clip(0, _ENDLESS_DF), statistic / df)
+        return cls(statistic, df, df_denom, np.asarray(pvalue))
 
 
 def read_contrasts(hypothesis: Any, spec: Spec, matrix: Matrix) -> Floats:
@@ -124,17 +121,18 @@ def likelihood_ratios(
             "involved (they are aliased); drop the redundant terms from the formula"
         )
 
-    def refit(members: Indices) -> Maxima:
-        if prior:
-            return maxima_at(null.batch(members), fits.log_theta[members])
-        return Maxima._make(maximum_likelihood(null.batch(members))[: len(Maxima._fields)])
+    def refit(members: Indices) -> tuple[Floats, Mask, int]:
+        batch = null.batch(members)
+        best = fits_at(batch, fits.log_theta[members]) if prior else fit(batch.problem).solution
+        return height(best), best.converged, batch.rank
 
-    reduced = Maxima.blank(len(responses))
-    collect(null.groups(), refit, reduced, "tests")
-    gain, df = fits.loglik - reduced.loglik, fits.rank - reduced.rank
+    loglik, rank = np.full((2, len(responses)), np.nan)
+    converged = np.zeros(len(responses), dtype=bool)
+    collect(null.groups(), refit, (loglik, converged, rank), "tests")
+    gain, df = fits.loglik - loglik, fits.rank - rank
     # A smaller model that is ahead by more than the error of the fits shows that one has failed.
     error = loglik_error(full.shared.moments.weight, responses.stop.tol)
-    is_valid = fits.converged & reduced.converged & (gain > -error - _ROUNDING * abs(fits.loglik))
+    is_valid = fits.converged & converged & (gain > -error - _ROUNDING * abs(fits.loglik))
     is_valid &= df > 0
     if responses.family.estimates_theta:
         is_valid &= fits.residual_df + (prior.df if prior else 0) > 0
@@ -145,16 +143,18 @@ def likelihood_ratios(
     return FTests(statistic, df, np.where(is_valid, np.inf, np.nan), chdtrc(df, statistic))
 
 
-def moderated(W: Floats, df: Floats, fits: Fits, mean_count: Floats, prior: ThetaPrior) -> FTests:
+def moderated(
+    W: Floats, df: Floats, fits: Fits, mean_count: Floats, prior: ThetaPrior | None
+) -> FTests:
     """Test chi-squared statistics W, allowing for the doubt about each shrunken theta.
 
     Low counts say more than large ones of the same W, since only a share of their variance
     depends on theta. But they may not be more significant than large counts with the same ratio
     and the same relative residuals. "The test" in docs/method-many.md derives both p-values.
     """
+    if not (prior and prior.df):
+        return FTests.from_statistics(W, df, np.where(np.isnan(W), np.nan, fits.residual_df))
     d, d0 = fits.residual_df, prior.df
-    if not d0:
-        return FTests.from_statistics(W, df, np.where(np.isnan(W), np.nan, d))
     theta, trend = np.exp(fits.log_theta), np.exp(prior.trend(mean_count))
     u, share = np.maximum(W / (d + d0), _LEAST_RATIO), mean_count / (mean_count + trend)
     log_tail = np.minimum(_log_tail(u, d, share, prior), _log_tail(u, d, 1, prior))
@@ -218,9 +218,8 @@ def log_ratios(
         batch = plan.batch(members)
         params = fits.working_params(batch, members)
         information = batch.problem.likelihood().expand(params).information
-        is_known = is_shrunk or not plan.responses.family.estimates_theta
-        with_theta_known(information, np.isinf(fits.log_theta[members]) | is_known)
-        spread = variances(information, contrast[None] @ batch.basis.transform)[:, 0]
+        information[:, -1] *= not is_shrunk  # A shrunken theta counts as known.
+        spread = variances(batch, params, information, contrast[None] @ batch.basis.transform)[:, 0]
         # Thousands of responses may share one separation, which is asked only once.
         separations = {id(one): one for one in batch.separations.values()}
         moves = {key: one.touches(Matrix(contrast[:, None]))[0] for key, one in separations.items()}
@@ -251,7 +250,7 @@ def _firth(batch: Batch, log_theta: Floats, contrast: Floats) -> tuple[Floats, F
         params = solution.params
     function = contrast[None] @ batch.basis.transform
     estimates = params[:, batch.problem.layout.beta] @ function[0]
-    errors = np.sqrt(variances(solution.information, function)[:, 0])
+    errors = np.sqrt(variances(batch, params, solution.information, function)[:, 0])
     return np.where(solution.converged, estimates, np.nan), errors
 
 
@@ -296,18 +295,14 @@ def _deletion_tests(
 
     An outlier hides by lowering theta, so theta is estimated again without the row.
     """
-    rest = _without_rows(batch, row)
+    rest, ones = _without_rows(batch, row), np.ones(len(row))
     if not batch.problem.family.estimates_theta:
-        gain = maxima_at(rest, log_theta).loglik - maxima_at(batch, log_theta).loglik
+        gain = height(fits_at(rest, log_theta)) - height(fits_at(batch, log_theta))
         return np.asarray(chdtrc(1, 2 * gain) / 2)
-    if prior:
-        refits = shrunk_fits(rest, prior.trend(mean_count), prior.df)
-    else:
-        refits = shrunk_fits(rest, np.where(np.isinf(log_theta), 0, log_theta), 0)
-    W = 2 * (refits.loglik - maxima_at(batch, refits.log_theta).loglik)
-    if prior:
-        return moderated(W, np.ones(len(W)), refits, mean_count, prior).pvalue / 2
-    return np.asarray(fdtrc(1, refits.residual_df, W) / 2)
+    centre = prior.trend(mean_count) if prior else np.where(np.isinf(log_theta), 0, log_theta)
+    refits = shrunk_fits(rest, centre, prior.df if prior else 0)
+    W = 2 * (refits.loglik - height(fits_at(batch, refits.log_theta)))
+    return moderated(W, ones, refits, mean_count, prior).pvalue / 2
 
 
 def _worst_rows(batch: Batch, params: Floats) -> tuple[Indices, Floats]:
