@@ -263,7 +263,8 @@ def by_statsmodels(case: Case, data: pd.DataFrame) -> float:
         options = {"cov_type": "cluster", "cov_kwds": {"groups": groups}}
     fit = sm.GLM.from_formula(formula, data, family=family, var_weights=weights).fit(**options)
     if case.outcome is mean_intervals:
-        return 1 - float(data["mu"].between(*fit.get_prediction().conf_int(LEVEL).T).mean())
+        low, high = fit.get_prediction().conf_int(alpha=LEVEL).T
+        return 1 - float(data["mu"].between(low, high).mean())
     truth = SLOPE if case.outcome is slope_interval else 0
     return _rejects(fit.t_test(f"x = {truth}").pvalue)
 

@@ -14,7 +14,7 @@ from scipy.sparse import bsr_array, csc_array, csr_array, hstack
 
 from negbin.errors import DataError
 from negbin.fitting import Block, Blocks, consecutive, crossed_codes, informative_rows
-from negbin.matrix import Floats, Indices, Matrix
+from negbin.matrix import Floats, Indices, Matrix, slices_of
 from negbin.parallel import cached_property
 
 # Codes that span at most so many times their number index a table, which is quicker than hashing.
@@ -23,6 +23,8 @@ _TABLE_SPAN = 2
 _FLAG_SPAN = 32
 # The results of blocks wait to be merged until they are so many times longer than their sum.
 _BACKLOG = 4
+# Products with clusters' matrices are formed for about this many numbers at once.
+_CELLS = 500_000
 
 Codes = Callable[[Block], Indices]
 
@@ -151,11 +153,13 @@ class ClusterGrams:
 
     def between(self, basis: Floats) -> Floats:
         """Return B'(X'WX)B for each cluster, with shape (clusters, columns of B, columns of B)."""
-        halves = [
-            (stack @ basis[at]).reshape(self.count, *basis[at].shape)
-            for stack, at in zip(self.stacks, self._slices, strict=True)
-        ]
-        return np.asarray(basis.T @ np.hstack(halves))
+        found = np.zeros((self.count, basis.shape[1], basis.shape[1]))
+        for run in slices_of(self.count, 1 + _CELLS // (1 + basis.size)):
+            for stack, at in zip(self.stacks, self._slices, strict=True):
+                own, width = basis[at], stack.shape[1]
+                half = stack[width * run.start : width * run.stop] @ own
+                found[run] += own.T @ half.reshape(len(found[run]), *own.shape)
+        return found
 
     def times(self, vectors: Floats) -> Floats:
         """Multiply each cluster's row of `vectors` by its own X'WX."""

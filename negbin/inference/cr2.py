@@ -38,9 +38,9 @@ _FEWEST_EXACT = 500
 _ROWS_FOR_EACH_EXACT = 200
 # So is that of any cluster whose leverages sum to this.
 _LARGE_LEVERAGE = 0.5
-# Decomposing every G takes about as long as the fit did, if together they have so many entries,
-# and so many more for each row and for each entry of X'WX.
-_FREE_ENTRIES, _ENTRIES_A_ROW, _ENTRIES_AN_ENTRY = 60_000, 2, 6
+# Every G is decomposed if together they have at most so many entries, which takes 10 ms, and so
+# many more for each row and for each entry of X'WX, which takes about as long as the fit did.
+_FREE_ENTRIES, _ENTRIES_A_ROW, _ENTRIES_AN_ENTRY = 120_000, 2, 6
 # Lanczos's iteration ends at about this relative error, which takes four or five steps.
 _LANCZOS_ERROR, _MOST_LANCZOS_STEPS = 1e-6, 16
 # Arrays that are worked on at once hold about this many numbers.
@@ -258,7 +258,8 @@ class WideSatterthwaite:
     """`Satterthwaite` for a design so wide that no cluster's G is decomposed, or even made dense.
 
     The degrees of freedom take each G within the span of what is tested. That changes only how
-    clusters' residuals correlate, which is worth about one degree of freedom.
+    clusters' residuals correlate, which is worth about one degree of freedom unless many columns
+    are constant within clusters.
     """
 
     shared: Floats
