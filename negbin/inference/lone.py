@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, null_space
 
 from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, Estimate
-from negbin.inference.clusters import Codes, Totals, Way, crossed_terms
+from negbin.inference.clusters import Totals, Way, crossed_terms
 from negbin.inference.leverage import (
     UNTESTABLE_SHARE,
     WorkingProblem,
@@ -24,13 +24,15 @@ from negbin.inference.leverage import (
     working_problem,
 )
 from negbin.inference.wald import Reference, variances
-from negbin.matrix import Floats, Mask, Matrix
+from negbin.matrix import Floats, Indices, Mask, Matrix
 
 # Multiples of this, modulo 2^64, are spread evenly. It is 2^64 over the golden ratio.
 _SPREADER = np.uint64(0x9E3779B97F4A7C15)
 # Less variance than this among clusters' tags, or less information in a direction, is rounding.
 _ROUNDING = 1e-9
 _SAME_TAG = 1e-7
+# X'WX is known to this relative error, which nearly collinear columns magnify.
+_GRAM_ERROR = 1e-13
 # A prediction keeps its interval unless this share of its variance rests on one cluster.
 _UNTESTABLE_PREDICTION = 0.2
 # A cluster that alone determines a coefficient beside crossing effects has at least this share of
@@ -77,17 +79,17 @@ def split_directions(problem: WorkingProblem, way: Way) -> tuple[Directions, Flo
         root = inverse_root(gram, free)
         mean_tags, axes = np.linalg.eigh(root.T @ first @ root)
         axes = root @ axes
-        is_exclusive = variances(axes.T, second) - mean_tags**2 < _ROUNDING
+        rounding = _ROUNDING + _GRAM_ERROR * (gram.diagonal() @ axes**2)
+        is_exclusive = variances(axes.T, second) - mean_tags**2 < rounding
         shared.append(axes[:, ~is_exclusive])
         exclusive.append(axes[:, is_exclusive])
         owners.append(mean_tags[is_exclusive])
     is_common = _is_common(np.concatenate(owners), way.n_units)
-    return Directions(block_diag(*shared), block_diag(*exclusive), is_common), block_diag(
-        *(gram for gram, _, _ in moments)
-    )
+    gram = block_diag(*(moment[0] for moment in moments))
+    return Directions(block_diag(*shared), block_diag(*exclusive), is_common), gram
 
 
-def _is_common(tags: Floats, n_clusters: int) -> Mask:
+def _is_common(tags: Floats | Indices, n_clusters: int) -> Mask:
     """Tell which exclusive directions belong to clusters that have no more of them than most do."""
     if n_clusters <= 2 or 2 * len(tags) < n_clusters:
         return np.zeros(len(tags), dtype=bool)
@@ -136,17 +138,16 @@ def unless_lone(
     reference: Reference | float = df
     problem = working_problem(estimate, rows)
     for way in ways:
-        assert way.codes is not None
         found, _ = split_directions(problem, way)
         if estimate.effects and estimate.effects.absorbed:
-            found = _beside_crossing_effects(found, estimate, problem, way.codes)
+            found = _beside_crossing_effects(found, estimate, problem, way)
         if found.exclusive.size:
             reference = LoneClusters(reference, covariance, found)
     return reference
 
 
 def _beside_crossing_effects(
-    found: Directions, estimate: Estimate, problem: WorkingProblem, codes: Codes
+    found: Directions, estimate: Estimate, problem: WorkingProblem, way: Way
 ) -> Directions:
     """Add the directions of the mean that are exclusive once absorbed effects are allowed for.
 
@@ -154,9 +155,10 @@ def _beside_crossing_effects(
     effects once more without each suspect cluster, to see whether a direction is lost.
     """
     assert estimate.effects is not None
+    assert way.codes is not None
     rows, terms = problem.rows.collect("absorb="), estimate.effects.terms
     absorbed = [index for index, term in enumerate(terms) if term.is_absorbed]
-    clusters, part = codes(rows), problem.slices[0]
+    clusters, part = way.codes(rows), problem.slices[0]
     if not ({*absorbed} & {*crossed_terms(rows, clusters)} and found.shared[part].any()):
         return found
     is_of_mean = found.shared[part].any(axis=0)
@@ -171,8 +173,11 @@ def _beside_crossing_effects(
         net = net_of_terms(scaled.T, without, rows, {k: terms[k] for k in absorbed})
         information, axes = np.linalg.eigh(net.T * without @ net)
         lost.append(axes[:, information < _ROUNDING])
-    axes, sizes, _ = np.linalg.svd(np.hstack(lost))
-    count = int(np.sum(sizes > _ROUNDING**0.5))
-    shared = np.hstack([root @ axes[:, count:], found.shared[:, ~is_of_mean]])
-    exclusive = np.hstack([found.exclusive, root @ axes[:, :count]])
-    return Directions(shared, exclusive, np.pad(found.is_common, (0, count)))
+    owners, axes = np.repeat(np.arange(len(lost)), [len(own.T) for own in lost]), np.hstack(lost)
+    if not len(owners):
+        return found
+    return Directions(
+        np.hstack([root @ null_space(axes.T), found.shared[:, ~is_of_mean]]),
+        np.hstack([found.exclusive, root @ axes]),
+        np.append(found.is_common, _is_common(owners, way.n_units)),
+    )

@@ -55,6 +55,7 @@ def panel():
         ("", {"absorb": "g + era", "cluster": ["g", "era"]}),
         ("+ (1 | g)", {"absorb": "era", "cluster": "g"}),
         ("+ s(z, k=4)", {"absorb": "g + era", "cluster": "g"}),
+        ("+ C(g)", {"absorb": "t", "cluster": "g"}),
         ("+ C(g) + C(era)", {"cluster": "g"}),
         ("+ C(g) + C(t) + C(t):z", {"cluster": "g", "weights": "w"}),
     ],
@@ -67,6 +68,13 @@ def test_one_treated_cluster_has_no_test_in_a_difference_in_differences(
     assert np.isfinite(fit.get_prediction(panel.tail(3)).conf_int()).all(axis=None)
     if treated == "one":
         assert list(fit.get_margeff().pvalues[["x", "one"]].isna()) == [False, True]
+
+
+@pytest.mark.parametrize("weight", [1e-8, 1e3])
+def test_a_lone_cluster_is_found_though_it_is_light_or_heavy(data, weight):
+    weights = np.where(data["one"], weight, 1)
+    fit = nb.fit("y ~ x + one", data, family="poisson", cluster="g", weights=weights)
+    assert np.isnan(fit.pvalues["one"])
 
 
 def test_two_treated_clusters_have_a_test_in_a_difference_in_differences(panel):
