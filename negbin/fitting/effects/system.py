@@ -40,7 +40,7 @@ from negbin.fitting.effects.terms import consecutive
 from negbin.matrix import Floats, Indices, Mask, slices_of
 from negbin.parallel import cached_property, for_each
 
-EXACT = 1e-9
+EXACT = 1e-8
 """The relative residual of a solve whose answer is reported."""
 
 CELLS = 1_000_000
