@@ -93,6 +93,7 @@ DESIGNS = {
     "NB1, 1,000 x 3, dispersion formula": Panel(1_000, 3, "nb1", dispersion=True),
     "Truncated, 1,000 x 4": Panel(1_000, 4, model="truncated"),
     "Hurdle, 1,000 x 5": Panel(1_000, 5, model="hurdle"),
+    "Zero-inflated, 1,000 x 3": Panel(1_000, 3, model="zeroinfl"),
     "Zero-inflated, 500 x 5": Panel(500, 5, model="zeroinfl"),
 }
 

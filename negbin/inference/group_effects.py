@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from negbin.errors import NegbinError, UndefinedError, one_of, quoted
-from negbin.families import DISPERSION, MEAN, NegativeBinomialP
+from negbin.families import DISPERSION, MEAN
 from negbin.fitting import Effects, Estimate
 from negbin.formula.coding import distinct_names
 from negbin.formula.spec import RandomSpec
@@ -30,8 +30,6 @@ from negbin.tables.numbers import format_column
 _LONG_PANEL = 50
 # With T rows for each effect, a modified fit leaves about this much, over (T - 1)^2, in log(theta).
 _THETA_BIAS_LEFT = 0.13
-# NB1's slopes need a larger correction than NB2's, of which about this much less is left.
-_SHARE_LEFT_BY_NBP = 0.5
 # A bias of this many standard errors takes the coverage of a 95% interval down to 92%.
 _SMALL_BIAS = 0.5
 # A step that makes a difference to a standard deviation, on the scale of a log link.
@@ -369,15 +367,9 @@ def theta_bias(fit: Fitted, long_panel: int = _LONG_PANEL) -> str | None:
 
 
 def biased_slopes(fit: Fitted) -> list[str]:
-    """Name the mean's coefficients whose bias, in a modified fit, is not small beside their error.
-
-    What is left is of the second order: the correction that was made, over the number of positive
-    counts for each effect.
-    """
+    """Name the mean's coefficients whose bias after a modified fit is large beside their error."""
     if not (correction := fit.estimate.correction):
         return []
     beta = fit.estimate.layout.slices[MEAN]
-    left = abs(fit.jacobian[:, beta] @ correction.shift[beta]) / correction.counts_per_effect
-    if isinstance(fit.family, NegativeBinomialP):
-        left *= _SHARE_LEFT_BY_NBP
+    left = abs(fit.jacobian[:, beta] @ correction.bias_left[beta])
     return fit.names_where(left > _SMALL_BIAS * fit.standard_errors)

@@ -12,12 +12,12 @@ import negbin as nb
 SLOPE, THETA = 0.5, {"nb2": 1.5, "nb1": 0.3}
 
 
-def panel(groups, periods, family="nb2", seed=0):
+def panel(groups, periods, family="nb2", seed=0, mean=3):
     rng = np.random.default_rng(seed)
     g, t = np.divmod(np.arange(groups * periods), periods)
     effect = rng.normal(0, 0.5, groups)[g]
     x, z = rng.normal(size=(2, len(g))) + effect
-    mu = 3 * np.exp(SLOPE * x + effect)
+    mu = mean * np.exp(SLOPE * x + effect)
     shape = THETA[family] * (mu if family == "nb1" else 1)
     y = rng.negative_binomial(shape, shape / (shape + mu))
     return pd.DataFrame({"y": y, "x": x, "z": z, "g": g, "t": t})
@@ -114,6 +114,13 @@ def test_the_summary_names_poisson_where_the_bias_is_not_small():
     advice = "family='poisson' with cluster='g'"
     assert advice in said(nb.fit("y ~ x", panel(20_000, 2), absorb="g"))
     assert advice not in said(nb.fit("y ~ x", panel(500, 3), absorb="g"))
+
+
+def test_the_summary_names_poisson_for_sparse_nb1_panels_and_not_for_others():
+    fits = (
+        nb.fit("y ~ x", panel(2_000, 3, "nb1", mean=m), absorb="g", family="nb1") for m in (0.5, 5)
+    )
+    assert ["family='poisson'" in said(fit) for fit in fits] == [True, False]
 
 
 def test_glm_nb_keeps_maximum_likelihood_and_warns():

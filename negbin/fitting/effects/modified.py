@@ -44,6 +44,9 @@ _NEAR, _ROUGH = 1e-3, 1e-4
 _SAME_PREDICTOR = 1e-6
 # A level whose total count has a smaller variance than this has an infinite effect.
 _RUN_OFF = 1e-5
+# In simulations the bias that is left is about this share of the correction, over one less than
+# the number of positive counts for each effect. A model for the zeros leaves more.
+_SHARE_LEFT, _SHARE_LEFT_WITH_ZEROS = 0.3, 0.5
 # Rounding hides any smaller excess of the positive counts' mean over 1.
 _LEAST_EXCESS = 1e-6
 
@@ -57,17 +60,16 @@ class Correction(NamedTuple):
         The maximum of the modified likelihood. It compares only with others of the same anchor.
     anchor
         The predictors of the fitted rows at the anchor.
-    shift
-        How far the parameters have moved from there.
-    rows_per_effect, counts_per_effect
-        The length of the panel, without its singletons; and that without its zeros too.
+    bias_left
+        A rough size for the bias that remains in each of the mean's coefficients.
+    rows_per_effect
+        The length of the panel, without its singletons.
     """
 
     loglik: float
     anchor: Predictors
-    shift: Floats
+    bias_left: Floats
     rows_per_effect: float
-    counts_per_effect: float
 
 
 def with_anchor(anchor: Predictors, rows: Block) -> Block:
@@ -129,16 +131,11 @@ class Modified(Criterion):
     def correction(self, best: Solution, anchor: Solution) -> Correction:
         """Describe the climb from the anchor to the modified maximum."""
         assert self.anchor is not None
-        shift, is_positive = (best.params - anchor.params)[0], self.joint.rows.y[0] > 0
-        lengths = (
-            self._per_effect(self._frequencies),
-            self._per_effect(self._frequencies[is_positive]),
-        )
-        return Correction(float(best.loglik[0]), self.anchor, shift, *lengths)
-
-    def _per_effect(self, frequencies: Floats) -> float:
-        n_effects = np.count_nonzero(self.joint.free) - np.count_nonzero(self.is_singleton)
-        return float(frequencies.sum() / n_effects) if n_effects > 0 else 1.0
+        share = _SHARE_LEFT if self.joint.family.is_plain_count else _SHARE_LEFT_WITH_ZEROS
+        spare = self._per_effect(self._frequencies * (self.joint.rows.y[0] > 0)) - 1
+        bias_left = (best.params - anchor.params)[0] * share / max(spare, share)
+        length = self._per_effect(self._frequencies)
+        return Correction(float(best.loglik[0]), self.anchor, bias_left, length)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         start, n_rows = self.predicted(params, near or self.origin), self.joint.rows.n_rows
@@ -168,6 +165,10 @@ class Modified(Criterion):
         self.final = self.final._replace(level_scores=level_scores)
         information = best.information + change.information
         return best._replace(loglik=best.loglik + change.loglik, information=information)
+
+    def _per_effect(self, frequencies: Floats) -> float:
+        n_effects = np.count_nonzero(self.joint.free) - np.count_nonzero(self.is_singleton)
+        return float(frequencies.sum() / n_effects) if n_effects > 0 else 1.0
 
     def _change(self, mode: Mode) -> tuple[Expansion, Floats]:
         """Return what is added to the profile likelihood, and each level's share of its score.
