@@ -6,7 +6,7 @@ logicals with missing values are masked arrays, so that they stay integers and l
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
 from typing import Any, TypeAlias
@@ -88,7 +88,10 @@ class Factor:
 
     def codes_in(self, levels: Iterable[object]) -> Indices:
         """Each row's position among other `levels`: -1 if missing, -2 if it is not there."""
-        position = {level: index for index, level in enumerate(levels)}
+        return self.codes_by(positions_of(levels))
+
+    def codes_by(self, position: Mapping[object, int]) -> Indices:
+        """The same, where the `position` of each of those levels is at hand."""
         lookup = [position.get(level, UNSEEN) for level in self.levels.tolist()]
         return np.array([*lookup, MISSING], dtype=np.intp).take(self.codes)
 
@@ -146,6 +149,11 @@ def zone_of(column: object) -> tzinfo | None:
 
 
 Column: TypeAlias = Array | Factor | BasisColumns
+
+
+def positions_of(levels: Iterable[object]) -> dict[object, int]:
+    """The position of each level."""
+    return {level: index for index, level in enumerate(levels)}
 
 
 def object_array(items: Iterable[object]) -> Array:

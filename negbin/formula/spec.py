@@ -19,6 +19,7 @@ from negbin.formula.columns import (
     Factor,
     as_factor,
     object_array,
+    positions_of,
 )
 from negbin.formula.contrasts import Style
 from negbin.formula.evaluate import Evaluator
@@ -28,6 +29,7 @@ from negbin.formula.table import DataTable, Rows, as_table
 from negbin.formula.terms import RandomTerm
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Mask, Matrix
+from negbin.parallel import cached_property
 
 UNSEEN_CHOICES = ("raise", "nan", "reference")
 
@@ -115,13 +117,18 @@ class RandomSpec:
     effects: Spec
     levels: Array
 
+    @cached_property
+    def positions(self) -> dict[object, int]:
+        """The code of each group, by its label."""
+        return positions_of(self.levels.tolist())
+
     def encode(self, table: DataTable, unseen: str = "raise") -> tuple[Floats, Mask | None]:
         """Return the columns of new rows, and which rows lack a value. It reads no group."""
         design, missing = self.effects.encode(table, unseen=unseen)
         return design.matrix.to_numpy().T, missing
 
     def read_groups(self, table: DataTable) -> Factor:
-        """Return the groups of new rows. ``codes_in(levels)`` of these are the fit's codes."""
+        """Return the groups of new rows. ``codes_by(positions)`` of these are the fit's codes."""
         return self.effects.read_grouping(table, self.term.grouping)
 
 

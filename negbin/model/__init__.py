@@ -23,6 +23,7 @@ from negbin.families.arrays import from_tensor, is_dask
 from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, add, estimate
 from negbin.formula import PYTHON_STYLE, R_STYLE, Factor, Formula, Frame, Style, as_table
 from negbin.formula.coding import distinct_names
+from negbin.formula.columns import positions_of
 from negbin.matrix import Floats, Mask
 from negbin.model.dask_source import DaskSource, LazyRows
 from negbin.model.grouping import NO_EFFECTS
@@ -282,16 +283,19 @@ class Regression:
             n: spec.encode(table, unseen=unseen, **arguments.get(n, {}))
             for n, spec in self.specs.items()
         }
-        terms = [
-            *self.grouping.new_rows(
-                self.specs, self.groups, table, unseen, groups=groups, typical=typical_group
-            )
-        ]
+        found = self.grouping.new_rows(
+            self.specs, self._positions, table, unseen, groups=groups, typical=typical_group
+        )
+        terms = list(found)
         gaps = [gap for _, gap in (*encoded.values(), *terms) if gap is not None]
         designs = {name: design for name, (design, _) in encoded.items()}
         block = to_block(np.zeros(table.n_rows), designs, tuple(rows for rows, _ in terms))
         missing = reduce(np.logical_or, gaps) if gaps else None
         return MemoryRows(MemoryBlocks.from_rows(block), missing, table.index)
+
+    @cached_property
+    def _positions(self) -> dict[str, dict[object, int]]:
+        return {key: positions_of(levels.tolist()) for key, levels in self.groups.items()}
 
     def by_row(
         self, values: Callable[[Block], Floats], *, is_random: bool = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -153,7 +153,7 @@ class Grouping:
     def new_rows(
         self,
         specs: Mapping[str, Spec],
-        levels: Mapping[str, Any],
+        positions: Mapping[str, Mapping[object, int]],
         table: DataTable,
         unseen: str,
         *,
@@ -162,15 +162,15 @@ class Grouping:
     ) -> Iterator[tuple[TermRows, Mask | None]]:
         """Give each term's part of new rows, and which of those lack a value that it needs.
 
-        `levels` are those of each absorbed factor in the fit, by its key. Rows that are `typical`
-        stand for no group in particular, and need name none. Nor need they name those of the
-        random terms, unless `groups` is ``"fitted"``.
+        `positions` has the codes of each absorbed factor's levels, by its key. Rows that are
+        `typical` stand for no group in particular, and need name none. Nor need they name those of
+        the random terms, unless `groups` is ``"fitted"``.
         """
         for key, source in self.keyed.items():
             if typical:
                 yield TermRows(np.full(table.n_rows, TYPICAL)), None
             else:
-                yield _absorbed_rows(specs[MEAN], source, levels[key].tolist(), table, unseen)
+                yield _absorbed_rows(specs[MEAN], source, positions[key], table, unseen)
         code = _CODES.get(groups, TYPICAL if typical else None)
         for spec in (random for part in specs.values() for random in part.random):
             columns, missing = (None, None) if _is_intercept(spec) else spec.encode(table, unseen)
@@ -222,10 +222,10 @@ def _random_term(predictor: str, design: RandomDesign, repeats: Floats | None) -
 
 
 def _absorbed_rows(
-    spec: Spec, source: str, levels: list[Any], table: DataTable, unseen: str
+    spec: Spec, source: str, positions: Mapping[object, int], table: DataTable, unseen: str
 ) -> tuple[TermRows, Mask | None]:
     given = spec.read_grouping(table, source)
-    codes = given.codes_in(levels)
+    codes = given.codes_by(positions)
     if unseen != "raise":
         codes[codes == UNSEEN] = MISSING if unseen == "nan" else 0
     if len(new := np.flatnonzero(codes == UNSEEN)):
@@ -246,13 +246,12 @@ def _random_codes(spec: RandomSpec, table: DataTable) -> Indices:
             f"{error}. New rows need their group: a label that the fit has not seen for a new "
             "group, or None for the typical one. Or pass groups='typical' or groups='average'"
         ) from error
-    known = spec.levels.tolist()
-    codes = given.codes_in(known)
+    codes = given.codes_by(spec.positions)
     found = np.where(codes == MISSING, TYPICAL, codes).astype(np.int64)
     if UNSEEN not in codes:
         return found
     new = given[codes == UNSEEN].drop_unused()
-    _refuse_respelled(spec.term.name, labels := new.levels.tolist(), known)
+    _refuse_respelled(spec.term.name, labels := new.levels.tolist(), spec.levels.tolist())
     # A new group's code comes from its label alone, so that all partitions of the rows agree on it.
     hashes = pd.util.hash_array(np.array([*map(repr, labels)], dtype=object)) >> 2
     found[codes == UNSEEN] = NEW - hashes.astype(np.int64)[new.codes]
@@ -262,14 +261,14 @@ def _random_codes(spec: RandomSpec, table: DataTable) -> Indices:
 def _refuse_respelled(source: str, unseen: list[Any], known: list[Any]) -> None:
     """Refuse to take a fitted group for a new one because it is now text, or in other letters."""
 
-    def plain(label: Any) -> Any:
-        if isinstance(label, tuple):
-            return tuple(map(plain, label))
-        return folded([str(label)])[0].removesuffix(".0").lstrip("0")
+    def plain(labels: Sequence[Any]) -> list[Any]:
+        if isinstance(labels[0], tuple):  # The cells of an interaction.
+            return list(zip(*map(plain, zip(*labels, strict=True)), strict=True))
+        return [text.removesuffix(".0").lstrip("0") for text in folded(map(str, labels))]
 
-    spellings = {plain(label): label for label in known}
-    for label in unseen:
-        if (fitted := spellings.get(plain(label))) is not None:
+    spellings = dict(zip(plain(known), known, strict=False))
+    for label, spelling in zip(unseen, plain(unseen), strict=False):
+        if (fitted := spellings.get(spelling)) is not None:
             raise DataError(
                 f"{source!r} has the label {label!r} where the fit had {fitted!r}; give the "
                 "column the type and spelling that it had, or a new group another label"
