@@ -12,8 +12,9 @@ from scipy.linalg import block_diag, null_space
 
 from negbin.errors import UndefinedError
 from negbin.families import DISPERSION, MEAN, Family, Predictors
-from negbin.fitting.effects import Correction, Effects, Modified, Terms, with_anchor
-from negbin.fitting.fit import Maximum, fit
+from negbin.fitting.absorption import fit_absorbed
+from negbin.fitting.effects import Correction, Effects, Terms, with_anchor
+from negbin.fitting.fit import fit
 from negbin.fitting.irls import RowLikelihood
 from negbin.fitting.likelihood import SCALES, Layout, constant_loglik, predictor_scores, row_scores
 from negbin.fitting.problem import Problem
@@ -33,11 +34,6 @@ _MOST_DISPERSIONS, _SAME_DISPERSION, _LEAST_DISPERSION = 50, 1e-5, 1e-8
 
 RowWeights: TypeAlias = Callable[[Predictors], Floats]
 """From the predictors to what each row tells of the mean's, such as Fisher's information."""
-
-# A modified maximum is about four steps from the ML one. A climb of this many has lost its way.
-_MOST_MODIFIED_STEPS = 30
-# Up to so many rows, and products in X'WX, a search with dummies costs less than one without.
-_MOST_ROWS_FOR_DUMMIES, _MOST_DUMMY_PRODUCTS = 1_000, 3_000_000
 
 
 def estimate(
@@ -69,9 +65,10 @@ def _maximum(
 ) -> Estimate:
     with np.errstate(all="ignore"), single_threaded_blas():
         problem, effects, correction = Problem.from_blocks(family, data, stop, terms), None, None
-        maximum = by_ml = _through_dummies(problem, start) or fit(problem, problem.start(start))
-        if problem.terms and problem.terms.method == "modified":
-            maximum, correction = _modified(by_ml)
+        if problem.screening:
+            by_ml, maximum, correction = fit_absorbed(problem, start)
+        else:
+            by_ml = maximum = fit(problem, problem.start(start))
         problem, (_, best, history, edge, plateau) = by_ml.problem, maximum
         if criterion := maximum.problem.criterion:
             if criterion.terms.members:
@@ -80,60 +77,6 @@ def _maximum(
     point = best.params[0], best.information[0], float(by_ml.solution.loglik[0])
     outcome = bool(best.converged[0]), int(best.iterations[0]), tuple(history)
     return Estimate(data, problem, *point, *outcome, edge, plateau, effects, correction)
-
-
-def _through_dummies(problem: Problem, start: Mapping[str, Floats] | None) -> Maximum | None:
-    """Find the highest peak of a small absorbed model with its dummies written out, if in doubt.
-
-    Their search climbs from all its starts at once, and the effects can have several peaks too.
-    """
-    screening, criterion = problem.screening, problem.criterion
-    if not (screening and criterion) or criterion.terms.are_integrated:
-        return None
-    n_rows, width = screening.rows.n_rows, screening.span.rank + problem.layout.size
-    is_small = n_rows <= _MOST_ROWS_FOR_DUMMIES and n_rows * width**2 <= _MOST_DUMMY_PRODUCTS
-    if not is_small or (problem.is_concave and not problem.has_few_rows_beside_effects):
-        return None
-    rows = MemoryBlocks.from_rows(screening.with_dummies())
-    plain = Problem.from_blocks(problem.family, rows, problem.stop)
-    if start and MEAN in start:
-        start = {**start, MEAN: screening.dummy_coefficients(start[MEAN])}
-    peak = fit(plain, plain.start(start)).solution
-    values = {name: peak.params[0, at] for name, at in plain.layout.slices.items()}
-    values |= {name: basis.transform @ values[name] for name, basis in plain.bases.items()}
-    values[MEAN], effects = screening.from_dummies(values[MEAN])
-    stop = problem.stop if peak.converged[0] else replace(problem.stop, maxiter=0)
-    first = criterion.started_at(problem.start(values), effects)
-    found = fit(replace(problem, stop=stop), first, scan=False)
-    found.solution.iterations[:] += peak.iterations
-    return found._replace(problem=problem)
-
-
-def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
-    """Climb on from the maximum of the profile likelihood to that of the modified one.
-
-    The adjustment holds only near its anchor, so no other peak is sought.
-    """
-    problem, anchor = by_ml.problem, by_ml
-    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _MOST_MODIFIED_STEPS))
-
-    def climbed(criterion: Modified, last: Maximum) -> Maximum:
-        start, beta = criterion.start(last.solution), problem.layout.slices[MEAN]
-        if last.plateau:  # No slope leads back from so far out.
-            start = problem.start()
-            start[:, beta] = last.solution.params[:, beta]
-        found = fit(replace(problem, criterion=criterion, stop=brief), start, scan=False)
-        found.solution.iterations[:] += last.solution.iterations
-        found.solution.converged[:] &= last.solution.converged
-        return found
-
-    assert problem.criterion is not None
-    criterion = Modified.after(problem.criterion, by_ml.solution)
-    if criterion.is_singleton.any():  # They must not move the anchor either.
-        anchor = climbed(profile := replace(criterion, anchor=None, visits=[]), by_ml)
-        criterion = Modified.after(profile, anchor.solution)
-    found = climbed(criterion, anchor)
-    return found, criterion.correction(found.solution, anchor.solution)
 
 
 def _at_own_dispersion(

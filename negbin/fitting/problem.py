@@ -101,9 +101,8 @@ class Problem:
             criterion = criterion_for(
                 terms, family, whole, layout, screening=screening, basis=basis, metric=metric
             )
-            tol = max(stop.tol, criterion.least_tol)
-            stop = replace(stop, tol=tol, is_refined=not terms.are_integrated)
-            stop = replace(stop, most_cuts=criterion.most_cuts)
+            tol, cuts = max(stop.tol, criterion.least_tol), criterion.most_cuts
+            stop = replace(stop, tol=tol, most_cuts=cuts, is_refined=not terms.are_integrated)
         made = family, rows, bases, separations, layout, moments, stop, pilot, grams
         return cls(*made, terms, screening, criterion)
 

@@ -153,7 +153,8 @@ def maximize(
     A response leaves the batch when it is done, or plainly cannot beat the log-likelihood of
     its `rival`. The steps of a lone response are appended to `history`.
     """
-    climbs, solution = _Climbs(objective, stop, objective.to_point(start)), None
+    point = objective.to_point(start)
+    climbs, solution = _Climbs(objective, stop, point, objective.propose(point)), None
     near = max(stop.near_decrement, stop.row_weight * _STALLED)
     safe_passes = min(stop.maxiter, stop.most_cuts) if rival is None else 0
     while True:
@@ -190,12 +191,12 @@ class _Climbs:
         How often each one's present step has been cut, and how many of its passes were in vain.
     """
 
-    def __init__(self, objective: Objective, stop: Stop, point: Floats) -> None:
+    def __init__(self, objective: Objective, stop: Stop, point: Floats, here: Proposal) -> None:
         self.objective, self.stop, self.passes = objective, stop, 0
-        self.members, self.point, self.here = np.arange(len(point)), point, objective.propose(point)
-        self.previous = self.here.decrement * np.nan
+        self.members, self.point, self.here = np.arange(len(point)), point, here
+        self.previous = here.decrement * np.nan
         self.cuts, self.undone = np.zeros((2, len(point)), np.intp)
-        self._trail = [(self.here.loglik, self.here.decrement, point)] if len(point) == 1 else []
+        self._trail = [(here.loglik, here.decrement, point)] if len(point) == 1 else []
 
     def advance(self) -> None:
         """Try each step. One that lowers the likelihood is undone, and is shorter next time."""

@@ -1,0 +1,82 @@
+"""The calls of `fit` that lead to the maximum of a model with absorbed effects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from negbin.families import MEAN
+from negbin.fitting.effects import Correction, Modified
+from negbin.fitting.fit import Maximum, fit
+from negbin.fitting.problem import Problem
+from negbin.fitting.rows import MemoryBlocks
+from negbin.matrix import Floats
+
+# A modified maximum is about four steps from the ML one. A climb of this many has lost its way.
+_MOST_MODIFIED_STEPS = 30
+# Up to so many rows, and products in X'WX, a search with dummies costs less than one without.
+_MOST_ROWS_FOR_DUMMIES, _MOST_DUMMY_PRODUCTS = 1_000, 3_000_000
+
+
+def fit_absorbed(
+    problem: Problem, start: Mapping[str, Floats] | None
+) -> tuple[Maximum, Maximum, Correction | None]:
+    """Return the maximum of the likelihood, that of the chosen method, and how the two differ."""
+    by_ml = _through_dummies(problem, start) or fit(problem, problem.start(start))
+    if problem.terms and problem.terms.method == "modified":
+        return by_ml, *_modified(by_ml)
+    return by_ml, by_ml, None
+
+
+def _through_dummies(problem: Problem, start: Mapping[str, Floats] | None) -> Maximum | None:
+    """Find the highest peak of a small absorbed model with its dummies written out, if in doubt.
+
+    Their search climbs from all its starts at once, and the effects can have several peaks too.
+    """
+    screening, criterion = problem.screening, problem.criterion
+    if not (screening and criterion) or criterion.terms.are_integrated:
+        return None
+    n_rows, width = screening.rows.n_rows, screening.span.rank + problem.layout.size
+    is_small = n_rows <= _MOST_ROWS_FOR_DUMMIES and n_rows * width**2 <= _MOST_DUMMY_PRODUCTS
+    if not is_small or (problem.is_concave and not problem.has_few_rows_beside_effects):
+        return None
+    rows = MemoryBlocks.from_rows(screening.with_dummies())
+    plain = Problem.from_blocks(problem.family, rows, problem.stop)
+    if start and MEAN in start:
+        start = {**start, MEAN: screening.dummy_coefficients(start[MEAN])}
+    peak = fit(plain, plain.start(start)).solution
+    values = {name: peak.params[0, at] for name, at in plain.layout.slices.items()}
+    values |= {name: basis.transform @ values[name] for name, basis in plain.bases.items()}
+    values[MEAN], effects = screening.from_dummies(values[MEAN])
+    stop = problem.stop if peak.converged[0] else replace(problem.stop, maxiter=0)
+    first = criterion.started_at(problem.start(values), effects)
+    found = fit(replace(problem, stop=stop), first, scan=False)
+    found.solution.iterations[:] += peak.iterations
+    return found._replace(problem=problem)
+
+
+def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
+    """Climb on from the maximum of the profile likelihood to that of the modified one.
+
+    The adjustment holds only near its anchor, so no other peak is sought.
+    """
+    problem, anchor = by_ml.problem, by_ml
+    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _MOST_MODIFIED_STEPS))
+
+    def climbed(criterion: Modified, last: Maximum) -> Maximum:
+        start, beta = criterion.start(last.solution), problem.layout.slices[MEAN]
+        if last.plateau:  # No slope leads back from so far out.
+            start = problem.start()
+            start[:, beta] = last.solution.params[:, beta]
+        found = fit(replace(problem, criterion=criterion, stop=brief), start, scan=False)
+        found.solution.iterations[:] += last.solution.iterations
+        found.solution.converged[:] &= last.solution.converged
+        return found
+
+    assert problem.criterion is not None
+    criterion = Modified.after(problem.criterion, by_ml.solution)
+    if criterion.is_singleton.any():  # They must not move the anchor either.
+        anchor = climbed(profile := replace(criterion, anchor=None, visits=[]), by_ml)
+        criterion = Modified.after(profile, anchor.solution)
+    found = climbed(criterion, anchor)
+    return found, criterion.correction(found.solution, anchor.solution)
