@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from negbin.families import Derivatives, Predictors
-from negbin.fitting.effects.modes import JointLikelihood, Mode, pair_values
+from negbin.fitting.effects.modes import JointLikelihood, Mode, on_run, pair_values
 from negbin.fitting.effects.pattern import PairValues, Tables
 from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.rows import Block
@@ -142,16 +142,17 @@ class Marginal:
         mode, joint = self.mode, self.mode.joint
         c = {name: np.zeros(joint.rows.n_rows) for name in mode.derivatives.score}
 
-        def add_run(eta: Predictors, moved: str, run: tuple[slice, Block]) -> None:
+        def add_run(moved: str, run: tuple[slice, Block]) -> None:
             at = run[0]
+            eta = on_run(mode.eta, at)
+            eta[moved] = eta[moved] + _STEP
             for (own, name), W in pair_values(joint.run_terms(eta, run)).items():
                 if (own, moved) in self.forms:
                     fall = mode.weights[own, name][at] - W
                     c[name][at] += self.forms[own, moved][at] * fall * (0.5 / _STEP)
 
         for moved in dict.fromkeys(second for _, second in self.forms):
-            eta = {**mode.eta, moved: mode.eta[moved] + _STEP}
-            for_each(partial(add_run, eta, moved), joint.runs)
+            for_each(partial(add_run, moved), joint.runs)
         return c
 
     def _net(self, by_row: dict[str, Floats], change: Floats) -> dict[str, Floats]:

@@ -19,12 +19,12 @@ from numpy.linalg import LinAlgError
 from negbin.families import DISPERSION, MEAN, Derivatives, Family, Predictors
 from negbin.fitting.effects.pattern import PairValues, Tables
 from negbin.fitting.effects.system import EXACT, Elimination, System
-from negbin.fitting.effects.terms import Scaling, TermMatrix, consecutive
+from negbin.fitting.effects.terms import Scaling, TermMatrix
 from negbin.fitting.irls import accumulate, accumulate_counts, solve_uphill
 from negbin.fitting.likelihood import SCALES, Expansion, Layout
-from negbin.fitting.rows import Block, MemoryBlocks, add
+from negbin.fitting.rows import Block, add
 from negbin.fitting.solver import Objective, Proposal, Stop, maximize
-from negbin.matrix import Floats, Mask
+from negbin.matrix import Floats, Mask, slices_of
 from negbin.parallel import cached_property, fold
 
 # Far from its maximum a level's likelihood is almost straight, and Newton's step would overflow.
@@ -42,6 +42,8 @@ _NEAR_ENOUGH = 0.1
 # An earlier factor of H serves while each step leaves no more than this share of the decrement.
 # More is put up with where a new one would cost more than a pass, as it does past so many effects.
 _CHORD_RATE, _COSTLY_CHORD_RATE, _COSTLY_SIZE = 1e-3, 0.1, 25
+# A pass goes in runs whose columns hold about so many numbers, within bounds on their rows.
+_RUN_CELLS, _RUN_ROWS = 600_000, (8_192, 32_768)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,15 +83,12 @@ class JointLikelihood:
         return np.repeat([term.integrated for term in terms], [term.size for term in terms])
 
     @cached_property
-    def unweighted(self) -> Block:
-        """The rows, for summing what has been weighted already."""
-        return replace(self.rows, weights=None, terms=())
-
-    @cached_property
     def runs(self) -> list[tuple[slice, Block]]:
-        """`unweighted`, in blocks that stay in cache."""
-        blocks = MemoryBlocks.from_rows(self.unweighted).parts
-        return list(zip(consecutive(block.n_rows for block in blocks), blocks, strict=True))
+        """The rows in blocks that stay in cache, without weights, for summing what has them."""
+        rows = replace(self.rows, weights=None, terms=())
+        width = sum(term.width for term in self.matrix.terms) + self.layout.size
+        length = min(max(_RUN_CELLS // width, _RUN_ROWS[0]), _RUN_ROWS[1])
+        return [(at, rows.take(at)) for at in slices_of(rows.n_rows, length)]
 
     def scaling(self, params: Floats) -> Scaling:
         return self._scalings(tuple(params[self.scales].tolist()))
@@ -101,12 +100,11 @@ class JointLikelihood:
         return lru_cache(maxsize=2)(lambda scales: Scaling(terms, np.array(scales)))
 
     def run_terms(self, eta: Predictors, run: tuple[slice, Block]) -> Derivatives:
-        """Return the weighted derivatives of the rows in one of the `runs`, and their sum."""
+        """Return the weighted derivatives of one of the `runs` at its own `eta`, and their sum."""
         at, y = run[0], run[1].y
-        own = {name: v[:, at] if v.shape[1] > 1 else v for name, v in eta.items()}
-        terms = self.family.row_terms(y, own)
+        terms = self.family.row_terms(y, eta)
         if self.moves_counts:
-            terms = terms.plus(self.family.count_terms(y, own))
+            terms = terms.plus(self.family.count_terms(y, eta))
         if self.rows.weights is None:
             return terms._replace(value=float(terms.value.sum()))
         weights = self.rows.weights[:, at]
@@ -123,7 +121,7 @@ class JointLikelihood:
         joined = Derivatives(0.0, {}, {})
 
         def of_run(run: tuple[slice, Block]) -> float:
-            terms = self.run_terms(eta, run)
+            terms = self.run_terms(on_run(eta, run[0]), run)
             pairs: Any = (joined.score, terms.score), (joined.information, terms.information)
             for whole, own in pairs:
                 for key, values in own.items():
@@ -179,6 +177,11 @@ class JointLikelihood:
         found = maximize(climb, start[None], Stop(tol=tol, row_weight=self.row_weight))
         climb.latest.is_reached &= bool(found.converged[0])
         return climb.latest
+
+
+def on_run(eta: Predictors, at: slice) -> dict[str, Floats]:
+    """Return the predictors of some rows."""
+    return {name: values[:, at] if values.shape[1] > 1 else values for name, values in eta.items()}
 
 
 def pair_values(terms: Derivatives) -> PairValues:

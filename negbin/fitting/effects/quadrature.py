@@ -4,7 +4,7 @@ A group adds sd * z to its rows' predictor. The nodes are z = m + s t, for the m
 integrand g, and s = (-g_zz)^-1/2 there (Liu and Pierce, 1994). Both move with the parameters p,
 which matters when there are few nodes. How they move depends on the third and fourth derivatives
 of g. Those are central differences in z of the second ones, so three more nodes around the mode,
-the stencil, serve any family. docs/method-effects.md has the formulas.
+the stencil, serve any family. docs/method-mixed.md has the formulas.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from negbin.families import MEAN
+from negbin.families import DISPERSION, MEAN
 from negbin.fitting.irls import Irls, solve_uphill
 from negbin.fitting.likelihood import SCALES
 from negbin.fitting.problem import Problem
@@ -36,6 +36,8 @@ _FEWEST_STARTS, _MOST_STARTS = 3, 64
 # The predictors' levels, and their changes over one standard deviation of the design.
 _LEVELS = (-3.0, 0.0, 3.0)
 _SLOPES = (1.5, 4.0, 12.0)
+# A theta that leaves the spread of the counts to any random terms.
+_LARGE_LOG_THETA = 3.0
 # Every start climbs until it has about this much left to gain, and the best few go on.
 _ROUGH_DECREMENT = 1e-3
 _ROUGH_STEPS = 40
@@ -173,6 +175,10 @@ def other_starts(problem: Problem, count: int) -> Floats:
             starts[1:, part] = [*_tilts(problem, name, count - 1, rng)]
         else:
             starts[1:, part] += rng.normal(size=(count - 1, 1))
+    layout = problem.layout
+    if SCALES in layout.slices and layout.has_theta and problem.family.estimates_theta:
+        # The usual start lets theta explain the spread of the counts. This one lets the effects.
+        return np.vstack([starts, problem.start({DISPERSION: np.array([_LARGE_LOG_THETA])})])
     return starts
 
 
