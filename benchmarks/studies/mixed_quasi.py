@@ -43,7 +43,7 @@ def main(replicates: int = 200) -> None:
             fit = nb.fit("y ~ treated + x + (1 | group)", data, family="quasipoisson")
             rows.append([*(100 * covers(fit)), fit.scale, fit.random_sd])
         cells = (*design, *(f"{value:.3g}" for value in np.mean(rows, axis=0)))
-        print("", *cells, "", sep=" | ", flush=True)
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":
