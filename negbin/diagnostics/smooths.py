@@ -13,6 +13,7 @@ from negbin.diagnostics.residuals import pearson, working
 from negbin.errors import UndefinedError
 from negbin.families import MEAN
 from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.smooths import covariate_values
 from negbin.inference.term_parts import smooth_parts, smooth_tests
 from negbin.matrix import Floats, Matrix
 
@@ -36,18 +37,13 @@ def smooth_statistics(fit: Fitted) -> Floats:
     with np.errstate(all="ignore"):
         residuals = np.nan_to_num(pearson(fit.estimate, rows))
     for (_, part), points, test in zip(
-        smooth_parts(fit), covariate_values(fit), smooth_tests(fit), strict=True
+        smooth_parts(fit), covariate_values(fit.model), smooth_tests(fit), strict=True
     ):
         design = part.design(rows)
         is_used = design.dense.any(axis=0)
         check = _basis_check(points[:, is_used], residuals[is_used])
         statistics.append([*test, design.n_columns, *check])
     return np.array(statistics)
-
-
-def covariate_values(fit: Fitted) -> list[Floats]:
-    """Return each smooth's covariates on the fitted rows, with shape (covariates, rows)."""
-    return [points for design in fit.model.frame.designs for points in design.points]
 
 
 def _basis_check(points: Floats, residuals: Floats) -> tuple[float, float]:
@@ -96,7 +92,7 @@ class SmoothView(NamedTuple):
 def smooth_views(fit: Fitted, labels: Collection[str]) -> Iterator[SmoothView]:
     """Evaluate the smooths that have these labels, over the range of their covariates."""
     rows = fit.estimate.data.collect("plot.smooths()")
-    for (smooth, part), points in zip(smooth_parts(fit), covariate_values(fit), strict=True):
+    for (smooth, part), points in zip(smooth_parts(fit), covariate_values(fit.model), strict=True):
         if part.label not in labels:
             continue
         design = part.design(rows)

@@ -149,7 +149,11 @@ class SmoothRows:
     def learn(
         self, terms: Sequence[SmoothTerm], n_named: int
     ) -> Iterator[tuple[Smooth, list[Floats], Floats]]:
-        """Yield each smooth, its columns and its covariates. The design has `n_named` columns."""
+        """Yield each smooth, its columns and its covariates. The design has `n_named` columns.
+
+        The covariates are kept only for checks and plots, so they are shares of their `ranges`, in
+        single precision.
+        """
         n_columns, labels = 0, set()
         for term in terms:
             try:
@@ -167,6 +171,7 @@ class SmoothRows:
                 raise FormulaError(f"the formula has {term.label} twice; keep one of them")
             labels.add(term.label)
             ranges = np.column_stack([points.min(axis=1), points.max(axis=1)])
+            points = ((points - ranges[:, :1]) / np.diff(ranges)).astype(np.float32)
             for level, suffix in self._by_levels(term).items():
                 null = slice(n_named, n_named := n_named + basis.null_size)
                 smooth = Smooth(term.label + suffix, term, level, basis, ranges, kinds, null)

@@ -28,7 +28,7 @@ from negbin.inference.covariance_options import (
 )
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.series import Periods
-from negbin.inference.smooth_errors import Adjustment, SmoothedSeries, for_params, for_smoothness
+from negbin.inference.smooth_errors import Adjustment, SmoothedSeries, for_smoothness
 from negbin.inference.smooths import Score, conditional_score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from, variances
@@ -389,9 +389,9 @@ def errors_at_smoothness(fit: Fitted) -> GroupErrors:
     """Return the same without the wider priors of `for_smoothness`, even in the parameters."""
     with np.errstate(all="ignore"):
         errors = group_errors(informed_estimate(fit), fit.cov_choice)
-    if not _widens_coefficients(fit):
-        return errors
-    return errors.adjusted(for_params(-_smoothness_doubt(fit).among_params, len(errors.effects.u)))
+    if _widens_coefficients(fit):
+        return errors.adjusted(_smoothness_doubt(fit).taken_from_params())
+    return errors
 
 
 def _doubts_smoothness(fit: Fitted) -> bool:

@@ -6,7 +6,7 @@ to that a matrix whose rank is about the number of the smooths' columns.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting import SCALES, Block, Effects, Estimate, MemoryBlocks
+from negbin.fitting import SCALES, Block, Effects, Estimate
 from negbin.fitting.effects.modes import pair_values
 from negbin.fitting.effects.terms import Scaling
 from negbin.inference.covariance import (
@@ -32,7 +32,6 @@ from negbin.parallel import cached_property
 # The share of a scale's variance that is added to its square. All of it would give the square's
 # posterior mean, but the delta method counts the rest already.
 _SHARE_OF_VARIANCE = 0.5
-_ROW = "row"
 
 
 class Adjustment(NamedTuple):
@@ -53,17 +52,17 @@ class Adjustment(NamedTuple):
         """What the covariance of the parameters gains."""
         return self.params @ self.weights @ self.params.T
 
+    def taken_from_params(self) -> Adjustment:
+        """Return the adjustment that takes `among_params` away again."""
+        size = len(self.params)
+        return Adjustment(np.zeros((len(self.effects), size)), np.eye(size), -self.among_params)
+
     def plus(self, other: Adjustment | None) -> Adjustment:
         """Return the sum of two adjustments."""
         if other is None:
             return self
         sides = np.hstack([self.effects, other.effects]), np.hstack([self.params, other.params])
         return Adjustment(*sides, block_diag(self.weights, other.weights))
-
-
-def for_params(gain: Floats, n_effects: int) -> Adjustment:
-    """Return the adjustment that adds to the covariance of the parameters alone."""
-    return Adjustment(np.zeros((n_effects, len(gain))), np.eye(len(gain)), gain)
 
 
 def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
@@ -126,29 +125,25 @@ class SmoothedSeries:
 
     def _errors(self, gradients: Floats) -> Floats:
         """Return 1 / df of each function's variance, and the share by which it is too small."""
-        rows = self.periods.rows.collect("a smooth")
-        numbered = replace(rows, extras={**rows.extras, _ROW: np.arange(rows.n_rows)})
-        periods = replace(self.periods, rows=MemoryBlocks.from_rows(numbered))
-        columns, beta = _whitened(self.estimate, rows), self.estimate.layout.slices[MEAN]
-        gram, n_free = columns @ columns.T, beta.stop - beta.start
-        inverse = np.linalg.pinv(gram + np.diag(np.arange(len(gram)) >= n_free), hermitian=True)
-        # Residuals of independent rows have the covariance I - X absorbed X'.
-        absorbed, errors = 2 * inverse - inverse @ gram @ inverse, np.zeros((2, len(gradients)))
+        estimate, beta = self.estimate, self.estimate.layout.slices[MEAN]
+        gram = self.periods.rows.reduce(lambda rows: (x := _whitened(estimate, rows)) @ x.T)
+        is_penalised = np.arange(len(gram)) >= beta.stop - beta.start
+        inverse = np.linalg.pinv(gram + np.diag(is_penalised), hermitian=True)
+        # The residuals of independent rows have the covariance I - X fitted X'.
+        fitted, errors = 2 * inverse - inverse @ gram @ inverse, np.zeros((2, len(gradients)))
+
+        def products(direction: Floats, rows: Block) -> Matrix:
+            influence = direction @ (columns := _whitened(estimate, rows))
+            return Matrix(influence * np.vstack([columns, influence]))
+
         for at, gradient in enumerate(np.nan_to_num(gradients[:, beta])):
-            influence = gradient @ inverse[:n_free] @ columns
-            if length := np.linalg.norm(influence):
-                # The rest of the variance stands for the bias of smoothing, and is not estimated.
-                share = length**2 / (gradient @ inverse[:n_free, :n_free] @ gradient)
-                influence *= np.sqrt(share) / length
-                products = influence * np.vstack([columns, influence])
-                meat, lags = periods.meat(self.estimate, partial(_take, products))
+            direction = gradient @ inverse[~is_penalised]
+            if (variance := direction[~is_penalised] @ gradient) > 0:
+                by_row = partial(products, direction / np.sqrt(variance))
+                meat, lags = self.periods.meat(estimate, by_row)
                 squared = (2 + (lags + 1) ** -2) / 3  # Bartlett's weights squared, over their sum.
-                errors[:, at] = squared * meat[-1, -1], np.vdot(absorbed, meat[:-1, :-1])
+                errors[:, at] = squared * meat[-1, -1], np.vdot(fitted, meat[:-1, :-1])
         return errors
-
-
-def _take(columns: Floats, block: Block) -> Matrix:
-    return Matrix(columns[:, block.extras[_ROW]])
 
 
 def _whitened(estimate: Estimate, rows: Block) -> Floats:

@@ -6,7 +6,7 @@ has used 1 - v degrees of freedom.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,6 +107,13 @@ def conditional_score(model: Regression, estimate: Estimate, dropped: Collection
     return Score(llf, float(edf + allowance + n_constants), float(estimate.nobs - edf))
 
 
+def covariate_values(model: Regression) -> Iterator[Floats]:
+    """Yield each smooth's covariates on the fitted rows, with shape (covariates, rows)."""
+    for design in model.frame.designs:
+        for smooth, shares in zip(design.spec.smooths, design.points, strict=True):
+            yield smooth.ranges[:, :1] + np.diff(smooth.ranges) * shares
+
+
 def _is_gam(estimate: Estimate) -> bool:
     """Tell whether the fit is a penalised GLM, which has Fisher's weights."""
     predictors = {term.predictor for term in estimate.problem.terms or ()}
@@ -146,7 +153,7 @@ def _moves_as_in_mgcv(estimate: Estimate) -> Any:
     return estimate.problem.rows.reduce(of_block)
 
 
-def _moves_of_root(root: Floats, shares: Floats, variances: Floats) -> float:
+def _moves_of_root(root: Floats, shares: Floats, variances: Any) -> float:
     """Return what the log smoothing parameters add to the trace of F through a triangular root."""
 
     def slope(share: Floats) -> Floats:
@@ -159,12 +166,12 @@ def _moves_of_root(root: Floats, shares: Floats, variances: Floats) -> float:
 
 def _to_mgcv(model: Regression, dropped: Collection[int]) -> list[Floats]:
     """Return, for each smooth that is left, the matrix that gives mgcv's coefficients."""
-    points = (points for design in model.frame.designs for points in design.points)
+    pairs = enumerate(zip(model.grouping.smooths, covariate_values(model), strict=True))
     return [
         smooth.basis.to_mgcv(
-            own, standardised=smooth.kinds == ("tp",) and not smooth.term.is_tensor
+            points, standardised="tp" in smooth.kinds and not smooth.term.is_tensor
         )
-        for place, ((_, smooth), own) in enumerate(zip(model.grouping.smooths, points, strict=True))
+        for place, ((_, smooth), points) in pairs
         if place not in dropped
     ]
 

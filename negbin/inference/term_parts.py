@@ -135,7 +135,8 @@ def smooth_tests(fit: Fitted) -> list[SmoothTest]:
             u = effects.u[effects.slices[index]] / np.sqrt(fit.scale)
             statistic, pvalue = _penalised_test(u, posterior, sampling)
         if (df := fit.covariance.fixed_df or np.inf) < np.inf:  # Chi-squared then becomes F.
-            pvalue = upper_pvalue((chdtri(rank, pvalue) if pvalue else statistic) / rank, rank, df)
+            as_chi2 = float(chdtri(rank, pvalue)) if pvalue else statistic
+            pvalue = upper_pvalue(as_chi2 / rank, rank, df)
         tests.append(SmoothTest(edf, statistic, pvalue))
     return tests
 
