@@ -60,9 +60,6 @@ CONDITIONS = {
     "separation": (call(repeated(separated())[::-1], freq_weights=None), call(separated()), DRAWS),
     "poisson limit": (call(underdispersed()[::-1]), call(underdispersed()), DRAWS),
 }
-# This table has one zero. The error of the zero part's intercept, which comes from differences of
-# the score, is good to 2e-6, and its limits magnify that. params and bse are still compared.
-ROUNDED = {("random_hurdle", "poisson limit"): {"conf_int", "irr", "tidy"}}
 
 
 def members(model):
@@ -81,7 +78,6 @@ def outcome(fitting, model):
 @pytest.mark.parametrize("model", MODELS)
 def test_calls_that_mean_the_same_model_agree_or_are_both_refused(model, condition):
     one, other, exempt = CONDITIONS[condition]
-    exempt = exempt | ROUNDED.get((model, condition), set())
     found, expected = outcome(one, model), outcome(other, model)
     if isinstance(found, Exception) or isinstance(expected, Exception):
         assert type(found) is type(expected), (found, expected)
