@@ -133,7 +133,7 @@ def _multiples(found: dict[str, list[float]]) -> list[str]:
     return [f"{low / level:.2f} / {high / level:.2f}" for low, high, level in triples]
 
 
-def main(responses: int = 200_000, seed: int = 3) -> None:
+def main(responses: int = 200_000, seed: int = 4) -> None:
     """Print a Markdown table. Sizes are multiples of the level, for low and then high counts."""
     levels = " | ".join(f"Size at {level:g}" for level in LEVELS)
     compared = f"edgeR's size at {LEVELS[1]} | Power | Found at 5% FDR | Top {TOP} shared"

@@ -59,8 +59,8 @@ _LEAST_LOG = -300.0
 # The search ends within about a hundredth of a standard error, and takes no longer step than this.
 _STOP = Stop(tol=1e-2)
 _LONGEST_STEP = 1.0
-# The free distribution covers these values of log(theta / trend), in steps no wider than this.
-_LEAST_LOG_RATIO, _MOST_LOG_RATIO, _WIDEST_SPACING = -18.0, 3.5, 0.5
+# The free distribution begins at this log(theta / trend), and falls in steps no wider than this.
+_MOST_LOG_RATIO, _WIDEST_SPACING = 3.5, 0.5
 # It starts as the gamma, with this share spread evenly, and the gamma is worth so many responses.
 _SPREAD_SHARE, _GAMMA_WEIGHT = 1e-4, 300
 # Stopping the EM algorithm early keeps the distribution smooth.
@@ -183,7 +183,7 @@ def _free_spread(curves: Floats, trend: Floats, df: float) -> tuple[Floats, Floa
     `trend` is each response's log(theta) on the trend, measured from the start of its curve.
     """
     spacing = min(_WIDEST_SPACING, np.sqrt(2 / df))
-    log_ratios = np.arange(_LEAST_LOG_RATIO, _MOST_LOG_RATIO, spacing)
+    log_ratios = np.arange(_MOST_LOG_RATIO, -trend.max() - spacing, -spacing)
     at = np.rint((trend[:, None] + log_ratios) / _SPACING).astype(np.intp)
     curves = np.take_along_axis(curves, at.clip(0, curves.shape[1] - 1), axis=1)
     likelihoods = np.exp(np.maximum(curves, _LEAST_LOG))

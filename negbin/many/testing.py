@@ -34,7 +34,7 @@ _ROUNDING = 1e-9
 # From here on an F distribution is the chi-squared one to every digit that matters.
 _ENDLESS_DF = 1e9
 # Keeps 0 / 0 out of the degrees of freedom.
-_LEAST_RATIO = 1e-12
+_LEAST_RATIO = 1e-10
 # No sample can show how the tail of the dispersions ends. So from about this much of W for each
 # df, every response gets the tail that large counts have under the gamma prior.
 _FAR_TAIL = 20.0
@@ -156,34 +156,44 @@ def moderated(
         return FTests.from_statistics(W, df, np.where(np.isnan(W), np.nan, fits.residual_df))
     d, d0 = fits.residual_df, prior.df
     theta, trend = np.exp(fits.log_theta), np.exp(prior.trend(mean_count))
-    u, share = np.maximum(W / (d + d0), _LEAST_RATIO), mean_count / (mean_count + trend)
-    log_tail = np.minimum(_log_tail(u, d, share, prior), _log_tail(u, d, 1, prior))
+    u = np.maximum(W / (d + d0), _LEAST_RATIO)
+    pooled_u, log_tail = _averaged_tail(u, d, mean_count / (mean_count + trend), prior)
     floor = -(d + d0) / 2 * np.log1p(np.hypot(u, _FAR_TAIL))
-    own = _matching_f(u * (d + d0) / (d + d0 / share), df, np.maximum(log_tail, floor))
+    own = _matching_f(df, pooled_u, np.maximum(log_tail, floor))
 
     # The equation of the posterior mode gives the sum of the squared relative residuals.
     squares = (d + d0 * (1 - theta / trend) / fits.share) / (fits.share * theta)
     squares = squares.clip(0, d / trend * (_WIDEST_SCATTER + (u / _WIDENING) ** 3))
+    variance = (squares + d0 / trend + d0 * _TILT / mean_count) / (d + d0)
     share_in_null = np.maximum(fits.share, mean_count / (mean_count + theta))
-    u_large = (
-        u * (d + d0) / (share_in_null * theta * (squares + d0 / trend + d0 * _TILT / mean_count))
-    )
-    large = _matching_f(u_large, df, _log_tail(u_large, d, 1, prior))
+    large = _matching_f(df, *_averaged_tail(u / (share_in_null * theta * variance), d, 1, prior))
     return FTests(*np.where(large.pvalue > own.pvalue, large, own))
 
 
-def _log_tail(u: Floats, d: Floats, share: Floats | float, prior: ThetaPrior) -> Floats:
-    """Return the log chance that a null statistic on 2 df exceeds u (d + d0), over all theta."""
-    d0 = prior.df / share
-    u = u * (d + prior.df) / (d + d0)
-    exponent, mean = -u * d0 / 2, np.full(len(u), np.finfo(float).tiny)
+def _averaged_tail(
+    u: Floats, d: Floats, share: Floats | float, prior: ThetaPrior
+) -> tuple[Floats, Floats]:
+    """Average over theta the chance that a null statistic on 2 df exceeds W = u (d + d0).
+
+    Return the ratio of sums of squares that W is at the thetas that make this tail, and the
+    logarithm of the chance. `share` is the part of the variance that is not the Poisson's.
+    """
+    W, peak, total, weighted_u = u * (d + prior.df), np.full(len(u), -np.inf), 0 * u, 0 * u
     with np.errstate(under="ignore"):
         for ratio, chance in zip(prior.ratios, prior.chances, strict=True):
-            mean += chance * np.exp(exponent / (1 - share + share / ratio))
-    return np.asarray(np.log(mean) - d / 2 * np.log1p(u))
+            variance = 1 - share + share / ratio
+            # The prior is worth more df where less of the variance depends on theta.
+            d0 = prior.df / share * np.minimum(1, ratio * variance)
+            u = W / (d + d0)
+            log_term = np.log(chance) - (u * d0 / variance + d * np.log1p(u)) / 2
+            # The sums are kept relative to their largest term, since the terms can underflow.
+            last_peak, peak = peak, np.maximum(peak, log_term)
+            fall, term = np.exp(last_peak - peak), np.exp(log_term - peak)
+            total, weighted_u = fall * total + term, fall * weighted_u + term * u
+    return weighted_u / total, peak + np.log(total)
 
 
-def _matching_f(u: Floats, df: Floats, log_tail: Floats) -> FTests:
+def _matching_f(df: Floats, u: Floats, log_tail: Floats) -> FTests:
     """Refer a ratio of sums of squares to the F distribution that has this tail on 2 df."""
     df_denom = -2 * log_tail / np.log1p(u)
     return FTests.from_statistics(u * df_denom, df, df_denom)

@@ -80,6 +80,18 @@ def test_a_dispersed_response_among_poisson_ones_keeps_its_own_theta():
     assert fits.test("g").padj.min() > 0.05
 
 
+def test_a_statistic_whose_p_value_underflows_keeps_its_size():
+    rng, group = np.random.default_rng(4), np.arange(1000) % 2
+    mu = np.full((1000, 30), 100.0)
+    mu[group == 1, 0] *= 5
+    data = pd.DataFrame({"g": group})
+    fits = nb.fit_many(Y := draw(rng, mu, 10), "~ g", data)
+    alone = nb.fit("y ~ g", data.assign(y=Y[:, 0]), theta=fits.theta[0])
+    found = fits.test("g").loc[0]
+    assert found.pvalue == 0
+    assert found.statistic == pytest.approx(alone.null_deviance - alone.deviance, rel=0.1)
+
+
 def test_strong_counts_lead_the_list(cell_lines):
     tests = nb.fit_many(cell_lines, "~ g", GROUPS).test("g")
     assert tests.nsmallest(30, "pvalue").mean_count.median() > 2 * tests.mean_count[:300].median()
