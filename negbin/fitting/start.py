@@ -136,19 +136,17 @@ def improved_guess(
     """
 
     def normal_equations(block: Block) -> dict[str, tuple[Floats, Floats]]:
-        equations = family.rough_equations(block.y, layout.predictors(block, guess))
-        return {
-            name: (X.gram(block.weighted(W)), X.project(block.weighted(score)))
-            if (X := block.matrices.get(name))
-            else (block.total(W), block.total(score))
-            for name, (score, W) in equations.items()
-        }
+        eta, sums = layout.predictors(block, guess), {}
+        for name, (score, W) in family.rough_equations(block.y, eta).items():
+            X = block.design(name)
+            sums[name] = X.gram(block.weighted(W)), X.project(block.weighted(score))
+        return sums
 
     params = guess.copy()
     for name, (XtWX, XtWr) in rows.reduce(normal_equations, _add_by_name).items():
         at = layout.slices[name]
         if name == DISPERSION and layout.has_theta:
-            factor = 1 - XtWr.item() / XtWX[0]  # The moment equation is linear in alpha.
+            factor = 1 - (XtWr / XtWX).item()  # The moment equation is linear in alpha.
             if abs(factor - 1) > _ALPHA_ACCURACY:
                 params[0, at] -= math.log(min(max(factor, 1 / _ALPHA_FACTOR), _ALPHA_FACTOR))
         else:
@@ -184,7 +182,7 @@ def rough_steps(
     X'WX is formed as seldom as will do. A step with a borrowed one leaves a part of the distance,
     which is that matrix's relative error. The likelihood must be concave, or that part is large.
     """
-    sampling_error = math.sqrt(start.size / n_sampled)  # of the pilot's predictors
+    sampling_error = math.sqrt(max(1, start.size) / n_sampled)  # of the pilot's predictors
     pilot = fit_pilot(of_pilot, start, n_sampled, stop, sampling_error)
     if not pilot.converged[0]:
         return start

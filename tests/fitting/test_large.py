@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from hard import kinds
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 from threadpoolctl import threadpool_limits
 
 import negbin as nb
@@ -71,6 +72,25 @@ def test_the_rough_start_of_a_large_fit_leaves_no_trace(rows, columns, family):
     covariance = np.linalg.inv(-theirs.hessian(params))
     assert_allclose(covariance @ theirs.score(params), 0, atol=1e-10)
     assert_allclose(fit.bse, np.sqrt(covariance.diagonal())[: len(fit.bse)], rtol=5e-8)
+
+
+def test_a_large_model_may_have_nothing_to_estimate():
+    data = factor_data(20_000, 3)
+    fit = nb.fit("y ~ 0 + offset(x)", data, family="poisson")
+    assert_allclose(fit.llf, stats.poisson.logpmf(data["y"], np.exp(data["x"])).sum(), rtol=1e-12)
+
+
+def test_outlying_rows_leave_no_trace_of_the_rough_start():
+    """Newton's step by statsmodels' score and Hessian is zero at the estimates."""
+    sm = pytest.importorskip("statsmodels.api")
+    rng = np.random.default_rng(2)
+    X = np.column_stack([np.ones(40_000), rng.standard_t(3, (40_000, 13))])
+    y = kinds.counts(rng, np.exp(0.2 * X[:, 1].clip(-8, 8)), 1.0)
+    fit, theirs = nb.Model(y, X).fit(), sm.NegativeBinomialP(y, X)
+    params = np.append(fit.params, fit.alpha)
+    covariance = np.linalg.inv(-theirs.hessian(params))
+    assert_allclose(covariance @ theirs.score(params), 0, atol=1e-10)
+    assert_allclose(fit.bse, np.sqrt(covariance.diagonal())[:-1], rtol=1e-6)
 
 
 def test_memory_stays_under_one_and_a_half_designs():
