@@ -57,7 +57,7 @@ class Panel:
         y = rng.negative_binomial(shape, shape / (shape + mu))
         if self.model in ("hurdle", "zeroinfl"):
             y *= rng.random(len(g)) > STRUCTURAL_ZEROS
-        weights = rng.uniform(200, 1_800, len(g))
+        weights = rng.lognormal(6, 0.8, len(g))
         data = pd.DataFrame({"y": y, "x": x, "z": z, "g": g, "h": h, "w": weights})
         return data[y > 0] if self.model == "truncated" else data
 

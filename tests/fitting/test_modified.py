@@ -81,6 +81,13 @@ def test_frequencies_are_repeats_and_the_scale_of_weights_is_immaterial(family):
     assert_allclose(found(data, weights="n"), found(data, weights=500 * data["n"]), rtol=1e-5)
 
 
+def test_weights_that_vary_within_groups_leave_the_slope_unbiased():
+    data = panel(6_000, 3, mean=1)
+    weights = np.random.default_rng(1).lognormal(size=len(data))
+    fit = nb.fit("y ~ x", data, absorb="g", weights=weights)
+    assert abs(fit.params["x"] - SLOPE) < 2 * fit.bse["x"]
+
+
 def test_the_likelihood_is_the_ml_fits_and_is_labelled_so():
     fit, by_ml = (nb.fit("y ~ x", panel(50, 4), absorb="g", method=m) for m in (None, "ml"))
     assert (fit.llf, fit.aic) == pytest.approx((by_ml.llf, by_ml.aic))

@@ -78,6 +78,17 @@ def with_anchor(anchor: Predictors, rows: Block) -> Block:
     return replace(rows, extras={**rows.extras, **given})
 
 
+class _Adjustment(NamedTuple):
+    """What the profile likelihood gains at some predictors, and each level's part of that score."""
+
+    eta: Predictors
+    expansion: Expansion
+    by_level: Floats
+
+    def holds_at(self, eta: Predictors) -> bool:
+        return all(abs(eta[name] - own).max() < _SAME_PREDICTOR for name, own in self.eta.items())
+
+
 @dataclass(eq=False)
 class Modified(Criterion):
     """The profile likelihood of the rows that are not singletons, adjusted at any `anchor`.
@@ -89,11 +100,7 @@ class Modified(Criterion):
     is_singleton: Mask = field(kw_only=True)
     origin: Visit | None = field(kw_only=True, repr=False)
     anchor: Predictors | None = field(kw_only=True, default=None)
-    latest: tuple[Predictors, Expansion, Floats] | None = field(
-        init=False, default=None, repr=False
-    )
-
-    passes = 4
+    latest: _Adjustment | None = field(init=False, default=None, repr=False)
 
     @classmethod
     def after(cls, other: Criterion, best: Solution) -> Modified:
@@ -103,17 +110,15 @@ class Modified(Criterion):
             name: rows.extras[key][None] if (key := f"anchor {name}") in rows.extras else eta
             for name, eta in joint.layout.predictors(rows, best.params).items()
         }
-        origin = other.nearest(best.params[0])
-        return cls(
-            joint, other.terms, is_singleton=_singletons(joint), origin=origin, anchor=anchor
-        )
+        origin, singletons = other.nearest(best.params[0]), _singletons(joint)
+        return cls(joint, other.terms, is_singleton=singletons, origin=origin, anchor=anchor)
 
     @property
     def is_last(self) -> bool:
         return self.anchor is not None
 
     def start(self, best: Solution) -> Floats:
-        """Return a maximum's parameters, with the variance raised for the degrees of freedom."""
+        """Return a maximum's parameters, with the variance raised by T / (T - 1) for T rows."""
         params, layout, family = best.params.copy(), self.layout, self.joint.family
         has_theta = layout.has_theta and family.estimates_theta and np.isfinite(params).all()
         if self.anchor is None or not has_theta:
@@ -121,10 +126,8 @@ class Modified(Criterion):
         beta, theta = layout.beta, layout.log_theta
         excess = family.overdispersion(self.joint.rows.y.mean()) * np.exp(-params[0, theta])
         change = -np.log1p((1 + 1 / excess) / max(1, self._per_effect(self._frequencies) - 1))
-        information = best.information[:, beta]
-        params[:, beta] -= (
-            change * solve_uphill(information[..., beta], information[..., theta:])[..., 0]
-        )
+        slopes = solve_uphill(best.information[:, beta, beta], best.information[:, beta, theta:])
+        params[:, beta] -= change * slopes[..., 0]
         params[:, theta] += change
         return params
 
@@ -142,9 +145,9 @@ class Modified(Criterion):
         if not (mode := self.joint.mode(params, start, decrement=_NEAR**2 * n_rows)).is_reached:
             return None
         mode.tolerance = _ROUGH
-        self.latest = mode.eta, *self._change(mode)
+        self.latest = self._adjustment(mode)
         expansion, step, drifts = mode.profile
-        expansion = Expansion(*add(expansion, self.latest[1]))
+        expansion = Expansion(*add(expansion, self.latest.expansion))
         is_finite = all(np.isfinite(part).all() for part in expansion)
         return Visit(params, expansion, mode.u + step, drifts) if is_finite else None
 
@@ -152,14 +155,9 @@ class Modified(Criterion):
         best = super().refine(best, climb)
         if not self.is_last:
             return best
-        mode = self.final.mode
-        if self.latest and all(
-            abs(mode.eta[name] - eta).max() < _SAME_PREDICTOR
-            for name, eta in self.latest[0].items()
-        ):
-            _, change, by_level = self.latest
-        else:
-            change, by_level = self._change(mode)
+        if not (self.latest and self.latest.holds_at(self.final.mode.eta)):
+            self.latest = self._adjustment(self.final.mode)
+        _, change, by_level = self.latest
         (largest,) = self.joint.elimination.pattern.parts[0].members
         level_scores = {largest: by_level[self.joint.matrix.slices[largest]].T}
         self.final = self.final._replace(level_scores=level_scores)
@@ -170,8 +168,8 @@ class Modified(Criterion):
         n_effects = np.count_nonzero(self.joint.free) - np.count_nonzero(self.is_singleton)
         return float(frequencies.sum() / n_effects) if n_effects > 0 else 1.0
 
-    def _change(self, mode: Mode) -> tuple[Expansion, Floats]:
-        """Return what is added to the profile likelihood, and each level's share of its score.
+    def _adjustment(self, mode: Mode) -> _Adjustment:
+        """Sum the levels' terms, with their derivatives as the modes follow the parameters.
 
         The modes are a step short. That step counts as one more parameter, which is then set to 1.
         """
@@ -212,7 +210,8 @@ class Modified(Criterion):
         score = by_level[dummies.slices[0]].sum(axis=0)
         value += score[-1] - information[-1, -1] / 2
         score, information = (score - information[-1])[None, :-1], information[None, :-1, :-1]
-        return Expansion(np.array([value]), score, information), by_level[:, :-1]
+        expansion = Expansion(np.array([value]), score, information)
+        return _Adjustment(mode.eta, expansion, by_level[:, :-1])
 
     def _without_singletons(self, mode: Mode) -> Derivatives:
         """Return minus the singletons' likelihood. That of a hurdle's zero part is left in."""
@@ -319,9 +318,16 @@ class Modified(Criterion):
         family = self.joint.family
         return Truncated(family.count_family) if MEAN in family.blind_to_zeros else family
 
-    @property
+    @cached_property
     def _is_orthogonal(self) -> bool:
-        return isinstance(self.joint.family, NegativeBinomial)
+        """Whether only theta is biased, as in NB2 unless weights vary within the short groups."""
+        rows, largest = self.joint.rows, self.joint.elimination.pattern.parts[0]
+        is_nb2 = isinstance(self.joint.family, NegativeBinomial)
+        if not is_nb2 or rows.weights is None:
+            return is_nb2
+        weights, of_level = rows.prior_weights[0], np.empty(largest.n_levels)
+        of_level[largest.codes] = weights
+        return np.allclose(of_level[largest.codes], weights, atol=0)
 
 
 def _times(terms: Derivatives, factors: Floats | Mask) -> Derivatives:

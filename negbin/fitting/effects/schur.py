@@ -167,7 +167,7 @@ class IterativeSchur:
         residual, previous = sides.copy(), np.full(len(goals), np.inf)
         for _ in range(most):
             if not (going := _dot(residual, self._scales * residual) > goals).any():
-                return solution
+                return np.asarray(solution)
             scaled, scaled_product = self._preconditioned(residual)
             size = _dot(residual, scaled)
             turn, previous = np.where(going, size / previous, 0), size
@@ -187,7 +187,7 @@ class IterativeSchur:
             diagonal -= np.bincount(U.indices, U.data**2, len(diagonal))
         if not (diagonal[moves] > 0).all():
             raise LinAlgError
-        return np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=moves)[:, None]
+        return np.asarray(np.divide(1, diagonal, out=np.zeros(len(moves)), where=moves)[:, None])
 
     def _preconditioned(self, residual: Floats) -> tuple[Floats, Floats]:
         """Return the preconditioned residual, and S times it, most of which the sweep finds."""

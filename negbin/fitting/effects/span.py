@@ -61,10 +61,10 @@ class Span:
         pattern = Pattern.from_matrix(dummies)
         weights = np.ones(dummies.n_rows) if chosen is None else chosen.astype(float)
         gram = pattern.gram({(MEAN, MEAN): weights})
-        unused = pattern.parts[0].at.start + np.flatnonzero(gram[0, 0] == 0)
+        unused = np.r_[pattern.parts[0].at][gram[0, 0].ravel() == 0]
         null = NullSpace(unused, _columns(unused, np.arange(len(unused)), 1.0, dummies.size))
         span = cls(Elimination(pattern, null), weights, gram, _connected_sets(pattern, gram))
-        order, spare = [next(iter(part.members)) for part in pattern.parts], []
+        order, spare = [next(iter(part.members)) for part in pattern.parts], list[Any]()
         for place in range(1, len(order)):
             best, *others = span._shifts(order[place], order[:place])
             span, spare = span._holding(*best), [*spare, *(shifts for _, shifts in others)]
@@ -100,7 +100,7 @@ class Span:
         effects = self.null.normalised(effects)
         for later in range(len(self.dummies.terms) - 1, 0, -1):
             effects = self._shifts(later, range(later))[0].normalised(effects)
-        return effects
+        return np.asarray(effects)
 
     def regress(self, columns: Matrix, tolerance: float) -> Floats:
         """Return the effects that best fit each of some columns on the chosen rows."""
@@ -185,7 +185,7 @@ def _connected_sets(pattern: Pattern, gram: Tables) -> dict[tuple[int, int], Ind
     """Label the sets of levels that the rows of each two factors connect."""
     from scipy.sparse.csgraph import connected_components
 
-    sets = {}
+    sets: dict[tuple[int, int], Any] = {}
     for a, b in combinations(range(len(pattern.parts)), 2):
         first, second, cells = pattern.parts[a], pattern.parts[b], pattern.cells[a, b]
         met, size = np.flatnonzero(gram[a, b]), first.size + second.size
