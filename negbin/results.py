@@ -611,7 +611,7 @@ class Results:
         if not isinstance(change, str):
             raise NegbinError(f"update takes text such as '. ~ . - x', not {change!r}")
         old = self._fit.with_data(data).model
-        old.refuse_changed_data()
+        old.source.refuse_changed_data()
         model = old.updated(change, caller_scope())
         return reported(self._fit.like(model, model.estimate(self.estimate.problem.stop)))
 

@@ -20,18 +20,10 @@ from negbin.formula.evaluate import caller_scope
 from negbin.formula.frame import Frame, build_frame
 from negbin.formula.parsing import Formula, parse, read_absorb
 from negbin.formula.screening import Listing
-from negbin.formula.spec import (
-    Design,
-    EventStudy,
-    Predictor,
-    RandomDesign,
-    RandomSpec,
-    Spec,
-    TermColumns,
-)
+from negbin.formula.spec import Design, Spec
 from negbin.formula.storage import spec_from_json, spec_to_json, value_from_json, value_to_json
 from negbin.formula.table import DataTable, as_table, labels_of
-from negbin.formula.terms import FormulaPart, FormulaTerm, RandomTerm
+from negbin.formula.terms import FormulaTerm
 
 __all__ = [
     "MISSING",
@@ -40,20 +32,13 @@ __all__ = [
     "UNSEEN",
     "DataTable",
     "Design",
-    "EventStudy",
     "Factor",
     "Formula",
-    "FormulaPart",
     "FormulaTerm",
     "Frame",
     "Listing",
-    "Predictor",
-    "RandomDesign",
-    "RandomSpec",
-    "RandomTerm",
     "Spec",
     "Style",
-    "TermColumns",
     "as_table",
     "build_frame",
     "caller_scope",

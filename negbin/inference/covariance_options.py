@@ -197,8 +197,8 @@ def _units(
         return read_periods(model, groupings.get(TIME_KEY), maxlags, "cov_type='HAC'")
     if kind == "survey":
         sample = model.source.whole_sample(groupings)
-        return Survey.from_rows(names, model.grouped_blocks(groupings), sample)
-    return Clusters.from_rows(names, model.grouped_blocks(groupings)) if groupings else None
+        return Survey.from_rows(names, model.source.grouped_blocks(groupings), sample)
+    return Clusters.from_rows(names, model.source.grouped_blocks(groupings)) if groupings else None
 
 
 def _why_not_cr2(model: Regression, clusters: Clusters) -> str | None:

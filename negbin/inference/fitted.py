@@ -20,7 +20,7 @@ from negbin.errors import (
     read_names,
     warn,
 )
-from negbin.families import DISPERSION, MEAN, POWER, Family
+from negbin.families import DISPERSION, POWER, Family
 from negbin.fitting import FREQUENCY, Block, Estimate
 from negbin.inference.covariance import CovarianceChoice, covariance, quasi_dispersion
 from negbin.inference.covariance_options import (
@@ -98,10 +98,9 @@ class Fitted:
 
     @property
     def df_model(self) -> float:
-        intercepts = sum(spec.intercept for spec in self.model.specs.values())
         used: float = sum(self.estimate.ranks.values())
         used = self.nobs - self.df_resid if self.model.grouping.smooths else used
-        return used - intercepts - self.model.grouping.absorbs_intercept
+        return used - sum(map(self.model.has_intercept, self.model.specs))
 
     @property
     @remembered
@@ -124,7 +123,7 @@ class Fitted:
 
     @property
     def has_intercept(self) -> bool:
-        return self.model.specs[MEAN].intercept or self.model.grouping.absorbs_intercept
+        return self.model.has_intercept()
 
     @property
     def has_deviances(self) -> bool:

@@ -209,7 +209,7 @@ def add1(
     if not moves:
         raise NegbinError(f"the model has every term of {scope!r}; name others, as in '~ . + x'")
     is_wald = _uses_wald(fit, "add1()", "wald_test_terms() on the larger fit")
-    model.refuse_changed_data()
+    model.source.refuse_changed_data()
     base, fits, tests = _to_compare(fit, refit_theta), [], []
     for move in tracked(moves, "add1"):
         wider = model.updated(move.change(model), names, same_rows=True)
@@ -269,7 +269,7 @@ def _without(full: Fitted, term: FittedTerm, refit_theta: bool | None) -> Nested
     """
     model, estimate = full.model, full.estimate
     if (refit_theta or model.convention.refit_theta) and (move := recoding_removal(model, term)):
-        model.refuse_changed_data()
+        model.source.refuse_changed_data()
         model = model.updated(move.change(model), {}, same_rows=True)
         return Nested(Fitted(model, refitted(estimate, model), full.cov_choice), full)
     return Nested(replace(full, estimate=without_terms(model, estimate, [term])), full, term)

@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import NegbinError, one_of, unknown_name
-from negbin.families import MEAN
 from negbin.fitting import Estimate
 from negbin.formula import Formula, FormulaTerm, parse
 from negbin.inference.fitted import Fitted, informed_estimate, score
@@ -150,7 +149,7 @@ def recoding_removal(model: Regression, term: FittedTerm) -> Move | None:
         return None
     spec = model.specs[term.predictor]
     present = {other.variables for other in spec.terms}
-    if spec.intercept or (term.predictor == MEAN and model.grouping.absorbs_intercept):
+    if model.has_intercept(term.predictor):
         present.add(frozenset())
     if all(variables - {one} in present for variables in present for one in variables):
         return None
@@ -296,7 +295,7 @@ class Search:
     def run(self) -> tuple[Fitted, tuple[Step, ...]]:
         """Return the fit at which no move lowers the criterion, and the path to it."""
         fit = self.fit
-        fit.model.refuse_changed_data()
+        fit.model.source.refuse_changed_data()
         current = self._assessed(fit.model, fit.by_ml)
         path = [current.step("start", 0, math.nan)]
         with Progress("step") as progress:

@@ -24,7 +24,7 @@ from negbin.fitting import Block, Blocks, Estimate, MemoryBlocks, Stop, add, est
 from negbin.formula import PYTHON_STYLE, R_STYLE, Factor, Formula, Frame, Style, as_table
 from negbin.formula.coding import distinct_names
 from negbin.formula.columns import positions_of
-from negbin.matrix import Floats, Mask
+from negbin.matrix import Floats
 from negbin.model.dask_source import DaskSource, LazyRows
 from negbin.model.grouping import NO_EFFECTS
 from negbin.model.options import Recipe, described, read_family
@@ -185,6 +185,11 @@ class Regression:
         names = [prefixes[key] + name for key, spec in self.specs.items() for name in spec.names]
         return list(distinct_names(names))
 
+    def has_intercept(self, predictor: str = MEAN) -> bool:
+        """Whether a predictor has a constant column, or absorbed effects in its place."""
+        is_absorbed = predictor == MEAN and self.grouping.absorbs_intercept
+        return is_absorbed or self.specs[predictor].constant is not None
+
     def prefix(self, predictor: str) -> str:
         """Return what stands before the names of a predictor's coefficients and terms."""
         return _PREFIXES.get(predictor, f"{predictor}_")
@@ -237,10 +242,6 @@ class Regression:
         model = self.from_source(self.family, self.convention, source)
         vars(model)["row_arguments"] = self.row_arguments
         return model
-
-    def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
-        """Return the rows with the integer codes of each grouping among their extras."""
-        return self.source.grouped_blocks(groupings)
 
     def factor(self, source: object, name: str) -> Factor:
         """Return a grouping of the fitted rows, if they are in memory."""
@@ -315,11 +316,3 @@ class Regression:
         Pass each argument that the function will `read` from the data: Dask reads only those.
         """
         return self.source.reduce_frames(function, combine, read)
-
-    def refuse_changed_data(self) -> None:
-        """Check that the table still gives the fitted values. Call it before `updated`."""
-        self.source.refuse_changed_data()
-
-    def labels_where(self, chosen: Callable[[Block], Mask]) -> list[Any]:
-        """Return the labels of some of the fitted rows."""
-        return self.source.labels_where(chosen)

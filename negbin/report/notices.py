@@ -56,7 +56,7 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
             "the maximum likelihood estimates. Raise maxiter, or simplify the model."
         )
     if MEAN in estimate.problem.separations:
-        rows = fit.model.labels_where(has_zero_mean)
+        rows = fit.model.source.labels_where(has_zero_mean)
         with np.errstate(all="ignore"):
             count = estimate.data.reduce(lambda block: int(np.count_nonzero(has_zero_mean(block))))
         yield SeparationWarning(
@@ -66,7 +66,7 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
             + "".join(_empty_references(fit, MEAN))
         )
     if estimate.edge:
-        rows = fit.model.labels_where(has_zero_mean)
+        rows = fit.model.source.labels_where(has_zero_mean)
         yield BoundaryWarning(
             f"The maximum lies on the boundary mu = 0 of the {fit.family.link} link, for rows "
             f"{listed(rows, estimate.edge.n_rows)}. Standard errors take those means as known to "
@@ -196,7 +196,7 @@ def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
                 np.isneginf(effects.limits(block)) & ~effects.is_in_empty_group(block)
             )
 
-        rows = fit.model.labels_where(is_separated)
+        rows = fit.model.source.labels_where(is_separated)
         yield SeparationWarning(
             f"Separation: the absorbed effects can fit {len(rows)} of the zero counts exactly "
             f"(rows {listed(rows)}), so some differences in fixef have no finite estimate. The "

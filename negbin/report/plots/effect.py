@@ -175,7 +175,7 @@ def _observed(
 ) -> Observed:
     """Place the fitted rows among the values that are `drawn`, and leave out the others."""
     source, known = fit.model.source.in_memory("points= or rug="), covariates(fit)
-    fit.model.refuse_changed_data()
+    fit.model.source.refuse_changed_data()
     table, rows = source.frame.table.take(source.frame.rows), source.rows
 
     def numbers(name: str) -> tuple[Floats, Floats]:
