@@ -4,7 +4,8 @@
 
 A word picks the cases whose names have it. The peers are slower, so they get the first fifth of the
 data sets. R needs MASS, sandwich, survey and fixest, and its column is empty without them. The
-tables of `absorbed` and `many_tests` follow. To add a case, add a line to `CASES`.
+tables of `absorbed` and `many_tests` follow; the last needs R with edgeR. To add a case, add a line
+to `CASES`.
 """
 
 import subprocess
@@ -311,7 +312,7 @@ def main(data_sets: int = 1_000, word: str = "") -> None:
     if word in "absorb=":
         print()
         absorbed.main(max(1, data_sets // 5))
-    if word in "fit_many":
+    if word in "fit_many" and rscripts():
         print()
         many_tests.main(200 * data_sets)
 

@@ -32,7 +32,7 @@ def _large() -> pd.DataFrame:
 def _sample() -> pd.DataFrame:
     rows = np.arange(_SAMPLE)
     design = {"psu": rows % 200, "stratum": rows % 20, "w": 1 + rows % 7, "time": rows}
-    return simulated(_SAMPLE, _COLUMNS - 1).assign(**design)
+    return simulated(_SAMPLE, _COLUMNS - 1).assign(**design, pair=rows // 2, site=rows % 301)
 
 
 def _twelve() -> pd.DataFrame:
@@ -113,10 +113,10 @@ def _sandwich(name: str, ours: dict[str, Any], fixest: str, theirs: dict[str, An
     return Case(name, _large, call, peers, (_ROWS, _COLUMNS), tolerance=2e-2)
 
 
-def _default(name: str, peer: R | None, **options: Any) -> Case:
+def _default(name: str, peer: R | None, more: str = "", **options: Any) -> Case:
     """Time a whole fit under one of the defaults that hold their level, up to its p-values."""
     call = Python(
-        lambda data: nb.fit(_LARGE_FORMULA, data, family="poisson", **options).tidy(),
+        lambda data: nb.fit(_LARGE_FORMULA + more, data, family="poisson", **options).tidy(),
         lambda table: table["std_error"].iloc[1],
     )
     return Case(name, _sample, call, {peer.package: peer} if peer else {}, (_SAMPLE, _COLUMNS))
@@ -135,6 +135,9 @@ CASES = [
         {},
     ),
     _default("CR2", None, cluster="psu"),
+    _default("CR2-few-clusters", None, cluster="w"),
+    _default("CR2-tiny-clusters", None, cluster="pair"),
+    _default("CR2-dummies", None, " + C(site)", cluster="psu"),
     _default("weights", None, weights="w"),
     _default(
         "survey",

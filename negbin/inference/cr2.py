@@ -218,7 +218,7 @@ class Satterthwaite:
         found = np.empty(count)
         if size**2 < min(count, 8 * len(weights)):
             first, second, form = self._quartic
-            is_used = contrasts.any(axis=0)  # A predicted mean owes nothing to theta.
+            is_used = np.asarray(contrasts.any(axis=0))  # A predicted mean owes nothing to theta.
             pairs = np.flatnonzero(is_used[first] & is_used[second])
             first, second, form = first[pairs], second[pairs], form[np.ix_(pairs, pairs)]
             for run in slices_of(count, 1 + _CELLS // (1 + len(form))):

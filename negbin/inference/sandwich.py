@@ -34,7 +34,10 @@ def meat(rows: Blocks, ways: Sequence[Way], scores: Callable[[Block], Matrix]) -
     """Return the sum, over some ways to form units, of the units' squared scores."""
     grouped = [way for way in ways if way.codes]
     totals = totals_within(rows, grouped, scores) if grouped else []
-    terms = [way.factor * _squares(sums) for way, (_, sums) in zip(grouped, totals, strict=True)]
+    terms = [
+        way.factor * sums.gram(np.ones((1, sums.n_rows)))[0]
+        for way, (_, sums) in zip(grouped, totals, strict=True)
+    ]
 
     def of_rows(way: Way, block: Block) -> Floats:
         weights = way.weights(block)
@@ -43,12 +46,6 @@ def meat(rows: Blocks, ways: Sequence[Way], scores: Callable[[Block], Matrix]) -
 
     terms += [rows.reduce(partial(of_rows, way)) for way in ways if not way.codes]
     return np.asarray(sum(terms))
-
-
-def _squares(sums: Matrix) -> Floats:
-    if sums.sparse is None:  # It then needs no weighted copy.
-        return np.asarray(sums.dense @ sums.dense.T)
-    return np.asarray(sums.gram(np.ones((1, sums.n_rows)))[0])
 
 
 def row_way(estimate: Estimate, kind: str) -> Way:
