@@ -169,11 +169,12 @@ def _numbers_as_text(
         (found,) = partitions.reduce(partial(printed, found), set.intersection)
     for name in sorted(found & {v.column for part in request.parts for v in part.variables}):
         if is_integer_dtype(as_numbers(specimen[name].dropna())):
-            Caution(
-                f"{name!r} is whole numbers as text, as Dask makes of those in an object column",
-                f", so it gets one slope. For a factor write C({name}), and to keep the slope "
-                f"without this warning convert it with .astype({{{name!r}: 'Int64'}})",
-            ).give()
+            # Nothing tells ages from postcodes here, and either guess would give a wrong model.
+            raise DataError(
+                f"{name!r} is whole numbers as text, which is also what Dask makes of numbers in "
+                f"an object column; for a slope convert it with .astype({{{name!r}: 'Int64'}}), "
+                f"and for a factor write C({name})"
+            )
     return found
 
 

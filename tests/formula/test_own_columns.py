@@ -122,8 +122,9 @@ def test_dask_gives_what_memory_gives():
     options = {"subset": "dose <= 0.2", "freq_weights": "w"}
     expected = nb.fit(formula, data[data.w > 0], **options)
     split = dd.from_pandas(data, npartitions=3)
-    with pytest.warns(nb.DataWarning, match=r"'age' is whole numbers as text.*C\(age\)"):
-        fit = nb.fit(formula, split, **options)
+    with pytest.raises(nb.DataError, match=r"'age' is whole numbers as text.* object column"):
+        nb.fit(formula, split, **options)
+    fit = nb.fit(formula, split.astype({"age": "Int64"}), **options)
     pd.testing.assert_series_equal(fit.params, expected.params, rtol=1e-6)
 
 
