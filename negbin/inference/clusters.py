@@ -197,10 +197,15 @@ class ClusterGrams:
 
         def triangle(stack: Any) -> tuple[Indices, Indices, Any]:
             width = stack.shape[1]
-            flat = stack.reshape((self.count, width**2))
-            flat = flat if isinstance(flat, np.ndarray) else flat.tocsc()
-            first, second = np.nonzero(np.triu(abs(flat).sum(axis=0).reshape(width, width)))
-            return first, second, flat[:, width * first + second] * (1.0 + (first != second))
+            if isinstance(stack, np.ndarray):
+                first, second = np.triu_indices(width)
+                entries = stack.reshape(self.count, width, width)[:, first, second]
+                return first, second, entries * (1.0 + (first != second))
+            rows = np.repeat(np.arange(stack.shape[0]) % width, np.diff(stack.indptr))
+            pairs, values = width * rows + stack.indices, stack.data * (1 + (rows != stack.indices))
+            flat = csr_array((values, pairs, stack.indptr[::width]), (self.count, width**2))
+            met = np.flatnonzero(np.bincount(pairs[rows <= stack.indices]))
+            return met // width, met % width, flat[:, met]
 
         return list(map(triangle, self.stacks))
 
