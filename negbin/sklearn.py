@@ -35,7 +35,7 @@ from negbin.parallel import for_each
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
-from sklearn.feature_selection import SelectorMixin, SequentialFeatureSelector  # noqa: E402
+from sklearn.feature_selection import SequentialFeatureSelector  # noqa: E402
 from sklearn.pipeline import Pipeline  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
@@ -435,9 +435,10 @@ def _check_exposure_stays(regressor: NegativeBinomialRegressor) -> None:
     Selectors pass on bare arrays, and scikit-learn does not tell an estimator which columns it got.
     So the only evidence is among the callers.
     """
-    at, frame = regressor.exposure_column, inspect.currentframe()
+    at, frame, being_fitted = regressor.exposure_column, inspect.currentframe(), []
     while isinstance(at, int | np.integer) and frame and (frame := frame.f_back):
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "fit" else None
+        being_fitted.append(caller)
         if isinstance(caller, SequentialFeatureSelector) and _holds(caller, regressor):
             raise NegbinError(
                 "SequentialFeatureSelector tries sets of columns without the exposure, in which "
@@ -446,8 +447,7 @@ def _check_exposure_stays(regressor: NegativeBinomialRegressor) -> None:
             )
         if isinstance(caller, Pipeline) and _holds(caller[-1], regressor):
             for name, step in caller.steps[:-1]:
-                kept = step.get_support() if isinstance(step, SelectorMixin) else np.ones(0)
-                if not (kept[at:] if at < 0 else kept[: at + 1]).all():
+                if step not in being_fitted and _moves_column(step, int(at)):
                     raise NegbinError(
                         f"after the step {name!r} has dropped columns, exposure_column={at} is "
                         "another column. Let the exposure pass around that step, in a "
@@ -456,7 +456,16 @@ def _check_exposure_stays(regressor: NegativeBinomialRegressor) -> None:
 
 
 def _holds(estimator: Any, regressor: NegativeBinomialRegressor) -> bool:
-    return any(part is regressor for part in (estimator, *estimator.get_params().values()))
+    parts = estimator.get_params().values() if isinstance(estimator, BaseEstimator) else ()
+    return any(part is regressor for part in (estimator, *parts))
+
+
+def _moves_column(step: Any, at: int) -> bool:
+    try:
+        kept = step.get_support()
+    except AttributeError:  # It is no selector, or one that is yet to be fitted.
+        return False
+    return not (kept[at:] if at < 0 else kept[: at + 1]).all()
 
 
 def _exposure_in(X: Any, at: int) -> Floats:

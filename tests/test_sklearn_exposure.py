@@ -113,6 +113,13 @@ def test_a_pipeline_is_refused_only_if_its_selector_drops_the_exposure(at):
             make_pipeline(drops, last).fit(X, Y)
 
 
+@pytest.mark.parametrize("selector", [RFE, SelectFromModel])
+def test_one_estimator_may_both_select_and_end_a_pipeline(selector):
+    X, last = np.c_[Z, YEARS], model(-1, alpha=0.1, l1_ratio=1)
+    fit = make_pipeline(selector(last), last).fit(X, Y)
+    assert_allclose(fit.predict(X) / fit.predict(X, exposure=1), YEARS)
+
+
 def test_selection_by_the_lasso_keeps_the_exposure():
     selector = SelectFromModel(model(2, alpha=0.1, l1_ratio=1), threshold=1e-5).fit(FRAME, Y)
     assert list(selector.get_feature_names_out()) == ["b", "years", "d"]
