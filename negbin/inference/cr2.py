@@ -41,6 +41,9 @@ _LARGE_LEVERAGE = 0.5
 # Every G is decomposed if together they have at most so many entries, which takes 10 ms, and so
 # many more for each row and for each entry of X'WX, which takes about as long as the fit did.
 _FREE_ENTRIES, _ENTRIES_A_ROW, _ENTRIES_AN_ENTRY = 120_000, 2, 6
+# It is decomposed at any cost if the largest leverages average h above this, since the degrees
+# of freedom could otherwise be too many by a factor of 1 / (1 - h).
+_MOST_WIDE_LEVERAGE = 0.25
 # Lanczos's iteration ends at about this relative error, which takes four or five steps.
 _LANCZOS_ERROR, _MOST_LANCZOS_STEPS = 1e-6, 16
 # Arrays that are worked on at once hold about this many numbers.
@@ -115,10 +118,14 @@ def _raised_scores(
     chosen, stands_for = _sample(leverage, min(shared.shape[1] / most, _LARGE_LEVERAGE))
     grams = ClusterGrams.from_rows(problem.rows, problem.designs, way.codes, clusters[chosen])
     affordable = _FREE_ENTRIES + _ENTRIES_A_ROW * nobs + _ENTRIES_AN_ENTRY * len(shared) ** 2
-    reference: Satterthwaite | WideSatterthwaite = WideSatterthwaite(shared, grams, stands_for)
-    if len(chosen) * shared.shape[1] ** 2 <= affordable:
-        reference = Satterthwaite(shared, grams.between(shared), stands_for)
-    raised = reference.raised(scores[chosen])
+    wide = WideSatterthwaite(shared, grams, stands_for)
+    raised = (
+        wide.raised(scores[chosen]) if len(chosen) * shared.shape[1] ** 2 > affordable else None
+    )
+    reference: Satterthwaite | WideSatterthwaite = wide
+    if raised is None:
+        reference = exact = Satterthwaite(shared, grams.between(shared), stands_for)
+        raised = exact.raised(scores[chosen])
     if len(chosen) < len(clusters):
         # The rest have little leverage, and gain in proportion to it, as those that stand in do.
         stand_ins, own = np.maximum(stands_for - 1, NO_INFORMATION), scores[chosen]
@@ -258,16 +265,18 @@ class WideSatterthwaite:
     """`Satterthwaite` for a design so wide that no cluster's G is decomposed, or even made dense.
 
     The degrees of freedom take each G within the span of what is tested. That changes only how
-    clusters' residuals correlate, which is worth about one degree of freedom unless many columns
-    are constant within clusters.
+    clusters' residuals correlate, which is worth about one degree of freedom at low leverages.
     """
 
     shared: Floats
     grams: ClusterGrams
     stands_for: Floats
 
-    def raised(self, scores: Floats) -> Floats:
-        """Multiply each cluster's score by (I - G)^(-1/2), in Lanczos's (1950) basis for it."""
+    def raised(self, scores: Floats) -> Floats | None:
+        """Multiply each cluster's score by (I - G)^(-1/2), in Lanczos's (1950) basis for it.
+
+        Return None if that shows leverages too large for these degrees of freedom to be right.
+        """
         residual, reach = _unit_rows(scores), np.ones(len(scores))
         basis = images = np.empty((len(scores), 0, scores.shape[1]))
         while reach.max() > _LANCZOS_ERROR and basis.shape[1] < _MOST_LANCZOS_STEPS:
@@ -279,9 +288,11 @@ class WideSatterthwaite:
             )
             residual = image - (image[:, None] @ basis.mT @ basis)[:, 0]
             reach *= np.linalg.norm(residual, axis=1)
-        return np.asarray(
-            (scores[:, None] @ basis.mT @ _inflation(basis @ images.mT) @ basis)[:, 0]
-        )
+        grams = basis @ images.mT
+        largest = np.linalg.eigvalsh(grams)[:, -1]
+        if np.average(largest, weights=self.stands_for) > _MOST_WIDE_LEVERAGE:
+            return None
+        return np.asarray((scores[:, None] @ basis.mT @ _inflation(grams) @ basis)[:, 0])
 
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
         contrasts, weights = _unit_contrasts(gradients, self.shared), self.stands_for

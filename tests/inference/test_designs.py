@@ -134,10 +134,22 @@ def test_a_wide_design_comes_near_the_exact_cr2(monkeypatch, levels):
     exact = nb.fit("y ~ treat + x + C(f)", data, cluster="g")
     expected = exact.bse, exact.df, exact.wald_test("treat, x").df_denom
     monkeypatch.setattr("negbin.inference.cr2._FREE_ENTRIES", -np.inf)
+    monkeypatch.setattr("negbin.inference.cr2._MOST_WIDE_LEVERAGE", np.inf)
     wide = exact.with_cov(cluster="g")
     assert_allclose(wide.bse, expected[0], rtol=1e-6)
     assert_allclose(wide.df, expected[1], atol=1)
     assert wide.wald_test("treat, x").df_denom == pytest.approx(expected[2], abs=1)
+
+
+def test_many_columns_that_are_constant_within_clusters_keep_the_exact_df(monkeypatch):
+    data = clustered(50, np.full(50, 40), 12).assign(f=lambda d: d.index % 19)
+    traits = np.random.default_rng(1).normal(size=(50, 36))[data["g"]]
+    data = data.join(pd.DataFrame(traits).add_prefix("z"))
+    formula = "y ~ treat + C(f) + " + " + ".join(f"z{k}" for k in range(36))
+    found = nb.fit(formula, data, cluster="g").df
+    monkeypatch.setattr("negbin.inference.cr2._FREE_ENTRIES", np.inf)
+    assert_allclose(found, nb.fit(formula, data, cluster="g").df)
+    assert found["treat"] < 50 - 38
 
 
 def test_a_sparse_factor_gives_the_cr2_of_its_dense_columns():
