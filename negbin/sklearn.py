@@ -462,7 +462,7 @@ def _holds(estimator: Any, regressor: NegativeBinomialRegressor) -> bool:
 
 def _moves_column(step: Any, at: int) -> bool:
     try:
-        kept = step.get_support()
+        kept = np.asarray(step.get_support())  # It may be masked, like `coef_`.
     except AttributeError:  # It is no selector, or one that is yet to be fitted.
         return False
     return not (kept[at:] if at < 0 else kept[: at + 1]).all()
