@@ -158,6 +158,11 @@ class Modified(Criterion):
         if not (self.latest and self.latest.holds_at(self.final.mode.eta)):
             self.latest = self._adjustment(self.final.mode)
         _, change, by_level = self.latest
+        if isinstance(self.joint.family, NegativeBinomial):
+            # The adjustment's curvature draws the slopes toward the anchor, which is no less
+            # uncertain than they are. Counting it as information makes their errors too small.
+            beta = self.layout.slices[MEAN]
+            change.information[0, beta], change.information[0, :, beta], by_level[:, beta] = 0, 0, 0
         (largest,) = self.joint.elimination.pattern.parts[0].members
         level_scores = {largest: by_level[self.joint.matrix.slices[largest]].T}
         self.final = self.final._replace(level_scores=level_scores)
