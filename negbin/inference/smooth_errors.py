@@ -180,6 +180,14 @@ def for_smoothness(estimate: Estimate) -> Adjustment:
     return Adjustment(wiggles - taken, -moves, quasi_dispersion(estimate) * posterior)
 
 
+def mean_level_variance(estimate: Estimate, name: str) -> float:
+    """Return the variance that a predictor's mean level would have, were all else known."""
+    information = estimate.problem.rows.reduce(
+        lambda block: float(np.sum(_row_information(estimate, block).get((name, name), 0.0)))
+    )
+    return quasi_dispersion(estimate) / information if information > 0 else 0.0
+
+
 def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
     """Return the root of what the prior variance of each of the smooths' effects gains."""
     scaling, scales = effects.scaling, estimate.layout.slices[SCALES]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from negbin.inference.fitted import (
 )
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import glm_weights, row_products
+from negbin.inference.smooth_errors import mean_level_variance
 from negbin.inference.smooths import Posterior
 from negbin.inference.wald import TestResult, errors_from, upper_pvalue
 from negbin.matrix import Floats, Mask, Matrix
@@ -40,6 +41,8 @@ class TermPart:
         For a smooth, the place of its penalised columns among a block's terms.
     is_infinite
         Which of the coefficients have no finite estimate.
+    level_variance
+        What its band adds for the predictor's mean level.
     """
 
     label: str
@@ -49,6 +52,7 @@ class TermPart:
     coefficients: Floats
     covariance: Floats
     is_infinite: Mask
+    level_variance: float = 0.0
 
     def design(self, block: Block) -> Matrix:
         """Return its columns for some rows."""
@@ -57,7 +61,8 @@ class TermPart:
 
     def values(self, design: Matrix) -> Floats:
         """Return the part in each row, and its standard error."""
-        errors = errors_from(row_products(design, self.covariance, design))
+        variances = row_products(design, self.covariance, design)
+        errors = errors_from(variances + self.level_variance * (variances != 0))
         is_open = abs(design).predict(self.is_infinite[None] * 1.0) > 0
         return np.where(is_open, np.nan, [design.predict(self.coefficients[None])[0], errors])
 
@@ -96,7 +101,22 @@ def smooth_parts(
     """Give each smooth with its part, whose `errors` are by default those of its band."""
     effects, smooths = fit.estimate.effects, fit.model.grouping.smooths
     for index, (name, smooth) in zip(effects.smooths if effects else (), smooths, strict=True):
-        yield smooth, term_part(fit, smooth.label, name, smooth.null_columns, index, errors)
+        part = term_part(fit, smooth.label, name, smooth.null_columns, index, errors)
+        if fit.model.convention.holds_level and smooth.basis.null_size and not smooth.is_slope:
+            part = replace(part, level_variance=level_variances(fit)[name])
+        yield smooth, part
+
+
+@remembered
+def level_variances(fit: Fitted) -> dict[str, float]:
+    """Return the variance of the mean level of each predictor that has smooths.
+
+    Where a centred smooth may be nearly a line, its band is too narrow at the crossing of zero,
+    unless it counts that variance (Marra and Wood, 2012).
+    """
+    names = dict.fromkeys(name for name, _ in fit.model.grouping.smooths)
+    with np.errstate(all="ignore"):
+        return {name: mean_level_variance(fit.estimate, name) for name in names}
 
 
 class SmoothTest(NamedTuple):

@@ -22,6 +22,7 @@ from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_effects import absorbed_effects
 from negbin.inference.group_errors import GroupErrors, Sandwich
 from negbin.inference.smooth_errors import Adjustment
+from negbin.inference.term_parts import level_variances
 from negbin.matrix import Floats, Mask
 from negbin.saving.estimates import Values
 from negbin.saving.file import floats, from_triangle, mask, matrix, plain, plain_matrix, triangle
@@ -103,6 +104,8 @@ def recall_errors(fit: Fitted, saved: Values) -> None:
             shapes = zip(Adjustment._fields, (size, n_params, rank), strict=True)
             found = found.adjusted(Adjustment(*(floats(added[k], n, rank) for k, n in shapes)))
         fit.known[effect_errors.__name__] = found
+        levels = errors.get("level_variances", {})
+        fit.known[level_variances.__name__] = {name: float(levels[name]) for name in levels}
     if absorbed := saved["absorbed"]:
         values = [floats(f["effects"], len(f["levels"])) for f in absorbed["factors"]]
         fit.known[absorbed_effects.__name__] = np.concatenate(values)
@@ -260,6 +263,7 @@ def _write_errors(fit: Fitted) -> dict[str, Any] | None:
         saved = {"factor": errors.factor, "meat": meat, "with_parameters": plain(errors.cross)}
         if added := errors.adjustment and _triangular(errors.adjustment):
             saved["smooths"] = {name: plain(values) for name, values in added._asdict().items()}
+            saved["level_variances"] = level_variances(fit)
         return saved
     return None
 

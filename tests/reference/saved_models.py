@@ -61,3 +61,8 @@ for name in calls.keys() - expected.keys():
     expected[name] = {key: plain(values) for key, values in numbers.items()}
 lines = (f"{json.dumps(name)}: {json.dumps(expected[name])}" for name in sorted(expected))
 listing.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+if not (bands := folder / "term_errors.json").exists():
+    models = {path.name: nb.load(path) for path in sorted(folder.glob("smooth*.model.json"))}
+    errors = {name: plain(it.get_prediction(NEW, which="terms").se) for name, it in models.items()}
+    bands.write_text(json.dumps(errors) + "\n")

@@ -36,6 +36,14 @@ def test_a_kept_file_gives_the_numbers_of_the_fit_that_wrote_it(path):
     assert all(name in str(model.summary()) for name in model.params.index)
 
 
+@pytest.mark.parametrize("listing", sorted(FOLDER.glob("*/term_errors.json")))
+def test_a_kept_file_gives_its_smooths_the_bands_that_they_had(listing):
+    rows = pd.read_csv(listing.parent / "rows.csv")
+    for name, expected in json.loads(listing.read_text()).items():
+        terms = nb.load(listing.parent / name).get_prediction(rows, which="terms")
+        assert_allclose(terms.se, np.array(expected, dtype=float), 1e-10, err_msg=name)
+
+
 def test_every_kind_of_model_has_a_kept_file():
     lacking = MODELS.keys() - {path.name.partition(".")[0] for path in KEPT}
     assert not lacking, "run tests/reference/saved_models.py"
