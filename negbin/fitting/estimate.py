@@ -31,6 +31,8 @@ ABSORBED = "absorbed"
 
 # A quasi-likelihood's dispersion is sought in so many fits, to this relative change.
 _MOST_DISPERSIONS, _SAME_DISPERSION, _LEAST_DISPERSION = 50, 1e-5, 1e-8
+# A fit starts from the last, unless the dispersion has grown by this factor.
+_NEAR_DISPERSION = 2.0
 
 RowWeights: TypeAlias = Callable[[Predictors], Floats]
 """From the predictors to what each row tells of the mean's, such as Fisher's information."""
@@ -100,7 +102,9 @@ def _at_own_dispersion(
         ratio = ratio_of(found)
         if is_settled := not abs(ratio - 1) > _SAME_DISPERSION:
             break
-        dispersion, start = max(dispersion * ratio, _LEAST_DISPERSION), found.start
+        dispersion = max(dispersion * ratio, _LEAST_DISPERSION)
+        # At far too small a dispersion, a smooth's coefficients can be wild enough to overflow.
+        start = found.start if ratio < _NEAR_DISPERSION else None
     at = found.layout.slices[SCALES]
     held = replace(terms, held=dict(enumerate(found.params[at] / np.sqrt(dispersion))))
     final = _maximum(family, data, stop, found.start, held)

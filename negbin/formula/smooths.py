@@ -95,6 +95,12 @@ def with_smooths_apart(part: FormulaPart, scope: Mapping[str, Any]) -> FormulaPa
         for variable in part.variables
         if variable.function in SMOOTHERS - theirs
     }
+    for random in part.random:
+        if any(variable.function in SMOOTHERS - theirs for variable in random.effects.variables):
+            raise FormulaError(
+                f"a smooth cannot stand inside a random term, as in {random.label}; write "
+                "s(x, by=g) for a curve in each group, or (ns(x, 3) | g) for random curves"
+            )
     if not smooths:
         return part
     for term in part.terms:
@@ -223,6 +229,9 @@ class SmoothRows:
                     f"{variable.text} must be one column of numbers. For a factor g, write "
                     "s(x, by=g) for a curve in each group, or s(g, bs='re') for a random intercept"
                 )
+        by = self.arrays[term.by.key] if term.by and term.by.key not in self.levels else np.ones(1)
+        if not by.any():
+            raise DataError("by= is 0 in all the fitted rows; remove the term")
         points = _points(term, self.arrays)
         margins = [
             self._spline(kind, size, points[at], [_name(term.covariates[i]) for i in at])
@@ -236,8 +245,8 @@ class SmoothRows:
                 for spline, kind, x in zip(margins, kinds, points, strict=True)
             ]
         # A number in by= that varies gives the smooth's constant a meaning of its own.
-        varies = term.by and term.by.key not in self.levels and np.ptp(self.arrays[term.by.key])
-        return *splines.learn_basis(margins, points, self.frequencies, centred=not varies), points
+        centred = not np.ptp(by)
+        return *splines.learn_basis(margins, points, self.frequencies, centred=centred), points
 
     def _spline(self, kind: str, size: int, points: Floats, names: Sequence[str]) -> Spline:
         given = [self.knots[name] for name in names if name in self.knots]

@@ -286,3 +286,11 @@ def test_the_zeros_of_a_hurdle_have_their_share_of_the_score(terms):
     fit = nb.hurdle(f"y ~ x + {terms} | z", plots())
     scores = fit.estimate.scores(fit.model.rows).to_numpy()
     assert_allclose(scores.sum(axis=0), 0, atol=1e-4)
+
+
+def test_reml_reaches_a_very_large_variance_among_few_groups():
+    group = np.arange(36) % 4
+    y = np.random.default_rng(0).poisson(np.exp([-9.0, -9.0, 3.0, 7.0])[group])
+    fit = nb.fit("y ~ (1 | group)", {"y": y, "group": group}, family="poisson", method="reml")
+    assert fit.converged
+    assert fit.random_sd > 7

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from support import load, reference
@@ -61,3 +62,38 @@ def test_a_smooth_s_part_of_the_predictor_is_gam_s(fits):
     gaps = abs(terms.predicted[label].iloc[rows] - gam["term"])
     assert (gaps <= 0.1 * np.array(gam["term_se"])).all()
     assert_allclose(terms.se[label].iloc[rows], gam["term_se"], rtol=2e-3)
+
+
+def survey(seed=0, n=240):
+    """Counts of a species along a gradient, in three habitats."""
+    rng = np.random.default_rng(seed)
+    x, habitat = rng.uniform(size=n), rng.choice(list("abc"), n)
+    y = rng.poisson(np.exp(2 + np.sin(5 * x)) * rng.gamma(1, 1, n))
+    return pd.DataFrame({"y": y, "x": x, "habitat": habitat})
+
+
+@pytest.mark.parametrize("family", ["nb2", "poisson", "quasipoisson", "nb1"])
+def test_a_curve_may_dive_over_a_run_of_zeros(family):
+    data = survey().assign(y=lambda rows: rows["y"] * (rows["x"] > 0.4))
+    fit = nb.fit("y ~ s(x)", data, family=family)
+    assert fit.converged
+    assert fit.fittedvalues[data["x"] < 0.25].max() < 0.05
+    assert fit.fittedvalues.sum() == pytest.approx(data["y"].sum(), rel=0.1)
+
+
+def test_a_level_of_only_zeros_leaves_the_other_curves_as_they_are_without_it():
+    data = survey().assign(y=lambda rows: rows["y"] * (rows["habitat"] != "b"))
+    with pytest.warns(nb.SeparationWarning):
+        fit = nb.fit("y ~ habitat + s(x, by=habitat)", data)
+    others = nb.fit("y ~ habitat + s(x, by=habitat)", data[data["habitat"] != "b"]).smooths
+    assert_allclose(fit.smooths["edf"][others.index], others["edf"], rtol=1e-3)
+    assert fit.smooths["edf"].iloc[1] == pytest.approx(0, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [("(s(x) | habitat)", "inside a random term"), ("s(x, by=nil)", "0 in all the fitted rows")],
+)
+def test_a_smooth_without_a_meaning_is_refused(term, message):
+    with pytest.raises(nb.NegbinError, match=message):
+        nb.fit(f"y ~ {term}", survey().assign(nil=0.0))

@@ -49,7 +49,7 @@ _SAME_FACTOR, _COSTLY_FACTOR = 0.03, 1e7
 _ROUNDING, _TINY = 1e-14, 1e-100
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
 # bound. It is taken to have failed once a conditional variance is this many times the prior's,
-# or under REML once the variance of the mean's predictor is this large.
+# or under REML once the variance of the mean's predictor, given the effects, is this large.
 _FLAT_MODE = 10.0
 
 
@@ -155,17 +155,18 @@ class Laplace(Criterion):
 
     def _is_flat(self, found: Marginal) -> bool:
         """Tell whether h is too flat at its mode for the approximation to mean anything."""
-        for index, covariance in found.covariances.items():
-            if index in found.mode.scaling.factors:
-                variance = covariance.diagonal().max()
-            elif index == len(self.terms.members):  # The mean square error of the predictor.
-                beta = self.layout.slices[MEAN]
-                variance = (self.metric[beta, beta] * covariance[:, :, 0]).sum()
-            else:
-                continue
-            if not variance < _FLAT_MODE:
-                return True
-        return False
+        joint, mode, beta = self.joint, found.mode, self.layout.slices[MEAN]
+        variances = (found.covariances[index].diagonal() for index in mode.scaling.factors)
+        if not all(each.max() < _FLAT_MODE for each in variances):
+            return True
+        if joint.family.is_concave or not joint.coefficients:
+            return False
+        metric, covariance = self.metric[beta, beta], found.covariances[len(self.terms.members)]
+        if np.vdot(metric, covariance) < _FLAT_MODE:
+            return False
+        # Loose effects, such as a curve over a run of zeros, also leave the predictor in doubt.
+        given_effects = joint.summed(mode.derivatives).information[0, beta, beta]
+        return not np.vdot(metric, np.linalg.pinv(given_effects)) < _FLAT_MODE
 
     def _marginal(self, params: Floats, near: Visit | None, decrement: float) -> Marginal | None:
         """Find the modes, and the criterion there.

@@ -108,7 +108,8 @@ class Wiggliness:
     def start(self, score: Floats, information: Floats) -> Floats:
         """Take the common scale under which the score is likeliest, were it normal."""
         values, vectors = np.linalg.eigh(information[:, :, 0])
-        values = abs(values)
+        if not (values := abs(values)).any():  # Its rows were all set aside, as separated ones are.
+            return np.zeros(self.size)
         variances = _FIRST_SCALES[:, None] ** 2 / values.max()
         inflation = 1 + variances * values
         gains = (variances * (score[:, 0] @ vectors) ** 2 / inflation - np.log(inflation)).sum(1)

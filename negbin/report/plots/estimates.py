@@ -280,7 +280,7 @@ def _curve(axes: Axes, view: SmoothView, reach: float, *, residuals: bool) -> No
         axes.scatter(rows, partial, s=6, color=GREY, alpha=0.35, linewidths=0, zorder=1)
         # Working residuals have a long upper tail, which would flatten the curve.
         ends = np.r_[np.nanquantile(partial, [0.01, 0.97]), low, high]
-        margin = 0.08 * (np.nanmax(ends) - np.nanmin(ends))
+        margin = 0.08 * (np.nanmax(ends) - np.nanmin(ends)) or 1.0
         axes.set_ylim(np.nanmin(ends) - margin, np.nanmax(ends) + margin)
     rug: dict[str, Any] = {"color": GREY, "alpha": 0.5, "linewidth": 0.5}
     axes.vlines(rows, 0, 0.025, transform=axes.get_xaxis_transform(), **rug)
