@@ -322,7 +322,10 @@ class Results:
 
     @property
     def scale(self) -> float:
-        """The Pearson dispersion of a quasi-Poisson fit. For other families it is 1."""
+        """The Pearson dispersion of a quasi-Poisson fit. For other families it is 1.
+
+        Sampling weights are taken at a mean of 1, so their scale does not change it.
+        """
         return self._fit.scale
 
     @property

@@ -19,7 +19,7 @@ from negbin.diagnostics.measures import deviance
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
-from negbin.inference.covariance import inverse_information
+from negbin.inference.covariance import inverse_information, quasi_dispersion
 from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.leverage import leverage
 from negbin.matrix import Floats, Indices
@@ -128,7 +128,8 @@ def get_influence(fit: Fitted, *, listed: bool = False) -> Influence:
     response[np.isnan(errors)] = np.nan
     as_in_r = not fit.model.convention.refit_theta and fit.family.has_deviance
     total = deviance(fit) if as_in_r else None
-    deletion = Deletion(estimate, response, errors, leverage(fit.estimate), total, fit.scale)
+    scale = quasi_dispersion(estimate)
+    deletion = Deletion(estimate, response, errors, leverage(fit.estimate), total, scale)
     rows = fit.model.new_rows()  # A row of weight 0 is listed as having no influence.
     rows, again = rows.listed(0.0) if listed else rows, partial(get_influence, fit, listed=listed)
     return Influence(deletion, rows, fit.model.exog_names, again)

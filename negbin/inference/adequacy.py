@@ -31,8 +31,8 @@ def test_poisson(fit: Fitted) -> TestResult:
     estimate = fit.estimate
     if not estimates_one_theta(estimate):
         raise NegbinError(
-            "test_poisson() needs a fit that estimates one theta for all rows; fit again without "
-            "theta=, dispersion= or family='poisson'"
+            "test_poisson() needs a fit that estimates one theta for all rows; use family='nb2' "
+            "or 'nb1', without theta= or dispersion="
         )
     if POWER in estimate.constants.keys() - estimate.family.fixed.keys():
         raise NegbinError(

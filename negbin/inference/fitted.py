@@ -214,8 +214,15 @@ class Fitted:
     @property
     @remembered
     def scale(self) -> float:
-        """The Pearson dispersion of a quasi-likelihood, and otherwise 1."""
-        return quasi_dispersion(self.estimate)
+        """The Pearson dispersion of a quasi-likelihood, and otherwise 1.
+
+        Sampling weights say nothing of a row's variance, so they are taken at a mean of 1.
+        """
+        dispersion = quasi_dispersion(self.estimate)
+        if self.family.is_quasi and self.model.source.has_weights and self.follows_sandwich:
+            n_rows, weight, _, _ = self.estimate.pearson_sums
+            return dispersion * n_rows / weight
+        return dispersion
 
     @property
     def theta(self) -> float:
@@ -317,10 +324,14 @@ class Fitted:
         return estimate if refit_theta else holding_theta(estimate)
 
     @property
+    def follows_sandwich(self) -> bool:
+        """Whether a robust covariance is carried beyond the Wald tests, as R would not."""
+        return self.cov_choice.is_robust and self.model.convention.holds_level
+
+    @property
     def needs_wald(self) -> bool:
         """Whether tests must use the covariance, since a likelihood ratio would miss its level."""
-        is_robust = self.cov_choice.is_robust and self.model.convention.holds_level
-        return is_robust or self.estimate.is_mixed_quasi
+        return self.follows_sandwich or self.estimate.is_mixed_quasi
 
     def warn_if_robust(self, what: str, instead: str) -> None:
         if self.cov_choice.is_robust:

@@ -116,7 +116,12 @@ def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Pr
 
 
 def _is_rescaled(fit: Fitted) -> bool:
-    """Tell whether profiles follow a sandwich that has degrees of freedom (Rao and Scott, 1984)."""
+    """Tell whether profiles follow the sandwich (Rao and Scott, 1984).
+
+    They follow one that has degrees of freedom, and under `negbin.fit` that of a time series.
+    """
+    if fit.cov_choice.kind == "HAC":
+        return fit.follows_sandwich
     return fit.cov_choice.is_robust and fit.covariance.fixed_df != math.inf
 
 
@@ -142,7 +147,9 @@ def _check_one_theta(fit: Fitted) -> None:
     if DISPERSION in fit.model.specs:
         raise NegbinError("theta varies from row to row; see the disp_ coefficients instead")
     if not estimates_one_theta(fit.estimate):
-        raise NegbinError("this fit does not estimate theta; fit one that does, without theta=")
+        raise NegbinError(
+            "this fit does not estimate theta; use family='nb2' or 'nb1', without theta="
+        )
     if fit.runs_off(DISPERSION):
         raise NegbinError("theta has no finite estimate here, as the fit's warning explains")
     if fit.runs_off(POWER):

@@ -323,6 +323,15 @@ def test_hac_is_neweywest_without_prewhitening(series):
     assert_allclose(fit.bse, R["hac"]["nb"], rtol=1e-6)
 
 
+@pytest.mark.parametrize("family", ["nb2", "quasipoisson"])
+def test_a_profile_interval_follows_hac_at_any_scale_of_the_weights(family):
+    for weight in (1e-4, 1e3):
+        weights = weight * (1 + np.arange(192) % 3)
+        fit = nb.fit(SERIES, load("Seatbelts"), family=family, weights=weights, maxlags=8)
+        found, wald = (fit.conf_int(method=how, names=["law"]) for how in ("profile", "wald"))
+        assert_allclose(found, wald, atol=0.1 * fit.bse["law"])
+
+
 def test_repeated_times_give_driscoll_and_kraays_sandwich():
     fit = nb.fit("y ~ trt + lbase + V4", load("epil"), family="poisson", time="period", maxlags=1)
     assert_allclose(fit.bse, R["hac"]["panel"], rtol=1e-6)
@@ -405,6 +414,15 @@ def test_a_quasi_poisson_fit_is_rs(name):
     limits = fit.conf_int(method="profile").iloc[1]
     assert_allclose(limits, r["profile"], atol=0.005 * fit.bse.iloc[1])
     assert f"quasipoisson family taken to be {r['scale']:.7g})" in str(fit.summary())
+
+
+def test_the_scale_of_sampling_weights_changes_no_quasi_poisson_variance(medpar):
+    options = {"family": "quasipoisson"}
+    unit = nb.fit("los ~ hmo", medpar, weights="w / w.mean()", cov_type="nonrobust", **options)
+    fit = nb.fit("los ~ hmo", medpar, weights="1000 * w", **options)
+    assert_allclose(fit.scale, unit.scale)
+    assert_allclose(fit.predict(which="variance"), unit.predict(which="variance"))
+    assert_allclose(fit.get_influence().standard_resid, unit.get_influence().standard_resid)
 
 
 def test_a_quasi_poisson_fit_has_a_variance_but_no_distribution():

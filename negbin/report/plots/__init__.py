@@ -13,6 +13,7 @@ from negbin.diagnostics import residuals
 from negbin.diagnostics.influence import get_influence, mean_rank
 from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
 from negbin.errors import flag, one_of, whole_number
+from negbin.inference.covariance import quasi_dispersion
 from negbin.inference.fitted import Fitted
 from negbin.inference.seeds import Seed
 from negbin.inference.series import autocorrelations, read_periods
@@ -60,7 +61,8 @@ class Plots:
         seed = seed_from_counts(rows) if seed is None else seed
         columns, kind = {"fitted": fit.by_row(residuals.fitted)}, "quantile"
         if fit.family.is_quasi:
-            columns["quantile"], kind = fit.by_row(residuals.deviance) / fit.scale**0.5, "deviance"
+            spread = quasi_dispersion(fit.estimate) ** 0.5
+            columns["quantile"], kind = fit.by_row(residuals.deviance) / spread, "deviance"
         else:
             draw = quantile_residuals(fit.estimate, seed, draws_absorbed=True)
             columns["quantile"] = fit.model.by_row(draw)
