@@ -38,9 +38,7 @@ CASES = [
     _case("quine", "Days ~ Eth + Sex*Age + Lrn", lambda: real("MASS", "quine"), 146, 10),
     _case("medpar", "los ~ type2 + type3 + hmo + white", lambda: real("COUNT", "medpar"), 1495, 5),
     _case("NMES1988", NMES_FORMULA, lambda: real("AER", "NMES1988"), 4406, 8),
-    numeric(1_000_000, 10),
     numeric(900_000, 12),
-    numeric(100_000, 100),
     numeric(80_000, 90),
     factor(100_000, 300),
 ]
