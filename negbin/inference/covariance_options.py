@@ -58,6 +58,8 @@ def choose_covariance(model: Regression, options: Mapping[str, Any]) -> Covarian
                 "t tests"
             )
         kind, notes = "cluster", (*notes, _plain_sandwich_note(reason, units.fewest))
+    if isinstance(units, Periods):
+        notes += units.caveats()
     if kind == "nonrobust" and model.family.is_quasi:
         kind = "quasi"
     replicates = seed = 0
@@ -171,6 +173,12 @@ def _check_terms(model: Regression, kind: str, groupings: Mapping[str, Any]) -> 
 
 
 def _check_keywords(kind: str, asked: Mapping[str, Any], groupings: Mapping[str, Any]) -> None:
+    if kind == "HAC" and "cov_type" not in asked and asked.keys() & {"cluster", "strata"}:
+        raise NegbinError(
+            "time= and maxlags= ask for HAC errors, which do not combine with cluster= or strata=. "
+            "Clusters already allow for any autocorrelation within them, so for a panel of "
+            "independent units keep cluster= alone; for shocks that units share, keep time= alone"
+        )
     for keyword, kinds in _USED_BY.items():
         if keyword in asked and kind not in kinds:
             raise NegbinError(

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag, qr
 
-from negbin.errors import DataError, NegbinError, one_of, unknown_name
+from negbin.errors import DataError, NegbinError, listed, one_of, unknown_name
 from negbin.fitting import Estimate
 from negbin.inference.fitted import Fitted
 from negbin.inference.term_parts import smooth_term_test
@@ -95,7 +95,18 @@ def wald_test_terms(fit: Fitted) -> pd.DataFrame:
         test = term_test(fit, term)
         rows[term.label] = (test.df, test.statistic, test.pvalue, test.df_denom)
     table = EstimateFrame([*rows.values()], [*rows], ["df", "statistic", "pvalue", "df_denom"])
+    table.notes = untested_notes(table)
     return table.drop(columns="df_denom") if covariance.fixed_df == math.inf else table
+
+
+def untested_notes(tests: pd.DataFrame) -> list[str]:
+    """Say why a table has rows with constraints but no Wald test."""
+    if not (is_untested := (tests["df"] > 0) & tests["df_denom"].isna()).any():
+        return []
+    return [
+        f"No Wald test exists for {listed(list(tests.index[is_untested]))}: too few clusters or "
+        "rows bear on its coefficients, or one of them has no finite estimate."
+    ]
 
 
 def testable_constraints(fit: Fitted, hypothesis: Any) -> Constraints:

@@ -23,6 +23,8 @@ from negbin.model.options import TIME_KEY, grouping_name
 # In days: the shortest month, the average one, and a day that daylight saving has shortened.
 _SHORTEST_MONTH, _MONTH, _SHORTEST_DAY = 28, 365.2425 / 12, 23 / 24
 _SECONDS_A_DAY = 86_400
+# With fewer periods than this, z tests on HAC errors reject far too often.
+_FEW_PERIODS = 30
 # A plot has no room for more lags than this.
 _MOST_DRAWN_LAGS = 1_000
 
@@ -51,6 +53,15 @@ class Periods:
     def __str__(self) -> str:
         return f"a series {self.order}"
 
+    def caveats(self) -> tuple[str, ...]:
+        """Return what a summary should say of a series that is short."""
+        if len(self.steps) >= _FEW_PERIODS:
+            return ()
+        return (
+            f"With only {len(self.steps)} periods, HAC errors are too small and their tests reject "
+            "too often. For a short panel of independent units, use cluster= instead of time=.",
+        )
+
     def meat(self, estimate: Estimate, by_row: Callable[[Block], Matrix]) -> tuple[Floats, int]:
         """Return the meat under Bartlett's weights, 1 - lag / (maxlags + 1), and `maxlags`.
 
@@ -62,6 +73,11 @@ class Periods:
         ((codes, sums),) = totals_within(self.rows, [way], by_row)
         steps, scores = self.steps[codes], sums.to_numpy()
         maxlags = _chosen_lags(estimate, steps, scores) if self.maxlags is None else self.maxlags
+        if maxlags > (span := round(np.ptp(steps)) + 1):  # The scores sum to zero.
+            raise NegbinError(
+                f"maxlags={maxlags} is more than the {span:,} periods that the series spans, which "
+                "would shrink the errors toward zero; give fewer periods, or leave it out"
+            )
         changes = np.concatenate([steps, steps + maxlags + 1])
         order = np.argsort(changes, kind="stable")
         moving = np.cumsum(np.concatenate([scores, -scores])[order[:-1]], axis=0)

@@ -25,7 +25,7 @@ from negbin.inference.covariance import degrees_correction, pearson_dispersion
 from negbin.inference.covariance_options import refuse_bootstrap_options
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, score
-from negbin.inference.hypotheses import term_test, zero_test
+from negbin.inference.hypotheses import term_test, untested_notes, zero_test
 from negbin.inference.nesting import (
     check_same_rows,
     constraints_between,
@@ -316,7 +316,9 @@ def _table(
         n_held = len(other.estimate.family.fixed) - len(fit.estimate.family.fixed)
         rows.append((found.df_resid, found.llf, 2 * (found.n_params + n_held - found.llf)))
     described = pd.DataFrame(rows, list(labels), ["df_resid", "llf", "aic"])
-    return pd.concat([_test_columns(tests, labels), described], axis=1)
+    table = EstimateFrame(pd.concat([_test_columns(tests, labels), described], axis=1))
+    table.notes = untested_notes(table) if "df_denom" in table else []
+    return table
 
 
 def _test_columns(tests: Sequence[TestResult], labels: Sequence[object]) -> pd.DataFrame:

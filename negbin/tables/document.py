@@ -302,7 +302,7 @@ def _panels(
 
 def _formatted(name: str, values: pd.Series[Any]) -> list[str]:
     if values.dtype.kind != "f":
-        return [*map(str, values)]
+        return ["NA" if pd.isna(value) is True else str(value) for value in values]
     if name in ("llf", "aic"):  # Only their differences matter, however large they are.
         return format_column(values.round(1), 15, min_decimals=1)
     return format_pvalues(values) if _PVALUE_COLUMN.fullmatch(name) else format_column(values, 4)

@@ -239,6 +239,15 @@ def test_glm_nb_keeps_rs_errors_and_warns_where_they_mislead(medpar):
 # Tests of terms under a sandwich
 
 
+def test_a_table_says_why_a_term_has_no_test():
+    quine = load("quine").assign(school=np.arange(146) % 4, day=np.arange(146) % 7)
+    fit = nb.fit("Days ~ Eth + C(day)", quine, cluster="school")
+    for table in (fit.drop1(), fit.anova(), fit.wald_test_terms()):
+        assert list(table["pvalue"].isna()) == [False, True]
+        assert "No Wald test exists for C(day): too few clusters" in str(table)
+    assert "nan" not in nb.anova(fit.update("~ . - Eth"), fit).as_text()
+
+
 def test_a_sequential_test_is_walds_in_the_model_that_ends_with_the_term(medpar):
     table = nb.fit("los ~ C(type) + hmo", medpar, cluster="provnum").anova()
     first = nb.fit("los ~ C(type)", medpar, cluster="provnum").wald_test_terms()
@@ -332,6 +341,12 @@ def test_a_profile_interval_follows_hac_at_any_scale_of_the_weights(family):
         assert_allclose(found, wald, atol=0.1 * fit.bse["law"])
 
 
+def test_the_summary_says_when_a_series_is_too_short_for_hac(series):
+    short = nb.fit("y ~ trt", load("epil"), time="period")
+    assert "With only 4 periods" in str(short.summary())
+    assert "With only" not in str(series.with_cov("HAC").summary())
+
+
 def test_repeated_times_give_driscoll_and_kraays_sandwich():
     fit = nb.fit("y ~ trt + lbase + V4", load("epil"), family="poisson", time="period", maxlags=1)
     assert_allclose(fit.bse, R["hac"]["panel"], rtol=1e-6)
@@ -377,6 +392,8 @@ def test_the_plot_of_autocorrelations_draws_rs(series):
         ({"time": ["spring", "autumn"] * 96}, "numbers or dates"),
         ({"time": np.ones(192)}, "at least two times"),
         ({"cov_type": "HAC", "maxlags": -1}, "maxlags must be"),
+        ({"maxlags": 365}, "more than the 192 periods"),
+        ({"time": np.arange(192), "cluster": "law"}, "keep cluster= alone"),
         ({"cov_type": "HC1", "maxlags": 2}, "would ignore maxlags="),
         ({"cov_type": "HAC", "cluster": "law"}, "would ignore cluster="),
         ({"cov_type": "CR2", "cluster": "rear", "strata": "law"}, "would ignore strata="),
