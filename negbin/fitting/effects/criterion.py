@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
+from numpy.linalg import LinAlgError
 
 from negbin.errors import DataError
 from negbin.fitting.effects.modes import JointLikelihood, Mode, Profile
@@ -274,7 +275,10 @@ class Criterion:
         start[joint.scales][own], factor = 1, mode.scaling.factors[index]
         tables = joint.elimination.pattern.penalised(mode.gram, joint.scaling(start))
         units = np.eye(len(mode.u), len(factor), -at.start)
-        covariance = joint.elimination.factor(tables, joint.free).solve(units)[at]
+        try:
+            covariance = joint.elimination.factor(tables, joint.free).solve(units)[at]
+        except LinAlgError:  # The likelihood is not concave here, so it is far from normal.
+            return []
         information = np.linalg.pinv(covariance) - units[at]
         score = mode.raw_score[at] + information @ factor @ mode.u[at]
         guess = prior.start(score[:, None], information[:, :, None])

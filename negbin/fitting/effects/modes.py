@@ -30,6 +30,8 @@ from negbin.parallel import cached_property, fold
 # Far from its maximum a level's likelihood is almost straight, and Newton's step would overflow.
 _LONGEST_LEVEL_STEP = 2.0
 _LONGEST_ROW_STEP = 6.0
+# Below this logarithm, a mean is as good as 0.
+_VANISHED = -10.0
 # A step with no more than this Newton decrement, per unit of weight, is not so long.
 _SHORT_STEP = 0.01
 # An effect that runs off to infinity stops where its information, per unit of weight, is this.
@@ -359,12 +361,24 @@ class _Pirls(Objective):
         step = self._uphill()
         decrement = self.previous = float(mode.gradient @ step)
         if self.goal is None or decrement > _SHORT_STEP * self.joint.row_weight:
-            reach = max(abs(moves).max() for moves in mode.moves(step).values())
-            step = step / max(1, reach / _LONGEST_ROW_STEP)
+            moves = mode.moves(step)
+            if (reach := max(abs(each).max() for each in moves.values())) > _LONGEST_ROW_STEP:
+                step = step / max(1, *(self._excess(*each) for each in moves.items()))
             if self.goal is None and reach < 1 and decrement * reach <= self._allowed_error():
                 decrement = 0.0
         value = mode.value + (self.tilt * mode.u).sum()
         return Proposal(np.array([value]), step[None], np.array([decrement]), np.zeros(1))
+
+    def _excess(self, name: str, moves: Floats) -> float:
+        """Return how many times too long a predictor's moves are.
+
+        A zero whose mean has vanished no longer bears on the fit. It may fall as far as it likes,
+        as it does where a curve dives, and may rise freely until its mean comes back.
+        """
+        depth = (_VANISHED - self.latest.eta[name]).clip(0) * (self.joint.rows.y == 0)
+        depth *= name == MEAN
+        lengths = np.where(depth > 0, moves, abs(moves))
+        return float((lengths / (depth + _LONGEST_ROW_STEP)).max())
 
     def _uphill(self) -> Floats:
         try:
