@@ -12,8 +12,9 @@ from negbin.fitting.problem import Problem
 from negbin.fitting.rows import MemoryBlocks
 from negbin.matrix import Floats
 
-# A modified maximum is about four steps from the ML one. A climb of this many has lost its way.
-_MOST_MODIFIED_STEPS = 30
+# A modified maximum is about four steps from the ML one. A climb of this many has lost its way,
+# unless it must walk out along a plateau, which takes longer.
+_MOST_MODIFIED_STEPS, _MOST_STEPS_TO_PLATEAU = 30, 60
 # Up to so many rows, and products in X'WX, a search with dummies costs less than one without.
 _MOST_ROWS_FOR_DUMMIES, _MOST_DUMMY_PRODUCTS = 1_000, 3_000_000
 
@@ -61,7 +62,8 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
     The adjustment holds only near its anchor, so no other peak is sought.
     """
     problem, anchor = by_ml.problem, by_ml
-    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _MOST_MODIFIED_STEPS))
+    most_steps = _MOST_STEPS_TO_PLATEAU if by_ml.plateau else _MOST_MODIFIED_STEPS
+    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, most_steps))
 
     def climbed(criterion: Modified, last: Maximum) -> Maximum:
         start, beta = criterion.start(last.solution), problem.layout.slices[MEAN]

@@ -359,7 +359,8 @@ def theta_bias(fit: Fitted, long_panel: int = _LONG_PANEL) -> str | None:
     if correction := fit.estimate.correction:
         length, at = correction.rows_per_effect, fit.estimate.layout.slices[DISPERSION]
         variance = np.vdot(fit.estimate.problem.metric[at, at], fit.covariance.matrix[at, at])
-        is_biased = 0 < _SMALL_BIAS * np.sqrt(variance) * (length - 1) ** 2 < _THETA_BIAS_LEFT
+        error = np.sqrt(variance) if variance > 0 else 0.0  # Off the maximum it may be negative.
+        is_biased = 0 < _SMALL_BIAS * error * (length - 1) ** 2 < _THETA_BIAS_LEFT
     amount = "still biased a little upward" if correction else "biased upward"
     return (
         f"With {length:.1f} rows for each absorbed effect, theta is {amount}" if is_biased else None

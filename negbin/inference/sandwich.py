@@ -122,7 +122,8 @@ class Survey:
         noun = "clusters" if CLUSTER_KEYS[0] in self.names else "rows"
         text = counted(self.n_units, noun, CLUSTER_KEYS[0])
         if STRATA_KEY in self.names:
-            text += f" in {counted(len(self.strata), 'strata', STRATA_KEY)}"
+            noun = "stratum" if len(self.strata) == 1 else "strata"
+            text += f" in {counted(len(self.strata), noun, STRATA_KEY)}"
         sampled = self.sizes.sum()
         return text + (f", a domain of {sampled:,.12g} sampled" if sampled > self.n_units else "")
 

@@ -106,7 +106,7 @@ def sources_of(request: Request) -> list[object]:
 
 def learn(
     data: Partitions, request: Request, scope: Mapping[str, Any], style: Style
-) -> tuple[Partitions, Reader, Frame, Screening]:
+) -> tuple[Partitions, Reader, Frame, Findings]:
     """Return the data as it is to be read, its reader, a sample's frame, and the rows' counts."""
     table, sources = data.blank(), sources_of(request)
     # The blank table has every name, so that it can answer a misspelt one with the right one.
@@ -121,7 +121,7 @@ def learn(
         partitions = data.reading(sources)
         specimen = _specimen(partitions)
     reader = _learn_transforms(partitions, request, Evaluator(as_table(specimen), scope, style))
-    (screening,) = partitions.reduce(partial(Screening.from_rows, reader), Screening.merged)
+    (screening,) = partitions.reduce(partial(Findings.from_rows, reader), Findings.merged)
     if not screening.n_rows:
         raise request.no_rows(screening.n_weightless, "" if screening.n_dropped else None)
     for caution in screening.cautions.values():
@@ -258,7 +258,7 @@ def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame)
     return True
 
 
-class Screening(NamedTuple):
+class Findings(NamedTuple):
     """What screening finds in some partitions."""
 
     n_rows: int
@@ -268,7 +268,7 @@ class Screening(NamedTuple):
     sample: SampleRows
 
     @classmethod
-    def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> Screening:
+    def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> Findings:
         """Screen one partition."""
         with holding_cautions() as held:
             found = screen(reader.request_for(rows), reader.evaluator(rows))
@@ -280,16 +280,14 @@ class Screening(NamedTuple):
         counts = len(found.rows), len(found.dropped), found.n_weightless
         return cls(*counts, cautions, SampleRows.from_positions(rows, shown))
 
-    def merged(self, later: Screening) -> Screening:
+    def merged(self, later: Findings) -> Findings:
         """Add what later partitions found."""
         cautions = dict(self.cautions)
         for topic, caution in later.cautions.items():
             first = cautions.get(topic, caution._replace(n_rows=0))
             cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
         n_rows, n_dropped, n_weightless = add(self[:3], later[:3])
-        return Screening(
-            n_rows, n_dropped, n_weightless, cautions, self.sample.merged(later.sample)
-        )
+        return Findings(n_rows, n_dropped, n_weightless, cautions, self.sample.merged(later.sample))
 
 
 def _rows_to_sample(found: Screened) -> Iterator[tuple[Hashable, dict[Hashable, int]]]:

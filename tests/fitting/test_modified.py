@@ -140,3 +140,14 @@ def test_glm_nb_keeps_maximum_likelihood_and_warns():
 def test_the_method_needs_absorbed_effects_alone(formula, absorb):
     with pytest.raises(nb.NegbinError, match="needs absorb="):
         nb.fit(formula, panel(20, 4), absorb=absorb, method="modified")
+
+
+def test_a_modified_fit_follows_a_dispersion_formula_to_its_limit():
+    rng = np.random.default_rng(7004)
+    g, (x, z) = np.arange(40) // 8, rng.normal(size=(2, 40))
+    mu = np.exp(1 + 0.5 * x + rng.normal(0, 0.5, 5)[g])
+    data = {"y": rng.negative_binomial(2, 2 / (2 + mu)), "x": x, "z": z, "g": g}
+    with pytest.warns(nb.BoundaryWarning, match="No finite estimate exists for disp_"):
+        fit = nb.fit("y ~ x", data, absorb="g", dispersion="~ z")
+    assert fit.converged
+    assert fit.params["disp_z"] == np.inf
