@@ -29,8 +29,9 @@ _ODD = -np.arange(1.0, 2 * len(_STIRLING), 2)
 # The series, z times its slope and z^2 times its curvature, in the powers z^-1, z^-3, ...
 _SERIES = np.array([_STIRLING, _STIRLING * _ODD, _STIRLING * _ODD * (_ODD - 1)])
 _STIRLING_CONSTANT = math.log(2 * math.pi) / 2 - _SHIFT
-# Each argument takes about 30 temporary numbers; this many at a time stay in cache.
-_AT_ONCE = 8192
+# Each argument takes about 30 temporary numbers. More at a time would leave the cache, and fewer
+# would keep threads waiting for the interpreter.
+_AT_ONCE = 16_384
 # From this length on, an array's arithmetic costs more than the calls that do it.
 _LONG = 2_000
 

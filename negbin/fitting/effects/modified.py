@@ -13,7 +13,7 @@ and Weidner, 2016), and so do these terms. docs/method-effects.md has the deriva
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,13 @@ from negbin.families import (
     Truncated,
 )
 from negbin.fitting.effects.criterion import Climb, Criterion, Visit
-from negbin.fitting.effects.modes import JointLikelihood, Mode
+from negbin.fitting.effects.modes import JointLikelihood, Mode, on_run
 from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.rows import Block, add
 from negbin.fitting.solver import Solution
-from negbin.matrix import Floats, Mask, Matrix
-from negbin.parallel import cached_property
+from negbin.matrix import Floats, Mask, Matrix, slices_of
+from negbin.parallel import cached_property, fold
 
 # The step in the mean's predictor for third and fourth derivatives, which are then good to 1e-6.
 _STEP = 1e-3
@@ -41,7 +41,8 @@ _STEP = 1e-3
 # gradients need only this relative residual.
 _NEAR, _ROUGH = 1e-3, 1e-4
 # An adjustment that was found within this distance of the final predictors is not found again.
-_SAME_PREDICTOR = 1e-6
+# Its curvature is a small part of the information.
+_SAME_PREDICTOR = 3e-5
 # A level whose total count has a smaller variance than this has an infinite effect.
 _RUN_OFF = 1e-5
 # In simulations the bias that is left is about this share of the correction, over one less than
@@ -49,6 +50,8 @@ _RUN_OFF = 1e-5
 _SHARE_LEFT, _SHARE_LEFT_WITH_ZEROS = 0.3, 0.5
 # Rounding hides any smaller excess of the positive counts' mean over 1.
 _LEAST_EXCESS = 1e-6
+# Expectations are taken for so many rows at a time, which stay in cache.
+_RUN_ROWS = 16_384
 
 
 class Correction(NamedTuple):
@@ -81,12 +84,22 @@ def with_anchor(anchor: Predictors, rows: Block) -> Block:
 class _Adjustment(NamedTuple):
     """What the profile likelihood gains at some predictors, and each level's part of that score."""
 
+    params: Floats
     eta: Predictors
     expansion: Expansion
     by_level: Floats
 
     def holds_at(self, eta: Predictors) -> bool:
         return all(abs(eta[name] - own).max() < _SAME_PREDICTOR for name, own in self.eta.items())
+
+
+class _Rule(NamedTuple):
+    """Some rows' counts, weights that give a covariance with the anchor's score, and its own."""
+
+    run: slice
+    counts: Floats
+    weights: Floats
+    variances: Floats
 
 
 @dataclass(eq=False)
@@ -157,7 +170,9 @@ class Modified(Criterion):
             return best
         if not (self.latest and self.latest.holds_at(self.final.mode.eta)):
             self.latest = self._adjustment(self.final.mode)
-        _, change, by_level = self.latest
+        params, _, change, by_level = self.latest
+        moved = np.where(np.isfinite(params), best.params[0] - params, 0)
+        loglik = best.loglik + change.loglik + change.score @ moved
         if isinstance(self.joint.family, NegativeBinomial):
             # The adjustment's curvature draws the slopes toward the anchor, which is no less
             # uncertain than they are. Counting it as information makes their errors too small.
@@ -167,7 +182,7 @@ class Modified(Criterion):
         level_scores = {largest: by_level[self.joint.matrix.slices[largest]].T}
         self.final = self.final._replace(level_scores=level_scores)
         information = best.information + change.information
-        return best._replace(loglik=best.loglik + change.loglik, information=information)
+        return best._replace(loglik=loglik, information=information)
 
     def _per_effect(self, frequencies: Floats) -> float:
         n_effects = np.count_nonzero(self.joint.free) - np.count_nonzero(self.is_singleton)
@@ -216,7 +231,7 @@ class Modified(Criterion):
         value += score[-1] - information[-1, -1] / 2
         score, information = (score - information[-1])[None, :-1], information[None, :-1, :-1]
         expansion = Expansion(np.array([value]), score, information)
-        return _Adjustment(mode.eta, expansion, by_level[:, :-1])
+        return _Adjustment(mode.params, mode.eta, expansion, by_level[:, :-1])
 
     def _without_singletons(self, mode: Mode) -> Derivatives:
         """Return minus the singletons' likelihood. That of a hurdle's zero part is left in."""
@@ -265,43 +280,51 @@ class Modified(Criterion):
 
     def _score_covariance(self, eta: Predictors) -> Derivatives:
         """Return each row's share of I."""
-        here, up = (self._expected({**eta, MEAN: eta[MEAN] + step}) for step in (0, _STEP))
-        W = here.information
-        slopes = {second: -values for (first, second), values in W.items() if first == MEAN}
-        bends = {pair: (up.information[pair] - W[pair]) / _STEP for pair in W}
-        return Derivatives(here.score[MEAN], slopes, bends)
 
-    def _expected(self, eta: Predictors) -> Derivatives:
-        """Return the covariance of each row's derivatives with its score at the anchor."""
-        counts, weights, _ = self._rule
-        zero, positive = self._family.zero_terms(eta), self._family.row_terms(counts, eta)
+        def of_run(rule: _Rule) -> list[Derivatives]:
+            own, counts, weights = on_run(eta, rule.run), rule.counts, rule.weights
+            own[MEAN] = own[MEAN] + np.reshape([0, _STEP], (2, 1, 1))
+            zero, positive = self._family.zero_terms(own), self._family.row_terms(counts, own)
 
-        def summed(at_zero: Floats, at_counts: Floats) -> Floats:
-            return np.asarray(weights[:1] * at_zero + np.einsum("kn,kn->n", weights[1:], at_counts))
+            def summed(at_zero: Floats, at_counts: Floats) -> Any:
+                return weights[0] * at_zero + (weights[1:] * at_counts).sum(-2, keepdims=True)
 
-        W = {pair: summed(zero.information[pair], v) for pair, v in positive.information.items()}
-        return Derivatives(0.0, {MEAN: summed(zero.score[MEAN], positive.score[MEAN])}, W)
+            W = {
+                pair: summed(zero.information[pair], v) for pair, v in positive.information.items()
+            }
+            slopes = {second: -here for (first, second), (here, _) in W.items() if first == MEAN}
+            bends = {pair: (up - here) / _STEP for pair, (here, up) in W.items()}
+            return [Derivatives(summed(zero.score[MEAN], positive.score[MEAN])[0], slopes, bends)]
+
+        return _joined(fold(of_run, self._rules, add))
 
     @cached_property
-    def _rule(self) -> tuple[Floats, Floats, Floats]:
-        """Counts, weights that give a covariance with the anchor's score, and its variance."""
-        family, anchor = self._family, self.anchor
+    def _rules(self) -> list[_Rule]:
+        family, anchor, squared_weights = self._family, self.anchor, self._squared_weights
         assert anchor is not None
-        counts, chances = _three_point_rule(family, anchor)
-        scores = np.vstack(
-            [family.zero_terms(anchor).score[MEAN], family.row_scores(counts, anchor)[MEAN]]
-        )
-        weights = chances * (scores - (chances * scores).sum(axis=0)) * self._squared_weights
-        counts[~np.isfinite(counts)], weights[~np.isfinite(weights)] = 1, 0
-        return counts, weights, np.nansum(weights * scores, axis=0)
+
+        def of_run(run: slice) -> list[_Rule]:
+            counts, chances = _three_point_rule(family, eta := on_run(anchor, run))
+            scores = np.vstack(
+                [family.zero_terms(eta).score[MEAN], family.row_scores(counts, eta)[MEAN]]
+            )
+            weights = (
+                chances * (scores - (chances * scores).sum(axis=0)) * squared_weights[..., run]
+            )
+            counts[~np.isfinite(counts)], weights[~np.isfinite(weights)] = 1, 0
+            return [_Rule(run, counts, weights, np.nansum(weights * scores, axis=0))]
+
+        return fold(of_run, slices_of(self.joint.rows.n_rows, _RUN_ROWS), list.__add__)
 
     @cached_property
     def _level_weights(self) -> Floats:
         """How much each level's adjustment counts: its mean sampling weight, if it is fitted."""
         assert self.anchor is not None
         joint, dummies = self.joint, self.joint.matrix
-        is_known = self._is_orthogonal
-        variances = self._expected_information(self.anchor).value[0] if is_known else self._rule[2]
+        if self._is_orthogonal:
+            variances = self._expected_information(self.anchor).value[0]
+        else:
+            variances = np.concatenate([rule.variances for rule in self._rules])
         totals = dummies.sums(variances / joint.rows.prior_weights[0])
         spreads = np.nan_to_num(self._family.response_variance(self.anchor)[0]) * self._frequencies
         is_fitted = (dummies.sums(spreads) > _RUN_OFF) & (totals > 0)
@@ -340,6 +363,15 @@ def _times(terms: Derivatives, factors: Floats | Mask) -> Derivatives:
         terms.value * factors,
         {name: values * factors for name, values in terms.score.items()},
         {pair: values * factors for pair, values in terms.information.items()},
+    )
+
+
+def _joined(runs: list[Derivatives]) -> Derivatives:
+    values, scores, information = zip(*runs, strict=True)
+    return Derivatives(
+        np.hstack(values),
+        {name: np.hstack([run[name] for run in scores]) for name in scores[0]},
+        {pair: np.hstack([run[pair] for run in information]) for pair in information[0]},
     )
 
 
