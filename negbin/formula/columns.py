@@ -272,6 +272,7 @@ def read_column(values: Any, name: str) -> Column:
     if isinstance(values, pd.api.extensions.ExtensionArray):
         return _from_pandas(values, name)
     refuse_dask(values, repr(name))
+    _refuse_expression(values, name)
     if (pyarrow := nw.dependencies.get_pyarrow()) and isinstance(values, pyarrow.Array):
         values = pyarrow.chunked_array([values])
     if isinstance(series := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
@@ -289,6 +290,7 @@ def constant_column(value: Any, name: str, n_rows: int) -> Column:
     """A column with the same value in every row."""
     if isinstance(value, str):
         return Factor(np.zeros(n_rows, np.intp), np.array([value], object), False, True, False)
+    _refuse_expression(value, name)
     one = np.array([value if isinstance(value, (int, float)) else from_tensor(value)])
     return _from_numpy(one if n_rows == 1 else one.repeat(n_rows, axis=0), name)
 
@@ -299,6 +301,14 @@ def refuse_dask(values: object, name: str) -> None:
         raise DataError(
             f"{name} is a Dask collection, but here it must be in memory; call .compute() on it, "
             "or fit a formula to a Dask DataFrame"
+        )
+
+
+def _refuse_expression(values: object, name: str) -> None:
+    if (polars := nw.dependencies.get_polars()) and isinstance(values, polars.Expr):
+        raise DataError(
+            f"{name!r} is a polars expression; write it as text, such as 'age > 60', or pass the "
+            "column that it gives"
         )
 
 

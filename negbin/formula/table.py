@@ -234,6 +234,10 @@ class DataTable:
                 "table as data= to add1, step, update or with_cov, and to other methods pass the "
                 "column's values"
             )
+        if name in self.index.names:
+            return DataError(
+                f"{name!r} is in the data's index, and not a column; pass data.reset_index()"
+            )
         for known in self.names:
             if name in re.split(r"[;,|\t]", known):
                 return DataError(

@@ -331,7 +331,7 @@ def _footer(
         yield ", ".join(reversed(marks))
     notes: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):
-        texts = [*remarks(fit).warnings, *summary.unit_notes(fit)]
+        texts = [*remarks(fit).warnings, *fit.untestable_notes, *summary.unit_notes(fit)]
         for text in [*texts, *(summary.ratio_notes(fit) if has_odds else ())]:
             notes.setdefault(text, []).append(heading)
     yield from (f"{', '.join(names)}: {text}" for text, names in notes.items())

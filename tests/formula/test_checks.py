@@ -192,3 +192,18 @@ def test_a_warning_about_the_data_points_at_the_call(data):
     with pytest.warns(nb.DataWarning, match="is not defined") as warned:
         nb.fit("y ~ log(x)", data)
     assert warned[0].filename == __file__
+
+
+@pytest.mark.parametrize("keyword", ["absorb", "cluster", "time"])
+def test_a_name_in_a_panels_index_is_not_called_missing(keyword):
+    panel = nb.datasets.medpar().set_index(["provnum", "type"])
+    with pytest.raises(nb.DataError, match=r"'provnum' is in the data's index.*reset_index"):
+        nb.fit("los ~ hmo", panel, **{keyword: "provnum"})
+
+
+@pytest.mark.parametrize("keyword", ["subset", "weights", "exposure"])
+def test_a_polars_expression_is_refused_with_what_to_write(keyword):
+    polars = pytest.importorskip("polars")
+    data = polars.DataFrame({"y": [1, 5, 0, 2], "x": [1, 2, 3, 4]})
+    with pytest.raises(nb.DataError, match="is a polars expression; write it as text"):
+        nb.fit("y ~ x", data, **{keyword: polars.col("x") > 1})

@@ -87,6 +87,7 @@ def test_a_coefficient_that_rests_on_one_cluster_has_no_test_anywhere(n_clusters
     assert fit.pvalues["x"] < 1
     assert "treat: " in (text := " ".join(str(fit.summary()).split()))
     assert "rests on a single cluster" in text
+    assert "(1): No test or interval exists for" in str(nb.compare(fit))
 
 
 @pytest.mark.parametrize("fitter", [nb.fit, nb.hurdle, nb.zeroinfl])
