@@ -10,7 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from negbin.errors import DataError
-from negbin.fitting.effects.modes import JointLikelihood, Mode, Profile
+from negbin.fitting.effects.modes import JointLikelihood, Mode, Profiled
 from negbin.fitting.effects.priors import normal_gain
 from negbin.fitting.effects.system import System
 from negbin.fitting.effects.terms import Terms
@@ -82,7 +82,7 @@ class Final(NamedTuple):
 
     mode: Mode
     system: System
-    profile: Profile
+    profile: Profiled
     row_scores: Mapping[str, Floats] = {}
     level_scores: Mapping[int, Floats] = {}
     nodes: int = 1

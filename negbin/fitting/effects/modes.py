@@ -195,7 +195,7 @@ def pair_values(terms: Derivatives) -> PairValues:
     }
 
 
-class Profile(NamedTuple):
+class Profiled(NamedTuple):
     """The profile of h, Newton's step to the modes, and their derivative in each parameter."""
 
     expansion: Expansion
@@ -270,7 +270,7 @@ class Mode:
         return sums
 
     @cached_property
-    def profile(self) -> Profile:
+    def profile(self) -> Profiled:
         return self.profile_over(self.system)
 
     def totals(self, by_row: Predictors) -> Floats:
@@ -296,7 +296,7 @@ class Mode:
         tables = joint.elimination.pattern.penalised(self.gram, self.scaling)
         return joint.elimination.factor(tables, free, least + _LEAST_INFORMATION * joint.row_weight)
 
-    def profile_over(self, system: System) -> Profile:
+    def profile_over(self, system: System) -> Profiled:
         """Profile out the effects that a system leaves free.
 
         A scale counts as the coefficient of the column Z dG Z'r, for its derivative dG of the
@@ -323,7 +323,7 @@ class Mode:
             drifts[:, scales] += turns
         loglik = loglik + self.value + products[0, 0] / 2
         expansion = Expansion(loglik, score - products[0, 1:], information - products[1:, 1:])
-        return Profile(expansion, solved[:, 0], drifts)
+        return Profiled(expansion, solved[:, 0], drifts)
 
     def _cross(self) -> Floats:
         """Return the information between the effects b and the predictors' own parameters."""
