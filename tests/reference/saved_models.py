@@ -36,9 +36,14 @@ for name, options in {
     calls[name] = Kind(nb.fit, "y ~ x + g", **options), data.assign(half=data["site"] % 2)
 calls["smooth_clustered"] = Kind(nb.fit, "y ~ s(x, bs='cr', k=4)", cluster="site"), data
 calls["between_groups"] = Kind(nb.fit, "y ~ x + I(site > 4) + (1 + x | site)"), data
+calls["mean_leverage"] = Kind(nb.fit, "y ~ x + g", weights="w"), data
+calls["trend"] = Kind(nb.fit, "y ~ z + s(x, bs='cr', k=4)", time="site", maxlags=2), data
+even = data.assign(y=np.round(5 + data["x"]))
+calls["no_variance"] = Kind(nb.fit, "y ~ x + I(site > 4) + (1 | site)", family="poisson"), even
+calls["random_quasipoisson"] = Kind(nb.fit, "y ~ x + (1 | site)", family="quasipoisson"), data
 calls["aliased"] = Kind(nb.glm_nb, "y ~ I(x + 1e5) + g + twin"), data
 calls["separated"] = MODELS["nb2"], data.assign(y=data["y"].where(data["g"] != "c", 0))
-calls["poisson_limit"] = MODELS["nb2"], data.assign(y=np.round(5 + data["x"]))
+calls["poisson_limit"] = MODELS["nb2"], even
 calls["no_inflation"] = (
     MODELS["zeroinfl"],
     data.assign(y=data["y"] + 1 - (data.index == 0) * (data["y"] + 1)),
