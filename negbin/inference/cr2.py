@@ -29,6 +29,7 @@ from negbin.inference.leverage import (
     working_problem,
 )
 from negbin.inference.lone import LoneClusters, split_directions
+from negbin.inference.quartic import quartic_coefficients, quartic_values
 from negbin.inference.wald import Reference, variances
 from negbin.matrix import Floats, Indices, Matrix, slices_of
 from negbin.parallel import cached_property
@@ -48,6 +49,8 @@ _MOST_WIDE_LEVERAGE = 0.25
 _LANCZOS_ERROR, _MOST_LANCZOS_STEPS = 1e-6, 16
 # Arrays that are worked on at once hold about this many numbers.
 _CELLS = 50_000
+# A quartic form is the quicker up to so many pairs of directions for each cluster, and in all.
+_PAIRS_A_CLUSTER, _MOST_PAIRS = 64, 4_000
 # The joint degrees of freedom take an array of up to this size, and past it a lower bound.
 _MOST_JOINT_CELLS = 10_000_000
 
@@ -222,17 +225,9 @@ class Satterthwaite:
         For many contrasts of few parameters it is quicker to sum over the clusters first.
         """
         (count, size), weights = contrasts.shape, self.stands_for
+        if size**2 < min(count, _PAIRS_A_CLUSTER * len(weights), _MOST_PAIRS):
+            return quartic_values(self._quartic, contrasts)
         found = np.empty(count)
-        if size**2 < min(count, 8 * len(weights)):
-            first, second, form = self._quartic
-            is_used = np.asarray(contrasts.any(axis=0))  # A predicted mean owes nothing to theta.
-            pairs = np.flatnonzero(is_used[first] & is_used[second])
-            first, second, form = first[pairs], second[pairs], form[np.ix_(pairs, pairs)]
-            for run in slices_of(count, 1 + _CELLS // (1 + len(form))):
-                columns = contrasts[run].T.copy()
-                products = columns[first] * columns[second]
-                found[run] = np.einsum("ij,ij->j", form @ products, products)
-            return found
         # A run of as many contrasts as directions needs no more memory than `grams` does.
         for run in slices_of(count, 1 + max(size, _CELLS // (1 + len(weights) * size))):
             own = np.vecdot(contrasts[run] @ self.grams, contrasts[run])
@@ -244,20 +239,19 @@ class Satterthwaite:
         return found
 
     @cached_property
-    def _quartic(self) -> tuple[Indices, Indices, Floats]:
-        """Pairs of a contrast's entries, and `_half_variance` as a form in their products."""
+    def _quartic(self) -> Floats:
+        """The `quartic_coefficients` of `_half_variance`."""
         count, size, _ = self.grams.shape
-        own, spilt, squared = (
-            matrices.reshape(count, size**2)
-            for matrices in (self.grams, self._spills, self._spills @ self._spills)
-        )
-        between = (spilt.T @ spilt).reshape((size,) * 4).swapaxes(1, 2).reshape(size**2, size**2)
-        form = own.T * self.stands_for @ own - squared.T @ squared + between.T @ between
         first, second = np.triu_indices(size)
-        form, halves = form.reshape((size,) * 4), np.where(first == second, 0.5, 1.0)
-        form = (form + form.swapaxes(0, 1))[first, second]
-        form = (form + form.swapaxes(1, 2))[:, first, second]
-        return first, second, form * np.outer(halves, halves)
+        repeats, spilt = 1 + (first != second), self._spills.reshape(count, size**2)
+        own, squared = (
+            m[:, first, second] * repeats for m in (self.grams, self._spills @ self._spills)
+        )
+        # Each entry of the sum of Bcc'B over the clusters is a quadratic form in the contrast c.
+        entries = (spilt.T @ spilt).reshape((size,) * 4)[first, :, second]
+        entries = (entries[:, first, second] + entries[:, second, first]) * (repeats / 2)
+        form = own.T * self.stands_for @ own - squared.T @ squared + entries.T * repeats @ entries
+        return quartic_coefficients(form, size)
 
 
 @dataclass(frozen=True, eq=False)
