@@ -27,7 +27,7 @@ NEW_LEVEL = "<a new level>"
 # Whole numbers below this are exact in float64.
 EXACT_INTEGERS = 2**53
 # So many rows for each level usually show them all, and then the others need not be read.
-_ROWS_A_LEVEL = 64
+_ROWS_A_LEVEL = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +67,9 @@ class Factor:
         """Which levels occur."""
         seen = np.zeros(len(self.levels) + 1, dtype=bool)  # the last is for the missing code
         first = _ROWS_A_LEVEL * len(seen)
-        seen.put(self.codes[:first], True)
+        seen[self.codes[:first]] = True
         if len(self.codes) > first and not seen[:-1].all():
-            seen.put(self.codes[first:], True)
+            seen[self.codes[first:]] = True
         return seen[:-1]
 
     def select(self, positions: Indices) -> Factor:

@@ -78,6 +78,12 @@ class WorkingProblem(NamedTuple):
             free,
         )
 
+    def in_memory(self) -> WorkingProblem:
+        """Return the same columns and weights, worked out once for several passes. No scores."""
+        rows = self.rows.collect("absorb=")
+        no_scores = Matrix(np.empty((0, rows.n_rows)))
+        return self.from_columns(rows, self.designs(rows), no_scores, self.free)
+
     @property
     def slices(self) -> list[slice]:
         """Where each predictor's columns stand among all of them."""

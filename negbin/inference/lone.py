@@ -137,9 +137,11 @@ def unless_lone(
     """Return a plain sandwich's `df`, but for what rests on one cluster of any of these ways."""
     reference: Reference | float = df
     problem = working_problem(estimate, rows)
+    if is_absorbed := bool(ways and estimate.effects and estimate.effects.absorbed):
+        problem = problem.in_memory()
     for way in ways:
         found, _ = split_directions(problem, way)
-        if estimate.effects and estimate.effects.absorbed:
+        if is_absorbed:
             found = _beside_crossing_effects(found, estimate, problem, way)
         if found.exclusive.size:
             reference = LoneClusters(reference, covariance, found)

@@ -146,9 +146,11 @@ class NullDirection:
 
     def limits(self, moves: Floats) -> Floats:
         """Return what rows that it moves so far gain: 0, minus infinity, or NaN if unsettled."""
-        known = np.append(self.separated, np.inf)
+        known, limits = np.append(self.separated, np.inf), np.zeros(moves.shape)
+        moves = moves[is_moved := ~(abs(moves) < _CANCELLED)]
         is_separated = known[np.searchsorted(known[:-1], moves - _CANCELLED)] < moves + _CANCELLED
-        return np.where(abs(moves) < _CANCELLED, 0.0, np.where(is_separated, -np.inf, np.nan))
+        limits[is_moved] = np.where(is_separated, -np.inf, np.nan)
+        return limits
 
 
 @dataclass(frozen=True)
