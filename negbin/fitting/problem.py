@@ -18,6 +18,8 @@ from negbin.fitting.safeguards.basis import Basis, find_basis, in_bases, is_well
 from negbin.fitting.safeguards.separation import Separation, find_separation
 from negbin.fitting.solver import Solution, Stop
 from negbin.fitting.start import (
+    PILOT_TOL,
+    TOL_WITHOUT_EFFECTS,
     Moments,
     fit_pilot,
     improved_guess,
@@ -268,7 +270,8 @@ class Problem:
         of_pilot, n_sampled = self.objective(self.pilot), self.pilot.n_rows
         if is_plain and self.is_concave:
             return rough_steps(self.objective(), of_pilot, params, n_sampled, self.stop)
-        pilot = fit_pilot(of_pilot, params, n_sampled, self.stop)
+        tol = TOL_WITHOUT_EFFECTS if SCALES in self.layout.slices else PILOT_TOL
+        pilot = fit_pilot(of_pilot, params, n_sampled, self.stop, tol)
         return pilot.params if pilot.converged[0] else params
 
 

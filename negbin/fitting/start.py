@@ -38,7 +38,8 @@ _PILOT_ROWS = 2_000
 _PILOT_ROWS_A_COLUMN = 50
 _LARGEST_PILOT_SHARE = 1 / 6
 _PILOT_STEPS = 20
-_PILOT_TOL = 1e-2
+# A pilot is fitted this closely, or more roughly if it leaves out random terms or smooths.
+PILOT_TOL, TOL_WITHOUT_EFFECTS = 1e-2, 0.1
 # Distances from the maximum, in the predictors. The pilot's X'WX leads to about the first. That
 # of all the rows is formed down to the second. From the third, one exact pass ends the fit.
 _PILOT_REACH, _NEAR, _ONE_PASS_AWAY = 6e-3, 2e-2, 3e-7
@@ -168,7 +169,7 @@ def pilot_sample(rows: Blocks, width: int) -> Blocks | None:
 
 
 def fit_pilot(
-    objective: Irls, start: Floats, n_rows: int, stop: Stop, tol: float = _PILOT_TOL
+    objective: Irls, start: Floats, n_rows: int, stop: Stop, tol: float = PILOT_TOL
 ) -> Solution:
     """Climb the objective on a sample of so many rows, about as far as a sample can tell."""
     return maximize(objective, start, Stop(_PILOT_STEPS, tol, n_rows, stop.row_weight))

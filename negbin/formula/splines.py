@@ -217,19 +217,21 @@ def thin_plate_curves(knots: Floats, centre: float, size: int) -> Spline:
     x = (knots - centre) / scale
     powers = np.array([x * x * x, x * x, x, np.ones_like(x)])
     binomial = 2 * np.array([[1], [-3], [3], [-1]]) * powers[::-1]
+    # A cumulative sum waits for each addition, so it takes two sums as quickly as one.
+    paired, conjugates = binomial[:2] + 1j * binomial[2:], powers[:2] - 1j * powers[2:]
 
-    def about_zero(weights: Floats) -> Floats:
-        """Return the coefficients of x^3, x^2, x and 1 to the right of each knot."""
-        steps = binomial * weights[..., None, :]
-        steps[..., 0] -= (weights @ binomial.T) / 2
-        return np.asarray(steps.cumsum(axis=-1, out=steps))
+    def about_zero(weights: Floats) -> Any:
+        """Return the cubics to the right of each knot: real in x^3, x^2, imaginary in x and 1."""
+        steps = paired * weights[..., None, :]
+        steps[..., 0] -= np.dot(weights, paired.T) / 2
+        return steps.cumsum(axis=-1, out=steps)
 
     def kernel_times(weights: Floats) -> Floats:
-        return np.asarray(np.einsum("pn,pn->n", powers, about_zero(weights)))
+        return np.asarray(np.add(*(conjugates * about_zero(weights)).real))
 
     weights, penalty = _truncated(kernel_times, powers[:1:-1], size)
-    cubics = np.zeros((size, 4, len(x)))
-    cubics[:-2] = about_zero(weights.T)
+    cubics, sums = np.zeros((size, 4, len(x))), about_zero(weights.T)
+    cubics[:-2, :2], cubics[:-2, 2:] = sums.real, sums.imag
     cubics[-2, 3], cubics[-1, 2] = 1, 1
     for power in (1, 2, 3, 1, 2, 1):  # Horner's scheme moves each cubic's origin to its knot.
         cubics[:, power] += cubics[:, power - 1] * x

@@ -211,7 +211,7 @@ class Criterion:
             small = min(_SMALL_VARIANCE, levels / self.joint.rows.n_rows)
             square = factor.T @ factor + small * np.eye(len(factor))
             own = (sides[at] + small * u[at]).reshape(len(factor), -1)
-            u[at] = np.dot(np.linalg.inv(square), own).ravel()
+            u[at] = solve_uphill(square[None], own[None]).ravel()
         return u
 
     def conditional_rows(self, params: Floats) -> Blocks:

@@ -203,8 +203,8 @@ class Marginal:
         for index, part in enumerate(parts):
             needed = max(most, int((part.n_levels * _PROBE_ERROR) ** -2))
             shared = 1 if index < n_chain else min(part.n_levels, needed)
-            levels = np.arange(part.n_levels)
-            signs = np.random.default_rng(0).choice([-1, 1], len(levels)) if shared > 1 else 1
+            levels, is_mixed = np.arange(part.n_levels), 1 < shared < part.n_levels
+            signs = np.random.default_rng(0).choice([-1, 1], len(levels)) if is_mixed else 1
             block = np.zeros((size, part.width * shared))
             columns = np.arange(part.width)[:, None] * shared + levels % shared
             block[np.arange(size)[part.at].reshape(part.width, -1), columns] = signs

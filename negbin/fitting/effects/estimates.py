@@ -402,6 +402,6 @@ def _level_scores(terms: tuple[Term, ...], final: Final) -> dict[int, Floats]:
                     by_row[name] = by_row.get(name, 0) + rows.weighted(values)[0]
             for name, values in by_row.items():
                 scores[joint.layout.slices[name]] += levels.cross(rows.design(name), values).T
-        weights = levels.sums(rows.row_weights[0])
+        weights = np.bincount(codes, rows.row_weights[0], len(scores.T))
         shares[index] = scores / np.where(weights > 0, weights, np.inf)
     return shares

@@ -22,6 +22,7 @@ from negbin.fitting.effects.modes import Mode
 from negbin.fitting.effects.pattern import Pattern
 from negbin.fitting.effects.system import Elimination, System
 from negbin.fitting.effects.terms import Scaling
+from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats, Mask
@@ -89,7 +90,7 @@ class Laplace(Criterion):
         is_short = near is not None and self._distance(params, near.params) < _LOCAL
         visit = self._visit(params, near, goal, exact=is_short)
         left = self._latest.decrement if self._latest else 0.0
-        if visit and left > max(self._near, self._gain(visit)):
+        if visit and left > 3 * self._near and left > self._gain(visit):
             visit = self._visit(params, visit, 0.0, exact=is_short)
         if visit and not visit.is_sound and not (near and near.is_sound and is_short):
             # Only a climb that creeps up to a breakdown may end there. A leap is taken back.
@@ -217,7 +218,7 @@ class Laplace(Criterion):
             if width > max(_MOST_SLOPES / self.joint.rows.n_rows, _FEW_DIRECTIONS):
                 exact = self._information_in_few_directions(found, _FEW_DIRECTIONS)
             elif outer.any():
-                exact[np.ix_(outer, outer)] = found.information(np.eye(len(params))[:, outer])
+                exact[outer[:, None] & outer] = found.information(np.eye(len(outer))[:, outer]).flat
             self._correction = params, exact - profile
         return np.asarray(profile + self._correction[1])
 
@@ -317,7 +318,7 @@ def _bending(scaling: Scaling, by_factor: dict[int, Floats]) -> Floats:
         factor, jacobian = scaling.factors[index], scaling.jacobians[index]
         square = factor.T @ factor
         square += (_ROUNDING * square.trace() + _TINY) * np.eye(len(square))
-        slope = by_factor[index].sum(axis=2) @ np.linalg.solve(square, factor.T)
+        slope = by_factor[index].sum(axis=2) @ solve_uphill(square[None], factor.T[None])[0]
         bending[own, own] = np.einsum("aij,bij->ab", jacobian, slope @ jacobian)
     return _absolute((bending + bending.T) / 2)
 

@@ -108,7 +108,7 @@ class JointLikelihood:
         if self.moves_counts:
             terms = terms.plus(self.family.count_terms(y, eta))
         if self.rows.weights is None:
-            return terms._replace(value=float(terms.value.sum()))
+            return Derivatives(float(terms.value.sum()), terms.score, terms.information)
         weights = self.rows.weights[:, at]
         return Derivatives(
             float(terms.value[0] @ weights[0]),
@@ -234,7 +234,7 @@ class Mode:
     def value(self) -> float:
         """The part of h that the effects change."""
         penalised = (self.u[at] for _, _, at, _ in self.scaling.priors)
-        return float(self.derivatives.value - sum(u @ u for u in penalised) / 2)
+        return float(self.derivatives.value - sum(u.dot(u) for u in penalised) / 2)
 
     @cached_property
     def raw_score(self) -> Floats:
@@ -286,13 +286,11 @@ class Mode:
 
     def factor(self, free: Mask) -> System:
         """Factor H, with enough on its diagonal that no level's step can be very long."""
-        joint, least = self.joint, np.zeros(len(self.u))
-        for index, (rows, at) in enumerate(
-            zip(joint.matrix.rows, joint.matrix.slices, strict=True)
-        ):
-            if rows.codes is not None:
-                size = abs(self.scaling.factors.get(index, np.ones(1))).max()
-                least[at] = abs(self.gradient[at]) * (size / _LONGEST_LEVEL_STEP)
+        joint, factors, least = self.joint, self.scaling.factors, np.zeros(len(self.u))
+        for index, at in enumerate(joint.matrix.slices):
+            if joint.matrix.rows[index].codes is not None:
+                least[at] = abs(factors[index]).max() if index in factors else 1
+        least *= abs(self.gradient) / _LONGEST_LEVEL_STEP
         tables = joint.elimination.pattern.penalised(self.gram, self.scaling)
         return joint.elimination.factor(tables, free, least + _LEAST_INFORMATION * joint.row_weight)
 
@@ -314,7 +312,7 @@ class Mode:
             cross[:, scales] = pattern.times(self.gram, columns)
             information[0, scales] = columns.T @ cross
             information[0, :, scales] = information[0, scales].T
-        sides = np.column_stack([self.gradient, scaling.times(cross, transposed=True)])
+        sides = np.concatenate([self.gradient[:, None], scaling.times(cross, transposed=True)], 1)
         solved = system.solve(sides, self.tolerance)
         products = sides.T @ solved
         products = (products + products.T) / 2
@@ -366,7 +364,7 @@ class _Pirls(Objective):
                 step = step / max(1, *(self._excess(*each) for each in moves.items()))
             if self.goal is None and reach < 1 and decrement * reach <= self._allowed_error():
                 decrement = 0.0
-        value = mode.value + (self.tilt * mode.u).sum()
+        value = mode.value + np.add.reduce(self.tilt * mode.u)
         return Proposal(np.array([value]), step[None], np.array([decrement]), np.zeros(1))
 
     def _excess(self, name: str, moves: Floats) -> float:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations_with_replacement, product
+from itertools import combinations, combinations_with_replacement, product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -139,6 +139,12 @@ class Cells:
         """Give each cell the matrix of its level of the first part."""
         return table if self.are_levels else table.take(self.down, axis=2)
 
+    def summed(self, left: Floats, right: Floats, n_levels: int) -> Floats:
+        """Sum the `products` of two tables over the cells of each level of the first part."""
+        if self.are_levels and n_levels > 1:
+            return products(left, right)
+        return summed_products(left, right, self.down, n_levels)
+
     def within(self, coarser: Cells) -> Indices:
         """Return the coarser cell in which each lies. One without rows gets the first."""
         places = np.zeros(self.count, dtype=np.intp)
@@ -234,14 +240,15 @@ class Pattern:
     def times(self, tables: Tables, columns: Floats) -> Floats:
         """Multiply a matrix, whose rows are the effects, by the one that some tables make."""
         sides = [part.table(columns) for part in self.parts]
-        sums = [np.zeros(side.shape) for side in sides]
-        for (a, b), cells in self.cells.items():
-            table, first, second = tables[a, b], self.parts[a], self.parts[b]
-            right = sides[b].take(cells.across, axis=2)
-            sums[a] += summed_products(table, right, cells.down, first.n_levels)
-            if a != b:
-                right = cells.spread(sides[a])
-                sums[b] += summed_products(flipped(table), right, cells.across, second.n_levels)
+        sums = [
+            self.cells[a, a].summed(tables[a, a], sides[a], part.n_levels)
+            for a, part in enumerate(self.parts)
+        ]
+        for (a, first), (b, second) in combinations(enumerate(self.parts), 2):
+            table, cells = tables[a, b], self.cells[a, b]
+            sums[a] += cells.summed(table, sides[b].take(cells.across, axis=2), first.n_levels)
+            right = cells.spread(sides[a])
+            sums[b] += summed_products(flipped(table), right, cells.across, second.n_levels)
         product = np.zeros(columns.shape)
         for part, table in zip(self.parts, sums, strict=True):
             product[part.at] = table.swapaxes(1, 2).reshape(part.size, -1)
@@ -257,9 +264,10 @@ class Pattern:
         """Return H = Lambda' Z'WZ Lambda + I. Terms without a prior have no share in the I."""
         tables = self.scaled(gram, scaling, transposed=True)
         for a, part in enumerate(self.parts):
+            entries = diagonal(tables[a, a])
             for index, own in part.members.items():
                 if index in scaling.factors:
-                    diagonal(tables[a, a])[own] += 1
+                    entries[own] += 1
         return tables
 
     def level_blocks(self, tables: Tables) -> dict[int, Floats]:
@@ -274,7 +282,7 @@ class Pattern:
             G, V = gram[a, b], inverse[a, b]
             if factors[a] is not None:
                 left = _scaled(None, G, factors[b])
-                sums[a] += summed_products(left, flipped(V), cells.down, self.parts[a].n_levels)
+                sums[a] += cells.summed(left, flipped(V), self.parts[a].n_levels)
             if factors[b] is not None and a != b:
                 left = flipped(_scaled(factors[a], G, None))
                 sums[b] += summed_products(left, V, cells.across, self.parts[b].n_levels)
@@ -333,9 +341,9 @@ def summed_products(left: Floats, right: Floats, groups: Indices, n_groups: int)
 def _scaled(left: Floats | None, table: Floats, right: Floats | None) -> Floats:
     """Return left T right' for each cell's matrix T."""
     if left is not None and right is not None and left.size == right.size == 1:
-        return np.asarray(table * (left * right))
+        return table * (left.item() * right.item())
     if left is not None:
-        table = np.dot(left, table.reshape(len(table), -1)).reshape(table.shape)
+        table = left.dot(table.reshape(len(table), -1)).reshape(table.shape)
     return table if right is None else flipped(_scaled(right, flipped(table), None))
 
 

@@ -46,8 +46,6 @@ class DenseSchur:
         if not free.all():
             matrix[~free], matrix[:, ~free] = 0, 0
             matrix[~free, ~free] = 1
-        if not len(free):
-            return cls(matrix, free)
         cholesky, failure = dpotrf(matrix.T, lower=True, overwrite_a=True)
         if failure or not np.isfinite(cholesky[-1, -1]):
             raise LinAlgError

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,15 +79,16 @@ class Stage:
 
     def whiten(self, values: Floats, *, transposed: bool = False) -> Floats:
         """Multiply by F, or by its transpose, along the first axis."""
+        if len(self.whitener) == 1:
+            return np.asarray(self.whitener[0].T * values)
         whitener = flipped(self.whitener) if transposed else self.whitener
-        if len(whitener) == 1:
-            return np.asarray(whitener[0].T * values)
         by_column = values.reshape(*whitener.shape[1:], values.shape[1])
         return np.asarray(np.einsum("ijl,jlk->ilk", whitener, by_column).reshape(values.shape))
 
     @cached_property
-    def transposed_couplings(self) -> list[Any]:
-        return [coupling.T for coupling in self.couplings]
+    def links(self) -> list[tuple[int, Any, Any]]:
+        """How many stages ahead each coupling reaches, U and U'. The rest may have no effects."""
+        return [(ahead, U, U.T) for ahead, U in enumerate(self.couplings, 1) if U.shape[1]]
 
     @cached_property
     def sparse_whitener(self) -> Any:
@@ -137,7 +138,7 @@ class System:
         else:
             left[-1] = self.schur.solve(left[-1])
         solved = self._substituted(left)
-        return np.reshape(null.normalised(solved) if null else solved, sides.shape)
+        return (null.normalised(solved) if null else solved).reshape(sides.shape)
 
     def half_solve(self, sides: Floats, *, transposed: bool = False) -> Floats:
         """Return L^-1, or its transpose, times the columns of a matrix, where H = L L'."""
@@ -214,8 +215,8 @@ class System:
         left = [columns[at] for at in self._places]
         for a, stage in enumerate(self.stages):
             left[a] = stage.whiten(left[a])
-            for b, coupling in enumerate(stage.transposed_couplings, a + 1):
-                left[b] = left[b] - coupling @ left[a]
+            for ahead, _, transposed in stage.links:
+                left[a + ahead] = left[a + ahead] - transposed.dot(left[a])
         return left
 
     def _substituted(self, left: list[Floats]) -> Floats:
@@ -223,8 +224,8 @@ class System:
         solved = np.zeros((self.size, left[-1].shape[1]))
         solved[self.rest] = left[-1]
         for a, stage in reversed(list(enumerate(self.stages))):
-            for b, coupling in enumerate(stage.couplings, a + 1):
-                left[a] -= coupling @ left[b]
+            for ahead, coupling, _ in stage.links:
+                left[a] -= coupling.dot(left[a + ahead])
             solved[stage.at] = left[a] = stage.whiten(left[a], transposed=True)
         return solved
 
@@ -243,14 +244,12 @@ class Assembly:
         self, pattern: Pattern, down: Sequence[int], across: Sequence[int], *, may_be_dense: bool
     ) -> None:
         parts, places = pattern.parts, []
-        tops, lefts = (np.cumsum([0, *(parts[a].size for a in side)]) for side in (down, across))
-        self.shape, self.pairs = (int(tops[-1]), int(lefts[-1])), []
-        for (a, top), (b, left) in product(
-            zip(down, tops, strict=False), zip(across, lefts, strict=False)
-        ):
+        tops, lefts = ([0, *accumulate(parts[a].size for a in side)] for side in (down, across))
+        self.shape, self.pairs = (tops[-1], lefts[-1]), []
+        for (i, a), (j, b) in product(enumerate(down), enumerate(across)):
             self.pairs.append(pair := (min(a, b), max(a, b)))
             rows, columns = pattern.positions(*pair)[:: 1 if a <= b else -1]
-            places.append((top + rows, left + columns))
+            places.append((tops[i] + rows, lefts[j] + columns))
         self.shapes = [np.broadcast(*place).shape for place in places]
         self.slices = consecutive(map(math.prod, self.shapes))
         count = sum(map(math.prod, self.shapes))
@@ -327,9 +326,7 @@ class Elimination:
             for b, c, places in self._updates[a]:
                 left, count = cells[a, c].spread(flipped(U[a, b])), cells[b, c].count
                 tables[b, c] = tables[b, c] - summed_products(left, U[a, c], places, count)
-            stages.append(
-                Stage(parts[a].at, whitener, tuple(each.matrix(U) for each in assemblies))
-            )
+            stages.append(Stage(parts[a].at, whitener, tuple(to.matrix(U) for to in assemblies)))
         couplings = [stage.couplings[-1] for stage in stages]
         schur = self._schur(self._among.matrix(tables), couplings, free[self.rest])
         null = self.null if isinstance(schur, IterativeSchur) else None
@@ -350,13 +347,11 @@ class Elimination:
                 later, own = inverse[b, c].take(places, axis=2), cells[a, c]
                 Y[a, c] += products(own.spread(U[a, b]), later)
                 if b != c:
-                    Y[a, b] += summed_products(U[a, c], flipped(later), own.down, n_levels)
+                    Y[a, b] += own.summed(U[a, c], flipped(later), n_levels)
             back, middle = flipped(stage.whitener), np.eye(len(stage.whitener))[:, :, None]
             for pair, table in Y.items():
                 inverse[pair] = -products(cells[pair].spread(back), table)
-                middle = middle + summed_products(
-                    table, flipped(U[pair]), cells[pair].down, n_levels
-                )
+                middle = middle + cells[pair].summed(table, flipped(U[pair]), n_levels)
             inverse[a, a] = products(products(back, middle), stage.whitener)
         return inverse
 
@@ -371,6 +366,8 @@ class Elimination:
             factors = consecutive(self.pattern.parts[b].size for b in self._others)
             return IterativeSchur(csr_array(matrix), free, coupling, factors, self._released)
 
+        if not len(free):
+            return DenseSchur(matrix, free)
         if self.is_formed is None:
             is_free = self.pattern.is_exact or not couplings or _is_array(couplings[0])
             self.is_formed = is_free or iterative(matrix, couplings[0]).is_worth_forming()
@@ -419,12 +416,10 @@ class Elimination:
     @cached_property
     def _couplings(self) -> list[list[Assembly]]:
         """For each stage, its coupling with each later one, and lastly with the rest."""
-        chain, assembly = (
-            range(self.pattern.n_chain),
-            partial(Assembly, may_be_dense=self._is_dense),
-        )
+        chain = range(self.pattern.n_chain)
+        assembly = partial(Assembly, self.pattern, may_be_dense=self._is_dense)
         groups = [*([a] for a in chain), self._others]
-        return [[assembly(self.pattern, [a], group) for group in groups[a + 1 :]] for a in chain]
+        return [[assembly([a], group) for group in groups[a + 1 :]] for a in chain]
 
     @cached_property
     def _among(self) -> Assembly:
@@ -468,7 +463,7 @@ def _inverse_cholesky(blocks: Floats, free: Mask) -> Floats:
             pivot = pivot - np.einsum("il,il->l", row, row)
             whitener[j, :j] = -np.einsum("il,ikl->kl", row, above)
         pivot = np.where(free[j], pivot, np.inf)
-        if not pivot.min() > 0:
+        if np.count_nonzero(pivot > 0) < len(pivot):
             raise LinAlgError
         whitener[j] /= np.sqrt(pivot)
     return whitener

@@ -20,12 +20,12 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from scipy.sparse import block_diag, csr_array, eye_array, kron
+from scipy.sparse import block_diag, csc_array, csr_array, eye_array, kron
 
 from negbin.families import MEAN, Family, ZeroInflated
 from negbin.fitting.effects.priors import Cholesky, Prior, Wiggliness
 from negbin.fitting.rows import Block, TermRows, add
-from negbin.matrix import Floats, Mask, Matrix, slices_of
+from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
 from negbin.parallel import cached_property, fold, for_each
 
 TYPICAL = -1
@@ -34,8 +34,8 @@ TYPICAL = -1
 NEW = -2
 """The code of a group that the fit has not seen. Each lower code is another such group."""
 
-# Threads share the products with dense columns in runs of this many rows.
-_RUN_ROWS = 16_384
+# Threads share the products with dense columns in runs of so many rows. A few are quickly copied.
+_RUN_ROWS, _FEW_ROWS = 16_384, 5_000
 # A prior's jacobian is differenced over this share of its largest scale.
 _SCALE_STEP = 1e-7
 
@@ -237,7 +237,7 @@ class TermMatrix:
     def sums(self, values: Any, predictor: str = MEAN) -> Floats:
         """Return Z'v, for rows that run along the first axis. A sparse v gives a dense result."""
         if predictor in self._grouped:
-            product = self._transposed[predictor] @ values
+            product = self._grouped[predictor] @ values
             sums: Floats = product if isinstance(product, np.ndarray) else product.toarray()
         else:
             sums = np.zeros((self.size, *values.shape[1:]))
@@ -265,20 +265,23 @@ class TermMatrix:
     def to_sparse(self, predictor: str = MEAN) -> Any:
         """Return a predictor's Z, with shape (rows, effects)."""
         if predictor in self._grouped and not self._dense[predictor]:
-            return self._grouped[predictor]
-        return self._sparse([k for k, t in enumerate(self.terms) if t.predictor == predictor])
+            return self._grouped[predictor].T
+        return self._transposed(predictor, range(len(self.terms))).T
 
     @cached_property
     def _runs(self) -> list[slice]:
         return slices_of(self.n_rows, _RUN_ROWS)
 
     @cached_property
-    def _dense(self) -> dict[str, list[tuple[slice, Floats]]]:
-        """The terms of one level, whose products are left to BLAS."""
-        dense: dict[str, list[tuple[slice, Floats]]] = {name: [] for name in self.predictors}
+    def _dense(self) -> dict[str, list[tuple[slice | Indices, Floats]]]:
+        """The terms of one level, for BLAS. They are joined where the rows are few to copy."""
+        dense: dict[str, list[Any]] = {name: [] for name in self.predictors}
         for term, (codes, columns), at in zip(self.terms, self.rows, self.slices, strict=True):
             if codes is None:
                 dense[term.predictor].append((at, columns))
+        for own in dense.values():
+            if len(own) > 1 and self.n_rows <= _FEW_ROWS:
+                own[:] = [(np.r_[*(at for at, _ in own)], np.concatenate([c for _, c in own]))]
         return dense
 
     @cached_property
@@ -294,17 +297,12 @@ class TermMatrix:
 
     @cached_property
     def _grouped(self) -> dict[str, Any]:
-        members: dict[str, list[int]] = {}
-        for index, term in enumerate(self.terms):
-            if self.rows[index].codes is not None:
-                members.setdefault(term.predictor, []).append(index)
-        return {name: self._sparse(indices) for name, indices in members.items()}
+        """Z' for each predictor's terms with levels, if it has any."""
+        grouped = [index for index, rows in enumerate(self.rows) if rows.codes is not None]
+        return {name: self._transposed(name, grouped) for name, own in self._levels.items() if own}
 
-    @cached_property
-    def _transposed(self) -> dict[str, Any]:
-        return {name: matrix.T for name, matrix in self._grouped.items()}
-
-    def _sparse(self, members: list[int]) -> csr_array[np.float64]:
+    def _transposed(self, predictor: str, indices: Iterable[int]) -> csc_array[np.float64]:
+        members = [index for index in indices if self.terms[index].predictor == predictor]
         places = consecutive(self.terms[index].width for index in members)
         shape = (self.n_rows, places[-1].stop)
         kind = np.int32 if shape[0] * shape[1] + self.size < 2**31 else np.int64
@@ -320,7 +318,7 @@ class TermMatrix:
             positions[:, place] = firsts if codes is None else codes[:, None] + firsts
         starts = np.arange(0, values.size + 1, shape[1], dtype=kind)
         arrays: Any = (values.ravel(), positions.ravel(), starts)
-        return csr_array(arrays, shape=(self.n_rows, self.size))
+        return csc_array(arrays, shape=(self.size, self.n_rows))
 
 
 @dataclass(frozen=True)
@@ -355,12 +353,9 @@ class Scaling:
             return values
         product = values.copy()
         for index, _, at, _ in self.priors:
-            factor, own = self.factors[index], product[at]
-            if len(factor) == 1:
-                own *= factor.item()
-            else:
-                by_column = own.reshape(len(factor), -1)
-                by_column[:] = np.dot(factor.T if transposed else factor, by_column)
+            factor = self.factors[index].T if transposed else self.factors[index]
+            own = product[at].reshape(len(factor), -1)
+            own[:] = factor.dot(own)
         return product
 
     def derivatives(self, values: Floats, *, transposed: bool = False) -> Floats:
@@ -368,7 +363,8 @@ class Scaling:
         slopes = np.zeros((len(self.scales), *values.shape))
         for index, _, at, own in self.priors:
             jacobian = self.jacobians[index].mT if transposed else self.jacobians[index]
-            moved = jacobian @ values[at].reshape(jacobian.shape[-1], -1)
+            width = jacobian.shape[-1]
+            moved = jacobian.reshape(-1, width).dot(values[at].reshape(width, -1))
             slopes[own, at] = moved.reshape(len(jacobian), at.stop - at.start, *values.shape[1:])
         return slopes.transpose(*range(1, slopes.ndim), 0)
 
@@ -376,8 +372,10 @@ class Scaling:
         """Return the Hessian in the scales of a linear function of each level's block."""
         curvature = np.zeros((len(self.scales),) * 2)
         for index, prior, _, own in self.priors:
-            rho, total = self.scales[own], slopes[index].sum(axis=2).ravel()
-            if step := _SCALE_STEP * abs(rho).max():
+            rho = self.scales[own]
+            is_linear = prior.jacobian(2 * rho) is self.jacobians[index]
+            if not is_linear and (step := _SCALE_STEP * abs(rho).max()):
+                total = slopes[index].sum(axis=2).ravel()
                 moved = np.array([prior.jacobian(rho + step * unit) for unit in np.eye(len(rho))])
                 changes = (moved - self.jacobians[index]).reshape(len(rho), len(rho), -1) @ total
                 curvature[own, own] = (changes + changes.T) / (2 * step)
