@@ -147,9 +147,10 @@ class Criterion:
         if not self.is_last:  # The last step gained half its decrement.
             return best._replace(loglik=best.loglik + best.converged * best.decrement / 2)
         params, decrement = best.params[0], Stop.tol**2 * self.joint.rows.n_rows
-        start = self.predicted(params, self.nearest(params))
+        start = self.predicted(params, near := self.nearest(params))
         if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
             raise overflow_error()
+        mode.near_drifts = near.drifts if near else None
         self.final = Final(mode, mode.system, mode.profile)
         loglik, _, information = mode.profile.expansion
         return best._replace(loglik=loglik, information=information)

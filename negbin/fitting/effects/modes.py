@@ -215,6 +215,8 @@ class Mode:
         W, from which H is made. It is the rows' information unless that gives no maximum.
     tolerance
         How closely any conjugate gradients solve for the `profile`.
+    near_drifts
+        Those of a point nearby, from which they can start.
     is_reached
         False if the search failed, or ended where H is not positive definite.
     """
@@ -228,6 +230,7 @@ class Mode:
     weights: PairValues
     tilt: Floats | float = 0.0
     tolerance: float = EXACT
+    near_drifts: Floats | None = None
     is_reached: bool = True
 
     @property
@@ -313,7 +316,9 @@ class Mode:
             information[0, scales] = columns.T @ cross
             information[0, :, scales] = information[0, scales].T
         sides = np.concatenate([self.gradient[:, None], scaling.times(cross, transposed=True)], 1)
-        solved = system.solve(sides, self.tolerance)
+        near = self.near_drifts
+        guess = None if near is None else np.concatenate([self.step[:, None], -near], 1)
+        solved = system.solve(sides, self.tolerance, guess)
         products = sides.T @ solved
         products = (products + products.T) / 2
         drifts = -solved[:, 1:]

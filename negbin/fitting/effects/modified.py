@@ -154,10 +154,11 @@ class Modified(Criterion):
         return Correction(float(best.loglik[0]), self.anchor, bias_left, length)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
-        start, n_rows = self.predicted(params, near or self.origin), self.joint.rows.n_rows
+        near = near or self.origin
+        start, n_rows = self.predicted(params, near), self.joint.rows.n_rows
         if not (mode := self.joint.mode(params, start, decrement=_NEAR**2 * n_rows)).is_reached:
             return None
-        mode.tolerance = _ROUGH
+        mode.tolerance, mode.near_drifts = _ROUGH, near.drifts if near else None
         self.latest = self._adjustment(mode)
         expansion, step, drifts = mode.profile
         expansion = Expansion(*add(expansion, self.latest.expansion))

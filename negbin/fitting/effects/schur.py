@@ -132,16 +132,20 @@ class IterativeSchur:
     factors: Sequence[slice] = (slice(None),)
     released: Mask | bool = False
 
-    def solve(self, sides: Floats, tolerance: float, eliminated: Floats) -> Floats:
+    def solve(
+        self, sides: Floats, tolerance: float, eliminated: Floats, guess: Floats | None = None
+    ) -> Floats:
         """Solve until the residual is small beside all the sides, the `eliminated` ones too."""
         sizes = _dot(sides, self._scales * sides) + _dot(eliminated, eliminated)
+        if guess is not None:
+            sides = sides - self.matrix @ guess + self._eliminated(guess)
         solution = self._iterate(sides, tolerance**2 * sizes, _ITERATIONS_A_LEVEL * len(sides))
         if solution is None:
             raise DataError(
                 "the absorbed factors are too weakly connected to solve for their effects; "
                 "fit the well connected parts one at a time, or absorb fewer factors"
             )
-        return solution
+        return solution if guess is None else guess + solution
 
     def is_worth_forming(self) -> bool:
         """Tell whether writing out U'U would cost less than the iterations that a trial needs."""
@@ -195,9 +199,11 @@ class IterativeSchur:
         for at, columns in reversed(self._columns):
             scaled[at] -= scales[at] * product[at]
             product += columns @ scaled[at]
-        if self.coupling is not None:
-            product -= self._transposed_coupling @ (self.coupling @ scaled)
-        return scaled, product
+        return scaled, product - self._eliminated(scaled)
+
+    def _eliminated(self, columns: Floats) -> Any:
+        """Return U'U times some columns."""
+        return 0 if self.coupling is None else self._transposed_coupling @ (self.coupling @ columns)
 
     @cached_property
     def _columns(self) -> list[tuple[slice, Any]]:

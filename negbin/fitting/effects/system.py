@@ -129,12 +129,16 @@ class System:
     schur: Schur
     null: NullSpace | None = None
 
-    def solve(self, sides: Floats, tolerance: float = EXACT) -> Floats:
-        """Return H^-1 times a vector, or times the columns of a matrix."""
+    def solve(self, sides: Floats, tolerance: float = EXACT, guess: Floats | None = None) -> Floats:
+        """Return H^-1 times a vector, or times the columns of a matrix.
+
+        For a matrix, any conjugate gradients can start from a `guess`.
+        """
         columns, null = sides if sides.ndim == 2 else sides[:, None], self.null
         left = self._forward(null.solvable(columns) if null else columns)
         if isinstance(self.schur, IterativeSchur):
-            left[-1] = self.schur.solve(left[-1], tolerance, left[0])
+            start = None if guess is None else guess[self.rest]
+            left[-1] = self.schur.solve(left[-1], tolerance, left[0], start)
         else:
             left[-1] = self.schur.solve(left[-1])
         solved = self._substituted(left)
