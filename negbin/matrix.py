@@ -23,6 +23,12 @@ def slices_of(size: int, length: int) -> list[slice]:
     return [slice(first, first + length) for first in range(0, size, length)]
 
 
+def equal_slices(size: int, length: int) -> list[slice]:
+    """Cut positions into equal slices of up to this length: one, or an even number for threads."""
+    count = 2 * -(-size // (2 * length)) if size > length else 1
+    return [slice(size * k // count, size * (k + 1) // count) for k in range(count)]
+
+
 @dataclass(frozen=True)
 class Matrix:
     """The columns of one linear predictor. Products broadcast over a leading axis of responses.

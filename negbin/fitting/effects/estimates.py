@@ -239,7 +239,7 @@ class Effects:
             shared = self._gradient.copy()
             for index in self.random:
                 shared[self.slices[index]] = 0
-            for name in self.predictors:
+            for name in self.predictors if shared.any() else ():
                 scores = scores + by_row[name] * self.spread(block, shared, name).T
         return Matrix(scores)
 

@@ -24,7 +24,7 @@ from negbin.fitting.irls import accumulate, accumulate_counts, solve_uphill
 from negbin.fitting.likelihood import SCALES, Expansion, Layout
 from negbin.fitting.rows import Block, add
 from negbin.fitting.solver import Objective, Proposal, Stop, maximize
-from negbin.matrix import Floats, Mask, slices_of
+from negbin.matrix import Floats, Mask, equal_slices
 from negbin.parallel import cached_property, fold
 
 # Far from its maximum a level's likelihood is almost straight, and Newton's step would overflow.
@@ -90,7 +90,7 @@ class JointLikelihood:
         rows = replace(self.rows, weights=None, terms=())
         width = sum(term.width for term in self.matrix.terms) + self.layout.size
         length = min(max(_RUN_CELLS // width, _RUN_ROWS[0]), _RUN_ROWS[1])
-        return [(at, rows.take(at)) for at in slices_of(rows.n_rows, length)]
+        return [(at, rows.take(at)) for at in equal_slices(rows.n_rows, length)]
 
     def scaling(self, params: Floats) -> Scaling:
         return self._scalings(tuple(params[self.scales].tolist()))

@@ -32,7 +32,7 @@ from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.rows import Block, add
 from negbin.fitting.solver import Solution
-from negbin.matrix import Floats, Mask, Matrix, slices_of
+from negbin.matrix import Floats, Mask, Matrix, equal_slices
 from negbin.parallel import cached_property, fold
 
 # The step in the mean's predictor for third and fourth derivatives, which are then good to 1e-6.
@@ -315,7 +315,7 @@ class Modified(Criterion):
             counts[~np.isfinite(counts)], weights[~np.isfinite(weights)] = 1, 0
             return [_Rule(run, counts, weights, np.nansum(weights * scores, axis=0))]
 
-        return fold(of_run, slices_of(self.joint.rows.n_rows, _RUN_ROWS), list.__add__)
+        return fold(of_run, equal_slices(self.joint.rows.n_rows, _RUN_ROWS), list.__add__)
 
     @cached_property
     def _level_weights(self) -> Floats:
