@@ -40,8 +40,8 @@ _STEP = 1e-3
 # While climbing, the modes need be only this near, which errs by about its square. Any conjugate
 # gradients need only this relative residual.
 _NEAR, _ROUGH = 1e-3, 1e-4
-# An adjustment that was found within this distance of the final predictors is not found again.
-# Its curvature is a small part of the information.
+# An adjustment that was found this near the final predictors, in root mean square, is not found
+# again. Its curvature is a small part of the information.
 _SAME_PREDICTOR = 3e-5
 # A level whose total count has a smaller variance than this has an infinite effect.
 _RUN_OFF = 1e-5
@@ -90,7 +90,8 @@ class _Adjustment(NamedTuple):
     by_level: Floats
 
     def holds_at(self, eta: Predictors) -> bool:
-        return all(abs(eta[name] - own).max() < _SAME_PREDICTOR for name, own in self.eta.items())
+        squares = (np.square(eta[name] - own).mean() for name, own in self.eta.items())
+        return all(square < _SAME_PREDICTOR**2 for square in squares)
 
 
 class _Rule(NamedTuple):
@@ -276,7 +277,8 @@ class Modified(Criterion):
         bends = {pair: (2 * here[pair] - up[pair] - down[pair]) / _STEP**2 for pair in here}
         slopes = {second: values for (first, second), values in third.items() if first == MEAN}
         bends = {pair: values for pair, values in bends.items() if slopes.keys() >= {*pair}}
-        J = _times(Derivatives(here[MEAN, MEAN], slopes, bends), ~self.is_singleton)
+        J = Derivatives(here[MEAN, MEAN], slopes, bends)
+        J = _times(J, ~self.is_singleton) if self.is_singleton.any() else J
         return J, Derivatives(0, {}, {pair: third[pair] for pair in bends})
 
     def _score_covariance(self, eta: Predictors) -> Derivatives:
