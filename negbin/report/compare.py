@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -308,11 +308,28 @@ def _row_arguments(fit: Fitted) -> dict[str, str]:
 def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:
     criteria = {"Log-likelihood": "llf", "AIC": "aic", "BIC": "bic"}
     rows = {"Observations": [f"{fit.nobs:,.12g}" for fit in fits]}
+    scored = list(map(_by_ml, fits)) if _has_incomparable_reml(fits) else fits
     for label, name in criteria.items():
-        values = [getattr(fit, name) for fit in fits]
+        values = [getattr(fit, name) if fit else math.nan for fit in scored]
         if not all(map(math.isnan, values)):
             rows[label] = ["" if math.isnan(value) else f"{value:.1f}" for value in values]
     return rows
+
+
+def _has_incomparable_reml(fits: Sequence[Fitted]) -> bool:
+    """Tell whether a restricted likelihood would stand beside another kind, or another mean's."""
+    kinds = {
+        (fit.is_restricted, *fit.model.specs[MEAN].names, *fit.model.grouping.absorbed)
+        for fit in fits
+    }
+    return len(kinds) > 1 and any(fit.is_restricted and math.isfinite(fit.llf) for fit in fits)
+
+
+def _by_ml(fit: Fitted) -> Fitted | None:
+    """Return a fit whose likelihood is not REML's. A saved model has no rows to refit."""
+    if not fit.is_restricted:
+        return fit
+    return replace(fit, estimate=fit.by_ml) if fit.model.source.has_rows else None
 
 
 def _footer(
@@ -329,6 +346,8 @@ def _footer(
     if style.levels:
         marks = [f"{'*' * count} p < {level:g}" for count, level in enumerate(style.levels, 1)]
         yield ", ".join(reversed(marks))
+    if _has_incomparable_reml(fits):
+        yield "REML's likelihoods do not compare here, so those shown are by maximum likelihood."
     notes: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):
         texts = [*remarks(fit).warnings, *fit.untestable_notes, *summary.unit_notes(fit)]

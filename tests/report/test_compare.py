@@ -201,3 +201,13 @@ def test_latex_compiles_with_booktabs_alone(fits, tmp_path):
 def test_an_option_that_cannot_be_obeyed_is_refused(fits, options, message):
     with pytest.raises(nb.NegbinError, match=message):
         nb.compare(*fits, **options)
+
+
+def test_restricted_likelihoods_stand_together_only_under_the_same_coefficients(tmp_path):
+    formulas = [f"los ~ {terms} + (1 | provnum)" for terms in ("hmo", "hmo + died")]
+    small, large = (nb.fit(formula, load("medpar"), method="reml") for formula in formulas)
+    by_ml = [f"{nb.fit(formula, load('medpar')).aic:.1f}" for formula in formulas]
+    assert cells(nb.compare(small, small), "AIC") == [f"{small.aic:.1f}"] * 2
+    assert cells(nb.compare(small, large), "AIC") == by_ml
+    large.save(tmp_path / "large.json")
+    assert cells(nb.compare(small, nb.load(tmp_path / "large.json")), "AIC") == by_ml[:1]
