@@ -294,3 +294,19 @@ def test_reml_reaches_a_very_large_variance_among_few_groups():
     fit = nb.fit("y ~ (1 | group)", {"y": y, "group": group}, family="poisson", method="reml")
     assert fit.converged
     assert fit.random_sd > 7
+
+
+@pytest.mark.parametrize("term", ["(year | block)", "(0 + year | block)"])
+@pytest.mark.parametrize("method", ["ml", "reml"])
+def test_random_slopes_on_a_separated_level_leave_the_other_errors_right(term, method):
+    data = plots(n=150).assign(year=lambda rows: (rows["year"] % 3).astype(str))
+    data["y"] *= data["year"] != "1"
+    with warnings.catch_warnings(action="ignore"):
+        fit, without = (
+            nb.fit(f"y ~ x + year + {term}", rows, method=method)
+            for rows in (data, data[data["year"] != "1"])
+        )
+    assert fit.converged
+    assert fit.llf == pytest.approx(without.llf, abs=1e-5)
+    assert_allclose(fit.bse[without.bse.index], without.bse, rtol=1e-3)
+    assert fit.random["block"].sd.max() < 10

@@ -46,6 +46,8 @@ _LAST_STEP_ROWS, _LAST_STEPS = 60_000, (3e-5, 5e-3)
 _STEADY_ROWS, _STEADY = 300_000, 3e-3
 # After a longer move than this, H is factored afresh, unless that takes so many products.
 _SAME_FACTOR, _COSTLY_FACTOR = 0.03, 1e7
+# A random term's scales have at least this information, per unit of weight.
+_LEAST_INFORMATION = 1e-8
 # What keeps a singular factor from being inverted.
 _ROUNDING, _TINY = 1e-14, 1e-100
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
@@ -139,6 +141,7 @@ class Laplace(Criterion):
             information = self._exact_information(found)
         else:
             information = self._approximate_information(found)
+        information += self._damping
         if coefficients := self.joint.coefficients:
             # Any coefficients give the same criterion, so this only leads them to their modes.
             beta = self.layout.slices[MEAN]
@@ -278,6 +281,14 @@ class Laplace(Criterion):
     def _near(self) -> float:
         """The Newton decrement of the modes, or of the parameters, at which a climb ends."""
         return self.least_tol**2 * self.joint.rows.n_rows
+
+    @cached_property
+    def _damping(self) -> Floats:
+        """What keeps rounding from moving scales that no row bears on, as a separated level's."""
+        is_random = [term.is_random for term in self.terms for _ in range(term.n_scales)]
+        least = np.zeros(self.layout.size)
+        least[self.joint.scales] = is_random
+        return np.diag(least * _LEAST_INFORMATION * self.joint.row_weight)
 
     def _outer(self, params: Floats) -> Mask:
         """Tell which of the parameters are estimated, and not integrated out."""
