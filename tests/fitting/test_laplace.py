@@ -274,6 +274,16 @@ def test_the_shortcuts_of_large_data_move_the_errors_by_under_one_percent(monkey
     assert_allclose(*errors, rtol=0.01)
 
 
+def test_many_coefficients_beside_pairs_with_low_counts_keep_exact_errors(monkeypatch):
+    rng, n = np.random.default_rng(0), 1000
+    data = {"f": rng.integers(20, size=n), "a": np.arange(n) // 2}
+    eta = rng.normal(0, 0.5, 20)[data["f"]] + rng.normal(-1, 1.5, n)[data["a"]]
+    data["y"] = rng.negative_binomial(3, 3 / (3 + np.exp(eta)))
+    exact = nb.fit("y ~ C(f) + (1 | a)", data, quadrature=1).bse
+    monkeypatch.setattr(laplace, "_MOST_SLOPES", 0)
+    assert_allclose(nb.fit("y ~ C(f) + (1 | a)", data, quadrature=1).bse, exact, rtol=1e-5)
+
+
 def test_too_many_crossed_levels_are_refused_before_any_fit():
     rng = np.random.default_rng(0)
     data = {"y": rng.poisson(2, 60_000), "a": np.arange(60_000) % 12_000}

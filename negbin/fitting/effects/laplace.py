@@ -34,8 +34,9 @@ _SHARE_OF_STEP, _ROUGH = 1e-3, 1e-3
 # The approximation leaves out about one part in this many of the information of a smooth's fit.
 _MANY_ROWS_AN_EFFECT = 1_000
 _MOST_TILTS = 50
-# The information is exact in the coefficients while their columns hold so many numbers.
-_MOST_SLOPES, _FEW_DIRECTIONS = 2_000_000, 10
+# The information is exact in the coefficients while their columns hold so many numbers. Past that
+# a few directions stand for all, unless they show that the approximation is off by over this share.
+_MOST_SLOPES, _FEW_DIRECTIONS, _SMALL_MEND = 2_000_000, 10, 0.014
 # A quadratic model holds over a step that moves no parameter further than this. A scale's move
 # is measured against its size, or if it is small against this one.
 _LOCAL, _SMALL_SCALE = 0.25, 0.25
@@ -137,7 +138,8 @@ class Laplace(Criterion):
             return None
         mode, score, drifts = found.mode, found.score.copy(), found.mode.profile.drifts
         modes, is_sound = mode.u + mode.step, not self._is_flat(found)
-        if exact and is_sound and not self._has_many_rows_an_effect:
+        exact &= is_sound
+        if exact and not self._has_many_rows_an_effect:
             information = self._exact_information(found)
         else:
             information = self._approximate_information(found)
@@ -153,9 +155,7 @@ class Laplace(Criterion):
         # A score of zero ends the climb where the approximation has failed.
         loglik = np.array([found.loglik + self.constant])
         expansion = Expansion(loglik, score[None] * is_sound, information[None])
-        return Visit(
-            mode.params, expansion, modes, drifts, found.tilt, exact and is_sound, is_sound
-        )
+        return Visit(mode.params, expansion, modes, drifts, found.tilt, exact, is_sound)
 
     def _is_flat(self, found: Marginal) -> bool:
         """Tell whether h is too flat at its mode for the approximation to mean anything."""
@@ -218,18 +218,19 @@ class Laplace(Criterion):
         if not (self._correction and self._distance(params, self._correction[0]) < reach):
             outer, exact = self._outer(params), profile.copy()
             width = np.count_nonzero(outer[self.layout.slices[MEAN]])
-            if width > max(_MOST_SLOPES / self.joint.rows.n_rows, _FEW_DIRECTIONS):
-                exact = self._information_in_few_directions(found, _FEW_DIRECTIONS)
+            is_wide = width > max(_MOST_SLOPES / self.joint.rows.n_rows, _FEW_DIRECTIONS)
+            if is_wide and (mended := self._mended_in(_FEW_DIRECTIONS, found)) is not None:
+                exact = mended
             elif outer.any():
                 exact[outer[:, None] & outer] = found.information(np.eye(len(outer))[:, outer]).flat
             self._correction = params, exact - profile
         return np.asarray(profile + self._correction[1])
 
-    def _information_in_few_directions(self, found: Marginal, count: int) -> Floats:
+    def _mended_in(self, count: int, found: Marginal) -> Floats | None:
         """Mend the approximate information in `count` combinations of many coefficients.
 
         Those that the effects leave least known need it most. The others have their mean for one
-        more direction, and are all scaled as it is.
+        more direction, and are all scaled as it is. None means that all need mending.
         """
         beta, information = self.layout.slices[MEAN], self._approximate_information(found)
         axes, outer = np.eye(len(information)), self._outer(found.mode.params)
@@ -237,8 +238,11 @@ class Laplace(Criterion):
         others, turned = np.arange(beta.start + count, beta.stop), axes.T @ information @ axes
         outer[others] = False
         directions = np.insert(axes[:, outer], count, axes[:, others].mean(axis=1), axis=1)
-        exact, mean = found.information(directions), directions[:, count]
-        turned[others, others] *= exact[count, count] / (mean @ information @ mean)
+        exact, few = found.information(directions), directions.T[: count + 1]
+        ratios = exact.diagonal()[: count + 1] / np.vecdot(few @ information, few)
+        if abs(ratios - 1).max() > _SMALL_MEND:
+            return None
+        turned[others, others] *= ratios[count]
         turned[np.ix_(outer, outer)] = np.delete(np.delete(exact, count, 0), count, 1)
         return np.asarray(np.linalg.solve(axes.T, np.linalg.solve(axes.T, turned).T))
 
@@ -331,9 +335,6 @@ def _bending(scaling: Scaling, by_factor: dict[int, Floats]) -> Floats:
         square += (_ROUNDING * square.trace() + _TINY) * np.eye(len(square))
         slope = by_factor[index].sum(axis=2) @ solve_uphill(square[None], factor.T[None])[0]
         bending[own, own] = np.einsum("aij,bij->ab", jacobian, slope @ jacobian)
-    return _absolute((bending + bending.T) / 2)
-
-
-def _absolute(symmetric: Floats) -> Floats:
+    symmetric = (bending + bending.T) / 2
     values, vectors = np.linalg.eigh(np.where(np.isfinite(symmetric), symmetric, 0))
     return np.asarray(vectors * abs(values) @ vectors.T)
