@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
-from scipy.sparse import block_array, csr_array, diags_array, issparse
+from scipy.sparse import block_array, csr_array, diags_array
 
 from negbin.errors import DataError
 from negbin.fitting.effects.pattern import (
@@ -190,7 +190,7 @@ class System:
 
     def runs(self, n_rows: int) -> list[slice]:
         """Cut rows into runs whose dense products are small."""
-        dense = [c.shape[1] for stage in self.stages for c in stage.couplings if not issparse(c)]
+        dense = [c.shape[1] for stage in self.stages for c in stage.couplings if _is_array(c)]
         return slices_of(n_rows, max(1, CELLS // max(1, len(self.rest), *dense)))
 
     def eliminated(self, rows: Any) -> list[Any]:
@@ -201,7 +201,7 @@ class System:
             for b, coupling in enumerate(stage.couplings, a + 1):
                 left[b] = left[b] - left[a] @ coupling
         sides = left[-1]
-        if issparse(sides) and _DENSE_ENTRIES * sides.nnz > np.prod(sides.shape):
+        if not _is_array(sides) and _DENSE_ENTRIES * sides.nnz > np.prod(sides.shape):
             left[-1] = sides.toarray()
         return left
 
@@ -373,7 +373,7 @@ class Elimination:
         if not len(free):
             return DenseSchur(matrix, free)
         if self.is_formed is None:
-            is_free = self.pattern.is_exact or not (couplings and issparse(couplings[0]))
+            is_free = self.pattern.is_exact or not couplings or _is_array(couplings[0])
             self.is_formed = is_free or iterative(matrix, couplings[0]).is_worth_forming()
         if not self.is_formed:
             return iterative(matrix, couplings[0])
@@ -432,7 +432,7 @@ class Elimination:
 
 def _masked_product(matrix: Any, square: Floats) -> Any:
     """Multiply by a symmetric dense matrix. A sparse `matrix` gets only the entries that it has."""
-    if not issparse(matrix):
+    if _is_array(matrix):
         return matrix @ square
     masked, lengths = matrix.copy(), np.diff(matrix.indptr)
 
@@ -447,6 +447,11 @@ def _masked_product(matrix: Any, square: Floats) -> Any:
     runs = [rows[at] for k, rows in alike.items() for at in slices_of(len(rows), 1 + CELLS // k**2)]
     for_each(of_rows, runs)
     return masked
+
+
+def _is_array(matrix: object) -> bool:
+    """Tell a dense matrix from a sparse one."""
+    return isinstance(matrix, np.ndarray)
 
 
 def _inverse_cholesky(blocks: Floats, free: Mask) -> Floats:
