@@ -16,13 +16,12 @@ from scipy.linalg import null_space
 from scipy.special import chdtrc, eval_sh_legendre, ndtr
 
 from negbin.diagnostics.quantile import draw_effects, require_whole_counts, seed_from_counts
-from negbin.errors import DataError, NegbinError
+from negbin.errors import DataError, NegbinError, Seed, generator
 from negbin.families import MEAN, Predictors
 from negbin.fitting import Block, Estimate, informative_rows, row_scores
 from negbin.inference.bootstrap import written_out
 from negbin.inference.clusters import Totals, extra_codes
 from negbin.inference.fitted import Fitted
-from negbin.inference.seeds import Seed, generator
 from negbin.inference.series import read_periods
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model.options import TIME_KEY

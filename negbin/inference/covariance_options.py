@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from negbin.errors import DataError, NegbinError, one_of, warn
+from negbin.errors import DataError, NegbinError, one_of, read_seed, warn
 from negbin.inference.bootstrap import read_replicates
 from negbin.inference.clusters import Clusters, crossed_terms, is_nested
 from negbin.inference.covariance import KINDS, MODEL_BASED, CovarianceChoice
 from negbin.inference.sandwich import Survey
-from negbin.inference.seeds import read_seed
 from negbin.inference.series import Periods, read_periods
 from negbin.model import Regression
 from negbin.model.options import (

@@ -28,8 +28,13 @@ from negbin.inference.covariance_options import (
 )
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.series import Periods
-from negbin.inference.smooth_errors import Adjustment, SmoothedSeries, for_smoothness
-from negbin.inference.smooths import Score, conditional_score
+from negbin.inference.smooths import (
+    Adjustment,
+    Score,
+    SmoothedSeries,
+    conditional_score,
+    for_smoothness,
+)
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from, variances
 from negbin.matrix import Floats, Mask

@@ -25,8 +25,7 @@ from negbin.inference.profile import Profile, coefficient_profile, theta_profile
 from negbin.inference.submodels import estimates_one_theta
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats
-from negbin.parallel import counting_passes
-from negbin.progress import tracked
+from negbin.parallel import counting_passes, tracked
 
 
 def conf_int(

@@ -20,8 +20,7 @@ from negbin.inference.fitted import (
 )
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import glm_weights, row_products
-from negbin.inference.smooth_errors import mean_level_variance
-from negbin.inference.smooths import Posterior
+from negbin.inference.smooths import Posterior, mean_level_variance
 from negbin.inference.wald import TestResult, errors_from, upper_pvalue
 from negbin.matrix import Floats, Mask, Matrix
 

@@ -21,7 +21,7 @@ from negbin.inference.smooths import Score
 from negbin.inference.submodels import submodel, with_columns
 from negbin.matrix import Mask
 from negbin.model import Regression
-from negbin.progress import Progress
+from negbin.parallel import Progress
 
 # A smaller fall of the criterion is rounding, and to follow it could lead in a circle.
 _LEAST_GAIN = 1e-7

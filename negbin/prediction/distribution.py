@@ -13,11 +13,11 @@ from numpy.polynomial.hermite_e import hermegauss
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import logsumexp, ndtri
 
-from negbin.errors import NegbinError
+from negbin.errors import NegbinError, Seed, generator
 from negbin.families import MEAN, Family, Predictors
 from negbin.fitting import NEW, Block, Estimate
-from negbin.inference.seeds import Seed, generator, streams
 from negbin.matrix import Floats, Indices
+from negbin.parallel import streams
 from negbin.prediction.delta import Pairs
 from negbin.prediction.unknown_groups import (
     SPREADS,

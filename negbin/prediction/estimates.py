@@ -17,8 +17,7 @@ from negbin.parallel import cached_property
 from negbin.prediction.contrasts import Weights, plan_contrasts, spell
 from negbin.prediction.delta import Linearised
 from negbin.prediction.quantities import MAX_ESTIMATES, Scale, check_estimates
-from negbin.tables import BROOM_COLUMNS, EstimateFrame, Summary, Table
-from negbin.tables.document import tidy_frame
+from negbin.tables import BROOM_COLUMNS, EstimateFrame, Summary, Table, tidy_frame
 
 _Frame = TypeVar("_Frame", bound=pd.DataFrame)
 

@@ -14,6 +14,7 @@ import pandas as pd
 from negbin.errors import (
     DataWarning,
     NegbinError,
+    Seed,
     UndefinedError,
     flag,
     names_replacements,
@@ -26,7 +27,6 @@ from negbin.fitting import NEW, Block, Effects
 from negbin.formula import Spec
 from negbin.formula.spec import UNSEEN_CHOICES
 from negbin.inference.fitted import Fitted
-from negbin.inference.seeds import Seed
 from negbin.inference.term_parts import TermPart, smooth_parts, term_part
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats

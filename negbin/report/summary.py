@@ -22,8 +22,20 @@ from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import has_one_intercept, lone_intercept, variance_components
 from negbin.matrix import Floats
 from negbin.report.notices import remarks
-from negbin.tables import BROOM_COLUMNS, EstimateFrame, Heading, Note, Summary, Table, Text, numbers
-from negbin.tables.document import GAP, WIDTH, Element, folded
+from negbin.tables import (
+    BROOM_COLUMNS,
+    GAP,
+    WIDTH,
+    Element,
+    EstimateFrame,
+    Heading,
+    Note,
+    Summary,
+    Table,
+    Text,
+    folded,
+    numbers,
+)
 from negbin.tables.numbers import format_column, format_estimates, format_number
 
 _RATIOS = {MEAN: "Rate ratio", ZERO: "Odds ratio"}

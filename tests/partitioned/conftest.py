@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from negbin.progress import Progress
+from negbin.parallel import Progress
 
 dd = pytest.importorskip("dask.dataframe")
 

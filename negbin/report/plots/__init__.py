@@ -12,10 +12,9 @@ import numpy as np
 from negbin.diagnostics import residuals
 from negbin.diagnostics.influence import get_influence, mean_rank
 from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
-from negbin.errors import flag, one_of, whole_number
+from negbin.errors import Seed, flag, one_of, whole_number
 from negbin.inference.covariance import quasi_dispersion
 from negbin.inference.fitted import Fitted
-from negbin.inference.seeds import Seed
 from negbin.inference.series import autocorrelations, read_periods
 from negbin.inference.wald import critical_z
 from negbin.prediction.covariates import Conditions
