@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn, Self, Unpack, cast
+from typing import Any, Self, TypedDict, Unpack, cast
 
 import pandas as pd
 
@@ -33,9 +33,7 @@ from negbin.inference import group_effects, hypotheses, intervals, term_tests
 from negbin.inference.fitted import Fitted
 from negbin.inference.hypotheses import ZerosTest
 from negbin.inference.terms import Search, Step
-from negbin.inference.wald import (
-    TestResult,
-)
+from negbin.inference.wald import TestResult
 from negbin.matrix import Floats
 from negbin.model import Regression
 from negbin.model.options import CovarianceSettings, check_keywords, lists_keywords
@@ -121,8 +119,12 @@ def reported(fit: Fitted) -> Results:
     return Results(fit)
 
 
+class _NoOptions(TypedDict):
+    """`Results.update` accepts further keywords only to say why it refuses them."""
+
+
 class _VersionStamp:
-    """It stands first in a pickle, so that it is checked before any class is looked for."""
+    """The first item of a pickle, so that the version is checked before any class is imported."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _check_version, (f"negbin {running_version()}",)
@@ -657,11 +659,22 @@ class Results:
             self._fit.with_data(data).with_cov({"cov_type": cov_type, **options}), self._path
         )
 
-    def update(self, change: str = ". ~ .", *, data: Any = None, **options: NoReturn) -> Results:
-        """Fit a changed formula with the same data and options. Each ``.`` is what was there.
+    @lists_keywords(_NoOptions)
+    def update(
+        self, change: str = ". ~ .", *, data: Any = None, **options: Unpack[_NoOptions]
+    ) -> Results:
+        """Fit a changed formula with the same data and options.
 
-        As in R, the rows are chosen afresh, so a term with missing values changes them. A pickled
-        fit keeps only what it used, so for a new term pass it the table that was fitted, as `data`.
+        As in R, the rows are chosen afresh, so a term with missing values changes them. For another
+        covariance use `with_cov`. To change any other keyword of the fit, fit again.
+
+        Parameters
+        ----------
+        change : str
+            The new formula, in which each ``.`` stands for what was there, as in ``". ~ . + x"``.
+        data : table, optional
+            The table that was fitted, with any further columns. A pickled fit needs it to read a
+            column that it did not use.
 
         Examples
         --------

@@ -74,6 +74,12 @@ def test_the_signature_lists_every_keyword_that_the_docstring_describes(function
     assert all(name in nb.fit.__doc__ for name in parameters)
 
 
+def test_the_signature_of_update_has_only_what_it_takes():
+    assert list(inspect.signature(FIT.update).parameters) == ["change", "data"]
+    with pytest.raises(nb.NegbinError, match="for another family=, fit again"):
+        FIT.update(family="poisson")
+
+
 def test_the_defaults_in_the_signature_are_those_that_apply():
     parameters = list(inspect.signature(nb.fit).parameters.values())[2:]
     spelt = nb.fit("y ~ x", DATA, **{parameter.name: parameter.default for parameter in parameters})
