@@ -32,7 +32,7 @@ def llnull(fit: Fitted) -> float:
 @remembered
 def ml_loglik(fit: Fitted) -> float:
     """The log-likelihood that can be compared with `llnull`, which a restricted one cannot."""
-    return fit.by_ml.loglik if fit.is_restricted else fit.llf
+    return fit.by_ml.loglik if fit.likelihood.is_restricted else fit.llf
 
 
 def llr(fit: Fitted) -> float:

@@ -86,20 +86,17 @@ def _at_own_dispersion(
 ) -> Estimate:
     """Choose a quasi-likelihood's scales with the rows weighted by 1 / dispersion.
 
-    The dispersion is REML's for the working model: Pearson's statistic plus the penalty, over the
-    rows less the coefficients. The outcome is restated for the rows' own weights.
+    The fit is repeated until `Estimate.pearson_dispersion` is 1 under those weights. The result is
+    then restated for the rows' own weights.
     """
 
     def divided(dispersion: float, block: Block) -> Block:
         return replace(block, weights=block.row_weights / dispersion)
 
-    def ratio_of(fit: Estimate) -> float:
-        return (fit.pearson_sums[2] + fit.penalty) / fit.df_resid
-
     dispersion, is_settled, terms = 1.0, False, replace(terms, quadrature=1)
     for _ in range(_MOST_DISPERSIONS):
         found = _maximum(family, data.apply(partial(divided, dispersion)), stop, start, terms)
-        ratio = ratio_of(found)
+        ratio = found.pearson_dispersion
         if is_settled := not abs(ratio - 1) > _SAME_DISPERSION:
             break
         dispersion = max(dispersion * ratio, _LEAST_DISPERSION)
@@ -112,7 +109,7 @@ def _at_own_dispersion(
     information[at], information[:, at] = 0, 0
     information[at, at] = dispersion**2 * found.information[at, at]
     converged, problem = found.converged and is_settled, replace(final.problem, terms=terms)
-    effects = final.effects and replace(final.effects, dispersion=ratio_of(final))
+    effects = final.effects and replace(final.effects, dispersion=final.pearson_dispersion)
     return replace(
         final, problem=problem, information=information, converged=converged, effects=effects
     )
@@ -230,13 +227,22 @@ class Estimate:
         return float(np.sum(effects.u[effects.positions(effects.random + effects.smooths)] ** 2))
 
     @property
-    def is_mixed_quasi(self) -> bool:
-        """Whether random effects stand in a quasi-likelihood, so that its maxima do not compare."""
-        return self.family.is_quasi and bool(self.effects and self.effects.random)
+    def pearson_dispersion(self) -> float:
+        """Pearson's statistic over its degrees of freedom (Wedderburn, 1974).
+
+        As in REML, the `penalty` is added to allow for the degrees of freedom that effects use.
+        """
+        squares = self.pearson_sums[2] + self.penalty
+        return squares / self.df_resid if self.df_resid > 0 else np.nan
+
+    @property
+    def has_likelihood(self) -> bool:
+        """Whether maxima can be compared. Those of a quasi-likelihood with random terms cannot."""
+        return not (self.family.is_quasi and self.effects and self.effects.random)
 
     def require_comparable(self) -> None:
         """Refuse a ratio or a profile of a likelihood that this fit does not have."""
-        if self.is_mixed_quasi:
+        if not self.has_likelihood:
             raise UndefinedError(
                 "a quasi-Poisson fit with random terms has no likelihood to compare or to profile; "
                 "use Wald's tests and intervals, as in conf_int(method='wald'), or family='nb1', "

@@ -75,7 +75,7 @@ class CovarianceChoice:
     def correction(self, estimate: Estimate) -> float:
         """Return the factor by which the likelihood overstates what is known of coefficients."""
         if self.kind == "quasi":
-            return pearson_dispersion(estimate)
+            return estimate.pearson_dispersion
         return degrees_correction(estimate) if self.kind == "corrected" else 1.0
 
     def rows(self, estimate: Estimate) -> Blocks:
@@ -239,18 +239,9 @@ def _warn_of_negative_variances(
         )
 
 
-def pearson_dispersion(estimate: Estimate) -> float:
-    """Return Pearson's statistic over its degrees of freedom (Wedderburn, 1974).
-
-    The freedom that smooths use is allowed for by adding their penalty, as REML does.
-    """
-    squares = estimate.pearson_sums[2] + estimate.penalty
-    return squares / estimate.df_resid if estimate.df_resid > 0 else math.nan
-
-
 def quasi_dispersion(estimate: Estimate) -> float:
     """Return what multiplies the family's variance: 1, unless it is a quasi-likelihood."""
-    return pearson_dispersion(estimate) if estimate.family.is_quasi else 1.0
+    return estimate.pearson_dispersion if estimate.family.is_quasi else 1.0
 
 
 def residual_scale(estimate: Estimate) -> float:

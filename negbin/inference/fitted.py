@@ -6,35 +6,19 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from negbin.errors import (
-    NegbinError,
-    UndefinedError,
-    listed,
-    one_of,
-    read_names,
-    warn,
-)
+from negbin.errors import NegbinError, UndefinedError, listed, one_of, read_names, warn
 from negbin.families import DISPERSION, POWER, Family
 from negbin.fitting import FREQUENCY, Block, Estimate
 from negbin.inference.covariance import CovarianceChoice, covariance, quasi_dispersion
-from negbin.inference.covariance_options import (
-    choose_covariance,
-)
+from negbin.inference.covariance_options import choose_covariance
 from negbin.inference.group_errors import GroupErrors, group_errors
-from negbin.inference.series import Periods
-from negbin.inference.smooths import (
-    Adjustment,
-    Score,
-    SmoothedSeries,
-    conditional_score,
-    for_smoothness,
-)
+from negbin.inference.smooths import Allowance, Score, conditional_score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from, variances
 from negbin.matrix import Floats, Mask
@@ -55,6 +39,46 @@ def remembered(statistic: Callable[[Fitted], _Value]) -> Callable[[Fitted], _Val
         return cast(_Value, fit.known[name])
 
     return recall
+
+
+class LikelihoodKind(NamedTuple):
+    """How a fit's likelihood may be used. Tests and searches ask this, and not the model's terms.
+
+    Attributes
+    ----------
+    is_conditional
+        Whether `llf` is taken at the estimated effects, and AIC counts effective degrees of
+        freedom, as in mgcv. Each term is then tested given all the others.
+    is_restricted
+        Whether `llf` is REML's, which cannot compare models that have different coefficients.
+    has_ratios
+        Whether terms have likelihood ratio tests. They have none if each model chooses its own
+        smoothness, or if there is no likelihood.
+    prefers_wald
+        Whether terms get Wald tests by default. So they also do under a modified likelihood,
+        whose adjustment differs from model to model.
+    needs_wald
+        Whether there is no likelihood at all, as in a quasi-Poisson fit with random terms.
+    """
+
+    is_conditional: bool
+    is_restricted: bool
+    has_ratios: bool
+    prefers_wald: bool
+    needs_wald: bool
+
+    @classmethod
+    def from_fit(cls, model: Regression, estimate: Estimate) -> LikelihoodKind:
+        """Work out the answers from a model's terms and its method."""
+        is_conditional = bool(model.grouping.smooths)
+        has_ratios = estimate.has_likelihood and not is_conditional
+        return cls(
+            is_conditional=is_conditional,
+            is_restricted=model.grouping.method == "reml" and not is_conditional,
+            has_ratios=has_ratios,
+            prefers_wald=model.grouping.method == "modified" or not has_ratios,
+            needs_wald=not estimate.has_likelihood,
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,6 +106,10 @@ class Fitted:
         return None if self.model.formula is None else str(self.model.formula)
 
     @property
+    def likelihood(self) -> LikelihoodKind:
+        return LikelihoodKind.from_fit(self.model, self.estimate)
+
+    @property
     @remembered
     def nobs(self) -> float:
         return self.estimate.nobs
@@ -104,7 +132,7 @@ class Fitted:
     @property
     def df_model(self) -> float:
         used: float = sum(self.estimate.ranks.values())
-        used = self.nobs - self.df_resid if self.model.grouping.smooths else used
+        used = self.nobs - self.df_resid if self.likelihood.is_conditional else used
         return used - sum(map(self.model.has_intercept, self.model.specs))
 
     @property
@@ -173,7 +201,8 @@ class Fitted:
         """The covariance of the estimate's working parameters."""
         with np.errstate(all="ignore"):
             found = covariance(self.estimate, self.cov_choice)
-        return _beside_smooths(self, found) if _doubts_smoothness(self) else found
+        added = allowance(self)
+        return added.in_covariance(found, self.cov_choice, self.jacobian) if added else found
 
     @property
     @remembered
@@ -280,7 +309,7 @@ class Fitted:
         return math.sqrt(variance) if variance > 0 else math.nan
 
     def _named(self, by_column: Callable[[str], NDArray[Any]]) -> NDArray[Any]:
-        """Join the designs' values, less those of the smooths' null spaces, which have no names."""
+        """Join the designs' values for the named columns. A smooth's columns have no names."""
         specs = self.model.specs
         return np.concatenate([by_column(name)[: len(specs[name].names)] for name in specs])
 
@@ -298,20 +327,16 @@ class Fitted:
         return self.model.by_row(partial(values, self.estimate))
 
     @property
-    def is_restricted(self) -> bool:
-        """Whether `llf` is REML's, which says nothing against that of other coefficients."""
-        return self.model.grouping.method == "reml" and not self.model.grouping.smooths
-
-    @property
     @remembered
     def by_ml(self) -> Estimate:
-        """The estimate, fitted again by maximum likelihood if it `is_restricted`."""
-        return self.estimate.with_criterion("ml") if self.is_restricted else self.estimate
+        """The estimate, fitted again by maximum likelihood if its likelihood is restricted."""
+        estimate = self.estimate
+        return estimate.with_criterion("ml") if self.likelihood.is_restricted else estimate
 
     def to_refit(self, refit_theta: bool | None) -> Estimate:
-        """Return the estimate whose refits treat theta as asked, or as the convention does.
+        """Return the estimate to refit with other coefficients, which is never one by REML.
 
-        It is to be compared with fits that have other coefficients, so it is never REML's.
+        Its refits estimate theta or hold it, as `refit_theta` or else the convention says.
         """
         self.estimate.require_comparable()
         if one_of("refit_theta", refit_theta, (None, True, False)) is None:
@@ -323,20 +348,24 @@ class Fitted:
             raise NegbinError(
                 "theta varies from row to row, so it cannot be held; leave out refit_theta="
             )
-        estimate = self.by_ml
-        if self.model.grouping.smooths:
-            estimate = estimate.with_criterion("ml")
+        is_conditional = self.likelihood.is_conditional
+        estimate = self.estimate.with_criterion("ml") if is_conditional else self.by_ml
         return estimate if refit_theta else holding_theta(estimate)
 
     @property
     def follows_sandwich(self) -> bool:
-        """Whether a robust covariance is carried beyond the Wald tests, as R would not."""
+        """Whether term tests and profiles allow for a robust covariance. In R they ignore it."""
         return self.cov_choice.is_robust and self.model.convention.holds_level
 
     @property
     def needs_wald(self) -> bool:
         """Whether tests must use the covariance, since a likelihood ratio would miss its level."""
-        return self.follows_sandwich or self.estimate.is_mixed_quasi
+        return self.follows_sandwich or self.likelihood.needs_wald
+
+    @property
+    def prefers_wald(self) -> bool:
+        """Whether terms get Wald tests unless another test is asked for."""
+        return self.needs_wald or self.likelihood.prefers_wald
 
     def warn_if_robust(self, what: str, instead: str) -> None:
         if self.cov_choice.is_robust:
@@ -394,58 +423,34 @@ def informed_estimate(fit: Fitted) -> Estimate:
 
 
 @remembered
-def effect_errors(fit: Fitted) -> GroupErrors:
-    """Return what the effects add to the error of a prediction."""
-    errors = errors_at_smoothness(fit)
-    return errors.adjusted(_smoothness_doubt(fit)) if _doubts_smoothness(fit) else errors
-
-
-def errors_at_smoothness(fit: Fitted) -> GroupErrors:
-    """Return the same without the wider priors of `for_smoothness`, even in the parameters."""
-    with np.errstate(all="ignore"):
-        errors = group_errors(informed_estimate(fit), fit.cov_choice)
-    if _widens_coefficients(fit):
-        return errors.adjusted(_smoothness_doubt(fit).taken_from_params())
-    return errors
-
-
-def _doubts_smoothness(fit: Fitted) -> bool:
-    return bool(fit.model.grouping.smooths) and fit.model.convention.holds_level
-
-
-def _widens_coefficients(fit: Fitted) -> bool:
-    """A term may be confounded with a curve that was missed. A lone intercept is not."""
-    return _doubts_smoothness(fit) and any(spec.terms for spec in fit.model.specs.values())
-
-
-def _beside_smooths(fit: Fitted, found: Covariance) -> Covariance:
-    """Allow for curves that smoothing may have missed, and for noise that it has followed."""
-    if isinstance(periods := fit.cov_choice.units, Periods):
-        reference = SmoothedSeries(fit.estimate, periods, fit.jacobian)
-        found = replace(found, reference=reference, is_scaled=True)
-    if _widens_coefficients(fit):
-        found = replace(found, matrix=found.matrix + _smoothness_doubt(fit).among_params)
-    return found
+def allowance(fit: Fitted) -> Allowance | None:
+    """Return what the errors add for penalties that were estimated. R's errors add nothing."""
+    if not (fit.likelihood.is_conditional and fit.model.convention.holds_level):
+        return None
+    has_terms = any(spec.terms for spec in fit.model.specs.values())
+    return Allowance(fit.estimate, informed_estimate(fit), widens_coefficients=has_terms)
 
 
 @remembered
-def _smoothness_doubt(fit: Fitted) -> Adjustment:
+def effect_errors(fit: Fitted) -> GroupErrors:
+    """Return what the effects add to the error of a prediction."""
     with np.errstate(all="ignore"):
-        return for_smoothness(informed_estimate(fit))
+        errors = group_errors(informed_estimate(fit), fit.cov_choice)
+    return errors.adjusted(added.in_predictions) if (added := allowance(fit)) else errors
 
 
 def score(
     model: Regression,
     estimate: Estimate,
     *,
-    beside_smooths: bool = False,
+    conditional: bool = False,
     dropped: Collection[int] = (),
 ) -> Score:
-    """Assess a fit, which lacks any `dropped` smooths of its model.
+    """Return a fit's log-likelihood and its degrees of freedom.
 
-    One with smooths is judged at its estimates. So is one with random terms that is to be compared
-    with such a fit, `beside_smooths`.
+    A fit with smooths has a conditional likelihood. So has one with random terms if `conditional`
+    asks for it, to compare the two. `dropped` lists the model's smooths that the estimate lacks.
     """
-    if (effects := estimate.effects) and (effects.smooths or (beside_smooths and effects.random)):
+    if (effects := estimate.effects) and (effects.smooths or (conditional and effects.random)):
         return conditional_score(model, estimate, dropped)
     return Score(estimate.loglik, estimate.n_params, estimate.df_resid)

@@ -104,15 +104,15 @@ def _covariances(model: Regression) -> set[tuple[object, ...]]:
     return found
 
 
-def on_one_footing(fits: Sequence[Fitted]) -> Sequence[Fitted]:
-    """Fit again any of some fits whose likelihoods are not of the same kind as the others'.
+def with_comparable_likelihoods(fits: Sequence[Fitted]) -> Sequence[Fitted]:
+    """Refit where needed, so that all the fits have the same kind of likelihood.
 
-    REML's compare only under the same coefficients. Quadrature does not compare with Laplace's
-    approximation, whose error would pass for a difference between the models.
+    REML likelihoods compare only if the coefficients are the same. Quadrature does not compare with
+    Laplace's approximation, whose error would pass for a difference between the models.
     """
-    if any(fit.model.grouping.smooths for fit in fits):
-        return fits  # They are not compared by their criteria at all.
-    if all(fit.is_restricted and _has_same_mean(fits[0], fit) for fit in fits):
+    if any(fit.likelihood.is_conditional for fit in fits):
+        return fits  # They are compared by AIC alone.
+    if all(fit.likelihood.is_restricted and _has_same_mean(fits[0], fit) for fit in fits):
         return fits
     estimates = [fit.by_ml for fit in fits]
     nodes = {e.effects.nodes for e in estimates if e.effects and e.effects.random}

@@ -8,7 +8,7 @@ covariance a matrix whose rank is about the number of the smooths' columns.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ from negbin.inference.covariance import (
 from negbin.inference.few_groups import level_df
 from negbin.inference.leverage import glm_weights
 from negbin.inference.series import Periods
-from negbin.inference.wald import conditioned
+from negbin.inference.wald import Covariance, conditioned
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model import Regression
 from negbin.parallel import cached_property
@@ -253,6 +253,50 @@ class Adjustment(NamedTuple):
         return Adjustment(*sides, block_diag(self.weights, other.weights))
 
 
+@dataclass(frozen=True, eq=False)
+class Allowance:
+    """What `negbin.fit` adds to the errors because the smoothness was chosen from the data.
+
+    Attributes
+    ----------
+    estimate, informed
+        The fit, and the same under the information that its covariance uses.
+    widens_coefficients
+        Whether the coefficients' errors grow too. A term may be confounded with a curve that
+        smoothing has flattened, but an intercept alone cannot be.
+    """
+
+    estimate: Estimate
+    informed: Estimate
+    widens_coefficients: bool
+
+    def in_covariance(
+        self, found: Covariance, choice: CovarianceChoice, jacobian: Floats
+    ) -> Covariance:
+        """Widen the parameters' covariance, and give HAC errors their degrees of freedom."""
+        if isinstance(choice.units, Periods):
+            reference = SmoothedSeries(self.estimate, choice.units, jacobian)
+            found = replace(found, reference=reference, is_scaled=True)
+        if self.widens_coefficients:
+            found = replace(found, matrix=found.matrix + self._wider_priors.among_params)
+        return found
+
+    @property
+    def in_tests(self) -> Adjustment | None:
+        """What undoes the widening of the covariance, which the test of a smooth must not have."""
+        return self._wider_priors.taken_from_params() if self.widens_coefficients else None
+
+    @property
+    def in_predictions(self) -> Adjustment:
+        """What the errors of predictions and bands gain, beyond the parameters' covariance."""
+        return self._wider_priors.plus(self.in_tests)
+
+    @cached_property
+    def _wider_priors(self) -> Adjustment:
+        with np.errstate(all="ignore"):
+            return _for_smoothness(self.informed)
+
+
 def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
     """Replace the model's account of the smooths by H^-1 (meat + penalty) H^-1.
 
@@ -346,7 +390,7 @@ def _whitened(estimate: Estimate, rows: Block) -> Floats:
     return np.asarray(np.vstack(columns) * np.sqrt(weights))
 
 
-def for_smoothness(estimate: Estimate) -> Adjustment:
+def _for_smoothness(estimate: Estimate) -> Adjustment:
     """Widen each smooth's prior from its scale's square towards that square's posterior mean.
 
     The delta method allows nothing for a scale that is estimated as 0, though the data seldom

@@ -11,14 +11,8 @@ from scipy.special import chdtrc, chdtri
 
 from negbin.fitting import Block, consecutive
 from negbin.formula.smooths import Smooth
-from negbin.inference.fitted import (
-    Fitted,
-    effect_errors,
-    errors_at_smoothness,
-    informed_estimate,
-    remembered,
-)
-from negbin.inference.group_errors import GroupErrors
+from negbin.inference.fitted import Fitted, allowance, effect_errors, informed_estimate, remembered
+from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.leverage import glm_weights, row_products
 from negbin.inference.smooths import Posterior, mean_level_variance
 from negbin.inference.wald import TestResult, errors_from, upper_pvalue
@@ -134,9 +128,12 @@ def smooth_tests(fit: Fitted) -> list[SmoothTest]:
     effects = given.effects
     with np.errstate(all="ignore"):
         weights = rows.weighted(np.atleast_2d(glm_weights(fit.family, estimate.predictors(rows))))
+        errors = group_errors(informed_estimate(fit), fit.cov_choice)
+    if (added := allowance(fit)) and (undone := added.in_tests):
+        errors = errors.adjusted(undone)
     among = given.among(effects.positions(effects.smooths))
     places = consecutive(effects.terms[index].width for index in effects.smooths)
-    parts = smooth_parts(fit, errors_at_smoothness(fit))
+    parts = smooth_parts(fit, errors)
     for (smooth, part), index, at in zip(parts, effects.smooths, places, strict=True):
         # The covariance of its effects given the data, and that of their estimates.
         posterior, sampling = among[at, at], among[at, at] - among[at] @ among[:, at]

@@ -20,7 +20,7 @@ from negbin.errors import NegbinError, Seed, one_of, read_seed, warn
 from negbin.families import DISPERSION
 from negbin.fitting import Estimate
 from negbin.inference.bootstrap import read_replicates, simulated_pvalue
-from negbin.inference.covariance import degrees_correction, pearson_dispersion
+from negbin.inference.covariance import degrees_correction
 from negbin.inference.covariance_options import refuse_bootstrap_options
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, score
@@ -29,8 +29,8 @@ from negbin.inference.nesting import (
     check_same_rows,
     constraints_between,
     constraints_to,
-    on_one_footing,
     why_not_nested,
+    with_comparable_likelihoods,
 )
 from negbin.inference.submodels import (
     LIKELIHOOD_RATIO,
@@ -82,7 +82,7 @@ class Nested:
     def wald_test(self) -> TestResult:
         """Test the smaller model with the covariance of the larger."""
         smaller, larger = self.smaller, self.larger
-        if self.term and larger.estimate.has_smooths:
+        if self.term and larger.likelihood.is_conditional:
             return term_test(larger, self.term)
         if (constraints := self.constraints()) is not None:
             return zero_test(larger.estimate, larger.covariance, *constraints)
@@ -113,7 +113,7 @@ class Nested:
             return ratio(degrees_correction(fit.estimate))
         if not fit.family.is_quasi:
             return ratio(fit.cov_choice.correction(scaling))
-        scale, df_denom = pearson_dispersion(scaling), float(scaling.df_resid)
+        scale, df_denom = scaling.pearson_dispersion, float(scaling.df_resid)
         if by_deviance and df_denom and not fit.model.convention.holds_level:
             scale = -2 * scaling.varying_loglik / df_denom
         found = ratio(scale)
@@ -141,7 +141,7 @@ def sequential_tests(fit: Fitted, *, refit_theta: bool | None) -> pd.DataFrame:
     """Test the terms in order, each against those before it."""
     model, terms = fit.model, all_terms(fit.model)
     labels = [term.label for term in terms]
-    if model.grouping.smooths:  # As in mgcv, each is then tested given all the others.
+    if fit.likelihood.is_conditional:
         return drop1(fit, None, None, None, scope=labels, refit_theta=refit_theta)
     full = _to_compare(fit, refit_theta).estimate
     fits, is_wald = [], _uses_wald(fit, "anova()", "wald_test_terms()")
@@ -170,11 +170,11 @@ def drop1(
     if not is_simulated:
         refuse_bootstrap_options("test", replicates, seed)
     replicates, seed = read_replicates(replicates), read_seed(seed) if is_simulated else 0
-    _refuse_ratio_beside_smooths(fit, test, refit_theta)
+    _refuse_ratio_options(fit, test, refit_theta)
     if is_simulated and refit_theta is None and fit.model.family.estimates_theta:
         refit_theta = True
     full, terms = _to_compare(fit, refit_theta), terms_to_drop(fit.model, scope)
-    is_wald = test == "wald" or (test is None and _prefers_wald(fit))
+    is_wald = test == "wald" or (test is None and fit.prefers_wald)
     if not is_wald:
         fit.warn_if_robust("drop1()", "drop1(test='wald')")
     nulls, tests = [], []
@@ -211,15 +211,15 @@ def add1(
     base, fits, tests = _to_compare(fit, refit_theta), [], []
     for move in tracked(moves, "add1"):
         wider = model.updated(move.change(model), names, same_rows=True)
-        estimate = refitted(base.estimate, wider)
-        if is_wald or wider.grouping.smooths:
-            larger = fit.like(wider, estimate)
-            _refuse_ratio_beside_smooths(larger, None, refit_theta)
-            term = move.term_of(wider) if wider.grouping.smooths else None
+        larger = Fitted(wider, refitted(base.estimate, wider), fit.cov_choice)
+        _refuse_ratio_options(larger, None, refit_theta)
+        if is_wald or larger.likelihood.prefers_wald:
+            larger = fit.like(wider, larger.estimate)
+            term = move.term_of(wider) if larger.likelihood.is_conditional else None
             tests.append(Nested(base, larger, term).wald_test())
         else:
-            pair = Nested(base, larger := Fitted(wider, estimate, fit.cov_choice))
-            tests.append(pair.for_few_groups(pair.ratio_test(estimate, by_deviance=True)))
+            pair = Nested(base, larger)
+            tests.append(pair.for_few_groups(pair.ratio_test(larger.estimate, by_deviance=True)))
         fits.append(larger)
     return _table(fit, fits, tests, [move.label(model) for move in moves])
 
@@ -228,7 +228,7 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
     """Sort fits by their number of parameters, and test each against the one before it."""
     for other in fits[1:]:
         check_same_rows(fits[0], other)
-    fits = on_one_footing(fits)
+    fits = with_comparable_likelihoods(fits)
     order = sorted(range(len(fits)), key=lambda index: fits[index].n_params)
     fits = [fits[index] for index in order]
     tests = _test_columns([_test_of_fits(*pair, fits[-1]) for pair in pairwise(fits)], order[1:])
@@ -239,34 +239,31 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
 def _uses_wald(fit: Fitted, what: str, instead: str) -> bool:
     if not fit.needs_wald:
         fit.warn_if_robust(what, instead)
-    return _prefers_wald(fit)
+    return fit.prefers_wald
 
 
-def _prefers_wald(fit: Fitted) -> bool:
-    """Two models have other anchors of a modified likelihood, and other choices of smoothness."""
-    return fit.needs_wald or bool(fit.estimate.correction) or fit.estimate.has_smooths
-
-
-def _refuse_ratio_beside_smooths(fit: Fitted, test: str | None, refit_theta: bool | None) -> None:
-    if fit.estimate.has_smooths and (test in ("lr", "bootstrap") or refit_theta is not None):
+def _refuse_ratio_options(fit: Fitted, test: str | None, refit_theta: bool | None) -> None:
+    if fit.likelihood.is_conditional and (test in ("lr", "bootstrap") or refit_theta is not None):
         given = "refit_theta=" if refit_theta is not None else f"test={test!r}"
         raise NegbinError(f"terms beside smooths get Wald tests, so leave out {given}")
 
 
 def _to_compare(fit: Fitted, refit_theta: bool | None) -> Fitted:
-    """Return the fit whose refits compare with it. With smooths, only their AIC needs to."""
-    if fit.estimate.has_smooths or fit.estimate.is_mixed_quasi:
-        return fit
-    return replace(fit, estimate=fit.to_refit(refit_theta))
+    """Return the fit to refit for likelihood ratios, or the fit itself if it has no such tests."""
+    return replace(fit, estimate=fit.to_refit(refit_theta)) if fit.likelihood.has_ratios else fit
 
 
 def _without(full: Fitted, term: FittedTerm, refit_theta: bool | None) -> Nested:
-    """Fit the design less a term's columns; or the formula less the term, if that recodes others.
+    """Fit the model without a term's columns.
 
-    R's ``drop1``, which holds theta, always does the first.
+    If other terms would be coded differently without it, the formula is evaluated again instead.
+    R's ``drop1``, which holds theta, and mgcv's tests never do that.
     """
     model, estimate = full.model, full.estimate
-    if (refit_theta or model.convention.refit_theta) and (move := recoding_removal(model, term)):
+    may_recode = (
+        refit_theta or model.convention.refit_theta
+    ) and not full.likelihood.is_conditional
+    if may_recode and (move := recoding_removal(model, term)):
         model.source.refuse_changed_data()
         model = model.updated(move.change(model), {}, same_rows=True)
         return Nested(Fitted(model, refitted(estimate, model), full.cov_choice), full)
@@ -274,8 +271,8 @@ def _without(full: Fitted, term: FittedTerm, refit_theta: bool | None) -> Nested
 
 
 def _test_of_fits(smaller: Fitted, larger: Fitted, largest: Fitted) -> TestResult:
-    """A sandwich on either fit says that the likelihood ratio would miss its level."""
-    if smaller.estimate.has_smooths or larger.estimate.has_smooths:
+    """Test one fit against the next. If either has a sandwich, the test is Wald's."""
+    if smaller.likelihood.is_conditional or larger.likelihood.is_conditional:
         warn(
             "Fits with smooths each choose their own smoothness, so their likelihood ratio gets "
             "no p-value. Compare them by aic, or test a term with drop1() on the larger fit."
@@ -307,10 +304,10 @@ def _table(
     labels: Sequence[str],
     dropped: Sequence[FittedTerm] = (),
 ) -> pd.DataFrame:
-    """Describe each test's other model. Its AIC counts a held theta, to compare with `aic`."""
-    has_smooths, rows = any(each.estimate.has_smooths for each in (fit, *others)), []
+    """Tabulate each test with its other model, whose AIC counts theta even if that was held."""
+    conditional, rows = any(each.likelihood.is_conditional for each in (fit, *others)), []
     for other, gone in zip_longest(others, [term.smooths for term in dropped]):
-        found = score(other.model, other.estimate, beside_smooths=has_smooths, dropped=gone or ())
+        found = score(other.model, other.estimate, conditional=conditional, dropped=gone or ())
         n_held = len(other.estimate.family.fixed) - len(fit.estimate.family.fixed)
         rows.append((found.df_resid, found.llf, 2 * (found.n_params + n_held - found.llf)))
     described = pd.DataFrame(rows, list(labels), ["df_resid", "llf", "aic"])

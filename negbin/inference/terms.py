@@ -145,8 +145,6 @@ def recoding_removal(model: Regression, term: FittedTerm) -> Move | None:
     """
     if model.formula is None or term.predictor not in model.family.formula_parts:
         return None
-    if model.grouping.smooths:  # As in mgcv, Wald's test is of the columns as they are.
-        return None
     spec = model.specs[term.predictor]
     present = {other.variables for other in spec.terms}
     if model.has_intercept(term.predictor):
@@ -242,6 +240,8 @@ class Search:
         The fit that it starts from.
     names
         The caller's names, which a term of the scope may use.
+    conditional
+        Whether models are compared by conditional AIC, because one in the scope has smooths.
     """
 
     fit: Fitted
@@ -250,7 +250,7 @@ class Search:
     direction: str
     k: float
     names: Mapping[str, Any]
-    has_smooths: bool
+    conditional: bool
 
     @classmethod
     def from_call(
@@ -286,8 +286,9 @@ class Search:
             )
         upper = read_scope(model, bounds.get("upper", "."))
         variables = (v for terms in upper.values() for term in terms for v in term.factors)
-        is_smooth = model.grouping.smooths or any(v.calls("s") or v.calls("te") for v in variables)
-        search = cls(fit, lower, upper, direction, float(k), names, bool(is_smooth))
+        may_gain_smooth = any(v.calls("s") or v.calls("te") for v in variables)
+        conditional = fit.likelihood.is_conditional or may_gain_smooth
+        search = cls(fit, lower, upper, direction, float(k), names, conditional)
         if not search._uses_sandwich:
             fit.warn_if_robust("step()", "wald_test_terms()")
         return search
@@ -307,7 +308,9 @@ class Search:
                 current = best
         model, estimate = current.model, current.estimate
         if model is not fit.model:
-            fit = fit.like(model, refitted(fit.estimate, model) if fit.is_restricted else estimate)
+            if fit.likelihood.is_restricted:
+                estimate = refitted(fit.estimate, model)
+            fit = fit.like(model, estimate)
         return fit, tuple(path)
 
     def _best(self, current: _Candidate, progress: Progress) -> tuple[Move, _Candidate] | None:
@@ -330,11 +333,11 @@ class Search:
     @property
     def _uses_sandwich(self) -> bool:
         is_costly = self.fit.cov_choice.kind == "bootstrap"
-        return self.fit.needs_wald and not (self.has_smooths or is_costly)
+        return self.fit.needs_wald and not (self.conditional or is_costly)
 
     def _assessed(self, model: Regression, estimate: Estimate) -> _Candidate:
         """Under a sandwich, a parameter counts as its design effect (Lumley and Scott, 2015)."""
-        found = score(model, estimate, beside_smooths=self.has_smooths)
+        found = score(model, estimate, conditional=self.conditional)
         counted = found.n_params
         if self._uses_sandwich:
             fit = self.fit.like(model, estimate)

@@ -319,15 +319,16 @@ def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:
 def _has_incomparable_reml(fits: Sequence[Fitted]) -> bool:
     """Tell whether a restricted likelihood would stand beside another kind, or another mean's."""
     kinds = {
-        (fit.is_restricted, *fit.model.specs[MEAN].names, *fit.model.grouping.absorbed)
+        (fit.likelihood.is_restricted, *fit.model.specs[MEAN].names, *fit.model.grouping.absorbed)
         for fit in fits
     }
-    return len(kinds) > 1 and any(fit.is_restricted and math.isfinite(fit.llf) for fit in fits)
+    has_reml = any(fit.likelihood.is_restricted and math.isfinite(fit.llf) for fit in fits)
+    return has_reml and len(kinds) > 1
 
 
 def _by_ml(fit: Fitted) -> Fitted | None:
     """Return a fit whose likelihood is not REML's. A saved model has no rows to refit."""
-    if not fit.is_restricted:
+    if not fit.likelihood.is_restricted:
         return fit
     return replace(fit, estimate=fit.by_ml) if fit.model.source.has_rows else None
 

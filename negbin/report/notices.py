@@ -275,12 +275,12 @@ def _group_notes(fit: Fitted) -> Iterator[str]:
         yield from _absorbed_notes(fit, effects, screening)
     if effects and effects.random:
         yield from _random_notes(fit, effects)
-    if fit.model.grouping.smooths:
+    if fit.likelihood.is_conditional:
         yield (
             f"Smoothness chosen by {str(fit.model.grouping.method).upper()}. The log-likelihood is "
             "that at the estimates, and AIC counts effective degrees of freedom."
         )
-    if fit.is_restricted:
+    if fit.likelihood.is_restricted:
         yield (
             "Fitted by REML, whose likelihood and AIC cannot compare models with other "
             "coefficients. Likelihood ratio tests of terms and step() therefore refit by ML."

@@ -44,3 +44,11 @@ def test_a_loaded_fit_predicts_a_new_group_alike(fit, tmp_path):
     new = load("epil")[:2].assign(subject=[1, 999])
     found, expected = (m.get_prediction(new) for m in (nb.load(tmp_path / "model.json"), fit))
     assert_allclose([found.predicted, found.se], [expected.predicted, expected.se])
+
+
+@pytest.mark.filterwarnings("ignore::negbin.errors.BoundaryWarning")
+def test_a_saturated_fit_has_no_dispersion_and_says_so():
+    data = {"y": [3, 9, 4], "x": [0, 1, 2], "g": [0, 1, 1]}
+    saturated = nb.fit("y ~ C(x) + (1 | g)", data, family="quasipoisson")
+    assert_allclose(saturated.fittedvalues, data["y"])
+    assert "no degrees of freedom are left" in " ".join(str(saturated.summary()).split())
