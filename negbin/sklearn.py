@@ -383,7 +383,7 @@ def _number(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def _family(theta: Any) -> NegativeBinomial | Poisson:
-    """Return no more of the likelihood than bears on the estimates."""
+    """Return the family. With theta given, it skips the terms that are then constant."""
     if theta is None:
         return NegativeBinomial()
     if isinstance(theta, bool) or not isinstance(theta, Real) or not float(theta) > 0:

@@ -35,7 +35,7 @@ _MOST_DISPERSIONS, _SAME_DISPERSION, _LEAST_DISPERSION = 50, 1e-5, 1e-8
 _NEAR_DISPERSION = 2.0
 
 RowWeights: TypeAlias = Callable[[Predictors], Floats]
-"""From the predictors to what each row tells of the mean's, such as Fisher's information."""
+"""A function from the linear predictors to each row's working weight, such as Fisher's."""
 
 
 def estimate(
@@ -84,7 +84,7 @@ def _maximum(
 def _at_own_dispersion(
     family: Family, data: Blocks, stop: Stop, start: Mapping[str, Floats] | None, terms: Terms
 ) -> Estimate:
-    """Choose a quasi-likelihood's scales with the rows weighted by 1 / dispersion.
+    """Estimate a quasi-likelihood's variance components with the rows weighted by 1 / dispersion.
 
     The fit is repeated until `Estimate.pearson_dispersion` is 1 under those weights. The result is
     then restated for the rows' own weights.
@@ -183,11 +183,11 @@ class Estimate:
 
     @property
     def height(self) -> float:
-        """The maximum that was climbed. Those of refits compare with it, once it is `anchored`."""
+        """The value that was maximised, modified or not. Refits of `anchored` compare with it."""
         return self.correction.loglik if self.correction else self.varying_loglik
 
     def anchored(self) -> Estimate:
-        """Return the estimate whose refits to its own `data` share any modified likelihood."""
+        """Return the estimate whose refits keep this fit's modification of the likelihood."""
         if not (self.correction and (screening := self.problem.screening)):
             return self
         anchor = self.correction.anchor
@@ -298,7 +298,7 @@ class Estimate:
 
     @cached_property
     def free(self) -> Floats:
-        """Columns that span the directions in which `params` is uncertain."""
+        """A basis of the directions of `params` that are not fixed, flat or on a boundary."""
         is_held = np.zeros(self.layout.size, dtype=bool)
         if self.effects and self.problem.terms and (scales := self.layout.slices.get(SCALES)):
             is_held[scales] = self.effects.scaling.at_boundary()
@@ -334,7 +334,7 @@ class Estimate:
         return is_open
 
     def runaway(self, name: str) -> Floats:
-        """Return what a predictor's coefficients, or its constant, gain along the plateau."""
+        """Return 0 for each finite estimate of a predictor, and its limit for any other."""
         basis = self.problem.bases.get(name)
         if not self.plateau:
             return np.zeros(len(basis.kept) if basis else 1)

@@ -194,7 +194,7 @@ def _projected_search(
 
 
 class ColumnSquares(NamedTuple):
-    """Each column's mean square in a sample, and what that lacks of half of the true one."""
+    """Each column's mean square in a sample, and how far that is below half of the true one."""
 
     sampled: Floats
     missed: Floats

@@ -69,11 +69,11 @@ class CovarianceChoice:
 
     @property
     def is_robust(self) -> bool:
-        """Whether it does without the likelihood's own account of the variance."""
+        """Whether it is a sandwich or a bootstrap, which do not trust the model's variance."""
         return self.kind not in MODEL_BASED
 
     def correction(self, estimate: Estimate) -> float:
-        """Return the factor by which the likelihood overstates what is known of coefficients."""
+        """Return the factor that multiplies the inverse information, or divides a ratio test."""
         if self.kind == "quasi":
             return estimate.pearson_dispersion
         return degrees_correction(estimate) if self.kind == "corrected" else 1.0
@@ -102,7 +102,7 @@ def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 
 
 def inverse_information(estimate: Estimate) -> Floats:
-    """Invert the estimate's information in the directions in which it is uncertain."""
+    """Invert the information, leaving out parameters that are fixed or on a boundary."""
     free = estimate.free
     try:
         return free @ np.linalg.inv(free.T @ estimate.information @ free) @ free.T
@@ -111,7 +111,7 @@ def inverse_information(estimate: Estimate) -> Floats:
 
 
 def given_smoothness(estimate: Estimate) -> Floats:
-    """Return the inverse information, were the scales of the smooths known."""
+    """Return the inverse information, conditional on the smoothing parameters."""
     assert estimate.effects is not None
     count = sum(estimate.effects.terms[index].n_scales for index in estimate.effects.smooths)
     last = estimate.layout.slices[SCALES].stop
@@ -121,7 +121,7 @@ def given_smoothness(estimate: Estimate) -> Floats:
 def sandwich_meat(
     estimate: Estimate, choice: CovarianceChoice, scores: Callable[[Block, Floats | None], Matrix]
 ) -> Floats:
-    """Return the spread of `scores`, which begin with `Estimate.scores`, over independent units."""
+    """Return the covariance of the summed `scores`, whose first columns are `Estimate.scores`."""
     if isinstance(choice.units, Periods):
         return choice.units.meat(estimate, lambda block: scores(block, None))[0]
     factors = inflation(estimate, choice.kind)
@@ -147,14 +147,18 @@ def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     return Covariance(matrix, description, df, is_scaled=is_quasi)
 
 
-def _between_bread(estimate: Estimate, filling: Floats) -> Floats:
-    """With smooths, the penalty joins the filling, and their scales keep the model's variance."""
+def _between_bread(estimate: Estimate, middle: Floats) -> Floats:
+    """Return the sandwich whose meat is `middle`.
+
+    With smooths, the penalty is added to the meat, and the smoothing parameters keep their
+    model-based variance.
+    """
     bread, effects = inverse_information(estimate), estimate.effects
     if not (effects and effects.smooths):
-        return bread @ filling @ bread
+        return bread @ middle @ bread
     given, drifts = given_smoothness(estimate), effects.drifts[effects.positions(effects.smooths)]
     by_model = given @ drifts.T @ drifts @ given + bread - given
-    return given @ filling @ given + quasi_dispersion(estimate) * by_model
+    return given @ middle @ given + quasi_dispersion(estimate) * by_model
 
 
 def _sandwich(estimate: Estimate, choice: CovarianceChoice) -> Floats:
@@ -198,10 +202,10 @@ def _survey(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 def _newey_west(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     periods = choice.units
     assert isinstance(periods, Periods)
-    filling, maxlags = periods.meat(estimate, estimate.scores)
+    middle, maxlags = periods.meat(estimate, estimate.scores)
     authors = "Driscoll-Kraay" if len(periods.steps) < periods.rows.n_rows else "Newey-West"
     description = f"HAC ({authors}) {periods.order}, {maxlags:,} lag{'s' * (maxlags != 1)}"
-    return Covariance(_between_bread(estimate, filling), description)
+    return Covariance(_between_bread(estimate, middle), description)
 
 
 def _bootstrap(estimate: Estimate, choice: CovarianceChoice) -> Covariance:

@@ -292,16 +292,16 @@ class Fitted:
         return self.constant(POWER) if POWER in self.estimate.constants or given is None else given
 
     def runs_off(self, name: str) -> bool:
-        """Tell whether a predictor that has no design has no finite estimate either."""
+        """Tell whether a scalar parameter, such as log(theta), has no finite estimate."""
         estimate = self.estimate
         return bool(estimate.plateau and name in estimate.constants and estimate.runaway(name)[0])
 
     def constant(self, name: str) -> float:
-        """Return the estimate of a predictor that has no design."""
+        """Return the estimate of a scalar parameter, which is a predictor without a design."""
         return self.estimate.constants[name] + float(self.estimate.runaway(name)[0])
 
     def constant_se(self, name: str) -> float:
-        """Return the standard error of a predictor that has no design, such as log(theta)."""
+        """Return the standard error of a scalar parameter, such as log(theta)."""
         if name not in self.estimate.constants or self.runs_off(name):
             return math.nan
         index = self.estimate.layout.slices[name].start
@@ -401,7 +401,7 @@ class Fitted:
         return fit
 
     def __getstate__(self) -> dict[str, Any]:
-        """Of the groupings that the covariance was given, keep only the fitted rows' values."""
+        """Pickle the clusters, strata and times for the fitted rows only."""
         asked = dict(self.cov_choice.asked)
         kept = {
             key: self.model.source.portable(given, key)

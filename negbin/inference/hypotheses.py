@@ -315,18 +315,18 @@ def test_zeros(fit: Fitted, alternative: str) -> ZerosTest:
         return block.total(1.0 * (block.y == 0)), block.total(chance), slope
 
     def variance(block: Block) -> float:
-        # Each row's surplus of zeros, net of what it moves the estimates. The outcome y = 0 is
-        # taken at its probability, so that zeros too rare to have been seen still count.
+        # Each row contributes its surplus of zeros, less its influence on the expected number. The
+        # outcome y = 0 is weighted by its probability, so zeros too rare to be seen still count.
         chance, at_zero = _chance_of_zero(estimate, block)
-        if_zero = 1 - chance - estimate.scores(at_zero).predict(pull)
-        as_seen = chance + estimate.scores(block).predict(pull)
+        if_zero = 1 - chance - estimate.scores(at_zero).predict(gradient)
+        as_seen = chance + estimate.scores(block).predict(gradient)
         squares = chance * if_zero**2 + (block.y > 0) * as_seen**2
         return float(block.total(block.prior_weights * squares)[0])
 
     rows = estimate.data.apply(informative_rows)
     with np.errstate(all="ignore"):
         zeros, expected_zeros, slope = rows.reduce(counts)
-        pull = slope @ inverse_information(estimate)
+        gradient = slope @ inverse_information(estimate)
         spread = math.sqrt(rows.reduce(variance))
     observed, expected = float(zeros[0]), float(expected_zeros[0])
     z = (observed - expected) / spread if observed != expected and spread else 0.0

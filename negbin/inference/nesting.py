@@ -44,7 +44,7 @@ def check_same_rows(one: Fitted, other: Fitted) -> None:
 
 
 def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
-    """Say what keeps the larger model from giving every distribution that the smaller can."""
+    """Say why the smaller model is not a special case of the larger, if it is not."""
     if fault := _why_not_in_family(smaller.estimate, larger.estimate):
         return fault
     if not _covariances(smaller.model) <= _covariances(larger.model):
@@ -64,7 +64,7 @@ def why_not_nested(smaller: Fitted, larger: Fitted) -> str | None:
 
 
 def _why_not_in_family(smaller: Estimate, larger: Estimate) -> str | None:
-    """Say how two kinds of model differ, if that leaves their ratio no known distribution."""
+    """Say how two families differ, if their likelihood ratio then has no known distribution."""
     kinds = {None if e.family.is_plain_count else type(e.family) for e in (smaller, larger)}
     if len(kinds) > 1:
         return "differ by a zero part or by truncation"
@@ -125,7 +125,7 @@ def with_comparable_likelihoods(fits: Sequence[Fitted]) -> Sequence[Fitted]:
 
 
 def _has_same_mean(one: Fitted, other: Fitted) -> bool:
-    """A restricted likelihood changes even with the units of a column."""
+    """Compare the designs' values too, since REML's likelihood depends on a column's units."""
 
     def sums(rows: Block) -> Floats:
         return np.append(_offset_sums(rows), abs(rows.matrices[MEAN]).project(1 + rows.y))
@@ -135,7 +135,7 @@ def _has_same_mean(one: Fitted, other: Fitted) -> bool:
 
 
 def constraints_between(smaller: Fitted, larger: Fitted) -> tuple[dict[str, Floats], Floats] | None:
-    """Return each R, and the q, for which R b = q makes the larger model the smaller one within it.
+    """Return the constraints R b = q, with an R for each predictor, that give the smaller model.
 
     There are none if the two differ by more than columns and offsets, or cannot be compared.
     """
@@ -224,10 +224,10 @@ def _effects(model: Regression, predictor: str) -> csr_array:
 def _probe(
     smaller: Regression, larger: Regression, name: str, rows: Block
 ) -> tuple[Floats, Floats]:
-    """Return a random linear predictor of the smaller model, which stands for them all.
+    """Return a linear predictor of the smaller model with random coefficients, and a residual.
 
-    The second vector is what is left of it once the larger model's columns of the same names, and
-    its effects of the same factors, have been given the same coefficients.
+    If the larger model spans this predictor, it almost surely spans every other. The residual is
+    what is left after subtracting the columns and effects that the two models share by name.
     """
     rng, own, theirs = np.random.default_rng(0), rows.design(name), larger.rows.design(name)
     sizes = abs(own).project(np.ones((1, rows.n_rows)))[0] / rows.n_rows
@@ -243,7 +243,7 @@ def _probe(
 
 
 def _is_spanned(vector: Floats, columns: Matrix, effects: csr_array, whole: Floats) -> bool:
-    """Tell whether columns and effects leave next to nothing, beside `whole`, of a vector.
+    """Tell whether a vector lies in the span of columns and effects, to a share of `whole`.
 
     Rows where the vector is NaN do not count. LSMR is that of Fong and Saunders (2011).
     """

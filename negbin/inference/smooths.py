@@ -49,7 +49,7 @@ _SHARE_OF_VARIANCE = 0.5
 
 
 class Score(NamedTuple):
-    """What AIC is made of, and the rows that a fit leaves to spare."""
+    """A log-likelihood, the parameters that AIC counts, and the residual degrees of freedom."""
 
     llf: float
     n_params: float
@@ -70,7 +70,7 @@ class Posterior(NamedTuple):
 
     @classmethod
     def from_estimate(cls, estimate: Estimate) -> Posterior:
-        """Take the weights that ``gam`` does."""
+        """Use Fisher's weights where mgcv's ``gam`` does, and otherwise the observed ones."""
         given = estimate.under("expected" if _is_gam(estimate) else "observed")
         assert given.effects is not None
         scales = estimate.layout.slices[SCALES]
@@ -91,7 +91,7 @@ class Posterior(NamedTuple):
 
 
 def conditional_score(model: Regression, estimate: Estimate, dropped: Collection[int]) -> Score:
-    """Judge a fit as mgcv does: at its estimates, and by its effective degrees of freedom.
+    """Return mgcv's conditional log-likelihood and effective degrees of freedom.
 
     Those are the trace of the influence F, with the allowance of Wood, Pya and Säfken (2016) for
     the choice of smoothness, up to the trace of 2F - FF. The estimate lacks the `dropped` smooths.
@@ -139,7 +139,7 @@ def _is_gam(estimate: Estimate) -> bool:
 
 
 def _smoothing_parameters(estimate: Estimate, positions: Indices) -> tuple[Floats, Floats]:
-    """Return each one's share of some effects' prior precisions, and their logs' covariance."""
+    """Return each smoothing parameter's share of the effects' penalty, and its log's covariance."""
     effects, scales = estimate.effects, estimate.layout.slices[SCALES]
     assert effects is not None
     scaling, rho = effects.scaling, estimate.params[scales]
@@ -298,7 +298,7 @@ class Allowance:
 
 
 def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
-    """Replace the model's account of the smooths by H^-1 (meat + penalty) H^-1.
+    """Replace the smooths' Bayesian covariance by H^-1 (meat + penalty) H^-1.
 
     The penalty stands for the bias of smoothing, as it does in the Bayesian covariance. Any other
     effects follow the smooths, and otherwise keep the model's errors.
@@ -329,11 +329,11 @@ def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
 
 @dataclass(frozen=True, eq=False)
 class SmoothedSeries:
-    """A `Reference` for HAC errors beside smooths, which take the slow part out of the residuals.
+    """The degrees of freedom of HAC errors in a model with smooths.
 
-    That makes the errors too small, and leaves a step few residuals to rest on. As in Bell and
-    McCaffrey (2002), both are measured as if the rows were independent. The `coefficients` are the
-    gradients of those that have names.
+    A smooth removes the low frequencies from the residuals. That biases the errors downward, and
+    makes them noisy for a term such as a step. As in Bell and McCaffrey (2002), the bias and the
+    noise are worked out for independent rows. `coefficients` has each named coefficient's gradient.
     """
 
     estimate: Estimate
@@ -379,7 +379,7 @@ class SmoothedSeries:
 
 
 def _whitened(estimate: Estimate, rows: Block) -> Floats:
-    """Return the mean's working columns, and then its smooths', times the weights' roots."""
+    """Return W^(1/2) X, where X has the mean's working columns and then its smooths' columns."""
     effects = estimate.effects
     assert effects is not None
     in_mean = (index for index in effects.smooths if effects.terms[index].predictor == MEAN)
@@ -391,7 +391,7 @@ def _whitened(estimate: Estimate, rows: Block) -> Floats:
 
 
 def _for_smoothness(estimate: Estimate) -> Adjustment:
-    """Widen each smooth's prior from its scale's square towards that square's posterior mean.
+    """Raise each smooth's prior variance from its estimate towards its posterior mean.
 
     The delta method allows nothing for a scale that is estimated as 0, though the data seldom
     rule out a curve.
@@ -421,7 +421,7 @@ def mean_level_variance(estimate: Estimate, name: str) -> float:
 
 
 def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
-    """Return the root of what the prior variance of each of the smooths' effects gains."""
+    """Return the square root of the variance that is added to each smooth effect's prior."""
     scaling, scales = effects.scaling, estimate.layout.slices[SCALES]
     information = np.nan_to_num(abs(estimate.information[scales, scales].diagonal()))
     variances = quasi_dispersion(estimate) / np.where(information > 0, information, np.inf)
@@ -431,20 +431,20 @@ def _added_sds(estimate: Estimate, effects: Effects) -> Floats:
 
 
 def _information_with(estimate: Estimate, changes: Floats) -> tuple[Floats, Floats]:
-    """Return the rows' information between changes in b and, in turn, b and the parameters."""
+    """Multiply changes in the effects by the rows' information in the effects and parameters."""
     effects, layout = estimate.effects, estimate.layout
     assert effects is not None
 
     def of_block(block: Block) -> tuple[Floats, Floats]:
         moves = {name: effects.spread(block, changes, name).T for name in effects.predictors}
-        pulls: dict[str, Floats] = {}
+        weighted_moves: dict[str, Floats] = {}
         for (name, moved), weights in _row_information(estimate, block).items():
             if moved in moves and name in estimate.problem.bases:
-                pulls[name] = pulls.get(name, 0.0) + weights * moves[moved]
+                weighted_moves[name] = weighted_moves.get(name, 0.0) + weights * moves[moved]
         direct = np.zeros((changes.shape[1], layout.size))
-        for name, values in pulls.items():
+        for name, values in weighted_moves.items():
             direct[:, layout.slices[name]] = block.design(name).project(values)
-        return effects.totals(block, pulls), direct
+        return effects.totals(block, weighted_moves), direct
 
     totals, direct = estimate.problem.rows.reduce(of_block)
     return totals, direct + effects.shift(totals)

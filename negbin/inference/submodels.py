@@ -21,7 +21,7 @@ LIKELIHOOD_RATIO = "likelihood ratio"
 _SETTLED = 1e-7
 # Relative to the log-likelihood, a difference this small is rounding.
 _ROUNDING = 1e-11
-# A statistic below this is more than two converged fits leave to gain.
+# A statistic below this is too negative to come from the solver's tolerance.
 _CLEARLY_NEGATIVE = -1e-3
 
 
@@ -30,7 +30,7 @@ def likelihood_ratio(
 ) -> TestResult:
     """Test a model within a larger one.
 
-    Where that adds overdispersion or random effects, the smaller model lies on its edge. The
+    If the larger adds overdispersion or random effects, the null hypothesis is on a boundary. The
     statistic is divided by `correction`, as in quasi-likelihood. Unless the models are known
     to be nested, a negative statistic is left for the caller to explain.
     """
@@ -55,14 +55,14 @@ def likelihood_ratio(
         )
     gains_theta = is_poisson(smaller) and larger.family.estimates_theta
     if gains_theta and df == 1 and larger.correction and estimates_one_theta(larger):
-        statistic = poisson_ratio(larger)  # In a short panel the ML fit sees too little.
+        statistic = poisson_ratio(larger)  # In a short panel, ML understates the overdispersion.
     n_edges = min(max(_n_variances(larger) - _n_variances(smaller), int(gains_theta)), df)
     pvalue = boundary_pvalue(statistic, df, n_edges=n_edges) if df > 0 else math.nan
     return TestResult(LIKELIHOOD_RATIO, statistic, df, pvalue)
 
 
 def _n_variances(estimate: Estimate) -> int:
-    """Count the variances of the random terms. A correlation of 0 is at no edge."""
+    """Count the variances of the random terms. A correlation of 0 is not on a boundary."""
     return sum(term.width for term in estimate.problem.terms or () if term.is_random)
 
 
@@ -150,7 +150,7 @@ def random_null_estimate(full: Estimate) -> Estimate:
 
 
 def _tally(block: Block) -> tuple[list[Block], int]:
-    """Without offsets, rows differ in their counts alone, so a table of those stands for them."""
+    """Return a frequency table of the counts, which is enough for a null model without offsets."""
     return ([], 1) if block.offsets or block.tally is block else ([block.tally], 0)
 
 

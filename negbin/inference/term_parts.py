@@ -91,7 +91,7 @@ def term_part(
 def smooth_parts(
     fit: Fitted, errors: GroupErrors | None = None
 ) -> Iterator[tuple[Smooth, TermPart]]:
-    """Give each smooth with its part, whose `errors` are by default those of its band."""
+    """Yield each smooth with its part. The `errors` default to those of its confidence band."""
     effects, smooths = fit.estimate.effects, fit.model.grouping.smooths
     for index, (name, smooth) in zip(effects.smooths if effects else (), smooths, strict=True):
         part = term_part(fit, smooth.label, name, smooth.null_columns, index, errors)

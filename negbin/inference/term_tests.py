@@ -63,8 +63,8 @@ class Nested:
     Attributes
     ----------
     term
-        The term of the larger fit that is all the smaller lacks, if there is one. Otherwise the
-        two models' columns are compared.
+        The one term by which the two differ, if that is known. Otherwise the constraints are found
+        by comparing their columns.
     """
 
     smaller: Fitted
@@ -100,10 +100,10 @@ class Nested:
     def ratio_test(
         self, scaling: Estimate | None, *, by_deviance: bool = False, is_nested: bool = True
     ) -> TestResult:
-        """Return the likelihood ratio, on the scale of the residuals of any fit for `scaling`.
+        """Return the likelihood ratio test, divided by the dispersion of the fit `scaling`, if any.
 
-        Under quasi-likelihood that is an F test. R's ``drop1`` and ``add1`` take its scale
-        `by_deviance`, and its other functions from Pearson's statistic.
+        Under quasi-likelihood that is an F test. R's ``drop1`` and ``add1`` estimate the dispersion
+        from the deviance (`by_deviance`), and its other functions from Pearson's statistic.
         """
         fit = self.larger
         ratio = partial(likelihood_ratio, self.smaller.estimate, fit.estimate, is_nested=is_nested)
@@ -122,7 +122,7 @@ class Nested:
         return TestResult("quasi-likelihood", statistic, found.df, pvalue, df_denom=df_denom)
 
     def for_few_groups(self, ratio: TestResult) -> TestResult:
-        """Allow for few groups in a ratio of coefficients, as the larger fit's t tests do."""
+        """Refer a likelihood ratio to F if the groups are few, as the fit's t tests would."""
         fit = self.larger
         if not fit.model.grouping.random or fit.cov_choice.is_robust:
             return ratio
@@ -237,6 +237,7 @@ def nested_tests(fits: Sequence[Fitted]) -> pd.DataFrame:
 
 
 def _uses_wald(fit: Fitted, what: str, instead: str) -> bool:
+    """Tell whether terms get Wald tests, and warn if a robust covariance will be ignored."""
     if not fit.needs_wald:
         fit.warn_if_robust(what, instead)
     return fit.prefers_wald

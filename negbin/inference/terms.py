@@ -23,14 +23,15 @@ from negbin.matrix import Mask
 from negbin.model import Regression
 from negbin.parallel import Progress
 
-# A smaller fall of the criterion is rounding, and to follow it could lead in a circle.
+# A smaller fall in AIC is rounding error, and accepting it could make the search cycle.
 _LEAST_GAIN = 1e-7
 
 
 class FittedTerm(NamedTuple):
     """A term that a model has, and its columns in the design of its predictor.
 
-    Those of a smooth term are its null space, and `smooths` has its places among the model's.
+    For a smooth term, `columns` are its unpenalised ones and `smooths` are its positions among the
+    model's smooths. A term with ``by=`` has several.
     """
 
     label: str
@@ -89,7 +90,7 @@ def all_terms(model: Regression) -> list[FittedTerm]:
 
 
 def refitted(estimate: Estimate, model: Regression) -> Estimate:
-    """Fit a changed formula as the estimate was fitted. Smooths are the new model's own."""
+    """Fit a changed formula by the estimate's method. With smooths, the fit starts afresh."""
     if estimate.has_smooths or model.grouping.smooths:
         return model.estimate(estimate.problem.stop)
     return estimate.refit(model.blocks)

@@ -226,7 +226,7 @@ class Reference(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
-    """The covariance of an estimate's working parameters, and how far it can itself be trusted.
+    """The covariance of an estimate's working parameters, with its degrees of freedom.
 
     Attributes
     ----------
@@ -367,7 +367,7 @@ class Comparisons:
 
     @cached_property
     def _reaches(self) -> tuple[int, Floats]:
-        """The rank of the family, and its largest statistic at a unit's distance, by direction."""
+        """The family's rank, and its largest statistic along each of many unit directions."""
         from scipy.stats import qmc
 
         assert self.covariance is not None

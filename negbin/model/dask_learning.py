@@ -43,7 +43,7 @@ _MOST_LEVELS = MAX_COLUMNS + 1
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """A request, and what its variables have learned, with which any rows are evaluated alike.
+    """A request with the state of its transforms, so that every partition is evaluated alike.
 
     Attributes
     ----------
@@ -95,7 +95,7 @@ class Reader:
 
 
 def sources_of(request: Request) -> list[object]:
-    """Return all that may name a column."""
+    """Return the variables' names and the arguments, any of which may name a column."""
     subset = request.subset
     return [
         *(name for variable in request.variables for name in variable.names),
@@ -106,7 +106,7 @@ def sources_of(request: Request) -> list[object]:
 
 def learn(
     data: Partitions, request: Request, scope: Mapping[str, Any], style: Style
-) -> tuple[Partitions, Reader, Frame, Findings]:
+) -> tuple[Partitions, Reader, Frame, ScreeningTotals]:
     """Return the data as it is to be read, its reader, a sample's frame, and the rows' counts."""
     table, sources = data.blank(), sources_of(request)
     # The blank table has every name, so that it can answer a misspelt one with the right one.
@@ -121,7 +121,9 @@ def learn(
         partitions = data.reading(sources)
         specimen = _specimen(partitions)
     reader = _learn_transforms(partitions, request, Evaluator(as_table(specimen), scope, style))
-    (screening,) = partitions.reduce(partial(Findings.from_rows, reader), Findings.merged)
+    (screening,) = partitions.reduce(
+        partial(ScreeningTotals.from_rows, reader), ScreeningTotals.merged
+    )
     if not screening.n_rows:
         raise request.no_rows(screening.n_weightless, "" if screening.n_dropped else None)
     for caution in screening.cautions.values():
@@ -138,7 +140,7 @@ def learn(
 def _specimen(partitions: Partitions) -> pd.DataFrame:
     """Return a few rows in which each column has a value, if it has one anywhere."""
     for parts in (partitions.parts[:1], partitions.parts):
-        plan = Reduction.plan(parts, _telling_rows, lambda *two: _telling_rows(stacked(two)))
+        plan = Reduction.plan(parts, _specimen_rows, lambda *two: _specimen_rows(stacked(two)))
         found: list[pd.DataFrame] = plan.compute()
         if found and len(found[0]) >= _SPECIMEN_ROWS and found[0].notna().any().all():
             break
@@ -147,7 +149,7 @@ def _specimen(partitions: Partitions) -> pd.DataFrame:
     return found[0]
 
 
-def _telling_rows(rows: pd.DataFrame) -> pd.DataFrame:
+def _specimen_rows(rows: pd.DataFrame) -> pd.DataFrame:
     evenly = np.linspace(0, len(rows) - 1, _SPECIMEN_ROWS).astype(np.intp)
     return rows.take(np.union1d(evenly, rows.notna().to_numpy().argmax(axis=0)))
 
@@ -179,7 +181,7 @@ def _numbers_as_text(
 
 
 def _learn_transforms(partitions: Partitions, request: Request, specimen: Evaluator) -> Reader:
-    """Evaluate all on the specimen, with calls that learn from all the rows that have weight."""
+    """Evaluate the variables on the specimen, taking each transform's state from all the rows."""
     specimen.remote = _AllPartitions(partitions, specimen, replace(request, weights={}))
     for role, source in request.weights.items():
         if isinstance(source, str):
@@ -212,7 +214,7 @@ class _AllPartitions:
 
         def reduce(function: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
             def of_rows(rows: pd.DataFrame) -> Any:
-                return function(_share(reader, node, rows)[position])
+                return function(_unlearned_arguments(reader, node, rows)[position])
 
             return partitions.reduce(of_rows, combine)[0]
 
@@ -222,11 +224,13 @@ class _AllPartitions:
         partitions, reader = self._reading(node)
 
         def sample(rows: pd.DataFrame) -> SampleRows:
-            shown: Any = {"levels": _first_of_each_level(_share(reader, node, rows)[0])}
+            shown: Any = {
+                "levels": _first_of_each_level(_unlearned_arguments(reader, node, rows)[0])
+            }
             return SampleRows.from_positions(reader.with_weight(rows), shown)
 
         (found,) = partitions.reduce(sample, SampleRows.merged)
-        return cast(Factor, _share(reader, node, found.rows)[0])
+        return cast(Factor, _unlearned_arguments(reader, node, found.rows)[0])
 
     def _reads(self, node: ast.expr) -> list[str]:
         text = ast.unparse(node)
@@ -238,14 +242,14 @@ class _AllPartitions:
         return partitions, Reader.from_evaluator(self.request, self.specimen)
 
 
-def _share(reader: Reader, node: ast.expr, rows: pd.DataFrame) -> tuple[Any, ...]:
-    """Return what a call that is still to learn is given, in those of these rows with weight."""
+def _unlearned_arguments(reader: Reader, node: ast.expr, rows: pd.DataFrame) -> tuple[Any, ...]:
+    """Evaluate the arguments of a transform such as ``scale(x)``, in the rows that have weight."""
     with holding_cautions():
         return reader.evaluator(reader.with_weight(rows)).unlearned(node)
 
 
 def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame) -> bool:
-    """Refuse a variable whose values in a partition change once every level is beside them."""
+    """Refuse a variable whose values depend on which levels its partition happens to have."""
     alone, joined = map(reader.evaluator, (rows, stacked([sample, rows])))
     for variable in reader.request.variables:
         with holding_cautions():
@@ -258,7 +262,7 @@ def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame)
     return True
 
 
-class Findings(NamedTuple):
+class ScreeningTotals(NamedTuple):
     """What screening finds in some partitions."""
 
     n_rows: int
@@ -268,7 +272,7 @@ class Findings(NamedTuple):
     sample: SampleRows
 
     @classmethod
-    def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> Findings:
+    def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> ScreeningTotals:
         """Screen one partition."""
         with holding_cautions() as held:
             found = screen(reader.request_for(rows), reader.evaluator(rows))
@@ -280,18 +284,20 @@ class Findings(NamedTuple):
         counts = len(found.rows), len(found.dropped), found.n_weightless
         return cls(*counts, cautions, SampleRows.from_positions(rows, shown))
 
-    def merged(self, later: Findings) -> Findings:
+    def merged(self, later: ScreeningTotals) -> ScreeningTotals:
         """Add what later partitions found."""
         cautions = dict(self.cautions)
         for topic, caution in later.cautions.items():
             first = cautions.get(topic, caution._replace(n_rows=0))
             cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
         n_rows, n_dropped, n_weightless = add(self[:3], later[:3])
-        return Findings(n_rows, n_dropped, n_weightless, cautions, self.sample.merged(later.sample))
+        return ScreeningTotals(
+            n_rows, n_dropped, n_weightless, cautions, self.sample.merged(later.sample)
+        )
 
 
 def _rows_to_sample(found: Screened) -> Iterator[tuple[Hashable, dict[Hashable, int]]]:
-    """Yield, by topic, the kept rows that learning a design and checking the whole can need."""
+    """Yield the first row of each level of each factor, and one with a positive count."""
     if found.y is None:
         return
     row, evaluator = int(found.y.argmax()), found.evaluator

@@ -221,7 +221,7 @@ class LazyRows(NewRows):
         runs: Callable[[pd.DataFrame], Iterator[NewRows]],
         specimen: Block,
     ) -> LazyRows:
-        """Make them with blocks that tell that no row is held, and that none can be."""
+        """Make lazy rows, whose `blocks` are empty and refuse to be collected."""
         unheld = PartitionedBlocks((), iter, MemoryBlocks((specimen,)), n_rows=0)
         return cls(unheld, None, partitions, runs, specimen)
 

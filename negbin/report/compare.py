@@ -217,7 +217,7 @@ def _matching(
 
 
 def _search(pattern: str, names: list[str]) -> list[str]:
-    """Find the text in the names, which have brackets of their own, or else the expression."""
+    """Match the pattern as plain text first, since names have brackets, and then as a regex."""
     holding = [name for name in names if unspaced(pattern) in unspaced(name)]
     try:
         whole = [name for name in holding if unspaced(name) == unspaced(pattern)]
@@ -227,7 +227,7 @@ def _search(pattern: str, names: list[str]) -> list[str]:
 
 
 def _union(named: Iterable[Collection[str]]) -> list[str]:
-    """List every name once. One that an earlier column lacks stays ahead of those that it has."""
+    """Merge the columns' names. A new name goes before the known name that follows it."""
     names: list[str] = []
     for column in named:
         known, ahead, new = set(names), {}, list[str]()
@@ -295,7 +295,7 @@ def _descriptions(fits: Sequence[Fitted]) -> dict[str, list[str]]:
 
 
 def _row_arguments(fit: Fitted) -> dict[str, str]:
-    """Return those that a summary names, with the offsets that only the formula would show."""
+    """Return the exposure, offset, weights and subset, with the formula's offsets included."""
     given = dict(fit.model.row_arguments)
     for part, spec in fit.model.specs.items():
         key = f"{fit.model.prefix(part)}offset"
@@ -317,7 +317,7 @@ def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:
 
 
 def _has_incomparable_reml(fits: Sequence[Fitted]) -> bool:
-    """Tell whether a restricted likelihood would stand beside another kind, or another mean's."""
+    """Tell whether a REML fit is shown beside an ML fit, or one with other coefficients."""
     kinds = {
         (fit.likelihood.is_restricted, *fit.model.specs[MEAN].names, *fit.model.grouping.absorbed)
         for fit in fits

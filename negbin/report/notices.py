@@ -37,12 +37,12 @@ class Remarks(NamedTuple):
 
 @remembered
 def remarks(fit: Fitted) -> Remarks:
-    """Return what a summary says that only the rows can tell."""
+    """Return the warnings and notes that need the fitted rows. A saved model stores them."""
     return Remarks([*map(str, notices(fit))], [*_group_notes(fit)])
 
 
 def notices(fit: Fitted) -> Iterator[NegbinWarning]:
-    """Give each reason for which a fit cannot be read as usual."""
+    """Yield a warning for each fault of a fit, such as separation or a boundary."""
     estimate, effects = fit.estimate, fit.estimate.effects
 
     def has_zero_mean(block: Block) -> Mask:
@@ -79,7 +79,7 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
 
 
 def _empty_references(fit: Fitted, name: str) -> Iterator[str]:
-    """Name each reference level that has only zeros, against which every other is infinite."""
+    """Name each reference level that has only zeros, which makes every contrast infinite."""
     spec, coefficients = fit.model.specs[name], fit.estimate.coefficients(name)
     if spec.constant is not None and coefficients[spec.constant] > -np.inf:
         return
@@ -102,7 +102,7 @@ def _empty_references(fit: Fitted, name: str) -> Iterator[str]:
 
 
 class _Runaway(NamedTuple):
-    """A predictor's parameters that have no finite estimate, and the rows in which it runs off."""
+    """A predictor's infinite parameters, and the numbers of rows in which it is infinite."""
 
     names: list[str]
     low: int
@@ -123,7 +123,7 @@ class _Runaway(NamedTuple):
 
 
 def _edges(fit: Fitted) -> Iterator[NegbinWarning]:
-    """Say, for each predictor that runs off, in which rows and what follows."""
+    """Warn of each predictor that goes to infinity, and say what still holds."""
     runaways = {name: _runaway(fit, name) for name in fit.estimate.family.predictors}
     flat = [
         name
@@ -187,7 +187,7 @@ def _far_rows(estimate: Estimate, name: str, block: Block) -> tuple[int, int, in
 
 
 def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
-    """Give each reason, to do with its groups, for which a fit cannot be read as usual."""
+    """Yield the warnings about absorbed and random effects."""
     screening, grouping = fit.estimate.problem.screening, fit.model.grouping
     if screening and screening.separated.n_rows and not fit.separated:
 

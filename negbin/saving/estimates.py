@@ -142,7 +142,7 @@ def read_edges(saved: Values, layout: Layout) -> dict[str, Any]:
 
 
 def _edges_of(cone: Floats) -> Any:
-    """Keep only the vectors that span a cone. There is one for each row, and they show its data."""
+    """Keep only a cone's extreme rays, since its vector for each row would reveal the data."""
 
     def is_needed(vector: Floats, others: list[Floats]) -> bool:
         return forced_limit(np.array(others), vector, _IN_CONE) != math.inf
@@ -181,7 +181,7 @@ def read_covariance(saved: Values, fit: Fitted, by_coefficient: Floats) -> Covar
 
 
 def write_degrees(fit: Fitted) -> Any:
-    """Give one number, or what the degrees of freedom of any test can be worked out from."""
+    """Give the degrees of freedom as one number, or as sums that reveal no row of the data."""
     reference = fit.covariance.reference
     if isinstance(reference, float | int):
         return plain(reference)
