@@ -310,7 +310,7 @@ class SmoothBasis:
 
     def columns(self, points: Floats) -> Floats:
         """Return the columns, with shape (columns, rows), at points of shape (covariates, rows)."""
-        return _combined(self.transform, _products(self.margins, points))
+        return np.asarray(self.transform.T @ _products(self.margins, points))
 
     def to_mgcv(self, points: Floats, *, standardised: bool) -> Floats:
         """Return the matrix that takes the columns' coefficients to mgcv's, fitted at `points`.
@@ -342,15 +342,15 @@ def learn_basis(
         totals = products.sum(axis=1) if frequencies is None else products @ frequencies
         null, wiggly = _centred(null, wiggly, totals)
 
-    few = products[:, :: 1 + points.shape[1] // _ROWS_FOR_SCALE].T
+    few = products[:, :: 1 + points.shape[1] // _ROWS_FOR_SCALE].T.copy()
     squares = np.mean((few @ wiggly) ** 2, axis=0)
     for penalty in penalties:
         penalty *= np.sum(squares[penalty > 0] / penalty[penalty > 0])
     precisions = penalties.sum(axis=0)
     null = null / np.sqrt(np.mean((few @ null) ** 2, axis=0))
-    transforms = null, wiggly / np.sqrt(precisions)
-    basis = SmoothBasis(margins, np.hstack(transforms), penalties / precisions)
-    return basis, [_combined(transform, products) for transform in transforms]
+    transform = np.hstack([null, wiggly / np.sqrt(precisions)])
+    basis = SmoothBasis(margins, transform, penalties / precisions)
+    return basis, _combine_in_place(basis, products)
 
 
 def _products(margins: Sequence[Curves | Surfaces], points: Floats) -> Floats:
@@ -367,15 +367,18 @@ def _products(margins: Sequence[Curves | Surfaces], points: Floats) -> Floats:
     return products
 
 
-def _combined(transform: Floats, products: Floats) -> Floats:
-    """Return the columns that a transform makes of the products."""
-    columns = np.empty((transform.shape[1], products.shape[1]))
+def _combine_in_place(basis: SmoothBasis, products: Floats) -> list[Floats]:
+    """Return the null space and the penalised columns, which take over the products' memory."""
+    null = np.empty((basis.null_size, products.shape[1]))
+    n_penalised = basis.shares.shape[1]
 
     def fill(run: slice) -> None:
-        np.matmul(transform.T, products[:, run], out=columns[:, run])
+        columns = basis.transform.T @ products[:, run]
+        null[:, run], products[:n_penalised, run] = np.split(columns, [basis.null_size])
 
     for_each(fill, _runs(products))
-    return columns
+    products.resize(n_penalised, products.shape[1], refcheck=False)  # No view of it is left.
+    return [null, products]
 
 
 def _runs(products: Floats) -> list[slice]:

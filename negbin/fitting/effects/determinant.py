@@ -159,8 +159,8 @@ class Marginal:
         """Take from rows' scores in each predictor, in place, what a change in u would take."""
         moves = self.mode.moves(change)
         for (name, moved), W in self.mode.weights.items():
-            if moved in moves:
-                by_row[name] -= W * moves[moved]
+            for at, _ in self.mode.joint.runs if moved in moves else ():
+                by_row[name][at] -= W[at] * moves[moved][at]
         return by_row
 
     def _sum_score(self, direct: dict[int, Floats]) -> None:

@@ -144,6 +144,7 @@ class Laplace(Criterion):
         else:
             information = self._approximate_information(found)
         information += self._damping
+        del found.forms  # They have a value for each row, and have now served.
         if coefficients := self.joint.coefficients:
             # Any coefficients give the same criterion, so this only leads them to their modes.
             beta = self.layout.slices[MEAN]
