@@ -176,7 +176,7 @@ class Conditions:
         elif spec.offsets or spec.arguments:
             own = "offset" if fit.family.link.is_bounded else "exposure; exposure= sets one for all"
             yield f"Each row keeps its own {own}."
-        if fit.estimate.effects:
+        if fit.model.grouping.sources:
             yield GROUPS[self.groups]
 
 

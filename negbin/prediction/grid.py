@@ -150,7 +150,7 @@ class Grid:
             yield f"With {listed(fixed)}."
         if self.conditions.groups == "average":
             yield GROUPS["average"]
-        elif fit.estimate.effects:
+        elif fit.model.grouping.sources:
             yield "For a typical group: a random effect of 0, or the mean absorbed effect."
 
     def _rows(self, table: Columns, focal: Columns) -> Block:

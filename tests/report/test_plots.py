@@ -174,3 +174,18 @@ def test_points_are_scaled_to_the_exposure_of_the_curve(panel):
     assert_allclose(np.sort(inside), rates[: len(inside)])
     assert len(inside) + len(above) == len(panel)
     assert "exposure of 100" in " ".join(ax.get_title("left").split())
+
+
+def test_a_smooth_of_dates_is_drawn_against_dates():
+    from matplotlib.dates import date2num
+
+    rng, day = np.random.default_rng(0), pd.date_range("2020-01-01", periods=200)
+    data = pd.DataFrame({"day": day, "x": rng.uniform(size=200), "y": rng.poisson(5, 200)})
+    for term in ("s(day)", "te(day, x, k=3)"):
+        axes = nb.fit(f"y ~ {term}", data, family="poisson").plot.smooths()
+        assert_allclose(axes.dataLim.intervalx, date2num(day[[0, -1]]))
+
+
+def test_a_table_names_groups_only_if_the_model_has_some():
+    fit = nb.fit("front ~ law + s(month)", nb.datasets.seatbelts())
+    assert "group" not in f"{fit.margins('law')} {fit.emmeans('law')} {fit.get_margeff()}"

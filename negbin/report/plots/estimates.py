@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from negbin.inference.group_effects import variance_components
 from negbin.inference.intervals import named_profile
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats
-from negbin.prediction.covariates import distinct_names
+from negbin.prediction.covariates import covariates, distinct_names
 from negbin.prediction.predictions import fewest_df
 from negbin.report.plots.canvas import (
     BLUE,
@@ -189,6 +189,7 @@ def random_effects(fit: Fitted, name: str | None, effect: str | None, alpha: flo
         axes.plot(modes, rows, "o", color=BLUE, markersize=3.5 if is_named else 1.5, **style)
         axes.set_title(plain(title), loc="left")
         axes.set_xlabel(f"Effect ({interval_name(alpha)})")
+        axes.locator_params(axis="x", nbins=4)
         if is_named:
             labels = (":".join(map(str, g)) if isinstance(g, tuple) else g for g in groups[order])
             axes.set_yticks(rows, [*map(plain, labels)], fontsize="small")
@@ -258,25 +259,34 @@ def smooths(fit: Fitted, names: Any, residuals: bool, alpha: float, ax: Any) -> 
     given, all_axes = panels(ax, len(views), _PANEL, "one for each smooth that is drawn")
     for view, axes in zip(views, all_axes, strict=True):
         title = f"{plain(view.label)}, edf {edf[view.label]:.1f}"
-        if len(view.axes) == 1:
-            _curve(axes, view, float(reach), residuals=residuals)
+        grid = _with_dates(fit, view, view.axes)
+        rows = _with_dates(fit, view, view.points[:, _thinned(view)])
+        if len(grid) == 1:
+            _curve(axes, view, grid[0], rows[0], float(reach), residuals=residuals)
             axes.set_ylabel(f"Effect ({interval_name(alpha)})")
         else:
-            _surface(axes, view)
+            _surface(axes, view, grid, rows)
+        number_axis(axes, grid[0])
         axes.set_xlabel(plain(view.names[0]))
         axes.set_title(title, loc="left", fontsize="medium")
     return given
 
 
-def _curve(axes: Axes, view: SmoothView, reach: float, *, residuals: bool) -> None:
-    (x,), few = view.axes, _thinned(view)
+def _with_dates(fit: Fitted, view: SmoothView, values: Iterable[Floats]) -> list[Any]:
+    """Return values of a smooth's covariates, with dates and times as such and not as numbers."""
+    known, pairs = covariates(fit), zip(view.names, values, strict=True)
+    return [known[name].from_numbers(x) if name in known else x for name, x in pairs]
+
+
+def _curve(
+    axes: Axes, view: SmoothView, x: Any, rows: Any, reach: float, *, residuals: bool
+) -> None:
     low, high = view.values - reach * view.errors, view.values + reach * view.errors
     axes.axhline(0, **GUIDE)
     axes.fill_between(x, low, high, color=BLUE, alpha=0.2, linewidth=0, zorder=2)
     axes.plot(x, view.values, color=BLUE, linewidth=1.8, zorder=3)
-    rows = view.points[0, few]
     if residuals and view.residuals is not None:
-        partial = view.residuals[few]
+        partial = view.residuals[_thinned(view)]
         axes.scatter(rows, partial, s=6, color=GREY, alpha=0.35, linewidths=0, zorder=1)
         # Working residuals have a long upper tail, which would flatten the curve.
         ends = np.r_[np.nanquantile(partial, [0.01, 0.97]), low, high]
@@ -286,18 +296,17 @@ def _curve(axes: Axes, view: SmoothView, reach: float, *, residuals: bool) -> No
     axes.vlines(rows, 0, 0.025, transform=axes.get_xaxis_transform(), **rug)
 
 
-def _surface(axes: Axes, view: SmoothView) -> None:
+def _surface(axes: Axes, view: SmoothView, grid: list[Any], rows: list[Any]) -> None:
     from scipy.spatial import KDTree
 
     spans = np.ptp(view.points, axis=1)
-    grid = np.stack(np.meshgrid(*view.axes, indexing="ij"), axis=-1)
-    distances, _ = KDTree(view.points.T / spans).query(grid / spans)
+    nodes = np.stack(np.meshgrid(*view.axes, indexing="ij"), axis=-1)
+    distances, _ = KDTree(view.points.T / spans).query(nodes / spans)
     values = np.ma.masked_where(distances > _TOO_FAR, view.values).T
     most = abs(values).max() or 1.0
-    filled = axes.contourf(*view.axes, values, 12, cmap="RdBu_r", vmin=-most, vmax=most)
+    filled = axes.contourf(*grid, values, 12, cmap="RdBu_r", vmin=-most, vmax=most)
     axes.contour(filled, colors=GREY, linewidths=0.4)
-    x, z = view.points[:, _thinned(view)]
-    axes.scatter(x, z, s=2, color="black", alpha=0.4, linewidths=0)
+    axes.scatter(rows[0], rows[1], s=2, color="black", alpha=0.4, linewidths=0)
     axes.figure.colorbar(filled, ax=axes, label="Effect")
     axes.set_ylabel(plain(view.names[1]))
 
