@@ -138,6 +138,9 @@ class RandomEffects:
     def conf_int(self, alpha: float = 0.05, method: str = "profile") -> pd.DataFrame:
         """Return an interval for each of `sd`, with columns 0 and 1.
 
+        With few groups, a fit by maximum likelihood gives intervals that lie too low. Those of a
+        fit with ``method="reml"`` hold their level.
+
         Parameters
         ----------
         alpha : float, default 0.05
