@@ -138,7 +138,7 @@ def inverse_root(gram: Floats, free: Floats) -> Floats:
 
     Cholesky's method with pivoting leaves out the directions that have no information.
     """
-    reduced = free.T @ gram @ free
+    reduced = gram if np.array_equal(free, np.eye(len(free))) else free.T @ gram @ free
     scale = np.sqrt(np.where(reduced.diagonal() > 0, reduced.diagonal(), np.inf))
     if not np.isfinite(scale).any():
         return free[:, :0]
@@ -182,6 +182,7 @@ class MeanLeverage:
     def from_rows(cls, estimate: Estimate, rows: Blocks) -> MeanLeverage:
         """Sum the forms over the rows, in two passes."""
         problem, nobs = working_problem(estimate, rows), estimate.nobs
+        problem = problem.in_memory() if estimate.effects else problem
         grams = problem.rows.reduce(
             lambda block: tuple(x.gram(w[None])[0] for x, w in problem.designs(block))
         )

@@ -384,7 +384,7 @@ def _jacobian(mode: Mode, name: str) -> tuple[slice, Matrix]:
     at, design = joint.layout.slices[name], joint.rows.design(name)
     if name != MEAN:
         return at, design
-    slopes = joint.matrix.spread(np.column_stack([drifts, step])).T.copy()
+    slopes = joint.matrix.spread(np.column_stack([drifts, step])).T
     slopes[at] += design.dense
     return slice(None), Matrix(slopes)
 

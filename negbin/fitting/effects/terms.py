@@ -216,23 +216,28 @@ class TermMatrix:
         return tuple(dict.fromkeys(term.predictor for term in self.terms))
 
     def spread(self, effects: Floats, predictor: str = MEAN) -> Floats:
-        """Return Z b, for effects that run along the first axis."""
-        spread = np.zeros((self.n_rows, *effects.shape[1:]))
+        """Return Z b, for effects that run along the first axis. Each column is contiguous."""
+        by_column, levels = effects.T, self._levels[predictor]
+        columns_shape = by_column.shape[:-1]
+        spread = np.zeros((*columns_shape, self.n_rows))
+        tables = [
+            np.ascontiguousarray(by_column[..., at]).reshape(*columns_shape, *shape)
+            for at, shape, _, _ in levels
+        ]
 
         def add_run(run: slice) -> None:
-            own = spread[run]
+            own = spread[..., run]
             for at, columns in self._dense[predictor]:
-                own += columns[:, run].T @ effects[at]
-            for at, shape, codes, given in self._levels[predictor]:
-                table = effects[at].reshape(*shape, *effects.shape[1:])
-                rows = table.take(codes[run], axis=1, mode="clip")
-                own += (
-                    rows[0] if given is None else np.einsum("wn...,wn->n...", rows, given[:, run])
-                )
+                own += by_column[..., at] @ columns[:, run]
+            for table, (_, _, codes, given) in zip(tables, levels, strict=True):
+                rows = table.take(codes[run], axis=-1, mode="clip")
+                if given is None:
+                    own += rows[..., 0, :]
+                else:
+                    own += np.einsum("...wn,wn->...n", rows, given[:, run])
 
-        effects = np.ascontiguousarray(effects)
         for_each(add_run, self._runs)
-        return spread
+        return spread.T
 
     def sums(self, values: Any, predictor: str = MEAN) -> Floats:
         """Return Z'v, for rows that run along the first axis. A sparse v gives a dense result."""
