@@ -141,12 +141,11 @@ class ClusterGrams:
         codes: Codes,
         clusters: Indices,
     ) -> ClusterGrams:
-        """Sum over the rows of some sorted `clusters`, given a block's columns and weights."""
+        """Sum over the rows of some `clusters`, given a block's columns and weights."""
 
         def of_block(block: Block) -> tuple[Any, ...]:
-            is_chosen = np.isin(own := codes(block), clusters)
-            positions = np.searchsorted(clusters, own[is_chosen])
-            chosen = designs(block.where(is_chosen))
+            positions = pd.Index(clusters).get_indexer(pd.Index(codes(block), copy=False))
+            chosen, positions = designs(block.where(positions >= 0)), positions[positions >= 0]
             return tuple(_stacked_grams(*design, positions, len(clusters)) for design in chosen)
 
         return cls(rows.reduce(of_block), len(clusters))
@@ -200,7 +199,8 @@ class ClusterGrams:
             if isinstance(stack, np.ndarray):
                 first, second = np.triu_indices(width)
                 entries = stack.reshape(self.count, width, width)[:, first, second]
-                return first, second, entries * (1.0 + (first != second))
+                met = entries.any(axis=0)
+                return first[met], second[met], (entries * (1.0 + (first != second)))[:, met]
             rows = np.repeat(np.arange(stack.shape[0]) % width, np.diff(stack.indptr))
             pairs, values = width * rows + stack.indices, stack.data * (1 + (rows != stack.indices))
             flat = csr_array((values, pairs, stack.indptr[::width]), (self.count, width**2))

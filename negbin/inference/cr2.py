@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, lapack
 from scipy.sparse import csr_array, eye_array
 
 from negbin.families import MEAN
@@ -29,10 +29,9 @@ from negbin.inference.leverage import (
     working_problem,
 )
 from negbin.inference.lone import LoneClusters, split_directions
-from negbin.inference.quartic import quartic_coefficients, quartic_values
 from negbin.inference.wald import Reference, variances
 from negbin.matrix import Floats, Indices, Matrix, slices_of
-from negbin.parallel import cached_property
+from negbin.parallel import cached_property, for_each
 
 # Up to so many clusters, or one for so many rows, every cluster's G is worked out.
 _FEWEST_EXACT = 500
@@ -47,10 +46,15 @@ _FREE_ENTRIES, _ENTRIES_A_ROW, _ENTRIES_AN_ENTRY = 120_000, 2, 6
 _MOST_WIDE_LEVERAGE = 0.25
 # Lanczos's iteration ends at about this relative error, which takes four or five steps.
 _LANCZOS_ERROR, _MOST_LANCZOS_STEPS = 1e-6, 16
+# Leverages are small if their squares sum to under the square of this. Under the second, the
+# error of I + G / 2 is about its square.
+_SMALL_LEVERAGE, _NO_LEVERAGE = 0.5, 1e-6
 # Arrays that are worked on at once hold about this many numbers.
 _CELLS = 50_000
 # A quartic form is the quicker up to so many pairs of directions for each cluster, and in all.
 _PAIRS_A_CLUSTER, _MOST_PAIRS = 64, 4_000
+# It is evaluated on about so many products at once, and on its rows (i, j) for so many values of j.
+_QUARTIC_CELLS, _BAND = 400_000, 5
 # The joint degrees of freedom take an array of up to this size, and past it a lower bound.
 _MOST_JOINT_CELLS = 10_000_000
 
@@ -63,14 +67,14 @@ def cr2_sandwich(
     No residual shows the variance in a direction that rests on one cluster. It is left to the
     model, times the `scale` of the residuals.
     """
-    size, problem = estimate.layout.size, working_problem(estimate, clusters.rows)
-    to_params = np.eye(size)
+    problem, to_params = working_problem(estimate, clusters.rows), bread
     if estimate.effects:
-        problem, to_params = _with_absorbed_terms(problem, estimate, clusters.keys[0])
+        problem, loadings = _with_absorbed_terms(problem, estimate, clusters.keys[0])
+        to_params = np.concatenate([loadings @ bread, bread])
     directions, gram = split_directions(problem, clusters.ways[0])
     scores, reference = _raised_scores(problem, directions.shared, clusters, estimate.nobs)
-    influence = np.linalg.multi_dot([scores, directions.shared.T, gram, to_params, bread])
-    matrix, exclusive = influence.T @ influence, directions.exclusive[-size:]
+    influence = np.linalg.multi_dot([scores, directions.shared.T, gram, to_params])
+    matrix, exclusive = influence.T @ influence, directions.exclusive[-len(bread) :]
     if not exclusive.size:
         return matrix, reference
     matrix = matrix + scale() * exclusive @ exclusive.T
@@ -84,7 +88,7 @@ def _with_absorbed_terms(
 
     Factors that are nested in the clusters under `key` are projected out, which changes nothing
     (Pustejovsky and Tipton, 2018, theorem 2). The dummies of others go before all the columns.
-    The matrix that is returned takes the scores of all those to the scores in the parameters.
+    The matrix that is returned is what the dummies' scores add to those in the parameters.
     """
     effects, rows = estimate.effects, problem.rows.collect("absorb=")
     assert effects is not None
@@ -100,7 +104,7 @@ def _with_absorbed_terms(
     free = [block_diag(np.eye(len(levels)), problem.free[0]), *problem.free[1:]]
     designs = [(Matrix(columns), weights), *others]
     widened = WorkingProblem.from_columns(rows, designs, Matrix(scores), free)
-    return widened, np.concatenate([loadings, np.eye(estimate.layout.size)])
+    return widened, loadings
 
 
 def _raised_scores(
@@ -109,34 +113,42 @@ def _raised_scores(
     """Return each cluster's score in the shared directions, and their degrees of freedom.
 
     Each score is raised by (I - G)^(-1/2), which undoes the pull of the fit toward its cluster.
+    Clusters outside the sample give way to a few rows that have the same sums of products.
     """
     (way,), (clusters,) = units.ways, units.codes
     assert way.codes is not None
     (totals,) = totals_within(problem.rows, [way], problem.scores)
-    scores = totals.at(clusters).predict(shared.T).T
-    most, leverage = max(_FEWEST_EXACT, nobs / _ROWS_FOR_EACH_EXACT), np.full(len(scores), np.inf)
+    sums, leverage = totals.at(clusters), np.full(len(clusters), np.inf)
+    most = max(_FEWEST_EXACT, nobs / _ROWS_FOR_EACH_EXACT)
     if len(clusters) > most:
         hat = partial(_row_leverages, problem, shared @ shared.T)
         leverage = totals_within(problem.rows, [way], hat)[0].at(clusters).dense[0]
     chosen, stands_for = _sample(leverage, min(shared.shape[1] / most, _LARGE_LEVERAGE))
     grams = ClusterGrams.from_rows(problem.rows, problem.designs, way.codes, clusters[chosen])
     affordable = _FREE_ENTRIES + _ENTRIES_A_ROW * nobs + _ENTRIES_AN_ENTRY * len(shared) ** 2
+    scores = sums.take(chosen).predict(shared.T).T
     wide = WideSatterthwaite(shared, grams, stands_for)
-    raised = (
-        wide.raised(scores[chosen]) if len(chosen) * shared.shape[1] ** 2 > affordable else None
-    )
+    raised = wide.raised(scores) if len(chosen) * shared.shape[1] ** 2 > affordable else None
     reference: Satterthwaite | WideSatterthwaite = wide
     if raised is None:
         reference = exact = Satterthwaite(shared, grams.between(shared), stands_for)
-        raised = exact.raised(scores[chosen])
-    if len(chosen) < len(clusters):
-        # The rest have little leverage, and gain in proportion to it, as those that stand in do.
-        stand_ins, own = np.maximum(stands_for - 1, NO_INFORMATION), scores[chosen]
-        gains, lengths = np.vecdot(raised - own, own), np.vecdot(own, own)
-        rate = stand_ins @ gains / (stand_ins @ (leverage[chosen] * lengths) + NO_INFORMATION)
-        scores *= 1 + rate * leverage[:, None]
-    scores[chosen] = raised
-    return scores, reference
+        raised = exact.raised(scores)
+    if len(chosen) == len(clusters):
+        return raised, reference
+    # The rest have little leverage, and gain in proportion to it, as those that stand in do.
+    stand_ins = np.maximum(stands_for - 1, NO_INFORMATION)
+    gains, lengths = np.vecdot(raised - scores, scores), np.vecdot(scores, scores)
+    rate = stand_ins @ gains / (stand_ins @ (leverage[chosen] * lengths) + NO_INFORMATION)
+    squares = np.square(1 + rate * leverage)
+    squares[chosen] = 0
+    return np.vstack([raised, _root(sums.gram(squares[None])[0]) @ shared]), reference
+
+
+def _root(gram: Floats) -> Floats:
+    """Return an R for which R'R is this matrix, which may be singular."""
+    scale = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    factor, pivots, rank, _ = lapack.dpstrf(gram / np.outer(scale, scale))
+    return np.asarray(np.triu(factor[:rank])[:, np.argsort(pivots)] * scale)
 
 
 def _row_leverages(problem: WorkingProblem, inverse: Floats, block: Block) -> Matrix:
@@ -232,10 +244,8 @@ class Satterthwaite:
         for run in slices_of(count, 1 + max(size, _CELLS // (1 + len(weights) * size))):
             own = np.vecdot(contrasts[run] @ self.grams, contrasts[run])
             spilt = contrasts[run] @ self._spills
-            between = _squared_gram(spilt.swapaxes(0, 1)) - np.square(np.vecdot(spilt, spilt)).sum(
-                0
-            )
-            found[run] = weights @ own**2 + between
+            within = np.square(np.vecdot(spilt, spilt)).sum(axis=0)
+            found[run] = weights @ own**2 + _squared_gram(spilt.swapaxes(0, 1)) - within
         return found
 
     @cached_property
@@ -271,18 +281,16 @@ class WideSatterthwaite:
 
         Return None if that shows leverages too large for these degrees of freedom to be right.
         """
-        residual, reach = _unit_rows(scores), np.ones(len(scores))
-        basis = images = np.empty((len(scores), 0, scores.shape[1]))
-        while reach.max() > _LANCZOS_ERROR and basis.shape[1] < _MOST_LANCZOS_STEPS:
-            vectors = _unit_rows(residual) * (reach > _LANCZOS_ERROR)[:, None]
-            image = self.grams.times(vectors @ self.shared.T) @ self.shared
-            basis, images = (
-                np.hstack([basis, vectors[:, None]]),
-                np.hstack([images, image[:, None]]),
-            )
+        residual, reach, steps = _unit_rows(scores), np.ones(len(scores)), 0
+        vectors, images = np.empty((2, _MOST_LANCZOS_STEPS, *scores.shape))
+        while reach.max() > _LANCZOS_ERROR and steps < _MOST_LANCZOS_STEPS:
+            vectors[steps] = _unit_rows(residual) * (reach > _LANCZOS_ERROR)[:, None]
+            image = images[steps] = self.grams.times(vectors[steps] @ self.shared.T) @ self.shared
+            steps += 1
+            basis = vectors[:steps].swapaxes(0, 1)
             residual = image - (image[:, None] @ basis.mT @ basis)[:, 0]
-            reach *= np.linalg.norm(residual, axis=1)
-        grams = basis @ images.mT
+            reach *= np.sqrt(np.vecdot(residual, residual))
+        grams = basis @ images[:steps].transpose(1, 2, 0)
         largest = np.linalg.eigvalsh(grams)[:, -1]
         if np.average(largest, weights=self.stands_for) > _MOST_WIDE_LEVERAGE:
             return None
@@ -293,8 +301,8 @@ class WideSatterthwaite:
         found = np.empty(len(contrasts))
         for run in slices_of(len(found), max(64, _CELLS // len(weights))):
             own = self.grams.forms(contrasts[run] @ self.shared.T)
-            spilt = own**2 / (1 - np.minimum(own, FULL_LEVERAGE))
-            variance = weights @ own**2 + (weights @ spilt) ** 2 - weights**2 @ spilt**2
+            spilt = (squares := own**2) / (1 - np.minimum(own, FULL_LEVERAGE))
+            variance = weights @ squares + (weights @ spilt) ** 2 - weights**2 @ spilt**2
             found[run] = _degrees(weights @ own, variance, weights)
         return found
 
@@ -307,9 +315,21 @@ class WideSatterthwaite:
 
 
 def _inflation(grams: Floats) -> Floats:
-    """Return (I - G)^(-1/2) for each G."""
-    leverages, axes = np.linalg.eigh(grams)
-    return np.asarray(axes / np.sqrt(1 - leverages.clip(0, FULL_LEVERAGE))[:, None] @ axes.mT)
+    """Return (I - G)^(-1/2) for each G.
+
+    Where the leverages are small, Newton and Schulz's iteration is quicker than eigenvalues. Each
+    step takes out the factor I + E / 2, and leaves the same problem for an E that is about E^2.
+    """
+    found, is_small = np.empty(grams.shape), np.square(grams).sum((1, 2)) < _SMALL_LEVERAGE**2
+    left, identity = grams[is_small], np.eye(grams.shape[1])
+    product = identity + left / 2
+    while left.max(initial=0) > _NO_LEVERAGE:
+        left = left @ left @ (3 * identity + left) / 4
+        product = product @ (identity + left / 2)
+    leverages, axes = np.linalg.eigh(grams[~is_small])
+    found[is_small] = product
+    found[~is_small] = axes / np.sqrt(1 - leverages.clip(0, FULL_LEVERAGE))[:, None] @ axes.mT
+    return found
 
 
 def _degrees(mean: Floats, half_variance: Floats, stands_for: Floats) -> Floats:
@@ -337,3 +357,46 @@ def _squared_gram(rows: Floats) -> Any:
 def _wishart_sum(matrices: Floats) -> Floats:
     """Return tr(A)^2 + tr(AA) for each symmetric matrix."""
     return np.asarray(np.square(matrices.trace(0, 1, 2)) + np.square(matrices).sum((1, 2)))
+
+
+def quartic_coefficients(form: Floats, size: int) -> Floats:
+    """Collect the like terms of a quadratic form in the products of pairs of variables.
+
+    A pair (i, j) has i <= j, and pairs stand in the order of `np.triu_indices`.
+    The term in i <= j <= k <= l gets row (i, j) and column (k, l), so most of the matrix is empty.
+    """
+    (first, second), places = np.triu_indices(size), _places(size)
+    lowest, highest = np.minimum.outer(first, first), np.maximum.outer(second, second)
+    middle = np.maximum.outer(first, first), np.minimum.outer(second, second)
+    terms = places[lowest, np.minimum(*middle)] * len(form) + places[np.maximum(*middle), highest]
+    return np.asarray(np.bincount(terms.ravel(), form.ravel(), form.size).reshape(form.shape))
+
+
+def quartic_values(coefficients: Floats, points: Floats) -> Floats:
+    """Evaluate a quartic at each row of `points`. A variable that is always zero costs nothing."""
+    used = np.flatnonzero(points.any(axis=0))
+    first, second = np.triu_indices(len(used))
+    starts, pairs = (
+        np.flatnonzero(first == second),
+        _places(points.shape[1])[used[first], used[second]],
+    )
+    values, blocks = np.zeros(len(points)), []
+    for band, start in enumerate(starts[::_BAND]):
+        rows = np.flatnonzero(second // _BAND == band)
+        blocks.append((rows, start, coefficients[np.ix_(pairs[rows], pairs[start:])]))
+
+    def add_run(run: slice) -> None:
+        x = points[run].T[used]
+        products = np.empty((len(pairs), x.shape[1]))
+        for i, start in enumerate(starts):
+            np.multiply(x[i], x[i:], out=products[start : start + len(x) - i])
+        for rows, start, block in blocks:
+            values[run] += np.einsum("pn,pn->n", np.dot(block, products[start:]), products[rows])
+
+    for_each(add_run, slices_of(len(points), 1 + _QUARTIC_CELLS // (1 + len(pairs))))
+    return values
+
+
+def _places(size: int) -> Indices:
+    """Return the position of each pair (i, j) among them all."""
+    return np.asarray(np.triu(np.ones((size, size), np.intp)).cumsum().reshape(size, size) - 1)

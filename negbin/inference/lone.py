@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, null_space
+from scipy.linalg import block_diag, lapack, null_space
 
 from negbin.families import MEAN
 from negbin.fitting import Block, Blocks, Estimate
@@ -73,20 +73,26 @@ def split_directions(problem: WorkingProblem, way: Way) -> tuple[Directions, Flo
             for design, weights in problem.designs(block)
         )
 
-    shared, exclusive, owners = [], [], []
     moments = problem.rows.reduce(tagged_grams)
-    for (gram, first, second), free in zip(moments, problem.free, strict=True):
-        root = inverse_root(gram, free)
-        mean_tags, axes = np.linalg.eigh(root.T @ first @ root)
-        axes = root @ axes
-        rounding = _ROUNDING + _GRAM_ERROR * (gram.diagonal() @ axes**2)
-        is_exclusive = variances(axes.T, second) - mean_tags**2 < rounding
-        shared.append(axes[:, ~is_exclusive])
-        exclusive.append(axes[:, is_exclusive])
-        owners.append(mean_tags[is_exclusive])
+    shared, exclusive, owners = zip(*map(_split, moments, problem.free), strict=True)
     is_common = _is_common(np.concatenate(owners), way.n_units)
     gram = block_diag(*(moment[0] for moment in moments))
     return Directions(block_diag(*shared), block_diag(*exclusive), is_common), gram
+
+
+def _split(moments: Floats, free: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return one predictor's shared and exclusive directions, and the tags of the latter."""
+    gram, first, second = moments
+    root = inverse_root(gram, free)
+    half, errors = root.T @ first, _GRAM_ERROR * gram.diagonal()
+    # Usually the tags vary in every direction, and no eigenvector need be found.
+    _, is_singular = lapack.dpotrf(second - half.T @ half - _ROUNDING * gram - np.diag(errors))
+    if not is_singular:
+        return root, root[:, :0], np.empty(0)
+    mean_tags, axes = np.linalg.eigh(half @ root)
+    axes = root @ axes
+    is_exclusive = variances(axes.T, second) - mean_tags**2 < _ROUNDING + errors @ axes**2
+    return axes[:, ~is_exclusive], axes[:, is_exclusive], mean_tags[is_exclusive]
 
 
 def _is_common(tags: Floats | Indices, n_clusters: int) -> Mask:

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from negbin.inference.cr2 import Satterthwaite
-from negbin.inference.quartic import quartic_coefficients, quartic_values
+from negbin.inference.cr2 import Satterthwaite, quartic_coefficients, quartic_values
 
 
 @pytest.mark.parametrize(("size", "unused"), [(1, []), (3, [0, 1, 2]), (7, [2]), (13, [0, 12])])
