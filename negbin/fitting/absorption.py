@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from negbin.families import MEAN
 from negbin.fitting.effects import Correction, Modified
+from negbin.fitting.effects.modified import has_anchor
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import MemoryBlocks
@@ -22,11 +23,22 @@ _MOST_ROWS_FOR_DUMMIES, _MOST_DUMMY_PRODUCTS = 1_000, 3_000_000
 def fit_absorbed(
     problem: Problem, start: Mapping[str, Floats] | None
 ) -> tuple[Maximum, Maximum, Correction | None]:
-    """Return the maximum of the likelihood, that of the chosen method, and how the two differ."""
+    """Return the maximum of the likelihood, that of the chosen method, and how the two differ.
+
+    A modified likelihood rises without limit far from its anchor, where the scores there and here
+    no longer correlate. If it has no peak nearer than that, the method becomes ML.
+    """
     by_ml = _through_dummies(problem, start) or fit(problem, problem.start(start))
-    if problem.terms and problem.terms.method == "modified":
-        return by_ml, *_modified(by_ml)
-    return by_ml, by_ml, None
+    if not (problem.terms and problem.criterion and problem.terms.method == "modified"):
+        return by_ml, by_ml, None
+    found, correction = _modified(by_ml)
+    is_lost = by_ml.solution.converged[0] and not found.solution.converged[0]
+    is_cut_short = problem.stop.maxiter < _most_steps(by_ml)
+    if not is_lost or is_cut_short or has_anchor(problem.criterion.joint.rows):
+        return by_ml, found, correction
+    terms = replace(problem.terms, method="ml")
+    criterion = replace(problem.criterion, terms=terms, visits=[])
+    return fit_absorbed(replace(problem, terms=terms, criterion=criterion), start)
 
 
 def _through_dummies(problem: Problem, start: Mapping[str, Floats] | None) -> Maximum | None:
@@ -62,8 +74,7 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
     The adjustment holds only near its anchor, so no other peak is sought.
     """
     problem, anchor = by_ml.problem, by_ml
-    most_steps = _MOST_STEPS_TO_PLATEAU if by_ml.plateau else _MOST_MODIFIED_STEPS
-    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, most_steps))
+    brief = replace(problem.stop, maxiter=min(problem.stop.maxiter, _most_steps(by_ml)))
 
     def climbed(criterion: Modified, last: Maximum) -> Maximum:
         start, beta = criterion.start(last.solution), problem.layout.slices[MEAN]
@@ -82,3 +93,7 @@ def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:
         criterion = Modified.after(profile, anchor.solution)
     found = climbed(criterion, anchor)
     return found, criterion.correction(found.solution, anchor.solution)
+
+
+def _most_steps(by_ml: Maximum) -> int:
+    return _MOST_STEPS_TO_PLATEAU if by_ml.plateau else _MOST_MODIFIED_STEPS

@@ -81,6 +81,11 @@ def with_anchor(anchor: Predictors, rows: Block) -> Block:
     return replace(rows, extras={**rows.extras, **given})
 
 
+def has_anchor(rows: Block) -> bool:
+    """Tell whether rows come from `with_anchor`."""
+    return f"anchor {MEAN}" in rows.extras
+
+
 class _Adjustment(NamedTuple):
     """What the profile likelihood gains at some predictors, and each level's part of that score."""
 
