@@ -199,7 +199,7 @@ class ClusterGrams:
             if isinstance(stack, np.ndarray):
                 first, second = np.triu_indices(width)
                 entries = stack.reshape(self.count, width, width)[:, first, second]
-                met = entries.any(axis=0)
+                met = np.flatnonzero(entries.any(axis=0))
                 return first[met], second[met], (entries * (1.0 + (first != second)))[:, met]
             rows = np.repeat(np.arange(stack.shape[0]) % width, np.diff(stack.indptr))
             pairs, values = width * rows + stack.indices, stack.data * (1 + (rows != stack.indices))
