@@ -21,27 +21,28 @@ nav:
       - Dask and tensors: scale.md
       - Saving and serving: saving.md
       - scikit-learn: sklearn.md
-  - Methods:
+  - Look up:
+      - Reference: reference.md
+      - Limits: limits.md
+      - Benchmarks: benchmarks.md
+      - The file format: file-format.md
+  - How it works:
       - The negative binomial fit: method.md
       - Other families and zeros: method-families.md
       - Standard errors and tests: method-inference.md
       - Predictions: method-prediction.md
       - Model checks: method-checks.md
-      - Absorbed and random effects: method-effects.md
-      - Inference in mixed models: method-mixed.md
+      - Absorbed effects: method-effects.md
+      - Mixed models: method-mixed.md
       - Smooths: method-smooths.md
       - Many responses: method-many.md
       - Penalties: method-penalties.md
-  - Limits: limits.md
-  - Benchmarks: benchmarks.md
-  - Reference: reference.md
-  - The file format: file-format.md
-  - Architecture: architecture.md
+      - Architecture: architecture.md
 
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.sections]
 
 exclude_docs: "*.py"
 
@@ -65,10 +66,11 @@ plugins:
 
 markdown_extensions:
   - pymdownx.arithmatex: { generic: true }
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 
 extra_javascript:
   - https://cdn.jsdelivr.net/npm/mathjax@3.2.2/es5/tex-svg.js
 
-extra_css: [tables.css]
+extra_css: [style.css]
