@@ -19,7 +19,8 @@ formula = "DriversKilled ~ law + s(t, k=20) + s(month, bs='cc')"
 trend, _ = nb.fit(formula, roads, knots={"month": (0.5, 12.5)}).plot.smooths()
 trend.figure.savefig("docs/images/smooths.png", dpi=130)
 
-# The recipes' own code saves their figures, in the working directory.
-recipes = re.findall(r"```python\n(.*?)```", Path("docs/recipes.md").read_text("utf-8"), re.DOTALL)
+# These pages' own code saves their figures, in the working directory.
+pages = [Path(f"docs/{name}.md").read_text("utf-8") for name in ("recipes", "diagnostics")]
 os.chdir("docs/images")
-exec("\n".join(recipes), {})
+for page in pages:
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
