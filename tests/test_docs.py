@@ -1,4 +1,4 @@
-"""The Python blocks of each page run, in order and in one namespace, and print what the page shows."""
+"""The Python blocks of each page run in one namespace, and print what the page shows."""
 
 import re
 import textwrap
