@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
-from scipy.stats import nbinom
+from scipy.stats import nbinom, norm
 from support import load
 
 import negbin as nb
@@ -320,3 +320,17 @@ def test_random_slopes_on_a_separated_level_leave_the_other_errors_right(term, m
     assert fit.llf == pytest.approx(without.llf, abs=1e-5)
     assert_allclose(fit.bse[without.bse.index], without.bse, rtol=1e-3)
     assert fit.random["block"].sd.max() < 10
+
+
+@pytest.mark.parametrize("term", ["(0 + x | g)", "(1 + x || g)"])
+def test_slopes_without_their_coefficient_reach_the_peak_where_they_stand_in_for_it(term):
+    rng, g = np.random.default_rng(0), np.arange(300) // 15
+    x = rng.normal(40, 1, 300)
+    y = rng.negative_binomial(10, 10 / (10 + 30 * np.exp(0.8 * (x - 40))))
+    # The likelihood at one point, by a sum over a grid of slopes whose sd is 0.8.
+    slopes = np.arange(0.75, 0.85, 2e-4)
+    mu = 30 * np.exp(np.outer(slopes, x) - 32)
+    by_group = nbinom.logpmf(y, 10, 10 / (10 + mu)).reshape(-1, 20, 15).sum(axis=2)
+    at_point = np.log(2e-4 * norm.pdf(slopes, 0, 0.8) @ np.exp(by_group)).sum()
+    with warnings.catch_warnings(action="ignore", category=nb.BoundaryWarning):
+        assert nb.fit(f"y ~ {term}", {"y": y, "x": x, "g": g}).llf > at_point

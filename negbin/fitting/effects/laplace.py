@@ -49,6 +49,9 @@ _STEADY_ROWS, _STEADY = 300_000, 3e-3
 _SAME_FACTOR, _COSTLY_FACTOR = 0.03, 1e7
 # A random term's scales have at least this information, per unit of weight.
 _LEAST_INFORMATION = 1e-8
+# The design holds a column that has less than the first share of its mean square to itself, and
+# can nearly stand in for one that has less than the second.
+_IN_DESIGN, _LIKE_DESIGN = 1e-12, 0.5
 # What keeps a singular factor from being inverted.
 _ROUNDING, _TINY = 1e-14, 1e-100
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
@@ -112,6 +115,35 @@ class Laplace(Criterion):
         loglik, score, information = visit.expansion
         loglik = loglik + score @ np.where(params == visit.params, 0, params - visit.params) / 2
         return best._replace(params=params[None], loglik=loglik, information=information)
+
+    def other_scales(self, best: Solution) -> Floats:
+        """Add a start at which random slopes stand in for a coefficient that the model lacks.
+
+        Far from its origin, a covariate's slopes can act as intercepts, with a small variance. They
+        may have another peak at a large one, where all of them are near the missing coefficient.
+        """
+        starts, params = super().other_scales(best), best.params[0]
+        scaling, start = self.joint.scaling(params), params.copy()
+        random = [index for index in scaling.factors if self.terms.members[index].is_random]
+        shares = [share for index in random for share in self._own_shares(index)]
+        least = min((share for share in shares if share > _IN_DESIGN), default=1.0)
+        if least > _LIKE_DESIGN:
+            return starts
+        for index, _, _, own in scaling.priors:
+            if index in random:
+                is_sd = scaling.jacobians[index].trace(axis1=1, axis2=2)
+                start[self.joint.scales][own] = is_sd / np.sqrt(least)
+        return np.vstack([starts, np.where(self.moving(params), start, params)])
+
+    def _own_shares(self, index: int) -> Floats:
+        """Return the share of each of a term's columns that the coefficients do not explain."""
+        if (columns := self.joint.matrix.rows[index].columns) is None:
+            return np.empty(0)
+        design = self.joint.rows.matrices[self.terms.members[index].predictor]
+        centred = columns - columns.mean(axis=1, keepdims=True)
+        cross, gram = design.project(centred), design.gram(np.ones((1, design.n_rows)))[0]
+        explained = np.vecdot(cross @ np.linalg.pinv(gram, hermitian=True), cross)
+        return np.asarray((np.vecdot(centred, centred) - explained) / design.n_rows)
 
     def mode_near(self, params: Floats) -> Mode:
         return self._latest_within(_STEADY, params) or super().mode_near(params)
