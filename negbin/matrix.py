@@ -16,6 +16,8 @@ Mask = NDArray[np.bool_]
 
 # From so many columns and numbers on, the symmetric product saves more than its square roots cost.
 _SYMMETRIC_WIDTH, _SYMMETRIC_SIZE = 12, 50_000
+# From this size on, and up to this share of entries, a sparse product is the cheaper one.
+_SPARSE_SIZE, _SPARSE_SHARE = 64 * 64, 1 / 30
 
 
 def slices_of(size: int, length: int) -> list[slice]:
@@ -27,6 +29,16 @@ def equal_slices(size: int, length: int) -> list[slice]:
     """Cut positions into equal slices of up to this length: one, or an even number for threads."""
     count = 2 * -(-size // (2 * length)) if size > length else 1
     return [slice(size * k // count, size * (k + 1) // count) for k in range(count)]
+
+
+def compact(matrix: Floats) -> Any:
+    """Return a matrix in the form whose products cost least: sparse, if it is large and mostly 0.
+
+    A change of basis is usually the identity, and dense products with it can outweigh the fit.
+    """
+    if matrix.size < _SPARSE_SIZE or np.count_nonzero(matrix) > _SPARSE_SHARE * matrix.size:
+        return matrix
+    return csr_array(matrix)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from negbin.inference.lone import unless_lone
 from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance, conditioned, variances
-from negbin.matrix import Floats, Matrix
+from negbin.matrix import Floats, Matrix, compact
 
 MODEL_BASED = {
     "nonrobust": "",
@@ -103,9 +103,9 @@ def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
 
 def inverse_information(estimate: Estimate) -> Floats:
     """Invert the information, leaving out parameters that are fixed or on a boundary."""
-    free = estimate.free
+    free = compact(estimate.free)
     try:
-        return free @ np.linalg.inv(free.T @ estimate.information @ free) @ free.T
+        return np.asarray(free @ np.linalg.inv(free.T @ estimate.information @ free) @ free.T)
     except np.linalg.LinAlgError:  # Only a fit that has not converged can be singular.
         return np.full(estimate.information.shape, np.nan)
 

@@ -14,7 +14,7 @@ from scipy.linalg import solve_triangular
 from scipy.special import chdtrc, fdtrc, log_ndtr, ndtr, ndtri, stdtr, stdtrit
 
 from negbin.errors import DataError, NegbinError
-from negbin.matrix import Floats, Mask, slices_of
+from negbin.matrix import Floats, Mask, compact, slices_of
 from negbin.parallel import cached_property
 
 # A combination of standardised parameters with less variance than this has none.
@@ -104,7 +104,7 @@ def boundary_pvalue(
 
 def variances(gradients: Floats, covariance: Floats) -> Floats:
     """Return the variance of each function of the parameters, whose gradients are these rows."""
-    return np.asarray(np.einsum("ij,ij->i", gradients @ covariance, gradients))
+    return np.asarray(np.einsum("ij,ij->i", compact(gradients) @ covariance, gradients))
 
 
 def errors_from(squares: Floats) -> Floats:
