@@ -29,7 +29,7 @@ _LOOKS_NUMERIC = re.compile(
     r"[-+\u2212($€£¥₹\s]*+(\d[\d\s,.'\u2019]*+|[.,]\d+)([eE][-+]?\d+)?[-)%$€£¥₹\s]*+"
 )
 _STARTS_AS_NUMBER = re.compile(r"\W*\d|[A-Za-z]{3,9}\.? \d")
-_WHOLE = re.compile(r"-?\d+")
+_WHOLE = re.compile(r"-?[0-9]+")  # A digit of another script would be a level of its own.
 _CLEAN = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _DATE = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2}"

@@ -102,6 +102,12 @@ def test_a_column_that_is_there_twice_is_refused_only_if_it_is_used(data, build)
         build("y ~ x", data)
 
 
+def test_a_full_width_digit_among_codes_is_not_a_level_of_its_own(data, build):
+    data["x"] = ["\uff11", *(str(row % 2) for row in range(1, len(data)))]
+    with pytest.raises(DataError, match="'x' looks like numbers"):
+        build("y ~ x", data)
+
+
 @pytest.mark.parametrize("negative", ["({})", "{}-", "$ ({})", "-${}", "\u2212{}"])
 def test_negative_numbers_as_accountants_write_them_are_not_a_factor(negative, data, build):
     data["x"] = [negative.format(round(value, 2)) for value in abs(data.x)]
