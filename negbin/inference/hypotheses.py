@@ -301,10 +301,11 @@ def test_zeros(fit: Fitted, alternative: str) -> ZerosTest:
     estimate = fit.estimate
     one_of("alternative", alternative, ("two-sided", "greater", "less"))
     if estimate.effects or not estimate.family.is_plain_count:
-        cause = "group effects adapt to" if estimate.effects else "this family itself fixes"
+        effects = "smooths and group effects adapt to"
+        cause = effects if estimate.effects else "this family itself fixes"
         raise NegbinError(
             f"test_zeros() has no meaning here, since {cause} the number of zeros; run it on an "
-            "ordinary nb.fit"
+            "ordinary nb.fit, or use check(), which counts the zeros of any model"
         )
 
     def counts(block: Block) -> tuple[Floats, ...]:
