@@ -1005,8 +1005,10 @@ class Results:
         weights
             A column or values. By default the fit's `weights` and `freq_weights` are read from the
             new rows.
-        offset, exposure, unseen
+        offset, exposure
             As in `predict`.
+        unseen
+            What to do with a level that the fit has not seen, as in `predict`.
 
         Returns
         -------
@@ -1085,8 +1087,12 @@ class Results:
         weights
             A column or an array to weight the rows by, or a standard population such as
             ``{"age": {"young": 70, "old": 30}}``. Frequency weights always count.
-        which, y_values, groups
-            What to predict, and for which groups, as in `predict`.
+        which
+            What to predict, as in `predict`.
+        y_values
+            The counts whose probabilities ``which="prob"`` gives.
+        groups
+            Which random effects the rows have, as in `predict`.
         offset, exposure
             A number in place of the whole of each row's own offset: ``exposure=1000`` gives rates
             per thousand.
@@ -1135,8 +1141,12 @@ class Results:
             Those to report; by default, all but those that only the offset reads.
         dummy
             Whether a number that is always 0 or 1 has the difference between those, not a slope.
-        weights, by, which, offset, exposure, groups
+        weights, by, offset, exposure
             As in `margins`. With ``at="all"``, `by` averages the rows' effects in each group.
+        which
+            The quantity whose effects are wanted, as in `predict`.
+        groups
+            Which random effects the rows have, as in `predict`.
 
         Examples
         --------
