@@ -153,8 +153,9 @@ def test_many_columns_that_are_constant_within_clusters_keep_the_exact_df(monkey
     assert found["treat"] < 50 - 38
 
 
-def test_a_sparse_factor_gives_the_cr2_of_its_dense_columns():
-    data = clustered(12, 100, 0).assign(f=lambda d: (d["g"] * 5 + d.index % 11) % 70)
+@pytest.mark.parametrize(("clusters", "rows"), [(12, 100), (900, 3)])
+def test_a_sparse_factor_gives_the_cr2_of_its_dense_columns(clusters, rows):
+    data = clustered(clusters, rows, 0).assign(f=lambda d: (d["g"] * 5 + d.index % 11) % 70)
     sparse = nb.fit("y ~ x + C(f)", data, cluster="g")
     dense = nb.Model(data["y"], sparse.model.exog).fit(cluster=data["g"])
     assert sparse.model.rows.matrices["mean"].sparse is not None
