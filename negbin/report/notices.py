@@ -17,7 +17,7 @@ from negbin.errors import (
     SeparationWarning,
     listed,
 )
-from negbin.families import DISPERSION, MEAN, ZERO
+from negbin.families import DISPERSION, MEAN, POWER, ZERO
 from negbin.fitting import FAR, Block, Effects, Estimate, is_informative
 from negbin.fitting.effects import Screening
 from negbin.inference import group_effects
@@ -53,7 +53,7 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
         steps = "1 iteration" if estimate.iterations == 1 else f"{estimate.iterations} iterations"
         yield ConvergenceWarning(
             f"The fit has not converged after {steps}, so these are not "
-            "the maximum likelihood estimates. Raise maxiter, or simplify the model."
+            f"the maximum likelihood estimates. {_remedy(fit)}"
         )
     if MEAN in estimate.problem.separations:
         rows = fit.model.source.labels_where(has_zero_mean)
@@ -208,6 +208,13 @@ def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
             f"{bias}, and the slopes may be biased too, as they are in R. nb.fit corrects both; "
             "method='ml' keeps this fit without the warning."
         )
+    terms, has_spare_rows = fit.estimate.problem.terms, fit.estimate.df_resid > 0
+    if grouping.method == "modified" and terms and terms.method == "ml" and has_spare_rows:
+        yield ConvergenceWarning(
+            "The modified likelihood has no maximum here, as these data say too little of some "
+            "parameter. This is the ML fit, whose standard errors may be too small. Use a simpler "
+            "family, or method='ml', which corrects them."
+        )
     if _has_no_maximum(effects):
         yield ConvergenceWarning(
             "Laplace's approximation has no maximum here, so these estimates are not reliable. "
@@ -223,6 +230,15 @@ def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
         )
     for index, label in zip(effects.random, grouping.random_labels, strict=True):
         yield from _random_notices(fit, effects, index, label)
+
+
+def _remedy(fit: Fitted) -> str:
+    """Advise more steps only to a climb that used all that it had."""
+    is_cut_short = fit.estimate.iterations >= fit.estimate.problem.stop.maxiter
+    advice = "Raise maxiter, or simplify" if is_cut_short else "More steps will not help; simplify"
+    if POWER in fit.estimate.family.predictors:
+        return f"{advice} the model. NB-P's power may have no finite estimate; try 'nb1' or 'nb2'."
+    return f"{advice} the model."
 
 
 def _has_no_maximum(effects: Effects | None) -> bool:

@@ -153,14 +153,14 @@ def test_a_modified_fit_follows_a_dispersion_formula_to_its_limit():
     assert fit.params["disp_z"] == np.inf
 
 
-@pytest.mark.filterwarnings("ignore:The modified likelihood has no maximum")
 @pytest.mark.parametrize("seed", [14, 18, 26])
 def test_a_modified_likelihood_without_a_peak_gives_way_to_the_fit_with_dummies(seed):
     rng = np.random.default_rng(seed)
     g, (x, _) = np.arange(40) // 8, rng.normal(size=(2, 40))
     mu = np.exp(1 + 0.5 * x + rng.normal(0, 0.5, 5)[g])
     data = {"y": rng.negative_binomial(2, 2 / (2 + mu)), "x": x, "g": g}
-    fit = nb.fit("y ~ x", data, absorb="g", family="nbp")
+    with pytest.warns(nb.ConvergenceWarning, match="modified likelihood has no maximum"):
+        fit = nb.fit("y ~ x", data, absorb="g", family="nbp")
     dummies = nb.fit("y ~ x + C(g)", data, family="nbp")
     assert fit.converged
     assert_allclose([fit.params["x"], fit.theta], [dummies.params["x"], dummies.theta], rtol=1e-5)
