@@ -104,8 +104,9 @@ def log_axis(ax: Axes, name: Literal["x", "y"]) -> None:
 def number_axis(axes: Axes, x: NDArray[Any]) -> None:
     """Give the horizontal axis ticks that suit these numbers or dates."""
     if x.dtype.kind in "MO":
-        formatter = require("matplotlib.dates", "plot").ConciseDateFormatter
-        axes.xaxis.set_major_formatter(formatter(axes.xaxis.get_major_locator()))
+        dates = require("matplotlib.dates", "plot")
+        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=7))
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     else:
         axes.locator_params(axis="x", nbins=6, integer=bool((x == np.round(x)).all()))
 
