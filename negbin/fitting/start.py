@@ -165,7 +165,10 @@ def _add_by_name(left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:
 def pilot_sample(rows: Blocks, width: int) -> Blocks | None:
     """Return a sample to start from, unless the rows are too few for that to pay."""
     size = max(_PILOT_SHARE * rows.n_rows, _PILOT_ROWS, _PILOT_ROWS_A_COLUMN * width)
-    return rows.sample(int(size)) if size <= _LARGEST_PILOT_SHARE * rows.n_rows else None
+    if size > _LARGEST_PILOT_SHARE * rows.n_rows:
+        return None
+    without_effects = rows.apply(lambda block: replace(block, terms=()))
+    return without_effects.sample(int(size))
 
 
 def fit_pilot(

@@ -22,6 +22,8 @@ from negbin.matrix import Floats, Indices, Mask
 
 # So many visits are remembered at most, with so many numbers between them.
 _MOST_VISITS, _MOST_REMEMBERED = 128, 2_000_000
+# Rows that are only summed go in blocks of about so many numbers, to keep the peak memory low.
+_SUMMED_CELLS = 100_000
 # The distance to an infinite log(theta), and that between two points which are the same.
 _FAR, _SAME = 50.0, 1e-12
 # The modes follow a change in alpha in a straight line while it at most triples.
@@ -222,7 +224,7 @@ class Criterion:
         effects, offsets = self.joint.scaling(params[0]).times(u), dict(rows.offsets)
         for name in matrix.predictors:
             offsets[name] = offsets.get(name, 0) + matrix.spread(effects, name)[None]
-        return MemoryBlocks.from_rows(replace(rows, offsets=offsets, terms=()))
+        return MemoryBlocks.from_rows(replace(rows, offsets=offsets, terms=()), _SUMMED_CELLS)
 
     def first_scales(self, params: Floats) -> Floats:
         """Return a start with a guess for each scale that is 0, where no climb can begin."""
