@@ -1,6 +1,6 @@
 """The coverage of a smooth's bands, and the level of tests beside it, under nb.fit's defaults.
 
-Run ``python -m benchmarks.studies.smooths [replicates] [bands | steps]``.
+Run ``python -m benchmarks.studies.smooths [replicates] [bands | steps | sandwiches]``.
 """
 
 import sys
@@ -45,6 +45,15 @@ SERIES = [
     ("rise and fall", 300, 0.6),
     ("fall at the step", 192, 0),
 ]
+# The clusters, their fewest and most rows, and the share of the covariate's variance between them.
+SAMPLES = [
+    (12, 8, 8, 1),
+    (25, 3, 40, 1),
+    (80, 5, 5, 1),
+    (25, 3, 40, 0.5),
+    (8, 20, 20, 0),
+    (40, 3, 15, 0),
+]
 
 
 def band_outcome(
@@ -77,6 +86,18 @@ def step_outcome(
     return fit.pvalues["step"] < 0.05, fit.with_cov(time="t").pvalues["step"] < 0.05
 
 
+def sandwich_outcome(
+    rng: np.random.Generator, clusters: int, fewest: int, most: int, between: float
+) -> tuple[bool, bool]:
+    """Tell whether the model's test, and the clustered one, find a curve that is not there."""
+    g = np.arange(clusters).repeat(rng.integers(fewest, most + 1, clusters))
+    shared, own = rng.uniform(size=clusters)[g], rng.uniform(size=len(g))
+    z = np.sqrt(between) * shared + np.sqrt(1 - between) * own
+    y = rng.negative_binomial(4, 4 / (4 + 6 * rng.lognormal(0, 0.4, clusters)[g]))
+    fit = nb.fit("y ~ s(z, k=8)", {"y": y, "z": z, "g": g}, cluster="g")
+    return fit.with_cov("nonrobust").smooths.pvalue.item() < 0.05, fit.smooths.pvalue.item() < 0.05
+
+
 STUDIES: dict[str, tuple[Callable[..., Any], list[Any], str]] = {
     "bands": (
         band_outcome,
@@ -84,6 +105,11 @@ STUDIES: dict[str, tuple[Callable[..., Any], list[Any], str]] = {
         "| Curve | Basis | Rows | Mean | Theta | Mean covered | Smooth covered | Rejects |",
     ),
     "steps": (step_outcome, SERIES, "| Trend | Periods | Autocorrelation | The model's | HAC |"),
+    "sandwiches": (
+        sandwich_outcome,
+        SAMPLES,
+        "| Clusters | Fewest rows | Most rows | Between | The model's | cluster= |",
+    ),
 }
 
 

@@ -13,8 +13,9 @@ from negbin.diagnostics.residuals import pearson, working
 from negbin.errors import UndefinedError
 from negbin.families import MEAN
 from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.smooth_tests import smooth_tests
 from negbin.inference.smooths import covariate_values
-from negbin.inference.term_parts import smooth_parts, smooth_tests
+from negbin.inference.term_parts import smooth_parts
 from negbin.matrix import Floats, Matrix
 
 # A curve is drawn at so many points, and a surface at a quarter as many each way.

@@ -25,8 +25,8 @@ from negbin.families import DISPERSION, POWER
 from negbin.fitting import Block, Estimate, informative_rows
 from negbin.inference.covariance import design_effects, inverse_information
 from negbin.inference.fitted import Fitted, informed_estimate
+from negbin.inference.smooth_tests import smooth_term_test
 from negbin.inference.submodels import estimates_one_theta, poisson_ratio
-from negbin.inference.term_parts import smooth_term_test
 from negbin.inference.terms import FittedTerm, all_terms
 from negbin.inference.wald import Covariance, TestResult, boundary_pvalue, no_test
 from negbin.matrix import Floats

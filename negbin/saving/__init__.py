@@ -24,7 +24,7 @@ from negbin.formula import Spec, Style, parse, spec_from_json, spec_to_json
 from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import theta_caveat, theta_df
-from negbin.inference.term_parts import SmoothTest, smooth_tests
+from negbin.inference.smooth_tests import SmoothTest, smooth_tests
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.model import STANDARD, R, Regression
 from negbin.model.options import Recipe

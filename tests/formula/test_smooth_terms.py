@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 import negbin as nb
 from negbin.formula.splines import thin_plate_knots
-from negbin.inference.term_parts import smooth_test
+from negbin.inference.smooth_tests import smooth_test
 
 
 @pytest.fixture(scope="module")

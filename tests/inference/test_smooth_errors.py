@@ -109,3 +109,28 @@ def test_every_route_to_an_error_agrees(months):
 def test_what_has_no_sound_errors_is_refused(line, formula, options, message):
     with pytest.raises(nb.NegbinError, match=message):
         nb.fit(formula, line, **options)
+
+
+def clustered_curve(seed, height):
+    """Counts in 30 clusters that share noise, and a covariate that is constant within each."""
+    rng, g = np.random.default_rng(seed), np.arange(240) // 8
+    z, noise = rng.uniform(size=30)[g], rng.normal(0, 0.5, 30)[g]
+    mu = 5 * np.exp(noise + height * np.sin(6 * z))
+    return {"y": rng.negative_binomial(4, 4 / (4 + mu)), "z": z, "g": g}
+
+
+def test_a_smooth_that_follows_the_noise_of_clusters_is_seldom_significant():
+    fits = [
+        nb.fit("y ~ s(z, bs='cr')", clustered_curve(seed, 0), cluster="g") for seed in range(40)
+    ]
+    by_model = [fit.with_cov("nonrobust").smooths.pvalue.item() for fit in fits]
+    assert np.less(by_model, 0.05).mean() > 0.4
+    assert sum(fit.smooths.pvalue.item() < 0.05 for fit in fits) <= stats.binom.ppf(0.99, 40, 0.05)
+
+
+def test_a_real_curve_between_clusters_is_found_and_is_named_an_f_test():
+    fit = nb.fit("y ~ s(z, bs='cr')", clustered_curve(0, 1.5), cluster="g")
+    row = fit.drop1().iloc[0]
+    assert (row["test"], row["df_denom"]) == ("Wald F", 29)
+    assert row["pvalue"] == pytest.approx(fit.smooths.pvalue.item())
+    assert row["pvalue"] < 0.01
