@@ -5,22 +5,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from negbin.errors import DataError, NegbinError, names_replacements
-from negbin.families import DISPERSION, Family, Hurdle, Truncated, ZeroInflated
+from negbin.families import Family, Hurdle, Truncated, ZeroInflated
 from negbin.fitting import (
-    Blocks,
     Expansion,
-    Layout,
-    RowLikelihood,
     Stop,
-    constant_loglik,
-    informative_rows,
 )
 from negbin.formula import caller_scope, frame_from_arrays
+from negbin.inference.alpha_scale import expand_in_alpha
 from negbin.inference.covariance_options import choose_covariance
 from negbin.inference.fitted import Fitted
 from negbin.inference.term_tests import nested_tests
@@ -43,22 +38,10 @@ from negbin.model.source import MemorySource
 from negbin.prediction.coefficients import Pooled, pool_fits, pool_tables
 from negbin.prediction.estimates import Estimates
 from negbin.report import compare as side_by_side
+from negbin.report.statsmodels import ON_MODEL
 from negbin.results import Results, reported
 from negbin.saving import load as load_fit
 from negbin.tables import Summary
-
-# What to use for each member of statsmodels' models that `Model` lacks.
-_STATSMODELS_NAMES = {
-    **dict.fromkeys(["df_model", "df_resid", "nobs"], "the fit's member of that name"),
-    **dict.fromkeys(["predict", "get_distribution"], "the fit's method of that name"),
-    **dict.fromkeys(["loglikeobs", "pdf", "cdf"], "the fit's get_distribution()"),
-    **dict.fromkeys(["exposure", "offset", "freq_weights", "var_weights"], "your data's column"),
-    "data": "endog, exog and exog_names, or the fit's dropped for the rows that it left out",
-    "fit_constrained": "a formula with the constraint in it, as in I(a + b) or offset(2 * a)",
-    "fit_regularized": "negbin.sklearn.NegativeBinomialRegressor(alpha=, l1_ratio=)",
-    "information": "hessian(), whose negative it is",
-    "score_obs": "score() for their sum, or the fit's with_cov() for a sandwich",
-}
 
 
 @lists_keywords(Options)
@@ -271,7 +254,7 @@ def _fit(
     return model.fit(**only(options, FitOptions))
 
 
-@names_replacements(_STATSMODELS_NAMES)
+@names_replacements(ON_MODEL)
 class Model(Regression):
     """A count regression on a response and its columns. No intercept is added.
 
@@ -342,7 +325,7 @@ class Model(Regression):
                 f"under {self.grouping.label} the likelihood depends on more than the coefficients "
                 "and alpha; fit the model, and read llf or conf_int(method='profile')"
             )
-        return _expand_in_alpha(self.family, self.blocks, params)
+        return expand_in_alpha(self.family, self.blocks, params)
 
     @lists_keywords(FitOptions)
     def fit(self, **options: Unpack[FitOptions]) -> Results:
@@ -351,33 +334,6 @@ class Model(Regression):
         choice = choose_covariance(self, options)
         stop = read_stop(options.get("maxiter", Stop.maxiter), options.get("tol", Stop.tol))
         return reported(Fitted(self, self.estimate(stop, options.get("start")), choice))
-
-
-def _expand_in_alpha(family: Family, data: Blocks, params: ArrayLike) -> Expansion:
-    """Return the whole log-likelihood, score and information at (coefficients, alpha).
-
-    Alpha is left out where theta is fixed or has a design of its own.
-    """
-    layout, rows = Layout.from_widths(family, data.widths), data.apply(informative_rows)
-    is_fixed = DISPERSION in family.fixed
-    size, point = layout.size - is_fixed, np.array(params, dtype=float)
-    has_alpha = layout.has_theta and not is_fixed
-    if point.shape != (size,):
-        order = "the coefficients, then alpha" if has_alpha else "the coefficients"
-        raise NegbinError(f"params must be {size} numbers ({order}), not of shape {point.shape}")
-    alpha = point[-1] if has_alpha else 1.0
-    if not alpha > 0:
-        raise NegbinError(f"alpha, the last of params, must be positive, not {alpha}")
-    if layout.has_theta:
-        point = np.append(point[: layout.size - 1], family.fixed.get(DISPERSION, -np.log(alpha)))
-    with np.errstate(all="ignore"):
-        sums = RowLikelihood(family, rows, layout).expand(point[None])
-    score, information = sums.score[0, :size], sums.information[0, :size, :size]
-    if has_alpha:
-        information[-1, -1] -= score[-1]
-        slope = np.append(np.ones(size - 1), -1 / alpha)
-        score, information = score * slope, information * np.outer(slope, slope)
-    return Expansion(sums.loglik[0] + constant_loglik(family, rows)[0], score, information)
 
 
 def anova(*fits: Results) -> pd.DataFrame:

@@ -9,14 +9,12 @@ from difflib import get_close_matches
 from functools import wraps
 from numbers import Integral
 from types import FrameType, ModuleType
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 _Option = TypeVar("_Option")
 _Class = TypeVar("_Class", bound=type)
-
-Seed: TypeAlias = int | np.random.Generator | None
 
 MOST_LISTED = 10
 """A message lists so many rows, so no more labels are fetched from rows kept elsewhere."""
@@ -109,23 +107,6 @@ def whole_number(argument: str, value: object, least: int, most: int | None = No
     if (least, most) == (1, None):
         kind = "positive whole number"
     raise NegbinError(f"{argument} must be a {kind}, not {value!r}")
-
-
-def generator(seed: Seed) -> np.random.Generator:
-    """Return NumPy's generator for a seed, or refuse the seed."""
-    try:
-        return np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise NegbinError(
-            f"seed must be a whole number from 0 up, a NumPy Generator or None, not {seed!r}"
-        ) from None
-
-
-def read_seed(seed: Seed) -> int:
-    """Settle on a number, so that a fit gives the same draws whenever it makes them."""
-    if seed is None or isinstance(seed, np.random.Generator):
-        return int(generator(seed).integers(2**63))
-    return whole_number("seed", seed, 0)
 
 
 def quoted(items: Sequence[object], most: int = 12) -> str:

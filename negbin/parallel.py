@@ -1,29 +1,20 @@
-"""How long work runs: on threads, which change no digit of the result, and with a progress bar."""
+"""Work on threads, in a way that changes no digit and leaves the process as it was."""
 
 import functools
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import numpy as np
 from threadpoolctl import LibController, ThreadpoolController
 
-from negbin.errors import Seed, generator
+from negbin.progress import count_pass
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-
-# Seconds of work before a bar appears; a shorter wait needs no reassurance.
-PATIENCE = 2.0
 # Ctrl-C during `start` leaves a thread that may be about to run, or may never.
 _SECONDS_TO_START = 1.0
 # What limits Apple's Accelerate, which threadpoolctl cannot control, and other libraries.
@@ -33,105 +24,6 @@ _THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
 )
-
-
-class Progress:
-    """Counts the steps of some work, and draws a bar once it has run for a while.
-
-    The bar is drawn in a terminal or a notebook, never in a log, and is erased at the end.
-
-    Parameters
-    ----------
-    description : str
-        What is being done.
-    total : int, optional
-        The number of steps, where it is known.
-
-    Examples
-    --------
-    >>> with Progress("bootstrap", total=999) as progress:
-    ...     progress.advance(500)
-    >>> progress.done
-    500
-    """
-
-    def __init__(self, description: str, total: int | None = None) -> None:
-        self.description = description
-        self.total = total
-        self.done = 0
-        self._due = monotonic() + PATIENCE
-        self._bar: Any = None
-
-    def advance(self, steps: int = 1) -> None:
-        """Record that more steps are done."""
-        self.done += steps
-        if self._bar is not None:
-            self._bar.update(steps)
-        elif self.done != self.total and monotonic() >= self._due and _watched():
-            # Without ipywidgets, tqdm.auto warns in a notebook before it settles for text.
-            tqdm = import_module("tqdm.auto" if find_spec("ipywidgets") else "tqdm").tqdm
-            self._bar = tqdm(
-                desc=self.description, total=self.total, initial=self.done, leave=False
-            )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-def tracked(items: Collection[_Item], description: str) -> Iterator[_Item]:
-    """Yield the items, each as one step of a `Progress`.
-
-    Examples
-    --------
-    >>> list(tracked("abc", "profiles"))
-    ['a', 'b', 'c']
-    """
-    with Progress(description, len(items)) as progress:
-        for item in items:
-            yield item
-            progress.advance()
-
-
-def _watched() -> bool:
-    """Whether a person is likely to see the output: in a terminal or a notebook."""
-    try:
-        return sys.stderr.isatty() or "ipykernel" in sys.modules
-    except (AttributeError, ValueError):  # There is no stream, or it is a logger's, or closed.
-        return False
-
-
-@dataclass
-class _Passes:
-    """The passes of some work. Work on a single block counts none, and needs no bar."""
-
-    description: str
-    progress: Progress | None = None
-
-
-_passes: ContextVar[_Passes | None] = ContextVar("passes", default=None)
-
-
-@contextmanager
-def counting_passes(description: str) -> Iterator[None]:
-    """Count the passes that are made meanwhile, and show the count if they take long."""
-    token = _passes.set(passes := _Passes(description))
-    try:
-        yield
-    finally:
-        _passes.reset(token)
-        if passes.progress:
-            passes.progress.__exit__()
-
-
-def count_pass() -> None:
-    """Record a pass over several blocks."""
-    if passes := _passes.get():
-        passes.progress = passes.progress or Progress(f"{passes.description}, passes")
-        passes.progress.advance()
 
 
 class _CachedProperty(functools.cached_property[Any]):  # noqa: TID251
@@ -341,9 +233,3 @@ def for_each(function: Callable[[_Item], None], items: Sequence[_Item]) -> None:
     """Call `function` on each item, for what it writes."""
     if items:
         fold(function, items, lambda *_: None)
-
-
-def streams(seed: Seed) -> Callable[[int], np.random.Generator]:
-    """Return independent generators by number, so that blocks can draw in any order."""
-    entropy = generator(seed).integers(2**63, size=2).tolist()
-    return lambda number: np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[number]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,20 +17,18 @@ from negbin.diagnostics.smooths import smooths_table
 from negbin.errors import (
     ModelFileError,
     NegbinError,
-    Seed,
     UndefinedError,
     flag,
     names_replacements,
-    one_of,
     running_version,
     warn,
 )
 from negbin.families import POWER, Family
 from negbin.fitting import Block, Estimate
 from negbin.formula import caller_scope
-from negbin.inference import group_effects, hypotheses, intervals, term_tests
+from negbin.inference import adequacy, group_effects, hypotheses, intervals, term_tests
+from negbin.inference.adequacy import ZerosTest
 from negbin.inference.fitted import Fitted
-from negbin.inference.hypotheses import ZerosTest
 from negbin.inference.terms import Search, Step
 from negbin.inference.wald import TestResult
 from negbin.matrix import Floats
@@ -45,71 +42,10 @@ from negbin.prediction.evaluation import evaluate
 from negbin.report import summary
 from negbin.report.notices import notices
 from negbin.report.plots import Plots
+from negbin.report.statsmodels import ON_RESULTS, SHARED_METHODS
 from negbin.saving import save
+from negbin.seeds import Seed
 from negbin.tables import EstimateFrame, Summary, tidy_frame
-
-# The methods that statsmodels has too. Its keywords for them get advice, and not a bare TypeError.
-_SHARED_METHODS = (
-    *("predict", "get_prediction", "get_distribution", "get_margeff", "summary", "save"),
-    *("conf_int", "cov_params", "t_test", "f_test", "wald_test", "wald_test_terms"),
-    *("get_influence", "get_hat_matrix_diag"),
-)
-# Its less common members and keywords: a function that gives the value, or what to use instead.
-_STATSMODELS_NAMES: dict[str, str | Callable[[Any], Any]] = {
-    "bic_deviance": lambda fit: fit.deviance - fit.df_resid * math.log(fit.nobs),
-    "cov_type": lambda fit: fit._fit.cov_choice.kind,
-    "info_criteria": lambda fit: lambda crit: getattr(fit, _criterion(crit)),
-    "k_constant": lambda fit: int(fit._fit.has_intercept),
-    "llf_scaled": lambda fit: fit.llf,
-    "lnalpha": lambda fit: math.log(fit.alpha) if fit.alpha else -math.inf,
-    "lnalpha_std_err": lambda fit: fit.alpha_se / fit.alpha if fit.alpha else math.nan,
-    "mle_retvals": lambda fit: {"converged": fit.converged, "iterations": fit.estimate.iterations},
-    "resid": lambda fit: fit.resid_response,
-    "use_t": lambda fit: fit._fit.covariance.fixed_df != math.inf,
-    "cov_kwds": "with_cov(), whose keywords choose the covariance; summary() describes it",
-    "fit_history": "history",
-    "get_diagnostic": "test_poisson(), test_zeros() and plot.rootogram()",
-    "im_ratio": "with_cov('HC0').cov_params(), beside cov_params()",
-    "initialize": "update(), which returns a new fit",
-    "load": "negbin.load()",
-    "method": "history; every fit is by Newton's method",
-    "mle_settings": "history, and the keywords maxiter=, tol= and start= of the fit",
-    "normalized_cov_params": "with_cov('nonrobust').cov_params()",
-    "null": "update('. ~ 1').fittedvalues",
-    "plot_added_variable": "plot.effect() or plot.cure()",
-    "plot_ceres_residuals": "plot.cure()",
-    "plot_partial_residuals": "plot.effect() or plot.cure()",
-    "predict_prob": "predict(which='prob')",
-    "remove_data": "save(), whose file holds no row of the data",
-    "resid_anscombe": "resid_quantile() or resid_deviance",
-    "resid_anscombe_scaled": "resid_quantile() or resid_deviance",
-    "resid_anscombe_unscaled": "resid_quantile() or resid_deviance",
-    "score_test": "add1(), or wald_test()",
-    "set_null_options": "update('. ~ 1'), with the keywords that you want",
-    "summary2": "summary(), or tidy() for the coefficients as a frame",
-    "t_test_pairwise": "emmeans(factor).pairs()",
-    "agg_weights=": "use margins(weights=), which averages over the fitted rows",
-    "atexog=": "use at=, with the variables' names, as in at={'age': 40}",
-    "column=": "select from the result, as in cov_params().loc[names, names]",
-    "count=": "use margins(at={'x': [0, 1, 2]}).contrast('consecutive', 'difference')",
-    "fname=": "use path=",
-    "linear=": "use which='link'",
-    "observed=": "the leverages are those of statsmodels' observed=False, so leave it out",
-    "r_matrix=": "give it as the first argument of t_test(), wald_test() or f_test()",
-    "remove_data=": "the file never holds a row of the data, so leave it out",
-    "row_labels=": "the result has the index of the new rows, so label those",
-    "transform=": "new rows always go through the formula; for arrays, fit with nb.Model",
-    "use_f=": "use f_test() for an F statistic",
-    "use_t=": "tests are t or z as the covariance needs; fit.df has the degrees of freedom",
-    **dict.fromkeys(["scalar=", "skip_single="], "the result is a frame of all the terms"),
-    **dict.fromkeys(["combine_terms=", "extra_constraints="], "use wald_test() for those"),
-    **dict.fromkeys(["cov_p=", "invcov=", "scale="], "choose the covariance by with_cov() first"),
-    **dict.fromkeys(["title=", "xname=", "yname="], "use nb.compare(fit, caption=, rename=)"),
-}
-
-
-def _criterion(name: object) -> str:
-    return one_of("crit", str(name).lower(), ("aic", "aicc", "bic"))
 
 
 def reported(fit: Fitted) -> Results:
@@ -143,7 +79,7 @@ def _unpickled(stamp: None, fit: Fitted, path: tuple[Step, ...]) -> Results:
     return Results(fit, path)
 
 
-@names_replacements(_STATSMODELS_NAMES, _SHARED_METHODS)
+@names_replacements(ON_RESULTS, SHARED_METHODS)
 @dataclass(frozen=True, eq=False, repr=False)
 class Results:
     """A fitted model. It never changes, and computes what few users read on first use.
@@ -602,7 +538,7 @@ class Results:
         >>> round(nb.fit("Days ~ Eth", nb.datasets.quine()).test_poisson().statistic, 1)
         1373.8
         """
-        return hypotheses.test_poisson(self._fit)
+        return adequacy.test_poisson(self._fit)
 
     def test_zeros(self, alternative: str = "two-sided") -> ZerosTest:
         """Test whether the data have as many zeros as the fit expects.
@@ -622,7 +558,7 @@ class Results:
         >>> test.observed, round(test.expected, 1), round(test.pvalue, 2)
         (9.0, 6.8, 0.2)
         """
-        return hypotheses.test_zeros(self._fit, alternative)
+        return adequacy.test_zeros(self._fit, alternative)
 
     # Other fits to the same data
 

@@ -8,8 +8,8 @@ import pytest
 from support import load
 
 import negbin as nb
-from negbin import parallel
-from negbin.parallel import Progress
+from negbin import progress
+from negbin.progress import Progress
 
 
 class Terminal(io.StringIO):
@@ -22,7 +22,7 @@ def drawn(monkeypatch):
     """Run some work while each look at the clock finds it later, and return what was drawn."""
 
     def run(work, seconds, screen=Terminal):
-        monkeypatch.setattr(parallel, "monotonic", itertools.count(0, seconds).__next__)
+        monkeypatch.setattr(progress, "monotonic", itertools.count(0, seconds).__next__)
         monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
         monkeypatch.setattr(sys, "stderr", stream := screen())
         work()
@@ -32,7 +32,7 @@ def drawn(monkeypatch):
 
 
 def count_to_ten():
-    assert list(parallel.tracked(range(10), "counting")) == list(range(10))
+    assert list(progress.tracked(range(10), "counting")) == list(range(10))
 
 
 def test_a_bar_appears_after_two_seconds_with_the_steps_done_so_far(drawn):
@@ -55,7 +55,7 @@ def closed_stream():
 
 @pytest.mark.parametrize("stream", [None, object(), closed_stream()])
 def test_long_work_needs_nothing_of_the_error_stream(monkeypatch, stream):
-    monkeypatch.setattr(parallel, "monotonic", itertools.count(0, 5).__next__)
+    monkeypatch.setattr(progress, "monotonic", itertools.count(0, 5).__next__)
     monkeypatch.setattr(sys, "stderr", stream)
     count_to_ten()
 

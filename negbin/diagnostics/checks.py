@@ -16,7 +16,7 @@ from scipy.linalg import null_space
 from scipy.special import chdtrc, eval_sh_legendre, ndtr
 
 from negbin.diagnostics.quantile import draw_effects, require_whole_counts, seed_from_counts
-from negbin.errors import DataError, NegbinError, Seed, generator
+from negbin.errors import DataError, NegbinError
 from negbin.families import MEAN, Predictors
 from negbin.fitting import Block, Estimate, informative_rows, row_scores
 from negbin.inference.bootstrap import written_out
@@ -26,6 +26,7 @@ from negbin.inference.series import read_periods
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model.options import TIME_KEY
 from negbin.parallel import single_threaded_blas
+from negbin.seeds import Seed, generator
 from negbin.tables import EstimateFrame
 
 # Moments are pooled over the rows, so it is the number of simulated counts that sets their error.

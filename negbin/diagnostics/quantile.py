@@ -8,12 +8,12 @@ from zlib import crc32
 import numpy as np
 from scipy.special import ndtri, ndtri_exp
 
-from negbin.errors import DataError, Seed, generator
+from negbin.errors import DataError
 from negbin.families import MEAN, Family, Predictors
 from negbin.fitting import Block, Estimate, TermRows, informative_rows, row_logliks
 from negbin.fitting.effects import TermMatrix
 from negbin.matrix import Floats
-from negbin.parallel import streams
+from negbin.seeds import Seed, generator, streams
 
 # Nearer than this to 0 or 1, a probability is taken from its own tail, as a logarithm.
 _TAIL = 1e-5

@@ -21,7 +21,8 @@ from negbin.fitting import FREQUENCY, Block, Estimate, MemoryBlocks, Solution, f
 from negbin.inference.clusters import Clusters
 from negbin.inference.submodels import roughly
 from negbin.matrix import Floats, Indices, Mask
-from negbin.parallel import Progress, single_threaded_blas
+from negbin.parallel import single_threaded_blas
+from negbin.progress import Progress
 
 # With the fit itself that makes 1,000, so that 5% is a whole number.
 _REPLICATES = 999

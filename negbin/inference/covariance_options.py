@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from negbin.errors import DataError, NegbinError, one_of, read_seed, warn
+from negbin.errors import DataError, NegbinError, one_of, warn
 from negbin.inference.bootstrap import read_replicates
 from negbin.inference.clusters import Clusters, crossed_terms, is_nested
 from negbin.inference.covariance import KINDS, MODEL_BASED, CovarianceChoice
@@ -20,6 +20,7 @@ from negbin.model.options import (
     only,
     unit_groupings,
 )
+from negbin.seeds import read_seed
 
 # With fewer clusters than this, z tests on a cluster sandwich reject far too often.
 _FEW_CLUSTERS = 30

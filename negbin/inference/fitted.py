@@ -18,7 +18,8 @@ from negbin.fitting import FREQUENCY, Block, Estimate
 from negbin.inference.covariance import CovarianceChoice, covariance, quasi_dispersion
 from negbin.inference.covariance_options import choose_covariance
 from negbin.inference.group_errors import GroupErrors, group_errors
-from negbin.inference.smooths import Allowance, Score, conditional_score
+from negbin.inference.smooth_errors import Allowance
+from negbin.inference.smooths import Score, conditional_score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from, variances
 from negbin.matrix import Floats, Mask

@@ -23,7 +23,7 @@ from negbin.inference.covariance import (
     residual_scale,
 )
 from negbin.inference.sandwich import inflation
-from negbin.inference.smooths import Adjustment, for_sandwich
+from negbin.inference.smooth_errors import Adjustment, for_sandwich
 from negbin.matrix import Floats
 from negbin.model.options import CLUSTER_KEYS
 from negbin.parallel import cached_property

@@ -25,7 +25,7 @@ from negbin.inference.profile import Profile, coefficient_profile, theta_profile
 from negbin.inference.submodels import estimates_one_theta
 from negbin.inference.wald import critical_t, critical_z
 from negbin.matrix import Floats
-from negbin.parallel import counting_passes, tracked
+from negbin.progress import counting_passes, tracked
 
 
 def conf_int(

@@ -12,7 +12,7 @@ from negbin.formula.smooths import Smooth
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate, remembered
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import row_products
-from negbin.inference.smooths import mean_level_variance
+from negbin.inference.smooth_errors import mean_level_variance
 from negbin.inference.wald import errors_from
 from negbin.matrix import Floats, Mask, Matrix
 

@@ -16,15 +16,16 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from negbin.errors import NegbinError, Seed, one_of, read_seed, warn
+from negbin.errors import NegbinError, one_of, warn
 from negbin.families import DISPERSION
 from negbin.fitting import Estimate
+from negbin.inference.adequacy import rao_scott
 from negbin.inference.bootstrap import read_replicates, simulated_pvalue
 from negbin.inference.covariance import degrees_correction
 from negbin.inference.covariance_options import refuse_bootstrap_options
 from negbin.inference.few_groups import FewGroups
 from negbin.inference.fitted import Fitted, score
-from negbin.inference.hypotheses import rao_scott, term_test, untested_notes, zero_test
+from negbin.inference.hypotheses import term_test, untested_notes, zero_test
 from negbin.inference.nesting import (
     check_same_rows,
     constraints_between,
@@ -52,7 +53,8 @@ from negbin.inference.terms import (
 )
 from negbin.inference.wald import TestResult, no_test, upper_pvalue
 from negbin.matrix import Floats
-from negbin.parallel import Progress, tracked
+from negbin.progress import Progress, tracked
+from negbin.seeds import Seed, read_seed
 from negbin.tables import EstimateFrame
 
 

@@ -21,7 +21,7 @@ from negbin.inference.smooths import Score
 from negbin.inference.submodels import submodel, with_columns
 from negbin.matrix import Mask
 from negbin.model import Regression
-from negbin.parallel import Progress
+from negbin.progress import Progress
 
 # A smaller fall in AIC is rounding error, and accepting it could make the search cycle.
 _LEAST_GAIN = 1e-7

@@ -31,7 +31,8 @@ from negbin.fitting import (
     is_well_conditioned,
 )
 from negbin.matrix import Floats, Indices, Mask, Matrix, slices_of
-from negbin.parallel import Progress, cached_property, fold, single_threaded_blas, tracked
+from negbin.parallel import cached_property, fold, single_threaded_blas
+from negbin.progress import Progress, tracked
 
 # A batch holds about this many counts: enough to hide the interpreter, and a megabyte an array.
 _BATCH_CELLS = 128_000

@@ -14,7 +14,8 @@ from negbin.families import DISPERSION, MEAN
 from negbin.families.arrays import Array
 from negbin.fitting import Block
 from negbin.formula import Formula, Frame
-from negbin.inference.wald import Wald, benjamini_hochberg
+from negbin.inference.multiplicity import benjamini_hochberg
+from negbin.inference.wald import Wald
 from negbin.many.batches import BatchPlan, collect, usable
 from negbin.many.fits import Fits
 from negbin.many.plots import ManyPlots

@@ -31,7 +31,8 @@ from negbin.model.options import Recipe, described, read_family
 from negbin.model.partitions import Partitions
 from negbin.model.rows import MemoryRows, NewRows
 from negbin.model.source import MemorySource, Source, to_block
-from negbin.parallel import cached_property, counting_passes
+from negbin.parallel import cached_property
+from negbin.progress import counting_passes
 
 _Result = TypeVar("_Result")
 _PREFIXES = {MEAN: "", DISPERSION: "disp_"}

@@ -32,7 +32,7 @@ from negbin.model.partitions import (
 )
 from negbin.model.rows import MemoryRows, NewRows
 from negbin.model.source import Encode, MemorySource, SampledUnits, Source, other_data
-from negbin.parallel import counting_passes
+from negbin.progress import counting_passes
 
 _Result = TypeVar("_Result")
 

@@ -26,7 +26,8 @@ from negbin.fitting import Block, MemoryBlocks, add
 from negbin.formula.scope import KeptScope
 from negbin.formula.table import DataTable, as_table
 from negbin.matrix import slices_of
-from negbin.parallel import Progress, cached_property, count_pass, single_threaded_blas
+from negbin.parallel import cached_property, single_threaded_blas
+from negbin.progress import Progress, count_pass
 
 
 def needs_memory(purpose: str) -> NegbinError:

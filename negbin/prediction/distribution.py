@@ -13,11 +13,10 @@ from numpy.polynomial.hermite_e import hermegauss
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import logsumexp, ndtri
 
-from negbin.errors import NegbinError, Seed, generator
+from negbin.errors import NegbinError
 from negbin.families import MEAN, Family, Predictors
 from negbin.fitting import NEW, Block, Estimate
 from negbin.matrix import Floats, Indices
-from negbin.parallel import streams
 from negbin.prediction.delta import Pairs
 from negbin.prediction.unknown_groups import (
     SPREADS,
@@ -28,6 +27,7 @@ from negbin.prediction.unknown_groups import (
     total_variance,
     unknown_columns,
 )
+from negbin.seeds import Seed, generator, streams
 
 # Nodes for the mean's predictor, by the largest ratio of the mean's variance to the count's (or
 # to the mean's square) at which they still give a tail probability to about 1e-4.

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from negbin.errors import NegbinError, flag, one_of
-from negbin.inference.wald import ADJUSTMENTS, Comparisons, Wald, check_family, errors_from
+from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons, check_family
+from negbin.inference.wald import Wald, errors_from
 from negbin.matrix import Floats, Indices, slices_of
 from negbin.parallel import cached_property
 from negbin.prediction.contrasts import Weights, plan_contrasts, spell

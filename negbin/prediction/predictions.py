@@ -14,7 +14,6 @@ import pandas as pd
 from negbin.errors import (
     DataWarning,
     NegbinError,
-    Seed,
     UndefinedError,
     flag,
     names_replacements,
@@ -45,6 +44,7 @@ from negbin.prediction.quantities import (
     read_quantity,
 )
 from negbin.prediction.unknown_groups import SPREADS, predictors, spreads, unknown_columns
+from negbin.seeds import Seed
 from negbin.tables import BROOM_COLUMNS
 
 _INSTEAD = {

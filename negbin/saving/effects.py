@@ -21,7 +21,7 @@ from negbin.formula.columns import object_array
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_effects import absorbed_effects
 from negbin.inference.group_errors import GroupErrors, Sandwich
-from negbin.inference.smooths import Adjustment
+from negbin.inference.smooth_errors import Adjustment
 from negbin.inference.term_parts import level_variances
 from negbin.matrix import Floats, Mask
 from negbin.saving.estimates import Values

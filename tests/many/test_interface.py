@@ -170,7 +170,7 @@ def test_each_stage_reports_its_progress_to_the_end(small, monkeypatch):
     def record(progress, *_):
         finished[progress.description] = (progress.done, progress.total)
 
-    monkeypatch.setattr("negbin.parallel.Progress.__exit__", record)
+    monkeypatch.setattr("negbin.progress.Progress.__exit__", record)
     nb.fit_many(small[0], "~ g", small[1]).test("g")
     assert finished["dispersion trend"] == finished["fits"] == finished["tests"] == (12, 12)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from negbin.parallel import Progress
+from negbin.progress import Progress
 
 dd = pytest.importorskip("dask.dataframe")
 

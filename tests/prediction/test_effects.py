@@ -10,7 +10,7 @@ from scipy import stats
 from support import load
 
 import negbin as nb
-from negbin.inference.wald import Comparisons, range_tail
+from negbin.inference.multiplicity import Comparisons, range_tail
 
 FORMULA = "art ~ kid5 + phd + ment"
 

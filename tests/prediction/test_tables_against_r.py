@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from support import load, reference
 
 import negbin as nb
-from negbin.inference.wald import Comparisons
+from negbin.inference.multiplicity import Comparisons
 
 EXPECTED = reference("tables")
 

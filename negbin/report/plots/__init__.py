@@ -12,7 +12,7 @@ import numpy as np
 from negbin.diagnostics import residuals
 from negbin.diagnostics.influence import get_influence, mean_rank
 from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
-from negbin.errors import Seed, flag, one_of, whole_number
+from negbin.errors import flag, one_of, whole_number
 from negbin.inference.covariance import quasi_dispersion
 from negbin.inference.fitted import Fitted
 from negbin.inference.series import autocorrelations, read_periods
@@ -20,6 +20,7 @@ from negbin.inference.wald import critical_z
 from negbin.prediction.covariates import Conditions
 from negbin.report.plots import checks, estimates
 from negbin.report.plots.effect import effect
+from negbin.seeds import Seed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
