@@ -206,7 +206,10 @@ class Results:
 
     @property
     def llr_pvalue(self) -> float:
-        """Its chi-squared p-value. Under a sandwich, that of Wald's test of the same hypothesis."""
+        """Its chi-squared p-value. Under a sandwich, that of Wald's test of the same hypothesis.
+
+        The null model has no random or absorbed effects, so this tests those too.
+        """
         return measures.llr_pvalue(self._fit)
 
     @property

@@ -116,7 +116,13 @@ class SmoothTerm:
             )
         if not covariates or len(set(covariates)) < len(covariates):
             raise FormulaError(f"{call.text} must name each of its covariates once, as in s(x)")
-        return cls(call, function.text == "te", covariates, options.pop("by", None), options)
+        by = options.pop("by", None)
+        if any(token.text == ":" for token in brackets.inside):
+            raise FormulaError(
+                f"':' has no meaning inside {call.text}; write te(x, z) for a surface, or "
+                "by=interaction(f, g) for a curve in each combination of two factors"
+            )
+        return cls(call, function.text == "te", covariates, by, options)
 
     @property
     def variables(self) -> tuple[Variable, ...]:

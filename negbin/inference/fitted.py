@@ -334,6 +334,12 @@ class Fitted:
         estimate = self.estimate
         return estimate.with_criterion("ml") if self.likelihood.is_restricted else estimate
 
+    def with_conditional_score(self) -> Fitted:
+        """Return the same fit with the likelihood and AIC that compare with those of smooths."""
+        fit = replace(self)
+        fit.known["_score"] = score(self.model, self.estimate, conditional=True)
+        return fit
+
     def to_refit(self, refit_theta: bool | None) -> Estimate:
         """Return the estimate to refit with other coefficients, which is never one by REML.
 

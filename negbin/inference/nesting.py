@@ -111,7 +111,7 @@ def with_comparable_likelihoods(fits: Sequence[Fitted]) -> Sequence[Fitted]:
     Laplace's approximation, whose error would pass for a difference between the models.
     """
     if any(fit.likelihood.is_conditional for fit in fits):
-        return fits  # They are compared by AIC alone.
+        return [fit.with_conditional_score() for fit in fits]  # They are compared by AIC alone.
     if all(fit.likelihood.is_restricted and _has_same_mean(fits[0], fit) for fit in fits):
         return fits
     estimates = [fit.by_ml for fit in fits]

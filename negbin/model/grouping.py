@@ -99,8 +99,8 @@ class Grouping:
         if family.link.is_bounded and not self.is_plain:
             raise NegbinError(
                 f"{'absorb=' if self.absorbed else self.label} needs the log link, since under the "
-                f"{family.link} link an effect could make a mean negative; put any factor in the "
-                "formula instead"
+                f"{family.link} link an effect could make a mean negative; write a factor as an "
+                "ordinary term, and a curve as ns(x, 4)"
             )
         if family.is_quasi and self.quadrature not in (None, 1):
             raise NegbinError("a quasi-likelihood has no integral for quadrature=; leave it out")

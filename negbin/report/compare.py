@@ -308,7 +308,7 @@ def _row_arguments(fit: Fitted) -> dict[str, str]:
 def _statistics(fits: Sequence[Fitted]) -> dict[str, list[str]]:
     criteria = {"Log-likelihood": "llf", "AIC": "aic", "BIC": "bic"}
     rows = {"Observations": [f"{fit.nobs:,.12g}" for fit in fits]}
-    scored = list(map(_by_ml, fits)) if _has_incomparable_reml(fits) else fits
+    scored = [_comparable(fit, fits) for fit in fits]
     for label, name in criteria.items():
         values = [getattr(fit, name) if fit else math.nan for fit in scored]
         if not all(map(math.isnan, values)):
@@ -326,11 +326,25 @@ def _has_incomparable_reml(fits: Sequence[Fitted]) -> bool:
     return has_reml and len(kinds) > 1
 
 
-def _by_ml(fit: Fitted) -> Fitted | None:
-    """Return a fit whose likelihood is not REML's. A saved model has no rows to refit."""
-    if not fit.likelihood.is_restricted:
-        return fit
-    return replace(fit, estimate=fit.by_ml) if fit.model.source.has_rows else None
+def _integrates_effects(fit: Fitted) -> bool:
+    return bool(fit.model.grouping.random) and not fit.likelihood.is_conditional
+
+
+def _has_both_likelihoods(fits: Sequence[Fitted]) -> bool:
+    """Tell whether a mixed model without smooths is shown beside a model with them."""
+    with_likelihood = [fit for fit in fits if math.isfinite(fit.llf)]
+    has_smooths = any(fit.likelihood.is_conditional for fit in with_likelihood)
+    return has_smooths and any(map(_integrates_effects, with_likelihood))
+
+
+def _comparable(fit: Fitted, fits: Sequence[Fitted]) -> Fitted | None:
+    """Give a fit a likelihood that compares with the others'. That takes the fit's rows."""
+    has_rows = fit.model.source.has_rows
+    if _integrates_effects(fit) and _has_both_likelihoods(fits):
+        return fit.with_conditional_score() if has_rows else None
+    if fit.likelihood.is_restricted and _has_incomparable_reml(fits):
+        return replace(fit, estimate=fit.by_ml) if has_rows else None
+    return fit
 
 
 def _footer(
@@ -347,7 +361,9 @@ def _footer(
     if style.levels:
         marks = [f"{'*' * count} p < {level:g}" for count, level in enumerate(style.levels, 1)]
         yield ", ".join(reversed(marks))
-    if _has_incomparable_reml(fits):
+    if _has_both_likelihoods(fits):
+        yield "To compare with smooths, every likelihood is taken at the estimated random effects."
+    elif _has_incomparable_reml(fits):
         yield "REML's likelihoods do not compare here, so those shown are by maximum likelihood."
     notes: dict[str, list[str]] = {}
     for fit, heading in zip(fits, headings, strict=True):

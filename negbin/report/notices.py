@@ -292,10 +292,12 @@ def _group_notes(fit: Fitted) -> Iterator[str]:
     if effects and effects.random:
         yield from _random_notes(fit, effects)
     if fit.likelihood.is_conditional:
-        yield (
-            f"Smoothness chosen by {str(fit.model.grouping.method).upper()}. The log-likelihood is "
-            "that at the estimates, and AIC counts effective degrees of freedom."
+        chosen = f"Smoothness chosen by {str(fit.model.grouping.method).upper()}."
+        scored = (
+            " The log-likelihood is that at the estimates, and AIC counts effective degrees of "
+            "freedom."
         )
+        yield chosen if fit.family.is_quasi else chosen + scored
     if fit.likelihood.is_restricted:
         yield (
             "Fitted by REML, whose likelihood and AIC cannot compare models with other "

@@ -174,6 +174,7 @@ def test_curves_and_surfaces_get_a_panel_each(data):
         ("s(x, fx=TRUE)", {}, "fx="),
         ("s(x, z, w)", {}, r"use te\(\)"),
         ("s(x):g", {}, "by=g"),
+        ("s(x, by=g:g)", {}, "interaction"),
         ("s(g)", {}, "bs='re'"),
         ("s(x, z, bs='re')", {}, "cannot tell the groups"),
         ("s(n)", {}, "3 distinct values"),

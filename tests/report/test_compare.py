@@ -211,3 +211,19 @@ def test_restricted_likelihoods_stand_together_only_under_the_same_coefficients(
     assert cells(nb.compare(small, large), "AIC") == by_ml
     large.save(tmp_path / "large.json")
     assert cells(nb.compare(small, nb.load(tmp_path / "large.json")), "AIC") == by_ml[:1]
+
+
+def test_a_mixed_model_beside_one_with_a_smooth_is_scored_in_the_same_way(tmp_path):
+    """The smooth is a straight line here, so the two are one model."""
+    rng, g = np.random.default_rng(3), np.arange(300) // 10
+    x = rng.normal(size=300)
+    data = {"y": rng.poisson(np.exp(1 + 0.3 * x + rng.normal(0, 0.6, 30)[g])), "x": x, "g": g}
+    options = {"family": "poisson", "method": "ml", "quadrature": 1}
+    line, curve = (nb.fit(f"y ~ {term} + (1 | g)", data, **options) for term in ("x", "s(x)"))
+    assert curve.smooths.edf.item() == pytest.approx(1)
+    assert line.aic > curve.aic + 20
+    assert cells(nb.compare(line, curve), "AIC") == [f"{curve.aic:.1f}"] * 2
+    with pytest.warns(nb.NegbinWarning, match="by aic"):
+        assert nb.anova(line, curve).aic.tolist() == pytest.approx([curve.aic] * 2, abs=0.01)
+    line.save(tmp_path / "line.json")
+    assert cells(nb.compare(curve, nb.load(tmp_path / "line.json")), "AIC") == [f"{curve.aic:.1f}"]
