@@ -21,6 +21,7 @@ from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance, conditioned, variances
 from negbin.matrix import Floats, Matrix, compact
+from negbin.parallel import single_threaded_blas
 
 MODEL_BASED = {
     "nonrobust": "",
@@ -97,7 +98,9 @@ class CovarianceChoice:
 
 def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
     """Return the covariance of `estimate.params`."""
-    found = KINDS[choice.kind](estimate.under(choice.information), choice)
+    # After one product, BLAS's threads spin for a while and take a core from the next pass.
+    with single_threaded_blas():
+        found = KINDS[choice.kind](estimate.under(choice.information), choice)
     return replace(found, notes=choice.notes) if choice.notes else found
 
 
