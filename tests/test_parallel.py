@@ -66,7 +66,8 @@ def test_ctrl_c_leaves_no_thread_running_and_no_blas_setting_changed(calls):
 
     class Interrupted(nb.families.NegativeBinomial):
         def row_terms(self, y, eta):
-            if threading.current_thread() is not threading.main_thread() and next(countdown) == 0:
+            # Calls on every thread count, as the scheduler decides which thread takes a block.
+            if next(countdown) == 0:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             return super().row_terms(y, eta)
 
