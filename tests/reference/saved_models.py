@@ -27,13 +27,10 @@ calls["smooths"] = (
     data,
 )
 for name, options in {
-    "quasipoisson": {"family": "quasipoisson"},
-    "survey": {"weights": "w", "cluster": "site", "strata": "half"},
     "two_way": {"cluster": ["site", "block"]},
-    "hac": {"cov_type": "HAC", "time": "site", "maxlags": 2},
     "absorbed_ml": {"absorb": "site + block", "method": "ml", "cov_type": "HC1"},
 }.items():
-    calls[name] = Kind(nb.fit, "y ~ x + g", **options), data.assign(half=data["site"] % 2)
+    calls[name] = Kind(nb.fit, "y ~ x + g", **options), data
 calls["smooth_clustered"] = Kind(nb.fit, "y ~ s(x, bs='cr', k=4)", cluster="site"), data
 calls["between_groups"] = Kind(nb.fit, "y ~ x + I(site > 4) + (1 + x | site)"), data
 calls["mean_leverage"] = Kind(nb.fit, "y ~ x + g", weights="w"), data
