@@ -147,6 +147,11 @@ class Truncated(Wrapper):
         terms = super().terms(y, eta)
         return terms._replace(value=namespace(terms.value).where(y == 0, -np.inf, terms.value))
 
+    def rough_equations(self, y: Array, eta: Predictors) -> dict[str, tuple[Array, Array]]:
+        score, weight = self.count.rough_equations(y, eta)[MEAN]
+        divisor = self._divisor(eta)
+        return {MEAN: (score + divisor.score[MEAN], weight + divisor.information[MEAN, MEAN])}
+
     def _divisor(self, eta: Predictors) -> Derivatives:
         """Return -log(1 - f(0))."""
         zero = self.count.zero_terms(eta)
@@ -368,7 +373,7 @@ class Hurdle(_Mixture):
 
     def rough_equations(self, y: Array, eta: Predictors) -> dict[str, tuple[Array, Array]]:
         cleared, share = np.sign(y), 1 / (1 + np.exp(-eta[ZERO]))
-        score, weight = self.count.rough_equations(y, eta)[MEAN]
+        score, weight = self._main.rough_equations(y, eta)[MEAN]
         of_logit = cleared - share, share * (1 - share)
         return {MEAN: (cleared * score, cleared * weight), ZERO: of_logit}
 

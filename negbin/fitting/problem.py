@@ -262,9 +262,7 @@ class Problem:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""
         is_plain = not (self.family.link.is_bounded or self.criterion)
         if is_plain:
-            # Theta's rough equation is one of moments, so with it a second step comes no nearer.
-            for _ in range(1 if self.family.estimates_theta else 2):
-                params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
+            params = improved_guess(self.family, self.pilot, self.layout, self.metric, params)
         if self.pilot is self.rows and SCALES not in self.layout.slices:
             return params
         of_pilot, n_sampled = self.objective(self.pilot), self.pilot.n_rows

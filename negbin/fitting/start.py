@@ -1,4 +1,4 @@
-"""Cheap ways to a good start: moments, a first step of IRLS, a fit to a sample, and rough passes.
+"""Cheap ways to a good start: moments, first steps of IRLS, a fit to a sample, and rough passes.
 
 Nothing here bears on the estimates. The solver goes on from this start in double precision, with
 the exact information, until it has converged.
@@ -27,9 +27,11 @@ _LARGEST_OFFSET = 300.0
 _FIRST_ALPHA = (0.01, 4.0)
 # The share of the overdispersion that covariates typically leave.
 _UNEXPLAINED = 2 / 3
-# No line search guards the first step. It may move the predictor so far, and alpha by this factor.
+# No line search guards the first steps. One may move a predictor so far, and alpha by this factor.
 _LONGEST_FIRST_STEP = 1.0
 _ALPHA_FACTOR = 3.0
+# After a step this short, the first pass squares the distance left and the second ends the fit.
+_MOST_FIRST_STEPS, _LAST_FIRST_STEP = 4, 0.015
 # Moments and likelihood differ on alpha by about this share, so a smaller change is no gain.
 _ALPHA_ACCURACY = 0.1
 # A pilot fit to a sample saves two or three full passes, for the price of a third of one.
@@ -131,31 +133,46 @@ def regressed_guess(
 def improved_guess(
     family: Family, rows: Blocks, layout: Layout, metric: Floats, guess: Floats
 ) -> Floats:
-    """Take one step of IRLS in each predictor, on the family's `rough_equations`.
+    """Take steps of IRLS in each predictor, on the family's `rough_equations`.
 
-    That costs about a third of a pass, and usually saves a whole one.
+    Each costs about a third of a pass, and usually saves a whole one.
     """
 
     def normal_equations(block: Block) -> dict[str, tuple[Floats, Floats]]:
         eta, sums = layout.predictors(block, guess), {}
         for name, (score, W) in family.rough_equations(block.y, eta).items():
-            X = block.design(name)
-            sums[name] = X.gram(block.weighted(W)), X.project(block.weighted(score))
+            if name not in settled:
+                X = block.design(name)
+                sums[name] = X.gram(block.weighted(W)), X.project(block.weighted(score))
         return sums
 
-    params = guess.copy()
-    for name, (XtWX, XtWr) in rows.reduce(normal_equations, _add_by_name).items():
-        at = layout.slices[name]
-        if name == DISPERSION and layout.has_theta:
-            factor = 1 - (XtWr / XtWX).item()  # The moment equation is linear in alpha.
-            if abs(factor - 1) > _ALPHA_ACCURACY:
-                params[0, at] -= math.log(min(max(factor, 1 / _ALPHA_FACTOR), _ALPHA_FACTOR))
-        else:
+    settled: set[str] = set()
+    # Theta's rough equation is one of moments, so with it a second step comes no nearer.
+    for _ in range(1 if family.estimates_theta else _MOST_FIRST_STEPS):
+        params, equations = guess.copy(), rows.reduce(normal_equations, _add_by_name)
+        for name, (XtWX, XtWr) in equations.items():
+            at = layout.slices[name]
+            if name == DISPERSION and layout.has_theta:
+                params[0, at] += _log_theta_step((XtWr / XtWX).item())
+                continue
             step = solve_uphill(XtWX, XtWr[:, :, None])[0, :, 0]
-            if not step.dot(metric[at, at]).dot(step) < _LONGEST_FIRST_STEP**2:
+            square = step.dot(metric[at, at]).dot(step)
+            if not square < _LONGEST_FIRST_STEP**2:
                 return guess
+            if square < _LAST_FIRST_STEP**2:
+                settled.add(name)
             params[0, at] += step
-    return params
+        guess = params
+        if settled >= equations.keys():
+            break
+    return guess
+
+
+def _log_theta_step(newton_step: float) -> float:
+    """Solve the moment equation, which is linear in alpha, from Newton's step in log(theta)."""
+    if not abs(newton_step) > _ALPHA_ACCURACY:
+        return 0.0
+    return -math.log(min(max(1 - newton_step, 1 / _ALPHA_FACTOR), _ALPHA_FACTOR))
 
 
 def _add_by_name(left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:
