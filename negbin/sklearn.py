@@ -166,7 +166,7 @@ class NegativeBinomialRegressor(RegressorMixin, BaseEstimator):  # type: ignore[
         is_warm = flag("warm_start", self.warm_start) and hasattr(self, "_coef")
         data = self._training_data(X, y, sample_weight, exposure)
         given = data.start_from(self._coef, self.intercept_) if is_warm else None
-        found = next(data.problem().path([alpha], given)) if alpha else data.unpenalised_fit()
+        found = data.problem().path([alpha], given)[0] if alpha else data.unpenalised_fit()
         self._coef, self.intercept_, self.theta_ = data.estimates(found, alpha)
         self.n_iter_ = found.iterations
         self._exposure_at: int | None = data.exposure_at
@@ -349,7 +349,7 @@ class _TrainingData(NamedTuple):
             f"finite estimate. These are those at alpha={_FAINT_ALPHA:g}; set alpha above 0.",
             SeparationWarning,
         )
-        return next(self._replace(l1_ratio=0.0).problem().path([_FAINT_ALPHA]))
+        return self._replace(l1_ratio=0.0).problem().path([_FAINT_ALPHA])[0]
 
     def estimates(self, found: PenalisedFit, alpha: float) -> tuple[Floats, float, float]:
         """Return the coefficients of the user's columns, the intercept and theta."""

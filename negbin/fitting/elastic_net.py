@@ -5,8 +5,7 @@ Such a problem needs no basis, has no separation, and may have more columns than
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -222,25 +221,24 @@ class ElasticNet(Problem):
 
     def path(
         self, alphas: Iterable[float], given: Mapping[str, Floats] | None = None
-    ) -> Iterator[PenalisedFit]:
+    ) -> list[PenalisedFit]:
         """Fit at each alpha, starting from the fits before (Friedman and others, 2010)."""
-        passed: deque[tuple[float, Floats]] = deque(maxlen=2)
-        beta = self.layout.beta
-        for alpha in alphas:
-            problem = replace(self, alpha=alpha)
-            with np.errstate(all="ignore"), single_threaded_blas():
-                start = problem._extrapolated(*passed) if passed else problem.start(given)
-                best = _maximum(problem, problem.approached(start))
-            passed.append((alpha, best.params))
-            working, constants = best.params[0, beta], best.params[0, beta.stop :]
-            coefficients = self.row_space.coefficients(working) if self.row_space else working
-            yield PenalisedFit(
-                coefficients, constants, int(best.iterations[0]), bool(best.converged[0])
-            )
+        passed: list[tuple[float, Solution]] = []
+        with np.errstate(all="ignore"), single_threaded_blas():
+            for alpha in alphas:
+                problem = replace(self, alpha=alpha)
+                start = problem._extrapolated(*passed[-2:]) if passed else problem.start(given)
+                passed.append((alpha, _maximum(problem, problem.approached(start))))
+            return [self._restated(best) for _, best in passed]
 
-    def _extrapolated(self, *fits: tuple[float, Floats]) -> Floats:
+    def _restated(self, best: Solution) -> PenalisedFit:
+        beta, constants = best.params[0, self.layout.beta], best.params[0, self.layout.beta.stop :]
+        beta = self.row_space.coefficients(beta) if self.row_space else beta
+        return PenalisedFit(beta, constants, int(best.iterations[0]), bool(best.converged[0]))
+
+    def _extrapolated(self, *fits: tuple[float, Solution]) -> Floats:
         """Continue the line through the last fits to this alpha, but not across a zero."""
-        (first_alpha, first), (last_alpha, last) = fits[0], fits[-1]
+        (first_alpha, (first, *_)), (last_alpha, (last, *_)) = fits[0], fits[-1]
         if not 0 < last_alpha - self.alpha < _FURTHEST_GUESS * (first_alpha - last_alpha):
             return last
         guess = last + (last - first) * (self.alpha - last_alpha) / (last_alpha - first_alpha)

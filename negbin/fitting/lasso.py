@@ -8,8 +8,9 @@ iteration ends only where the optimality conditions hold for them all.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from negbin.families import DISPERSION, MEAN, Family
 from negbin.fitting.irls import Irls, solve_uphill
 from negbin.fitting.likelihood import Expansion
-from negbin.fitting.rows import Block, Blocks, MemoryBlocks, add
+from negbin.fitting.rows import Block, MemoryBlocks, add
 from negbin.fitting.solver import Proposal
 from negbin.matrix import Floats, Mask, Matrix
 from negbin.parallel import cached_property, fold
@@ -31,7 +32,7 @@ _WIDE_DENSE_LASSO = 1_500
 # A sparse X'WX costs the square of each row's length, and its factor the cube of the width.
 _SHORT_ROW, _CUBES_AN_ENTRY = 20, 300
 # Each system is solved this closely; the next Newton step mends the rest.
-_CG_TOLERANCE = 1e-2
+_STEP_ERROR = 1e-2
 # Columns that need more than a few steps are nearly aliased, and X'WX is formed if it fits.
 _FEW_CG_STEPS, _MOST_CG_STEPS = 100, 2_000
 _MOST_FORMED = 2_500
@@ -63,15 +64,15 @@ class NormalEquations:
 
     Attributes
     ----------
-    is_accurate
-        Whether every solve so far has reached its tolerance.
+    error
+        The share by which a solve so far may be off. It is 1 if one has stopped short.
     guide
         An estimate of H that is formed, to precondition with. Without one, its diagonal serves.
     """
 
     def __init__(
         self,
-        rows: Blocks,
+        rows: MemoryBlocks,
         columns: Mask,
         weights: list[Floats],
         ridge: Floats,
@@ -80,8 +81,18 @@ class NormalEquations:
         designs = rows.reduce(lambda block: [_selected(block.matrices[MEAN], columns)])
         self._parts, self._ridge = list(zip(designs, weights, strict=True)), ridge[columns]
         self._formed: Floats | None = None
-        self.guide = guide
-        self.is_accurate = True
+        self.columns, self.guide, self.error = columns, guide, 0.0
+
+    def stands_in_for(self, columns: Mask, weights: list[Floats]) -> bool:
+        """Tell whether H is formed, has these columns, and is near enough to that of the weights.
+
+        It is off by no more than the largest relative change in a weight, which is then its `error`.
+        """
+        if self._formed is None or np.count_nonzero(columns & ~self.columns):
+            return False
+        pairs = zip(weights, self._parts, strict=True)
+        self.error = float(np.max([abs(W / own - 1).max() for W, (_, own) in pairs]))
+        return self.error < _STEP_ERROR
 
     def form_if_cheap(self, *, for_lasso: bool) -> bool:
         """Form H if that and its factor should cost less than conjugate gradients, and say so."""
@@ -124,11 +135,11 @@ class NormalEquations:
         scaled = operator(lambda x: scale * self.times(scale * x) + _DAMPING * x)
         inverse = operator(lambda x: unscale * guide.solve(free, unscale * x)) if guide else None
         most = _FEW_GUIDED_STEPS if guide else _FEW_CG_STEPS if can_form else _MOST_CG_STEPS
-        solved, failure = cg(scaled, scale * side, rtol=_CG_TOLERANCE, maxiter=most, M=inverse)
+        solved, failure = cg(scaled, scale * side, rtol=_STEP_ERROR, maxiter=most, M=inverse)
         if failure and can_form:
             self.form()
             return self.solve(free, side)
-        self.is_accurate &= not failure
+        self.error = max(self.error, 1.0 if failure else _STEP_ERROR)
         return np.asarray(scale * solved)
 
     @cached_property
@@ -150,18 +161,20 @@ def solve_lasso(H: NormalEquations, score: Floats, beta: Floats, l1: Floats) -> 
     """
     gained, may_enter = 0.0, True
     free = (beta != 0) | (l1 == 0)
-    if not l1.any():
+    if not np.count_nonzero(l1):
         return beta + H.solve(free, score)
+    is_penalised, threshold = l1 > 0, l1 * (1 + _ROUNDING)
     for count in range(_MOST_ROUNDS):
-        entering = may_enter & ~free & (abs(score) > l1 * (1 + _ROUNDING))
-        if count and may_enter and not entering.any():
-            break
-        free = free | entering
-        signs = np.sign(np.where(beta == 0, score, beta)) * (l1 > 0)
+        if may_enter:
+            entering = ~free & (abs(score) > threshold)
+            if count and not np.count_nonzero(entering):
+                break
+            free = free | entering
+        signs = np.sign(np.where(beta == 0, score, beta)) * is_penalised
         slope = score - l1 * signs
         move = _projected_search(H, slope, beta, signs, H.solve(free, slope))
         beta, score, gained = beta + move.change, score - move.curvature, gained + move.gain
-        free, may_enter = free & ~move.stopped, not move.stopped.any()
+        free, may_enter = free & ~move.stopped, not np.count_nonzero(move.stopped)
         if move.length == 1 and move.gain < _LEAST_GAIN * gained:
             break
     return beta
@@ -213,14 +226,16 @@ class ColumnSquares(NamedTuple):
 
 
 class RowSums(NamedTuple):
-    """What one pass gives. All but X'WX is summed, and the weights W of each block are kept."""
+    """What one pass gives: all but X'WX, in place of which it has the weights W of each block.
+
+    `theta_information` is log(theta)'s row of the information.
+    """
 
     loglik: Floats
     score: Floats
     weights: list[Floats]
     theta_score: Floats | float = 0.0
     theta_information: Floats | float = 0.0
-    I_beta_theta: Floats | float = 0.0
 
     @property
     def total_weight(self) -> float:
@@ -247,6 +262,7 @@ class ProximalNewton(Irls):
     squares: ColumnSquares
     last_decrement: float
     is_rough: bool = False
+    _latest: list[NormalEquations] = field(default_factory=list, init=False)
 
     def propose(self, point: Floats) -> Proposal:
         if len(point) == 1:
@@ -257,80 +273,81 @@ class ProximalNewton(Irls):
     def largest_move(self, point: Floats, step: Floats) -> Floats:
         if len(point) > 1 or self.is_rough or not (self.l1.any() or self.has_sampled_steps):
             return np.full(len(point), np.inf)
-        change, beta = self.to_params(point + step) - self.to_params(point), self.layout.beta
+        beta = self.layout.beta
         move = self.rows.reduce(lambda b: abs(_predict(b.matrices[MEAN], step[:, beta])).max(), max)
-        if _is_sparse(self.rows) or np.count_nonzero(step) > _WIDE_DENSE_LASSO:
-            # Conjugate gradients leave a share of the step, which may exceed Newton's square.
-            move = max(move, np.sqrt(_CG_TOLERANCE * move))
-        return np.asarray(np.fmax.reduce(abs(change[:, beta.stop :]), axis=1, initial=move))
+        # An inexact solve leaves a share of the step, which may exceed Newton's square.
+        move = max(move, np.sqrt(self._latest[0].error * move))
+        if self.moves_theta:
+            change = self.to_params(point + step) - self.to_params(point)
+            move = max(move, abs(change[0, self.layout.log_theta]))
+        return np.array([move])
 
     def row_sums(self, params: Floats) -> RowSums:
         """Pass over the rows once."""
         return RowSums(*self.rows.reduce(partial(self._block_sums, params)))
 
     def _block_sums(self, params: Floats, block: Block) -> RowSums:
-        X, counts = block.matrices[MEAN], block.tally
-        eta = {name: params[:, part] for name, part in self.layout.slices.items()}
+        X, eta = block.matrices[MEAN], {n: params[:, at] for n, at in self.layout.slices.items()}
         eta[MEAN] = _predict(X, eta[MEAN]) + block.offsets.get(MEAN, 0)
-        terms, gammas = self.family.row_terms(block.y, eta), self.family.count_terms(counts.y, eta)
-        loglik = block.total(terms.value) + counts.total(gammas.value)
-        weights, residual = block.weighted(terms.information[MEAN, MEAN]), terms.score[MEAN]
+        terms = self.family.row_terms(block.y, eta)
+        loglik, W = block.total(terms.value), block.weighted(terms.information[MEAN, MEAN])
+        score = X.project(block.weighted(terms.score[MEAN]))[0]
+        if not self.family.estimates_theta:
+            return RowSums(loglik, score, [W])
+        counts, twice = block.tally, (DISPERSION, DISPERSION)
+        gammas = self.family.count_terms(counts.y, eta)
+        loglik = loglik + counts.total(gammas.value)
         if not self.moves_theta:
-            return RowSums(loglik, X.project(block.weighted(residual))[0], [weights])
-        twice, sides = (DISPERSION, DISPERSION), (residual, terms.information[MEAN, DISPERSION])
-        score, I_beta_theta = (X.project(block.weighted(side))[0] for side in sides)
+            return RowSums(loglik, score, [W])
+        I_beta_theta = X.project(block.weighted(terms.information[MEAN, DISPERSION]))[0]
         slope = block.total(terms.score[DISPERSION]) + counts.total(gammas.score[DISPERSION])
         curvature = block.total(terms.information[twice]) + counts.total(gammas.information[twice])
-        return RowSums(loglik, score, [weights], slope, curvature, I_beta_theta)
+        return RowSums(loglik, score, [W], slope, np.append(I_beta_theta, curvature))
 
     def _propose_one(self, point: Floats) -> Proposal:
         params, beta = self.to_params(point), point[0, self.layout.beta]
-        sums = self.row_sums(params)
-        loglik = sums.loglik - self.l1 @ abs(beta) - self.l2 @ beta**2 / 2
-        score, (u, v) = sums.score - self.l2 * beta, np.zeros((2, len(beta)))
-        if not np.isfinite(loglik + score.sum()):  # The solver will shorten the last step.
+        sums, size, pull = self.row_sums(params), abs(beta), self.l2 * beta
+        loglik, score = sums.loglik - (self.l1.dot(size) + pull.dot(beta) / 2), sums.score - pull
+        if not math.isfinite(loglik[0] + score.sum()):  # The solver will shorten its step.
             return Proposal(loglik, 0 * point, np.full(1, np.nan), _NO_INFORMATION)
-        working = self._working_set(beta, score, sums.total_weight)
-        H, l1 = self._normal_equations(params, working, sums), self.l1[working]
-        solved = solve_lasso(H, score[working], beta[working], l1)
-        u[working] = solved - beta[working]
-        if self.moves_theta:
-            v[working] = H.solve((solved != 0) | (l1 == 0), np.asarray(sums.I_beta_theta)[working])
+        H = self._normal_equations(params, self._working_set(beta, score, sums), sums)
+        self._latest[:], working, moved = [H], H.columns, beta.copy()
+        moved[working] = solve_lasso(H, score[working], beta[working], self.l1[working])
+        u, v = (moved - beta)[None], np.zeros((1, len(beta)))
         # With the penalty's mean slope along u, score'u is the decrement of Tseng and Yun (2009).
-        score -= self.l1 * np.where(u == 0, 0, (abs(beta + u) - abs(beta)) / u)
-        here = self._expansion(sums, loglik, score)
-        proposal = self._proposal(point, here, u[None], v[None])
-        moved = beta + proposal.step[0, self.layout.beta]
-        if v.any() and (self.l1 * moved * (beta + u) < 0).any():
+        score -= self.l1 * np.where(moved == beta, 0, (abs(moved) - size) / u[0])
+        here = Expansion(loglik, score[None], _NO_INFORMATION)
+        if self.moves_theta:
+            row, is_free = np.asarray(sums.theta_information), (moved != 0) | (self.l1 == 0)
+            v[0, working] = H.solve(is_free[working], row[:-1][working])
+            # Of the information, `update_theta` reads only log(theta)'s row.
+            information = np.broadcast_to(row, (1, len(row), len(row)))
+            here = Expansion(loglik, np.append(score, sums.theta_score)[None], information)
+        _, step, decrement, _ = self._proposal(point, here, u, v)
+        if self.moves_theta and (self.l1 * moved * (beta + step[0, :-1]) < 0).any():
             # Following theta would carry a coefficient across zero, where v no longer holds.
-            proposal = self._proposal(point, here, u[None], 0 * v[None])
+            _, step, decrement, _ = self._proposal(point, here, u, 0 * v)
         # An unfinished solve understates the gain, and must not pass for convergence.
-        decrement = proposal.decrement if H.is_accurate else abs(loglik)
-        return Proposal(loglik, proposal.step, decrement, _NO_INFORMATION)
+        return Proposal(loglik, step, decrement if H.error < 1 else abs(loglik), _NO_INFORMATION)
 
-    def _expansion(self, sums: RowSums, loglik: Floats, score: Floats) -> Expansion:
-        """Return the sums as `update_theta` reads them, with log(theta)'s row in every row."""
-        size, beta = self.layout.size, self.layout.beta
-        scores, row = np.zeros((2, 1, size))
-        scores[0, beta], scores[0, beta.stop :] = score, sums.theta_score
-        row[0, beta], row[0, beta.stop :] = sums.I_beta_theta, sums.theta_information
-        return Expansion(loglik, scores, np.broadcast_to(row, (1, size, size)))
-
-    def _working_set(self, beta: Floats, score: Floats, total_weight: float) -> Mask:
+    def _working_set(self, beta: Floats, score: Floats, sums: RowSums) -> Mask:
         working: Mask = (beta != 0) | (self.l1 == 0)
-        # No pass follows the last step, so it takes every column whose score it could move enough.
-        reach = np.sqrt(total_weight * self.last_decrement * self.squares.sampled)
-        is_near = abs(score) > np.minimum(_NEARLY_ACTIVE * self.l1, self.l1 - reach)
-        waiting = np.flatnonzero(is_near & ~working)
-        size = np.count_nonzero(working)
-        most = max(_FEWEST_NEW, size)
-        if not self.l2.any():  # The lasso alone keeps no more columns than there are rows.
-            most = min(most, max(self.rows.n_rows - size, _FEWEST_SWAPPED))
-        working[waiting[np.argsort(-abs(score[waiting]))[:most]]] = True
+        if (size := np.count_nonzero(working)) <= _NEARLY_ALL * len(working):
+            # No pass follows the last step, so it takes any column whose score it may move enough.
+            reach = np.sqrt(sums.total_weight * self.last_decrement * self.squares.sampled)
+            is_near = abs(score) > np.minimum(_NEARLY_ACTIVE * self.l1, self.l1 - reach)
+            (waiting,), most = (is_near & ~working).nonzero(), max(_FEWEST_NEW, size)
+            if not self.l2.any():  # The lasso alone keeps no more columns than there are rows.
+                most = min(most, max(self.rows.n_rows - size, _FEWEST_SWAPPED))
+            working[waiting[(-abs(score[waiting])).argsort()[:most]]] = True
         return working | (np.count_nonzero(working) > _NEARLY_ALL * len(working))
 
     def _normal_equations(self, params: Floats, working: Mask, sums: RowSums) -> NormalEquations:
-        has_lasso = bool(self.l1.any())
+        if self._latest and not self.is_rough:
+            if (latest := self._latest.pop()).stands_in_for(working, sums.weights):
+                return latest
+            del latest  # Its columns are freed before the next are copied.
+        has_lasso = bool(np.count_nonzero(self.l1))
         # The lasso solves many times with one matrix, so its exact steps gain nothing by a guide.
         if self.is_rough or (self.has_sampled_steps and not has_lasso):
             sampled = RowSums(*self.pilot.reduce(partial(self._block_sums, params))).weights
@@ -363,7 +380,7 @@ def _is_sparse(rows: MemoryBlocks) -> bool:
 
 
 def _selected(X: Matrix, keep: Mask) -> Matrix:
-    return X if keep.all() else X.select(keep)
+    return X if np.count_nonzero(keep) == len(keep) else X.select(keep)
 
 
 def _predict(X: Matrix, beta: Floats) -> Floats:
