@@ -86,7 +86,7 @@ class NormalEquations:
     def stands_in_for(self, columns: Mask, weights: list[Floats]) -> bool:
         """Tell whether H is formed, has these columns, and is near enough to that of the weights.
 
-        It is off by no more than the largest relative change in a weight, which is then its `error`.
+        It is off by at most the largest relative change in a weight, which becomes its `error`.
         """
         if self._formed is None or np.count_nonzero(columns & ~self.columns):
             return False

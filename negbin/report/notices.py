@@ -208,8 +208,9 @@ def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
             f"{bias}, and the slopes may be biased too, as they are in R. nb.fit corrects both; "
             "method='ml' keeps this fit without the warning."
         )
-    terms, has_spare_rows = fit.estimate.problem.terms, fit.estimate.df_resid > 0
-    if grouping.method == "modified" and terms and terms.method == "ml" and has_spare_rows:
+    terms = fit.estimate.problem.terms
+    is_unmodified = grouping.method == "modified" and terms and terms.method == "ml"
+    if is_unmodified and fit.estimate.df_resid > 0:
         yield ConvergenceWarning(
             "The modified likelihood has no maximum here, as these data say too little of some "
             "parameter. This is the ML fit, whose standard errors may be too small. Use a simpler "
