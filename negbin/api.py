@@ -10,10 +10,7 @@ from numpy.typing import ArrayLike
 
 from negbin.errors import DataError, NegbinError, names_replacements
 from negbin.families import Family, Hurdle, Truncated, ZeroInflated
-from negbin.fitting import (
-    Expansion,
-    Stop,
-)
+from negbin.fitting import Expansion, Stop
 from negbin.formula import caller_scope, frame_from_arrays
 from negbin.inference.alpha_scale import expand_in_alpha
 from negbin.inference.covariance_options import choose_covariance

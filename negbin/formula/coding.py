@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,48 +93,37 @@ class CodedTerm(NamedTuple):
         return cls(tuple(pieces), width, is_sparse, width // n_dummies if is_sparse else width)
 
 
-def without_contrasts(
-    terms: Sequence[FormulaTerm], values: Mapping[str, Column], levels: Levels, intercept: bool
-) -> set[tuple[int, str]]:
-    """The factors that get a column for every level, as the position of a term and a key.
-
-    A factor has contrasts where the rest of its term is empty or lies within an earlier term.
-    Without an intercept, the first factor that is met has none.
-    """
-    full, needs_constant = set(), not intercept
-    for index, term in enumerate(terms if levels else ()):
-        for key in [variable.key for variable in term.factors if variable.key in levels]:
-            if (indicators := indicators_of(values[key])) and not indicators.spans_constant:
-                continue
-            rest = term.variables - {key}
-            if needs_constant or (rest and not any(rest <= t.variables for t in terms[:index])):
-                full.add((index, key))
-            needs_constant = False
-    return full
-
-
-def indicators_of(value: Column) -> Indicators | None:
-    """How a variable is coded, if it is a call of ``i()``."""
-    contrast = value.contrast if isinstance(value, Factor) else None
-    return contrast if isinstance(contrast, Indicators) else None
-
-
 def code_terms(
     terms: Sequence[FormulaTerm],
     values: Mapping[str, Column],
     levels: Levels,
-    full: Collection[tuple[int, str]],
     style: Style,
+    intercept: bool,
+    keeps_reference: Callable[[FormulaTerm, Variable], bool],
 ) -> tuple[CodedTerm, ...]:
-    """Return the coding of each term. A variable is coded once for all that use it alike."""
+    """Return the coding of each term. A variable is coded once for all that use it alike.
+
+    A factor has contrasts where the rest of its term is empty or lies within an earlier term.
+    Otherwise it has a dummy for every level, as has the first factor if there is no intercept.
+    """
     coded: dict[tuple[str, bool], CodedVariable] = {}
-    blocks = []
+    blocks, spans_constant = [], intercept
     for index, term in enumerate(terms):
         pieces, multipliers = [], []
         for variable in term.factors:
-            key, value, is_full = variable.key, values[variable.key], (index, variable.key) in full
+            key, value, is_full = variable.key, values[variable.key], False
+            if key not in levels:
+                width = len(value.columns) if isinstance(value, BasisColumns) else 1
+                pieces.append(CodedVariable(key, width))
+                continue
+            contrast = _contrast(value, style)
+            if not isinstance(contrast, Indicators) or contrast.spans_constant:
+                rest = term.variables - {key}
+                if not spans_constant or (rest and not _lies_within(rest, terms[:index])):
+                    is_full = not keeps_reference(term, variable)
+                spans_constant = True
             if (key, is_full) not in coded:
-                coded[key, is_full] = _coded(variable, value, levels.get(key), style, is_full)
+                coded[key, is_full] = _coded(variable, contrast, levels[key], style, is_full)
             pieces.append(coded[key, is_full])
             if isinstance(value, Factor) and value.multiplier is not None:
                 multipliers.append(CodedVariable(key, is_multiplier=True))
@@ -141,20 +131,8 @@ def code_terms(
     return tuple(blocks)
 
 
-def _coded(
-    variable: Variable, value: Column, levels: Sequence[Any] | None, style: Style, is_full: bool
-) -> CodedVariable:
-    if levels is None:
-        width = len(value.columns) if isinstance(value, BasisColumns) else 1
-        return CodedVariable(variable.key, width)
-    try:
-        if indicators := indicators_of(value):
-            coding = indicators.code(levels, style, is_full=is_full)
-        else:
-            coding = (all_dummies if is_full else _contrast(value, style).code)(levels, style)
-    except (ValueError, TypeError) as error:
-        raise FormulaError(f"in {variable.text}: {error}") from error
-    return CodedVariable(variable.key, len(coding.suffixes), coding)
+def _lies_within(variables: frozenset[str], terms: Iterable[FormulaTerm]) -> bool:
+    return any(variables <= term.variables for term in terms)
 
 
 def _contrast(value: Column, style: Style) -> Contrast:
@@ -162,6 +140,19 @@ def _contrast(value: Column, style: Style) -> Contrast:
         return _TREATMENT
     is_polynomial = value.ordered and style.ordered_as_polynomial
     return value.contrast or (Poly() if is_polynomial else _TREATMENT)
+
+
+def _coded(
+    variable: Variable, contrast: Contrast, levels: Sequence[Any], style: Style, is_full: bool
+) -> CodedVariable:
+    try:
+        if isinstance(contrast, Indicators):
+            coding = contrast.code(levels, style, is_full=is_full)
+        else:
+            coding = (all_dummies if is_full else contrast.code)(levels, style)
+    except (ValueError, TypeError) as error:
+        raise FormulaError(f"in {variable.text}: {error}") from error
+    return CodedVariable(variable.key, len(coding.suffixes), coding)
 
 
 def check_size(
@@ -196,22 +187,21 @@ def column_names(
     term: FormulaTerm, block: CodedTerm, values: Mapping[str, Column], style: Style
 ) -> list[str]:
     """R names a term's variables in the formula's order, and patsy in the term's own."""
-    labels = []
+    labels = {}
     for variable, piece in zip(term.factors, block.pieces, strict=False):
-        name = variable.key if style.r_names else variable.column or variable.text
+        name = variable.key if style.r_names else variable.name
         value = values[variable.key]
-        if piece.coding is not None:
-            prefix = "" if indicators_of(value) else name
-            labels.append([prefix + suffix for suffix in piece.coding.suffixes])
-        elif isinstance(value, BasisColumns) and piece.width > 1:
-            numbered = (f"[{position}]" for position in range(piece.width))
-            labels.append([name + end for end in style.spell(tuple(numbered), value.suffixes)])
-        else:
-            labels.append([name])
+        suffixes = piece.coding.suffixes if piece.coding else [""]
+        if isinstance(value, BasisColumns) and piece.width > 1:
+            suffixes = style.spell([f"[{at}]" for at in range(piece.width)], list(value.suffixes))
+        elif isinstance(value, Factor) and isinstance(value.contrast, Indicators):
+            name = ""
+        labels[variable.key] = [name + suffix for suffix in suffixes]
     if len(labels) == 1:
-        return labels[0]
-    order = [-1 - term.factors.index(v) for v in style.spell(term.written, term.factors)]
-    return [":".join([cell[i] for i in order]) for cell in itertools.product(*reversed(labels))]
+        return labels[variable.key]
+    keys = [*reversed(labels)]  # The first varies fastest.
+    in_order = itemgetter(*[keys.index(v.key) for v in style.spell(term.written, term.factors)])
+    return [":".join(in_order(cell)) for cell in itertools.product(*reversed(labels.values()))]
 
 
 def distinct_names(names: list[str]) -> tuple[str, ...]:
@@ -281,9 +271,8 @@ def encode(
     dense = np.empty((intercept + sum(widths), n_rows))
 
     def write(chunk: slice) -> None:
-        picked = chunk if rows is None else rows[chunk]
-        dense[:intercept, chunk] = 1.0
-        start = int(intercept)
+        picked, start = chunk if rows is None else rows[chunk], int(intercept)
+        dense[:start, chunk] = 1.0
         for block in dense_blocks:
             dense[start : start + block.width, chunk] = _product(block.pieces, values, picked)
             start += block.width
@@ -323,14 +312,11 @@ def _product(
 
 def _columns(piece: CodedVariable, values: Mapping[str, Array], rows: slice | Indices) -> Array:
     """A piece's columns for some rows, with shape (columns, rows)."""
-    value = values[piece.array_key]
-    if value.ndim == 2:
-        return value[:, rows]
     if piece.coding is None:
-        return value[rows][None]
-    if piece.coding.matrix is not None:
-        return piece.coding.matrix.take(value[rows], axis=1)
-    return np.equal(value[rows], piece.coding.kept[:, None])
+        value = values[piece.array_key]
+        return value[:, rows] if value.ndim == 2 else value[None, rows]
+    codes, matrix = values[piece.key][rows], piece.coding.matrix
+    return codes == piece.coding.kept[:, None] if matrix is None else matrix.take(codes, axis=1)
 
 
 def _sparse_block(

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -67,8 +67,8 @@ class Factor:
         """Which levels occur."""
         seen = np.zeros(len(self.levels) + 1, dtype=bool)  # the last is for the missing code
         first = _ROWS_A_LEVEL * len(seen)
-        seen[self.codes[:first]] = True
-        if len(self.codes) > first and not seen[:-1].all():
+        seen.put(self.codes[:first], True)
+        if np.count_nonzero(seen[:-1]) < len(self.levels):
             seen[self.codes[first:]] = True
         return seen[:-1]
 
@@ -175,9 +175,14 @@ def floats(values: Array) -> Floats:
     return converted.filled(np.nan) if isinstance(converted, np.ma.MaskedArray) else converted
 
 
-def is_narrow(value: object) -> bool:
+def is_narrow(value: object) -> TypeGuard[Array]:
     """Whether this is an array of floats with fewer than 64 bits."""
     return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize < 8
+
+
+def is_time(value: object) -> TypeGuard[Array]:
+    """Whether this is an array of dates, times or durations."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in "Mm"
 
 
 def is_date(values: Array) -> bool:

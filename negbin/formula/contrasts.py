@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from formulaic.transforms import ContrastsRegistry  # type: ignore[import-untyped]
@@ -15,7 +16,6 @@ from negbin.errors import FormulaError, quoted
 from negbin.formula.columns import BasisColumns, Factor
 from negbin.formula.variables import r_number
 from negbin.matrix import Floats, Indices
-from negbin.parallel import cached_property
 
 _Spelling = TypeVar("_Spelling")
 
@@ -89,8 +89,7 @@ R_STYLE = Style(collate=_english, ordered_as_polynomial=True, r_names=True)
 MAX_POLYNOMIAL_LEVELS = 95
 
 
-@dataclass(frozen=True, eq=False)
-class Coding:
+class Coding(NamedTuple):
     """The columns of a factor in one term.
 
     Attributes
@@ -104,11 +103,15 @@ class Coding:
     matrix: Floats | None = None
     omitted: tuple[int, ...] = ()
 
-    @cached_property
+    @property
     def kept(self) -> Indices:
         """The position of the level that each dummy stands for."""
-        n_levels = len(self.suffixes) + len(self.omitted)
-        return np.array([at for at in range(n_levels) if at not in self.omitted], dtype=np.intp)
+        return _all_but(self.omitted, len(self.suffixes) + len(self.omitted))
+
+
+@lru_cache(maxsize=64)
+def _all_but(omitted: tuple[int, ...], n_levels: int) -> Indices:
+    return np.delete(np.arange(n_levels), omitted)
 
 
 @runtime_checkable

@@ -18,12 +18,12 @@ from negbin.formula.columns import (
     BasisColumns,
     Column,
     Factor,
-    ZonedTimes,
     as_factor,
     floats,
     in_zone,
     is_date,
     is_missing,
+    is_narrow,
     is_same,
     read_column,
     with_missing,
@@ -42,6 +42,7 @@ from negbin.matrix import Indices
 
 # In the state, this prefix marks the caller's names that a variable needs.
 NEEDED_BY = "needed by "
+_KINDS = {"b": "logicals", "m": "durations", "M": "times"}
 
 
 def caller_scope(depth: int = 1) -> Mapping[str, Any]:
@@ -76,7 +77,7 @@ class Evaluator(Environment):
             column = self.table.column(name)
             if self.learning:
                 self.kinds[name] = _kind_of(column)
-                if detail := _detail_of(column):
+                if detail := column.dtype.name if is_narrow(column) else zone_of(column):
                     self.state[f"type of {name}"] = detail
             elif name in self.kinds:
                 fitted = self.kinds[name], self.state.get(f"type of {name}")
@@ -244,18 +245,8 @@ def _kind_of(column: Column) -> str:
         return "categories" if column.declared else "text"
     if isinstance(column, BasisColumns):
         return f"{len(column.columns)} columns"
-    if column.dtype.kind == "M":
-        return "dates" if is_date(column) else "times"
-    return {"b": "logicals", "m": "durations"}.get(column.dtype.kind, "numbers")
-
-
-def _detail_of(column: Column) -> Any:
-    """A column's time zone, or the name of its type if that is a narrow float."""
-    if isinstance(column, ZonedTimes):
-        return column.zone
-    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and column.itemsize < 8:
-        return column.dtype.name
-    return None
+    kind = _KINDS.get(column.dtype.kind, "numbers")
+    return "dates" if kind == "times" and is_date(column) else kind
 
 
 def _same_kind(table: DataTable, name: str, column: Column, kind: str, detail: Any) -> Column:

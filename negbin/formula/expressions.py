@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +29,7 @@ from negbin.formula.scope import (
     Environment,
     is_from_library,
     is_safe_attribute,
+    is_users_function,
     length_of,
 )
 from negbin.formula.state import source_of
@@ -352,8 +352,8 @@ class Interpreter:
         """Find a function, apart from the columns. None stands for one of ours."""
         theirs = self.env.scope.get(name)
         if name == "Q" or name in PLAIN_FUNCTIONS or name in LEARNING_FUNCTIONS:
-            is_own = inspect.isfunction(theirs) and not is_from_library(theirs)
-            if not (is_own if self.env.learning else callable(theirs)):
+            is_hidden = is_users_function if self.env.learning else callable
+            if not is_hidden(theirs):
                 return None
         if callable(theirs):
             self.env.kept[name] = theirs

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,20 @@ from negbin.formula.checks import check_meant_as_factor, warn_of_near_levels
 from negbin.formula.coding import (
     MAX_COLUMNS,
     MAX_DENSE_DUMMIES,
-    CodedTerm,
     Levels,
     check_size,
     code_terms,
     column_names,
     distinct_names,
     encode,
-    indicators_of,
     to_arrays,
-    without_contrasts,
 )
-from negbin.formula.columns import Array, Column, Factor, as_factor, is_date, is_same
-from negbin.formula.contrasts import Style
+from negbin.formula.columns import Array, Column, Factor, as_factor, is_date, is_same, is_time
+from negbin.formula.contrasts import Indicators, Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.parsing import Formula
 from negbin.formula.screening import (
+    OFFSETS,
     Listing,
     Request,
     Screened,
@@ -38,7 +36,6 @@ from negbin.formula.screening import (
     read_numbers,
     refuse_infinite,
     refuse_missing,
-    screen,
     total_offset,
 )
 from negbin.formula.smooths import SmoothRows
@@ -81,21 +78,20 @@ class Frame:
         Set if some rows have a weight of 0. They are left out as if they were not there.
     """
 
+    designs: tuple[Design, ...]
     y: Floats | None
     response: str | None
-    designs: tuple[Design, ...]
-    weights: Floats | None
-    freq_weights: Floats | None
-    offset: Floats | None
-    exposure: Floats | None
     groupings: Mapping[str, Factor]
     table: DataTable
     rows: Indices | None
-    dropped_rows: Indices
+    dropped_labels: pd.Index[Any] | None
     scope: Mapping[str, Any]
     listing: Listing | None
     columns_read: tuple[str, ...]
-    _dropped_labels: pd.Index[Any] | None = None
+    weights: Floats | None = None
+    freq_weights: Floats | None = None
+    offset: Floats | None = None
+    exposure: Floats | None = None
 
     @property
     def n_rows(self) -> int:
@@ -105,7 +101,7 @@ class Frame:
     @property
     def n_dropped(self) -> int:
         """The number of rows dropped for a missing value."""
-        return len(self.dropped_rows)
+        return 0 if self.dropped_labels is None else len(self.dropped_labels)
 
     @property
     def n_weightless(self) -> int:
@@ -117,25 +113,19 @@ class Frame:
         """The labels of the rows that are kept."""
         return self.table.index if self.rows is None else self.table.index[self.rows]
 
-    @cached_property
+    @property
     def dropped(self) -> pd.Index[Any]:
         """The labels of the rows dropped for a missing value."""
-        labels = self._dropped_labels
-        return self.table.index[self.dropped_rows] if labels is None else labels
+        return self.table.index[:0] if self.dropped_labels is None else self.dropped_labels
 
     def trimmed(self) -> Frame:
         """The same frame, whose table holds only the columns that were read and the kept rows."""
         table = self.table.copy(self.columns_read, self.rows)
-        return replace(self, table=table, rows=None, _dropped_labels=bare_index(self.dropped))
+        return replace(self, table=table, rows=None, dropped_labels=bare_index(self.dropped))
 
     def with_omissions_of(self, other: Frame) -> Frame:
         """The same frame, reporting the rows that another one dropped or found weightless."""
-        return replace(
-            self,
-            dropped_rows=other.dropped_rows,
-            _dropped_labels=other.dropped,
-            listing=other.listing,
-        )
+        return replace(self, dropped_labels=other.dropped, listing=other.listing)
 
     def has_values_of(self, other: Frame) -> bool:
         """Whether two frames of one formula hold the same numbers."""
@@ -146,9 +136,7 @@ class Frame:
         yield from (factor.codes for factor in self.groupings.values())
         for design in self.designs:
             yield from (design.offset, design.matrix.dense, *design.penalised)
-            yield from (
-                array for term in design.random for array in (term.groups.codes, term.columns)
-            )
+            yield from (term.columns for term in design.random)
             sparse = design.matrix.sparse
             yield from (getattr(sparse, part, None) for part in ("data", "indices", "indptr"))
 
@@ -207,56 +195,41 @@ def learn_frame(request: Request, evaluator: Evaluator, n_rows: int | None = Non
     if not evaluator.table.n_rows:
         raise DataError("there are no rows to fit: the data is empty")
     with np.errstate(all="ignore"):
-        found = screen(request, evaluator)
+        found = Screened(request, evaluator)
         found.check_whole()
-        n_rows = n_rows or len(found.rows)
-        arguments = {role: s if isinstance(s, str) else None for role, s in request.offsets.items()}
-        absorbed = [found.groupings[key] for key in request.absorbed]
-        specs = [_learn_spec(request.parts[0], found, n_rows, arguments, absorbed)]
-        specs += [_learn_spec(part, found, n_rows, {}) for part in request.parts[1:]]
+        (first, *others), n_rows = request.parts, n_rows or found.n_rows
+        specs = [_learn_spec(first, found, n_rows, request.arguments, request.absorbed)]
+        specs += [_learn_spec(part, found, n_rows, {}) for part in others]
         return encode_frame(found, specs)
 
 
 def encode_frame(found: Screened, specs: Sequence[Spec]) -> Frame:
     """Build the frame of screened rows, with designs that are already learned."""
-    arrays = {
-        role: read_numbers(role, role, found.columns[f"{role}="], found.rows)
-        for role, source in found.request.offsets.items()
-        if not isinstance(source, str)
-    }
-    parts = zip(specs, found.request.parts, strict=True)
+    request, evaluator = found.request, found.evaluator
     return Frame(
+        designs=tuple(map(partial(_design, found), specs, request.parts)),
         y=found.y,
-        response=found.request.response_name,
-        designs=tuple([_design(spec, part, found) for spec, part in parts]),
-        weights=found.weights.get("weights"),
-        freq_weights=found.weights.get("freq_weights"),
-        offset=arrays.get("offset"),
-        exposure=arrays.get("exposure"),
+        response=request.response.name if request.response else None,
         groupings=found.groupings,
-        table=found.evaluator.table,
+        table=evaluator.table,
         rows=found.rows.positions,
-        dropped_rows=found.dropped,
-        scope=found.evaluator.kept,
+        dropped_labels=evaluator.table.index[found.dropped] if len(found.dropped) else None,
+        scope=evaluator.kept,
         listing=found.listing,
-        columns_read=tuple(found.evaluator.kinds),
+        columns_read=tuple(evaluator.kinds),
+        **found.arguments,
     )
 
 
-def _design(spec: Spec, part: FormulaPart, found: Screened) -> Design:
-    columns, rows = found.columns, found.rows
-    refuse_infinite(spec.variables, columns, found.unbounded, rows)
+def _design(found: Screened, spec: Spec, part: FormulaPart) -> Design:
+    columns, rows, random = found.columns, found.rows, []
+    refuse_infinite(spec.variables, found.unbounded, rows)
     offset = total_offset(spec.offsets, spec.arguments, columns, rows, found.y)
     arrays = to_arrays(spec.variables, columns, spec.levels, rows)
-    matrix = encode(spec.adds_ones, spec.blocks, arrays, rows.positions, len(rows))
-    random = [
-        RandomDesign(
-            each,
-            found.random_groups[each.term.name],
-            _design(each.effects, each.term.effects, found).matrix.to_numpy().T,
-        )
-        for each in spec.random
-    ]
+    matrix = encode(spec.adds_ones, spec.blocks, arrays, rows.positions, found.n_rows)
+    for each in spec.random:
+        effects = _design(found, each.effects, each.term.effects).matrix.to_numpy().T
+        random.append(RandomDesign(each, found.groupings[each.term.key], effects))
     design = Design(matrix, offset, spec, tuple(random))
     return _with_smooths(design, part.smooths, arrays, found) if part.smooths else design
 
@@ -267,7 +240,7 @@ def _with_smooths(
     """Learn a part's smooths. That gives their columns too, which are slow to evaluate twice."""
     spec, kept = design.spec, slice(None) if found.rows.positions is None else found.rows.positions
     read = {v.key: arrays[v.key][..., kept] for term in terms for v in term.variables}
-    frequencies = found.weights.get("freq_weights")
+    frequencies = found.arguments.get("freq_weights")
     fitted = SmoothRows(found.evaluator, read, spec.levels, frequencies, found.request.knots)
     with single_threaded_blas():  # The products are too small for its threads to pay.
         smooths, columns, points = zip(*fitted.learn(terms, len(spec.names)), strict=True)
@@ -278,63 +251,64 @@ def _learn_spec(
     part: FormulaPart,
     found: Screened,
     n_rows: int,
-    arguments: Mapping[str, str | None],
-    absorbed: Sequence[Factor] = (),
+    arguments: Mapping[str, object],
+    absorbed: Collection[str] = (),
 ) -> Spec:
     """Fix the columns of one part. Nothing as large as the matrix is allocated."""
     evaluator, style, values = found.evaluator, found.evaluator.style, found.columns
-    used = [term.factors for term in part.terms] + [term.variables for term in part.smooths]
-    variables = tuple({v.key: v for group in used for v in group}.values())
-    levels = {v.key: _levels(v, found, n_rows) for v in variables if is_factor(values[v.key])}
+    levels, time_units = {}, {}
+    for variable in part.covariates:
+        if is_factor(value := values[variable.key]):
+            levels[variable.key] = _levels(variable, found, n_rows)
+        elif is_time(value) and any(variable in term.factors for term in part.terms):
+            time_units[variable.text] = "day" if is_date(value) else "second"
     # Absorbed effects take the intercept's place, and factors are coded as they are beside one.
     intercept, adds_ones = part.intercept or bool(absorbed), part.intercept and not absorbed
-    full = without_contrasts(part.terms, values, levels, intercept)
-    full -= {(i, key) for i, key in full if _keeps_reference(part.terms[i], key, found, absorbed)}
-    blocks = code_terms(part.terms, values, levels, full, style)
-    check_size(part.terms, blocks, intercept, n_rows, len(found.rows))
-    names, terms = _names(part.terms, blocks, values, style, adds_ones)
-    random, every, all_levels = [], list(variables), dict(levels)
+    keeps_reference = partial(_keeps_reference, found, absorbed)
+    blocks = code_terms(part.terms, values, levels, style, intercept, keeps_reference)
+    check_size(part.terms, blocks, intercept, n_rows, found.n_rows)
+
+    names, terms, studies = ["(Intercept)" if style.r_names else "Intercept"] * adds_ones, [], []
+    for term, block in zip(part.terms, blocks, strict=True):
+        label, first = term.label if style.r_names else term.text, block.pieces[0]
+        terms.append(TermColumns(label, term.variables, slice(n := len(names), n + block.width)))
+        names += column_names(term, block, values, style)
+        contrast = getattr(values[first.key], "contrast", None)
+        if isinstance(contrast, Indicators) and len(term.factors) == len(contrast.factors) == 1:
+            studies.append(_event_study(label, contrast, first.coding, levels[first.key]))
+
+    random, variables, all_levels = [], part.covariates, levels
     for each in part.random:
         effects = _learn_spec(each.effects, found, n_rows, {})
-        random.append(RandomSpec(each, effects, found.random_groups[each.name].levels))
-        every += effects.variables
-        all_levels |= effects.levels
-    read = [name for v in (*every, *part.offsets) for name in evaluator.reads[v.key]]
+        random.append(RandomSpec(each, effects, found.groupings[each.key].levels))
+        variables, all_levels = variables + effects.variables, {**all_levels, **effects.levels}
+    reads = {}
+    for variable in variables + part.offsets:
+        for name in evaluator.reads[variable.key]:
+            reads[name] = evaluator.kinds[name]
     return Spec(
-        names=names,
+        names=distinct_names(names),
         constant=0 if adds_ones else None,
-        terms=terms,
-        predictors=_predictors(every, all_levels, found),
-        reads={name: evaluator.kinds[name] for name in read},
-        arguments=arguments,
+        terms=tuple(terms),
+        predictors=_predictors(variables, all_levels, found),
+        reads=reads,
+        arguments={
+            role: source if isinstance(source, str) else None
+            for role, source in arguments.items()
+            if role in OFFSETS
+        },
         levels=levels,
-        variables=variables,
+        variables=part.covariates,
         offsets=part.offsets,
         blocks=blocks,
         adds_ones=adds_ones,
         style=style,
         state=evaluator.state,
         scope=evaluator.kept,
-        time_units=_time_units(part, values),
-        event_studies=tuple(_event_studies(terms, blocks, values, levels)) if levels else (),
+        time_units=time_units,
+        event_studies=tuple(studies),
         random=tuple(random),
     )
-
-
-def _names(
-    terms: Sequence[FormulaTerm],
-    blocks: Sequence[CodedTerm],
-    values: Mapping[str, Column],
-    style: Style,
-    adds_ones: bool,
-) -> tuple[tuple[str, ...], tuple[TermColumns, ...]]:
-    """Name the columns, and say which belong to each term."""
-    names, places = ["(Intercept)" if style.r_names else "Intercept"] * adds_ones, []
-    for term, block in zip(terms, blocks, strict=True):
-        own = slice(len(names), len(names) + block.width)
-        places.append(TermColumns(term.label if style.r_names else term.text, term.variables, own))
-        names += column_names(term, block, values, style)
-    return distinct_names(names), tuple(places)
 
 
 def is_factor(value: Column) -> bool:
@@ -371,7 +345,7 @@ def _levels(variable: Variable, found: Screened, n_rows: int) -> tuple[Any, ...]
 
 
 def _keeps_reference(
-    term: FormulaTerm, key: str, found: Screened, absorbed: Sequence[Factor]
+    found: Screened, absorbed: Collection[str], term: FormulaTerm, own: Variable
 ) -> bool:
     """Whether a factor's chosen reference counts, because the rest of its term is absorbed.
 
@@ -379,62 +353,47 @@ def _keeps_reference(
     column for every year, the last would be aliased and so become the reference.
     """
 
-    def is_absorbed(variable: Variable, groups: Factor) -> bool:
-        value = found.rows.of(found.columns[variable.key])
+    def is_absorbed(variable: Variable, key: str) -> bool:
+        value, groups = found.rows.of(found.columns[variable.key]), found.groupings[key]
         example = np.empty(len(groups.levels), dtype=np.intp)
         example[groups.codes] = np.arange(len(groups))
         return is_same(value, value[example[groups.codes]])
 
-    (own,) = (variable for variable in term.factors if variable.key == key)
-    if not (getattr(found.columns[key], "contrast", None) or own.calls("relevel")):
+    if not (getattr(found.columns[own.key], "contrast", None) or own.calls("relevel")):
         return False
     rest = [variable for variable in term.factors if variable is not own]
-    return any(all(is_absorbed(variable, groups) for variable in rest) for groups in absorbed)
+    return any(all(is_absorbed(variable, key) for variable in rest) for key in absorbed)
 
 
-def _time_units(part: FormulaPart, values: Mapping[str, Column]) -> dict[str, str]:
-    return {
-        variable.text: "day" if is_date(value) else "second"
-        for term in part.terms
-        for variable in term.factors
-        if isinstance(value := values[variable.key], np.ndarray) and value.dtype.kind in "Mm"
-    }
-
-
-def _event_studies(
-    terms: Sequence[TermColumns],
-    blocks: Sequence[CodedTerm],
-    values: Mapping[str, Column],
-    levels: Levels,
-) -> Iterator[EventStudy]:
-    """Yield the terms that are one call of ``i()`` with one factor."""
-    for term, block in zip(terms, blocks, strict=True):
-        key, coding = block.pieces[0].key, block.pieces[0].coding
-        indicators = indicators_of(values[key]) if len(term.variables) == 1 else None
-        if coding and indicators and len(indicators.factors) == 1:
-            (time,) = indicators.factors
-            times = dict(zip(coding.suffixes, (levels[key][at] for at in coding.kept), strict=True))
-            first = [levels[key][at] for at in coding.omitted if indicators.spans_constant]
-            yield EventStudy(term.label, time.name, times, (*time.references(levels[key]), *first))
+def _event_study(
+    label: str, indicators: Indicators, coding: Any, levels: Sequence[Any]
+) -> EventStudy:
+    """Give the times of a term that is one call of ``i()`` with one factor."""
+    (time,) = indicators.factors
+    times = dict(zip(coding.suffixes, (levels[at] for at in coding.kept), strict=True))
+    first = [levels[at] for at in coding.omitted if indicators.spans_constant]
+    return EventStudy(label, time.name, times, (*time.references(levels), *first))
 
 
 def _predictors(
     variables: Sequence[Variable], levels: Levels, found: Screened
 ) -> dict[str, Predictor]:
-    evaluator, rows = found.evaluator, found.rows
-    readers = defaultdict(list)
+    """Say which variables read each column of the data, and give its levels if it has any."""
+    evaluator = found.evaluator
+    predictors: dict[str, Predictor] = {}
     for variable in variables:
         for name in evaluator.reads[variable.key]:
-            readers[name].append(variable)
-    predictors = {}
-    for name, using in readers.items():
-        column, own = evaluator.columns.get(name), None
-        if bare := [variable for variable in using if variable.column == name]:
-            own = levels.get(bare[0].key)
-        elif isinstance(column, np.ndarray | Factor) and (
-            is_factor(column) or any(v.is_factor_of(name) for v in using)
-        ):
-            factor = evaluator.style.sort(as_factor(rows.of(column)).drop_unused())
-            own = tuple(factor.levels.tolist())
-        predictors[name] = Predictor(own, frozenset([variable.key for variable in using]))
+            own, keys = predictors.get(name, (None, frozenset()))
+            column = evaluator.columns.get(name)
+            if variable.column == name:
+                own = levels.get(variable.key)
+            elif (
+                own is None
+                and isinstance(column, np.ndarray | Factor)
+                and (is_factor(column) or variable.is_factor_of(name))
+                and not any(other.column == name for other in variables)
+            ):
+                factor = evaluator.style.sort(as_factor(found.rows.of(column)).drop_unused())
+                own = tuple(factor.levels.tolist())
+            predictors[name] = Predictor(own, keys | {variable.key})
     return predictors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+import inspect
 import pickle
 import sys
 from abc import ABC, abstractmethod
@@ -61,6 +62,11 @@ def is_safe_attribute(owner: object, name: str) -> bool:
 def is_from_library(value: object) -> bool:
     """Whether this is a library's function, which gives way to ours of the same name."""
     return callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
+
+
+def is_users_function(value: object) -> bool:
+    """Whether this is a function that the caller wrote, which hides ours of the same name."""
+    return inspect.isfunction(value) and not is_from_library(value)
 
 
 class KeptScope(dict[str, Any]):

@@ -6,8 +6,8 @@ An error names the column, the first bad value and the remedy.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
@@ -37,7 +37,7 @@ from negbin.formula.evaluate import Evaluator
 from negbin.formula.parsing import Formula
 from negbin.formula.smooths import read_knots, with_smooths_apart
 from negbin.formula.table import DataTable, Rows, bare_index
-from negbin.formula.terms import SMOOTHERS, FormulaPart
+from negbin.formula.terms import FormulaPart, FormulaTerm
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask
 from negbin.parallel import fold
@@ -45,7 +45,7 @@ from negbin.parallel import fold
 # R's dnbinom takes a count this near to a whole number as whole.
 WHOLE_TOLERANCE = 1e-7
 
-_WEIGHTS, _OFFSETS = ("weights", "freq_weights"), ("offset", "exposure")
+WEIGHTS, OFFSETS = ("weights", "freq_weights"), ("offset", "exposure")
 # To read one number, the processor fetches a cache line of so many.
 _LINE = 8
 _NO_ROWS = np.empty(0, dtype=np.intp)
@@ -59,8 +59,8 @@ class Request:
     ----------
     parts
         The terms of each design. Offsets, exposures and absorbed effects belong to the first.
-    weights, offsets
-        The keywords of these two kinds that were given, such as ``{"exposure": "years"}``.
+    arguments
+        The weights and offsets that were given, such as ``{"exposure": "years"}``.
     groupings
         Clusters and other factors that never become columns, by any keys.
     absorbed
@@ -71,14 +71,18 @@ class Request:
 
     response: Variable | None
     parts: Sequence[FormulaPart]
-    weights: Mapping[str, Any]
-    offsets: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+    groupings: Mapping[str, object]
     knots: Mapping[str, Floats]
-    groupings: Mapping[str, object] = field(default_factory=dict)
     subset: Any = None
     missing: str = "drop"
     absorbed: Collection[str] = ()
     log_link: bool = True
+
+    def __post_init__(self) -> None:
+        self.variables = [self.response] if self.response else []
+        for part in self.parts:
+            self.variables += part.variables
 
     @classmethod
     def from_formula(
@@ -88,6 +92,7 @@ class Request:
         scope: Mapping[str, Any],
         *,
         extra_parts: Sequence[Formula] = (),
+        groupings: Mapping[str, object] | None = None,
         knots: Any = None,
         **options: Any,
     ) -> Request:
@@ -98,30 +103,25 @@ class Request:
         if "missing" in options:
             one_of("missing", options["missing"], ("drop", "raise"))
         formula = formula.expand(table)
-        parts = list(formula.parts)
+        parts, groupings, arguments = list(formula.parts), dict(groupings or {}), {}
         for extra in extra_parts:
             if extra.left or len(extra.parts) > 1:
                 raise FormulaError(f"{extra.text!r} must have only terms, as in '~ x + g'")
             parts.append(extra.expand(table, formula.left).parts[0])
-        if not SMOOTHERS.isdisjoint([v.function for part in parts for v in part.variables]):
-            parts = [with_smooths_apart(part, scope) for part in parts]
-        weights, offsets = (
-            {role: given for role in roles if (given := options.pop(role, None)) is not None}
-            for roles in (_WEIGHTS, _OFFSETS)
-        )
+        for index, part in enumerate(parts):
+            parts[index] = with_smooths_apart(part, scope)
+            for term in part.random:
+                groupings[term.key] = term.grouping
+        for role in WEIGHTS + OFFSETS:
+            if (given := options.pop(role, None)) is not None:
+                arguments[role] = given
         knots = {} if knots is None else read_knots(knots, parts)
-        return cls(formula.left, parts, weights, offsets, knots, **options)
+        return cls(formula.left, parts, arguments, groupings, knots, **options)
 
     @property
-    def variables(self) -> list[Variable]:
-        """The response, and all that the parts mention."""
-        first = [self.response] if self.response else []
-        return first + [variable for part in self.parts for variable in part.variables]
-
-    @property
-    def response_name(self) -> str | None:
-        """How messages name the response."""
-        return (self.response.column or self.response.text) if self.response else None
+    def weights(self) -> dict[str, Any]:
+        """The arguments that are weights."""
+        return {role: source for role, source in self.arguments.items() if role in WEIGHTS}
 
     def no_rows(self, n_weightless: int, gaps: str | None) -> DataError:
         """The error for a table that has rows, but none to fit. `gaps` tells of missing values."""
@@ -144,81 +144,110 @@ class Listing(NamedTuple):
     is_kept: Mask
 
 
-class Screened(NamedTuple):
-    """The `rows` that are chosen, complete and have weight, with the counts and groups on them.
+class Screened:
+    """The rows that are chosen, complete and have weight, with the counts and groups on them.
 
-    `columns` are on all the table's rows, and the `unbounded` ones may be infinite.
+    Attributes
+    ----------
+    columns
+        Each variable, argument and grouping, on all the table's rows.
+    unbounded
+        The numbers of those that may be infinite.
+    dropped
+        The positions of the chosen rows that lack a value.
+    arguments
+        The weights on the kept rows, and any offset or exposure that was given as values.
     """
 
-    request: Request
-    evaluator: Evaluator
-    columns: dict[str, Column]
-    unbounded: set[str]
-    rows: Rows
-    dropped: Indices
-    listing: Listing | None
-    y: Floats | None
-    weights: dict[str, Floats]
-    groupings: dict[str, Factor]
-    random_groups: dict[str, Factor]
+    listing: Listing | None = None
+    y: Floats | None = None
+
+    def __init__(self, request: Request, evaluator: Evaluator) -> None:
+        self.request, self.evaluator = request, evaluator
+        if (request.arguments or request.groupings) and not evaluator.table.has_labels:
+            given = {**request.arguments, **request.groupings, "subset": request.subset}
+            _refuse_different_orders(evaluator.table, given)
+        self.rows, with_weightless = _chosen_rows(request, evaluator)
+        self.columns = {variable.key: evaluator.value(variable) for variable in request.variables}
+        for role, source in request.arguments.items():
+            self.columns[f"{role}="] = evaluator.argument(role, source)
+        self.groupings: dict[str, Factor] = {}
+        for key, source in request.groupings.items():
+            self.groupings[key] = evaluator.grouping(source, key)
+            self.columns[f"grouping {argument_name(key, source)}"] = self.groupings[key]
+        incomplete, self.unbounded = find_missing(self.columns, evaluator.table.n_rows)
+        self.dropped = _NO_ROWS if incomplete is None else self._drop(incomplete)
+        if with_weightless is not None:
+            listed = with_weightless[~np.isin(with_weightless, self.dropped)]
+            is_kept = np.isin(listed, cast(Indices, self.rows.positions))
+            self.listing = Listing(bare_index(self.rows.table.index[listed]), is_kept)
+        self.n_rows = len(self.rows)
+        self.arguments: dict[str, Floats] = {}
+        if self.n_rows:
+            self._read_counts_and_arguments()
+        for key, groups in self.groupings.items():
+            self.groupings[key] = self.rows.of(groups).drop_unused()
 
     @property
     def n_weightless(self) -> int:
         """The number of rows that the subset has, but that have a weight of 0."""
-        return 0 if self.listing is None else len(self.listing.labels) - len(self.rows)
+        return 0 if self.listing is None else len(self.listing.labels) - self.n_rows
 
     def check_whole(self) -> None:
         """Make the checks that hold for all the data, and need not for a part of it."""
-        if not len(self.rows):
+        if not self.n_rows:
             gaps = {k: int(is_missing(v)[self.dropped].sum()) for k, v in self.columns.items()}
             worst, n_dropped = max(gaps, key=gaps.__getitem__, default=""), len(self.dropped)
             told = f" ({worst!r} is missing in {gaps.get(worst, 0):,} of {n_dropped:,})"
             raise self.request.no_rows(self.n_weightless, told if n_dropped else None)
-        if self.y is not None and not self.y[self.y.argmax()]:
+        response, y = self.request.response, self.y
+        if response and y is not None and not y[y.argmax()]:
             raise DataError(
-                f"the response {self.request.response_name!r} is 0 in every row that is fitted, "
+                f"the response {response.name!r} is 0 in every row that is fitted, "
                 "so no rate can be estimated; the data needs a positive count"
             )
         for key, source in self.request.groupings.items():
             warn_of_near_levels(argument_name(key, source), self.groupings[key].levels)
-        for name, groups in self.random_groups.items():
-            warn_of_near_levels(name, groups.levels)
 
-
-def screen(request: Request, evaluator: Evaluator) -> Screened:
-    """Evaluate the variables, set the incomplete rows aside, and check the counts and weights."""
-    given = {**request.weights, **request.offsets}
-    if (given or request.groupings) and not evaluator.table.has_labels:
-        arguments = {**given, **request.groupings, "subset": request.subset}
-        _refuse_different_orders(evaluator.table, arguments)
-    chosen, with_weightless = _chosen_rows(request, evaluator)
-    columns = {variable.key: evaluator.value(variable) for variable in request.variables}
-    for role, source in given.items():
-        columns[f"{role}="] = evaluator.argument(role, source)
-    groupings, random_groups = {}, {}
-    for key, source in request.groupings.items():
-        groupings[key] = evaluator.grouping(source, key)
-        columns[f"grouping {argument_name(key, source)}"] = groupings[key]
-    incomplete, unbounded = find_missing(columns, chosen.table.n_rows)
-    rows, dropped, listing = chosen, _NO_ROWS, None
-    if incomplete is not None:
+    def _drop(self, incomplete: Mask) -> Indices:
+        """Set rows aside, or refuse them if so asked. Warn where a transform made the gap."""
+        chosen, columns, evaluator = self.rows, self.columns, self.evaluator
+        for name, column in columns.items() if self.request.missing == "raise" else ():
+            remedy = "; fill it in, or pass missing='drop' to leave such rows out"
+            refuse_missing(name, column, chosen, remedy)
+        for variable in dict.fromkeys(self.request.variables):
+            is_meant = variable.column or variable.names & {"NA", "NaN", "np.nan"}
+            if is_meant or isinstance(columns[variable.key], Factor):
+                continue
+            made = is_missing(columns[variable.key])
+            for name in evaluator.columns.keys() & evaluator.reads[variable.key]:
+                made = made & ~is_missing(evaluator.columns[name])
+            if (row := chosen.first(made)) is not None:
+                Caution(
+                    f"{variable.text} is not defined (NaN)",
+                    f", first in row {chosen.table.label(row)}; they are dropped as missing",
+                    int(np.count_nonzero(chosen.of(made))),
+                ).give()
         positions = chosen.of(np.arange(len(incomplete)))
         is_dropped = incomplete[positions]
-        rows, dropped = Rows(chosen.table, positions[~is_dropped]), positions[is_dropped]
-        _explain_drops(request, evaluator, columns, chosen)
-    if with_weightless is not None:
-        listed = with_weightless[~np.isin(with_weightless, dropped)]
-        is_kept = np.isin(listed, cast(Indices, rows.positions))
-        listing = Listing(bare_index(rows.table.index[listed]), is_kept)
-    y, weights = _counts_and_weights(request, columns, rows) if len(rows) else (None, {})
-    for key, groups in groupings.items():
-        groupings[key] = rows.of(groups).drop_unused()
-    for part in request.parts:
-        for term in part.random:
-            groups = evaluator.grouping(term.grouping, term.name)
-            random_groups[term.name] = rows.of(groups).drop_unused()
-    kept = rows, dropped, listing, y, weights, groupings, random_groups
-    return Screened(request, evaluator, columns, unbounded, *kept)
+        self.rows = Rows(chosen.table, positions[~is_dropped])
+        return positions[is_dropped]
+
+    def _read_counts_and_arguments(self) -> None:
+        request, columns, rows = self.request, self.columns, self.rows
+        for role, source in request.arguments.items():
+            name, column = argument_name(role, source), columns[f"{role}="]
+            if role in WEIGHTS:
+                self.arguments[role] = read_weights(role, name, column, rows)
+            elif not isinstance(source, str):
+                self.arguments[role] = read_numbers(role, name, column, rows)
+        if request.response:
+            self.y = read_counts(request.response.name, columns[request.response.key], rows)
+        for offset in request.parts[0].offsets if request.log_link else ():
+            warn_of_unlogged_offset(offset.text, columns[offset.key], rows, self.y)
+        if request.log_link and (source := request.arguments.get("offset")) is not None:
+            name = argument_name("offset", getattr(source, "name", source))
+            warn_of_unlogged_offset(name, columns["offset="], rows, self.y)
 
 
 def _refuse_different_orders(table: DataTable, arguments: Mapping[str, object]) -> None:
@@ -235,7 +264,7 @@ def _refuse_different_orders(table: DataTable, arguments: Mapping[str, object]) 
 
 def _chosen_rows(request: Request, evaluator: Evaluator) -> tuple[Rows, Indices | None]:
     """The rows of the subset that have weight; and all its rows, if some have none."""
-    absent = weightless_rows(request.weights, evaluator)
+    absent = weightless_rows(request.arguments, evaluator)
     if absent is not None and not absent.all():
         evaluator.present = np.flatnonzero(~absent)
     positions = None if request.subset is None else _read_subset(evaluator, request.subset)
@@ -247,11 +276,11 @@ def _chosen_rows(request: Request, evaluator: Evaluator) -> tuple[Rows, Indices 
     return Rows(evaluator.table, with_weight), listed
 
 
-def weightless_rows(weights: Mapping[str, Any], evaluator: Evaluator) -> Mask | None:
+def weightless_rows(arguments: Mapping[str, Any], evaluator: Evaluator) -> Mask | None:
     """Tell which rows have a weight of 0, if any do."""
     absent = None
-    for role, source in weights.items():
-        column = evaluator.argument(role, source)
+    for role, source in arguments.items():
+        column = evaluator.argument(role, source) if role in WEIGHTS else None
         if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
             is_zero = np.ma.filled(column == 0, False)
             absent = is_zero if absent is None else absent | is_zero
@@ -289,31 +318,36 @@ def _read_subset(evaluator: Evaluator, subset: Any) -> Indices:
     return values.astype(np.intp)
 
 
-def find_missing(columns: Mapping[str, Column], n_rows: int) -> tuple[Mask | None, set[str]]:
-    """Return the rows where any column is missing, and the columns that may be infinite."""
+def find_missing(
+    columns: Mapping[str, Column], n_rows: int
+) -> tuple[Mask | None, dict[str, Floats]]:
+    """Return the rows where any column is missing, and the floats of any that may be infinite."""
     suspects, vectors = set(), {}
     for key, column in columns.items():
         if isinstance(column, Factor):
             if n_rows and column.codes[column.codes.argmin()] < 0:
                 suspects.add(key)
-        elif isinstance(column, np.ma.MaskedArray) or (
-            isinstance(column, np.ndarray) and column.dtype.kind in "Mm"
-        ):
+            if column.multiplier is not None:
+                vectors[key] = column.multiplier
+        elif isinstance(column, BasisColumns):
+            vectors[key] = column.columns
+        elif column.dtype.kind == "f":
+            vectors[key] = column
+        elif column.dtype.kind in "Mm" or isinstance(column, np.ma.MaskedArray):
             suspects.add(key)
-        if (values := _floats_of(column)) is not None:
-            vectors[key] = values
 
     def not_finite(chunk: slice) -> set[str]:
         """A sum of squares is finite only if all its terms are, and BLAS is quick to take it."""
         parts = ((key, values[..., chunk]) for key, values in vectors.items())
         return {key for key, part in parts if not math.isfinite(np.vdot(part, part))}
 
-    unbounded: set[str] = set()
+    unbounded: dict[str, Floats] = {}
     if vectors and n_rows and not _is_finite_block(vectors.values()):
-        unbounded = fold(not_finite, chunks(n_rows, vectors.values()), set.union)
+        keys: set[str] = fold(not_finite, chunks(n_rows, vectors.values()), set.union)
+        unbounded = {key: vectors[key] for key in keys}
     if not (suspects or unbounded):
         return None, unbounded
-    missing = reduce(np.logical_or, (is_missing(columns[key]) for key in suspects | unbounded))
+    missing = reduce(np.logical_or, (is_missing(columns[key]) for key in {*suspects, *unbounded}))
     return missing if missing.any() else None, unbounded
 
 
@@ -327,55 +361,6 @@ def _is_finite_block(vectors: Collection[Array]) -> bool:
         return False
     is_worth_it = block.size <= _LINE * first.size * len(vectors)
     return is_worth_it and math.isfinite(np.vdot(block, block))
-
-
-def _floats_of(column: Column) -> Any:
-    """The floats that a column holds, with the rows along the last axis; None if it has none."""
-    if isinstance(column, np.ndarray):
-        return column if column.dtype.kind == "f" else None
-    return column.multiplier if isinstance(column, Factor) else column.columns
-
-
-def _explain_drops(
-    request: Request, evaluator: Evaluator, columns: Mapping[str, Column], chosen: Rows
-) -> None:
-    """Refuse a missing value if so asked, and warn where a transform, not the data, made one."""
-    for name, column in columns.items() if request.missing == "raise" else ():
-        remedy = "; fill it in, or pass missing='drop' to leave such rows out"
-        refuse_missing(name, column, chosen, remedy)
-    for variable in dict.fromkeys(request.variables):
-        is_meant = variable.column or variable.names & {"NA", "NaN", "np.nan"}
-        if is_meant or isinstance(columns[variable.key], Factor):
-            continue
-        made = is_missing(columns[variable.key])
-        for name in evaluator.columns.keys() & evaluator.reads[variable.key]:
-            made = made & ~is_missing(evaluator.columns[name])
-        if (row := chosen.first(made)) is not None:
-            Caution(
-                f"{variable.text} is not defined (NaN)",
-                f", first in row {chosen.table.label(row)}; they are dropped as missing",
-                int(np.count_nonzero(chosen.of(made))),
-            ).give()
-
-
-def _counts_and_weights(
-    request: Request, columns: Mapping[str, Column], rows: Rows
-) -> tuple[Floats | None, dict[str, Floats]]:
-    weights = {
-        role: read_weights(role, argument_name(role, source), columns[f"{role}="], rows)
-        for role, source in request.weights.items()
-    }
-    y = None
-    if request.response:
-        y = read_counts(str(request.response_name), columns[request.response.key], rows)
-    if request.log_link:
-        for offset in request.parts[0].offsets:
-            warn_of_unlogged_offset(offset.text, columns[offset.key], rows, y)
-        if "offset=" in columns:
-            source = request.offsets["offset"]
-            name = argument_name("offset", getattr(source, "name", source))
-            warn_of_unlogged_offset(name, columns["offset="], rows, y)
-    return y, weights
 
 
 def read_counts(name: str, column: Column, rows: Rows) -> Floats:
@@ -471,11 +456,11 @@ def _log_exposure(name: str, column: Column, rows: Rows, y: Floats | None) -> Fl
 
 
 def refuse_infinite(
-    variables: Iterable[Variable], values: Mapping[str, Column], suspects: Set[str], rows: Rows
+    variables: Iterable[Variable], unbounded: Mapping[str, Floats], rows: Rows
 ) -> None:
-    """Refuse an infinite value in any of the variables that are under suspicion."""
-    for variable in (variable for variable in variables if variable.key in suspects):
-        for column in np.atleast_2d(_floats_of(values[variable.key])):
+    """Refuse an infinite value in any of the variables that `find_missing` has put in doubt."""
+    for variable in variables:
+        for column in np.atleast_2d(unbounded[variable.key]) if variable.key in unbounded else ():
             if (row := rows.first(np.isinf(column))) is not None:
                 is_log = "log" in variable.key and not variable.column
                 raise DataError(
@@ -493,6 +478,8 @@ def refuse_missing(name: str, column: Column, rows: Rows, remedy: str) -> None:
 
 def argument_name(role: str, source: object) -> str:
     """How messages name an argument: by its text, or else by its keyword."""
+    if isinstance(source, FormulaTerm):
+        return source.name
     return source if isinstance(source, str) else role
 
 

@@ -6,7 +6,6 @@ columns are penalised, and travel apart. Its basis is learned from the rows that
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -20,10 +19,9 @@ from negbin.formula.checks import Caution
 from negbin.formula.columns import Array
 from negbin.formula.contrasts import all_dummies
 from negbin.formula.evaluate import Evaluator
-from negbin.formula.scope import is_from_library
+from negbin.formula.scope import is_users_function
 from negbin.formula.splines import SmoothBasis, Spline
-from negbin.formula.terms import SMOOTHERS, FormulaPart, SmoothTerm
-from negbin.formula.variables import Variable
+from negbin.formula.terms import FormulaPart, SmoothTerm
 from negbin.matrix import Floats, Mask
 
 # Choosing the smoothness of so many columns takes about a minute.
@@ -85,24 +83,16 @@ class Smooth:
 
 def with_smooths_apart(part: FormulaPart, scope: Mapping[str, Any]) -> FormulaPart:
     """Move the calls of ``s()`` and ``te()`` out of the terms, unless the caller defines them."""
-    theirs = {
-        name
-        for name in SMOOTHERS
-        if inspect.isfunction(scope.get(name)) and not is_from_library(scope[name])
-    }
-    smooths = {
-        variable.key: SmoothTerm.from_variable(variable)
-        for variable in part.variables
-        if variable.function in SMOOTHERS - theirs
-    }
+    ours = [name for name in part.smoothers if not is_users_function(scope.get(name))]
+    if not ours:
+        return part
+    smooths = {v.key: SmoothTerm.from_variable(v) for v in part.variables if v.function in ours}
     for random in part.random:
-        if any(variable.function in SMOOTHERS - theirs for variable in random.effects.variables):
+        if any(variable.function in ours for variable in random.effects.variables):
             raise FormulaError(
                 f"a smooth cannot stand inside a random term, as in {random.label}; write "
                 "s(x, by=g) for a curve in each group, or (ns(x, 3) | g) for random curves"
             )
-    if not smooths:
-        return part
     for term in part.terms:
         if len(term.variables) > 1 and not term.variables.isdisjoint(smooths):
             raise FormulaError(
@@ -120,7 +110,7 @@ def with_smooths_apart(part: FormulaPart, scope: Mapping[str, Any]) -> FormulaPa
 
 def smoothed_names(part: FormulaPart) -> list[str]:
     """Return the covariates of a part's smooths, as ``knots=`` names them."""
-    return [_name(variable) for term in part.smooths for variable in term.covariates]
+    return [variable.name for term in part.smooths for variable in term.covariates]
 
 
 def read_knots(knots: Any, parts: Sequence[FormulaPart]) -> dict[str, Floats]:
@@ -234,7 +224,7 @@ class SmoothRows:
             raise DataError("by= is 0 in all the fitted rows; remove the term")
         points = _points(term, self.arrays)
         margins = [
-            self._spline(kind, size, points[at], [_name(term.covariates[i]) for i in at])
+            self._spline(kind, size, points[at], [term.covariates[i].name for i in at])
             for kind, size, at in zip(
                 kinds, sizes, np.split(np.arange(len(points)), len(kinds)), strict=True
             )
@@ -293,10 +283,6 @@ def _check_distinct(n_distinct: int, size: int, name: str) -> None:
             f"{name} has {n_distinct} distinct values, which are too few for k={size}; "
             f"{remedy}use an ordinary term"
         )
-
-
-def _name(variable: Variable) -> str:
-    return variable.column or variable.text
 
 
 def _points(term: SmoothTerm, arrays: Mapping[str, Array]) -> Floats:

@@ -217,7 +217,7 @@ class Spec:
             values |= {f"{role}=": column for role, column in arguments.items()}
             missing, unbounded = find_missing(values, table.n_rows)
             complete = Rows(table, None if missing is None else np.flatnonzero(~missing))
-            refuse_infinite(self.variables, values, unbounded, complete)
+            refuse_infinite(self.variables, unbounded, complete)
             names = {role: self.arguments.get(role) for role in arguments}
             total = total_offset(self.offsets, names, values, complete)
             arrays = to_arrays(self.variables, values, self.levels, complete)

@@ -26,9 +26,6 @@ from negbin.formula.columns import (
 from negbin.matrix import Indices, Mask
 from negbin.parallel import cached_property
 
-# Columns of these types are used as they are.
-_READY = (np.dtype(np.float64), np.dtype(np.int64))
-
 _Column = TypeVar("_Column", bound=Column)
 
 
@@ -85,11 +82,8 @@ class DataTable:
         """Read a column. Its memory may be the caller's, so do not write to it."""
         if name in self._assigned:
             return self._assigned[name]
-        column = self.native(name)
-        dtype = column.dtype if isinstance(column, pd.Series) else None
-        is_ready = isinstance(dtype, np.dtype) and dtype in _READY
-        column = column.values if is_ready else read_column(column, name)
-        return cast(Column, column if self._rows is None else column[self._rows])
+        column = read_column(self.native(name), name)
+        return column if self._rows is None else column[self._rows]
 
     def series(self, name: str) -> pd.Series[Any]:
         """A copy of a column on the table's index, with its own values, precision and zone."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from negbin.errors import FormulaError
 from negbin.formula.variables import Variable, read_arguments, tokenize
+from negbin.parallel import cached_property
 
 SMOOTHERS = frozenset({"s", "te", "ti", "t2"})
 """The names of mgcv's functions."""
@@ -32,6 +33,11 @@ class FormulaTerm:
     label: str = field(compare=False, repr=False)
     text: str = field(compare=False, repr=False)
 
+    @property
+    def name(self) -> str:
+        """The term as the name of a grouping, such as ``"a:b"``."""
+        return ":".join(variable.name for variable in self.written)
+
 
 @dataclass(frozen=True)
 class FormulaPart:
@@ -54,6 +60,17 @@ class FormulaPart:
     variables: tuple[Variable, ...] = field(default=(), compare=False)
     random: tuple[RandomTerm, ...] = ()
     smooths: tuple[SmoothTerm, ...] = ()
+
+    @cached_property
+    def smoothers(self) -> frozenset[str]:
+        """Which of mgcv's functions it calls."""
+        return SMOOTHERS.intersection(variable.function for variable in self.variables)
+
+    @cached_property
+    def covariates(self) -> tuple[Variable, ...]:
+        """The variables of its fixed terms and smooths, each once."""
+        used = [term.factors for term in self.terms] + [term.variables for term in self.smooths]
+        return tuple({v.key: v for variables in used for v in variables}.values())
 
     def __str__(self) -> str:
         words = [term.text for term in self.terms] + [offset.text for offset in self.offsets]
@@ -83,7 +100,12 @@ class RandomTerm:
     @property
     def name(self) -> str:
         """The grouping, as in ``"a:b"``."""
-        return ":".join(variable.column or variable.text for variable in self.grouping.written)
+        return self.grouping.name
+
+    @property
+    def key(self) -> str:
+        """Where its groups are among a frame's groupings."""
+        return f"| {self.name}"
 
     @property
     def label(self) -> str:

@@ -172,6 +172,11 @@ class Variable:
     tree: ast.expr = field(compare=False, repr=False)
     function: str | None = field(default=None, compare=False, repr=False)
 
+    @property
+    def name(self) -> str:
+        """What messages and patsy call it: its text, without backticks round a lone name."""
+        return self.column or self.text
+
     def is_factor_of(self, column: str) -> bool:
         """Whether the expression makes a level of each of the column's values."""
         spellings = column, f"Q({column!r})"

@@ -29,7 +29,7 @@ from negbin.formula.columns import BasisColumns, Column, Factor, as_factor, is_s
 from negbin.formula.contrasts import Style
 from negbin.formula.evaluate import Evaluator
 from negbin.formula.frame import Frame, is_factor, learn_frame
-from negbin.formula.screening import Request, Screened, screen, weightless_rows
+from negbin.formula.screening import Request, Screened, weightless_rows
 from negbin.formula.state import Reduce
 from negbin.formula.table import as_table
 from negbin.matrix import Floats
@@ -77,8 +77,7 @@ class Reader:
             subset = within({"subset": subset}, rows)["subset"]
         return replace(
             request,
-            weights=within(request.weights, rows),
-            offsets=within(request.offsets, rows),
+            arguments=within(request.arguments, rows),
             groupings=within(request.groupings, rows),
             subset=subset,
         )
@@ -86,7 +85,7 @@ class Reader:
     def screened(self, rows: pd.DataFrame) -> Screened:
         """Screen rows in silence: their cautions were given when the designs were learned."""
         with holding_cautions():
-            return screen(self.request_for(rows), self.evaluator(rows))
+            return Screened(self.request_for(rows), self.evaluator(rows))
 
     def with_weight(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Return the rows whose weights are not 0."""
@@ -99,7 +98,8 @@ def sources_of(request: Request) -> list[object]:
     subset = request.subset
     return [
         *(name for variable in request.variables for name in variable.names),
-        *{**request.weights, **request.offsets, **request.groupings}.values(),
+        *request.arguments.values(),
+        *request.groupings.values(),
         *(sources_of(subset.request) if isinstance(subset, Reader) else [subset]),
     ]
 
@@ -163,7 +163,7 @@ def _numbers_as_text(
         texts: set[Any] = {n for n, kind in rows.dtypes.items() if isinstance(kind, pd.StringDtype)}
         return {name for name in texts & {*names} if is_numeric_dtype(as_numbers(rows[name]))}
 
-    used = [*request.weights.values(), *request.offsets.values()]
+    used = list(request.arguments.values())
     for v in request.variables:
         if not inspect.isfunction(scope.get(v.function or "")):  # It may be meant for text.
             used += [name for name in v.names if not (v.is_factor_of(name) or f"{name}." in v.text)]
@@ -182,14 +182,14 @@ def _numbers_as_text(
 
 def _learn_transforms(partitions: Partitions, request: Request, specimen: Evaluator) -> Reader:
     """Evaluate the variables on the specimen, taking each transform's state from all the rows."""
-    specimen.remote = _AllPartitions(partitions, specimen, replace(request, weights={}))
+    specimen.remote = _AllPartitions(partitions, specimen, replace(request, arguments={}))
     for role, source in request.weights.items():
         if isinstance(source, str):
             specimen.argument(role, source)
     specimen.remote = _AllPartitions(partitions, specimen, request)
     for variable in request.variables:
         specimen.value(variable)
-    for role, source in (*request.offsets.items(), ("subset", request.subset)):
+    for role, source in (*request.arguments.items(), ("subset", request.subset)):
         if isinstance(source, str):
             specimen.argument(role, source)
     for key, source in request.groupings.items():
@@ -275,7 +275,7 @@ class ScreeningTotals(NamedTuple):
     def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> ScreeningTotals:
         """Screen one partition."""
         with holding_cautions() as held:
-            found = screen(reader.request_for(rows), reader.evaluator(rows))
+            found = Screened(reader.request_for(rows), reader.evaluator(rows))
         shown = {
             topic: {value: found.rows.position(row) for value, row in firsts.items()}
             for topic, firsts in _rows_to_sample(found)

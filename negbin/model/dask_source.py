@@ -111,13 +111,13 @@ class DaskSource:
 
     def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
         data, sources = self.data.carrying(groupings)
-        request = Request(None, parse("~ 1").parts, self.reader.request.weights, {}, {}, sources)
+        request = Request(None, parse("~ 1").parts, self.reader.request.weights, sources, {})
         reader = replace(self.reader, request=request)
 
         def of_partition(partition: pd.DataFrame) -> SampledUnits:
             found = reader.screened(partition)
             codes = {key: _shared_codes(factor) for key, factor in found.groupings.items()}
-            strata, repeats = found.groupings.get(STRATA_KEY), found.weights.get("freq_weights")
+            strata, repeats = found.groupings.get(STRATA_KEY), found.arguments.get("freq_weights")
             return SampledUnits.from_rows(strata, codes, repeats)
 
         return self._reading(data, sources).reduce(of_partition, SampledUnits.joined)[0]
