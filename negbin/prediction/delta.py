@@ -16,7 +16,7 @@ from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import row_products
 from negbin.inference.wald import errors_from
-from negbin.matrix import Floats, Indices, Mask, Matrix
+from negbin.matrix import Floats, Indices, Mask, Matrix, compact
 from negbin.parallel import cached_property
 from negbin.prediction.quantities import Estimand, Scale
 from negbin.prediction.unknown_groups import SPREADS, predictors, spread_gradient
@@ -143,7 +143,8 @@ class DeltaMethod:
         """Return the covariance matrix of some functions."""
         gradient, matrix = functions.gradient, self.fit.covariance.matrix
         extra = self._groups.covariance(functions.totals, gradient) if functions.totals.size else 0
-        return np.asarray(gradient @ matrix @ gradient.T + extra)
+        rows = compact(gradient)
+        return np.asarray(rows @ matrix @ rows.T + extra)
 
     def df(self, gradient: Floats, errors: Floats) -> Floats:
         """Return the degrees of freedom of functions with these gradients and standard errors."""
@@ -187,6 +188,7 @@ class DeltaMethod:
         if not base.n_rows:
             return found
         shared: dict[str, Floats] = defaultdict(lambda: np.zeros((count, base.n_rows)))
+        moved: dict[str, Floats] = {}  # The derivatives in a design's coefficients.
         starts, derivatives = [at.start for at in groups], found[..., _SUMS:]
         found[..., 0] = np.add.reduceat(weights, starts)[:, None]
         for index, function in enumerate(functions):
@@ -202,8 +204,12 @@ class DeltaMethod:
                     self._add_derivatives(derivatives[:, index, None], move.block, slopes, groups)
                 for name in move.changes.keys() & slopes.keys():
                     chosen, change = move.changes[name]
-                    moved = _projected(change, slopes[name], groups)[:, 0]
-                    derivatives[:, index, :size] += moved @ self._jacobians[name][chosen]
+                    if name not in moved:
+                        moved[name] = np.zeros((len(groups), count, len(chosen)))
+                    moved[name][:, index, chosen] += _projected(change, slopes[name], groups)[:, 0]
+        for name, in_coefficients in moved.items():
+            in_params = np.concatenate(in_coefficients) @ compact(self._jacobians[name])
+            derivatives[..., :size] += in_params.reshape(len(groups), count, size)
         if shared:
             self._add_derivatives(derivatives, base, shared, groups)
         return found
@@ -364,11 +370,15 @@ class DeltaMethod:
         return parts
 
 
+def in_null_space(estimate: Estimate, name: str) -> Mask:
+    """Tell which columns of a design have a part in any aliasing or separation."""
+    basis = estimate.problem.bases[name]
+    return np.zeros_like(basis.kept) if basis.null is None else np.asarray(basis.null.any(axis=0))
+
+
 def is_regular(estimate: Estimate) -> bool:
     """Tell whether no column is aliased or separated, so that every prediction is estimable."""
-    return all(
-        basis.null is None or not len(basis.null) for basis in estimate.problem.bases.values()
-    )
+    return not any(in_null_space(estimate, name).any() for name in estimate.problem.bases)
 
 
 def is_inestimable(estimate: Estimate, block: Block) -> Mask:

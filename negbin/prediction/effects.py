@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from negbin.formula.columns import Column, floats
 from negbin.inference.fitted import Fitted
 from negbin.inference.wald import Wald
 from negbin.matrix import Floats
-from negbin.parallel import cached_property
+from negbin.parallel import cached_property, single_threaded_blas
 from negbin.prediction.contrasts import label_index
 from negbin.prediction.covariates import (
     Conditions,
@@ -32,11 +33,20 @@ from negbin.prediction.covariates import (
 from negbin.prediction.delta import Averages, DeltaMethod, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.grid import Grid, Setting, exposure_notes
-from negbin.prediction.margins import Key, average, average_note, read_by, reduce_groups
+from negbin.prediction.margins import (
+    FEWER_GROUPS,
+    MANY_VALUES,
+    Key,
+    average_note,
+    read_by,
+    reduce_groups,
+    sum_rows,
+)
 from negbin.prediction.quantities import (
     DIFFERENCE_STEP,
     Estimand,
     Scale,
+    check_estimates,
     check_size,
     read_quantity,
 )
@@ -213,14 +223,13 @@ def get_margeff(
     effects, delta = Differences(fit, quantity, changes, method), DeltaMethod.from_fit(fit)
     title = f"Marginal effects ({method})" + ("" if which == "mean" else f" on {which}")
     table = partial(MarginalEffects, title=title, heading=method, method=method)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), single_threaded_blas():
         if place == "all" and not groupings:
             index, wald, rows = _in_each_row(conditions, delta, effects)
             notes = ("For each of the fitted rows.", *conditions.notes())
             return table(index, wald, None, notes=notes + effects.units, rows=rows)
         if place in ("overall", "all"):
-            count = len(effects.labels)
-            keys, means = average(conditions, delta, effects, count, groupings, weights)
+            keys, means = _averaged(conditions, delta, effects, groupings, weights)
             notes = (average_note(groupings, weights), *conditions.notes())
         else:
             keys, means, notes = _at_typical_rows(conditions, delta, effects, place, groupings)
@@ -236,6 +245,28 @@ def _read_changes(fit: Fitted, variables: Any, dummy: bool) -> list[Change]:
     if not names:
         raise NegbinError("there is no variable to take the effect of; add one to the model")
     return [Change(n, (0, 1) if dummy and known[n].is_dummy else known[n].levels) for n in names]
+
+
+def _averaged(
+    conditions: Conditions,
+    delta: DeltaMethod,
+    effects: Differences,
+    groupings: Mapping[str, Any],
+    weights: Any,
+) -> tuple[list[Key], Averages]:
+    """Average the effects over the rows. A factor of many levels gets a pass of its own."""
+
+    def alone(change: Change) -> list[str]:
+        return [change.name] if len(change.levels or ()) > MANY_VALUES else []
+
+    parts = []
+    for moved, changes in groupby(effects.changes, alone):
+        some = replace(effects, changes=list(changes))
+        count, power = len(some.labels), effects.quantity.power if moved else None
+        keys, sums = sum_rows(conditions, delta, some, count, groupings, weights, moved, power)
+        check_estimates(len(keys) * len(effects.labels), FEWER_GROUPS)
+        parts.append(sums)
+    return keys, delta.averages(np.concatenate(parts, axis=1))
 
 
 def _by_effect(

@@ -13,7 +13,7 @@ from negbin.errors import NegbinError, flag, one_of
 from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons, check_family
 from negbin.inference.wald import Wald, errors_from
 from negbin.matrix import Floats, Indices, slices_of
-from negbin.parallel import cached_property
+from negbin.parallel import cached_property, single_threaded_blas
 from negbin.prediction.contrasts import Weights, plan_contrasts, spell
 from negbin.prediction.delta import Linearised
 from negbin.prediction.quantities import MAX_ESTIMATES, Scale, check_estimates
@@ -62,7 +62,7 @@ class Joint:
 
     def wald(self) -> Wald:
         """Return the estimates on their scale, with errors and degrees of freedom."""
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), single_threaded_blas():
             covariance = self.uncertainty.covariance(self.functions)
             if self.weights is None:
                 return self._wald(self.functions, covariance.diagonal())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +31,9 @@ from negbin.prediction.covariates import (
 from negbin.prediction.scenarios import (
     Columns,
     argument_columns,
+    columns_read,
+    effects_read,
     encode_designs,
-    offset_columns,
-    smooth_reads,
-    term_reads,
     with_offset,
 )
 
@@ -100,12 +100,12 @@ class Grid:
         read = (name for spec in specs.values() for name in spec.reads) if parts else self.settings
         others = {name: self.settings[name] for name in read if name not in columns}
         averaged = {name for name, setting in others.items() if len(setting.values) > 1}
-        reads = {
-            name: [frozenset(names & averaged) for names in columns_read(spec)]
-            for name, spec in specs.items()
+        reads, effects = {n: columns_read(spec) for n, spec in specs.items()}, effects_read(specs)
+        varying = {
+            names: names & averaged for names in dict.fromkeys(chain(*reads.values(), effects))
         }
-        terms = [frozenset(names & averaged) for names in term_reads(specs)]
-        panels = list(dict.fromkeys(names for part in (*reads.values(), terms) for names in part))
+        panels = list(dict.fromkeys(varying.values()))
+        panel_of = {names: panels.index(own) for names, own in varying.items()}
         codes, weights = _panel_codes(others, panels, n_cells)
         length = weights.shape[1]
         table = {name: cells[np.arange(n_cells).repeat(length)] for name, cells in columns.items()}
@@ -113,7 +113,7 @@ class Grid:
         rows = encode_designs(parts, _table(table), {}) if parts else self._rows(table, columns)
         matrices, offsets = {}, {}
         for name, matrix in rows.matrices.items():
-            *of_columns, of_offset = map(panels.index, reads[name])
+            *of_columns, of_offset = map(panel_of.__getitem__, reads[name])
             matrices[name] = _averaged(matrix, weights, np.array(of_columns, dtype=np.intp))
             if name in rows.offsets:
                 is_used = weights[of_offset] > 0
@@ -121,8 +121,8 @@ class Grid:
                 offsets[name] = by_cell[..., is_used] @ weights[of_offset, is_used]
         cells = replace(rows.take(np.arange(n_cells) * length), matrices=matrices, offsets=offsets)
         means = [
-            _averaged(Matrix(columns), weights, np.full(len(columns), panels.index(names))).dense
-            for names, columns in zip(terms, term_columns(rows), strict=True)
+            _averaged(Matrix(columns), weights, np.full(len(columns), panel_of[names])).dense
+            for names, columns in zip(effects, term_columns(rows), strict=True)
         ]
         cells = with_term_columns(cells, means)
         return cells if parts else with_offset(cells, self.conditions.offset)
@@ -223,19 +223,6 @@ def check_rows(n_cells: int, length: int) -> None:
             f"the grid has {n_cells:,} cells of {length:,} rows each, and the limit is "
             f"{_MAX_ROWS:,} rows; choose fewer values with at="
         )
-
-
-def columns_read(spec: Spec) -> Iterator[set[str]]:
-    """Yield the data's columns behind each of a design's, and last those behind its offset."""
-    if spec.adds_ones:
-        yield set()
-    for block in spec.blocks:
-        keys = {piece.key for piece in block.pieces}
-        names = {name for name, used in spec.predictors.items() if used.variables & keys}
-        yield from [names] * block.width
-    for smooth in spec.smooths:
-        yield from [smooth_reads(spec, smooth)] * smooth.basis.null_size
-    yield offset_columns(spec)
 
 
 def _averaged(matrix: Matrix, weights: Floats, panel_of_column: Indices) -> Matrix:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -16,17 +16,17 @@ from scipy.sparse import csr_array
 from negbin.errors import DataWarning, NegbinError, quoted, warn
 from negbin.families import MEAN
 from negbin.fitting import Block
-from negbin.formula import Factor, Frame
+from negbin.formula import Frame
 from negbin.formula.checks import Caution, holding_cautions
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Indices, slices_of
-from negbin.parallel import fold
+from negbin.parallel import fold, single_threaded_blas
 from negbin.prediction.contrasts import label_index
 from negbin.prediction.covariates import Conditions, covariates, distinct_names, settable_names
 from negbin.prediction.delta import Averages, DeltaMethod, Linearised, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.quantities import check_estimates, read_counts, read_quantities
-from negbin.prediction.scenarios import FittedRows, Scenarios
+from negbin.prediction.scenarios import FittedRows, Scenarios, collapsed, number_cells
 
 _Result = TypeVar("_Result")
 
@@ -35,7 +35,9 @@ Key: TypeAlias = tuple[Any, ...]
 # Rows are taken in runs of about this many values, one for each row and estimate or parameter.
 _RUN_VALUES = 2**23
 _SHORTEST_RUN, _LONGEST_RUN = 2**11, 2**16
-_FEWER = "use fewer groups in by=, or fewer values"
+# For more values of some variables than this, it pays to collapse the rows first.
+MANY_VALUES = 8
+FEWER_GROUPS = "use fewer groups in by=, or fewer values"
 
 
 def margins(
@@ -61,7 +63,12 @@ def margins(
             moved = scenarios.move(conditions.columns(cell, scenarios.rows.block.n_rows))
             yield from (RowFunction.from_quantity(quantity, moved) for quantity in quantities)
 
-    keys, means = average(conditions, delta, predictions, count, groupings, weights)
+    power = quantities[0].power if len(cells) > MANY_VALUES else None
+    with single_threaded_blas():
+        keys, sums = sum_rows(
+            conditions, delta, predictions, count, groupings, weights, focal, power
+        )
+        means = delta.averages(sums)
     of_counts = [(k,) for k in counts] if counts else [()]
     labels = [(*c.values(), *k, *key) for key, c, k in product(keys, cells, of_counts)]
     levels = [*focal, *["count"] * bool(counts), *groupings]
@@ -77,17 +84,20 @@ def margins(
     )
 
 
-def average(
+def sum_rows(
     conditions: Conditions,
     delta: DeltaMethod,
     functions: Callable[[Scenarios], Iterable[RowFunction]],
     count: int,
     groupings: Mapping[str, Any],
     weights: Any,
-) -> tuple[list[Key], Averages]:
-    """Return the groups of the fitted rows, and the means of `count` functions in each.
+    moved: Collection[str],
+    power: int | None,
+) -> tuple[list[Key], Floats]:
+    """Return the groups of the fitted rows, and `DeltaMethod.sums` of `count` functions in each.
 
     `weights` has a number for each row, or is a standard population: ``{column: {level: size}}``.
+    Given the `power` of their `Estimand`, rows that respond alike to `moved` are collapsed.
     """
     by, standard = list(groupings.values()), None
     if isinstance(weights, Mapping):
@@ -100,13 +110,21 @@ def average(
         found = functions(Scenarios(delta.estimate, rows.specs, rows))
         return delta.sums(rows.block, found, count, rows.weights, groups)
 
-    by_key = reduce_groups(conditions, of_run, np.add, by, weights, count)
+    def collapse(rows: FittedRows, groups: Indices) -> tuple[FittedRows, Indices]:
+        assert power is not None
+        rows = rows.at({}, conditions.offset)
+        return collapsed(rows, groups, delta.estimate, {*moved, *fixed}, power)
+
+    can_collapse = power is not None and len(conditions.fit.model.specs) == 1
+    by_key = reduce_groups(
+        conditions, of_run, np.add, by, weights, count, collapse if can_collapse else None
+    )
     keys, sums = list(by_key), np.array([*by_key.values()])
     if standard is not None:
         keys, shares = _standardising(keys, standard)
         means = (sums / sums[..., :1]).reshape(len(sums), -1)
         sums = (shares @ means).reshape(len(keys), count, -1)
-    return keys, delta.averages(sums)
+    return keys, sums
 
 
 def average_note(groupings: Mapping[str, Any], weights: Any) -> str:
@@ -138,6 +156,7 @@ def reduce_groups(
     by: Sequence[Any] = (),
     weights: Any = None,
     n_estimates: int = 1,
+    collapse: Callable[[FittedRows, Indices], tuple[FittedRows, Indices]] | None = None,
 ) -> dict[Key, _Result]:
     """Combine results over the fitted rows, within each combination of the groupings `by`.
 
@@ -157,16 +176,22 @@ def reduce_groups(
             if (rows.weights < 0).any():
                 raise NegbinError("weights cannot be negative")
         factors = [model.specs[MEAN].style.sort(frame.grouping(source, "by")) for source in by]
-        order, cells = _in_groups(factors, np.flatnonzero(rows.weights))
-        check_estimates((cells.max(initial=0) + 1) * n_estimates, _FEWER)
+        counted = np.flatnonzero(rows.weights)
+        cells = number_cells((factor.codes[counted] for factor in factors), len(counted))
+        order = np.argsort(cells.astype(np.min_scalar_type(cells.max(initial=0))), kind="stable")
+        order, cells = counted[order], cells[order]
+        first = order[_starts(cells)]
+        check_estimates(len(first) * n_estimates, FEWER_GROUPS)
         levels = [factor.levels.tolist() for factor in factors]
+        labels = [factor.levels[factor.codes[first]].tolist() for factor in factors]
+        if collapse and len(order):
+            with np.errstate(all="ignore"), holding_cautions():
+                rows, cells = collapse(rows.take(order), cells)
+            order = np.arange(len(cells))
 
         def of_run(at: slice) -> _ByGroup[_Result]:
-            starts = np.flatnonzero(np.diff(cells[at], prepend=-1)).tolist()
-            keys = (
-                tuple(own[factor.codes[row]] for own, factor in zip(levels, factors, strict=True))
-                for row in order[at][starts]
-            )
+            starts = _starts(cells[at])
+            keys = (tuple(own[cell] for own in labels) for cell in cells[at][starts])
             with np.errstate(all="ignore"), holding_cautions() as held:
                 found = work(rows.take(order[at]), [*map(slice, starts, [*starts[1:], None])])
                 results = dict(zip(keys, found, strict=True))
@@ -179,19 +204,15 @@ def reduce_groups(
     found: _ByGroup[_Result] = model.reduce_frames(of_frame, join, weights=weights, **groupings)
     if not found.results:
         raise NegbinError("every one of the weights is zero, so there is nothing to average")
-    check_estimates(len(found.results) * n_estimates, _FEWER)
+    check_estimates(len(found.results) * n_estimates, FEWER_GROUPS)
     for caution in sorted(found.cautions):
         caution.give()
     return found.in_order()
 
 
-def _in_groups(factors: Sequence[Factor], rows: Indices) -> tuple[Indices, Indices]:
-    """Sort some rows by their combination of levels, and number the combinations."""
-    cells = np.zeros(len(rows), dtype=np.intp)
-    for factor in factors:
-        cells = pd.factorize(cells * len(factor.levels) + factor.codes[rows])[0]
-    order = np.argsort(cells.astype(np.min_scalar_type(cells.max(initial=0))), kind="stable")
-    return rows[order], cells[order]
+def _starts(cells: Indices) -> list[int]:
+    """Return where each run of equal numbers begins."""
+    return list(np.flatnonzero(np.diff(cells, prepend=-1)).tolist())
 
 
 @dataclass(frozen=True)

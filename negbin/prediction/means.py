@@ -20,6 +20,7 @@ from negbin.formula.columns import as_factor
 from negbin.inference.fitted import Fitted, remembered
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model.rows import term_columns, with_term_columns
+from negbin.parallel import single_threaded_blas
 from negbin.prediction.contrasts import label_index
 from negbin.prediction.covariates import (
     EXPOSURE,
@@ -34,13 +35,12 @@ from negbin.prediction.grid import (
     Grid,
     Setting,
     check_rows,
-    columns_read,
     combinations,
     common_offset,
     exposure_notes,
 )
 from negbin.prediction.quantities import Estimand, Scale, check_estimates, read_quantity
-from negbin.prediction.scenarios import FittedRows, offset_columns
+from negbin.prediction.scenarios import FittedRows, columns_read, offset_columns
 
 
 def emmeans(conditions: Conditions, variables: Any, by: Any, weights: str, which: str) -> Estimates:
@@ -54,7 +54,7 @@ def emmeans(conditions: Conditions, variables: Any, by: Any, weights: str, which
         total, reason = _default_offset(fit, quantity)
     settings = _settings(fit, focal, balanced) | {n: Setting.equal(v) for n, v in given.items()}
     grid, delta = Grid(replace(conditions, offset=total), settings), DeltaMethod.from_fit(fit)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), single_threaded_blas():
         positions, cells = _cells(grid, focal)
         functions = delta.each_row(quantity.on_scale(quantity.scale), cells)
     is_count = which.startswith("mean")
@@ -212,7 +212,7 @@ def nests(fit: Fitted) -> dict[str, Nest]:
     seen = fit.model.reduce_frames(
         combinations_in, lambda a, b: pd.concat([a, b]).drop_duplicates()
     )
-    terms = {frozenset(t) for spec in fit.model.specs.values() for t in [*columns_read(spec)][:-1]}
+    terms = {names for spec in fit.model.specs.values() for names in columns_read(spec)[:-1]}
     parents: dict[str, list[str]] = {name: [] for name in names}
     for parent, child in permutations(names, 2):
         if child not in parents[parent] and _is_nested(child, parent, seen, terms):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -79,11 +79,15 @@ class Estimand:
     ----------
     slopes
         Its derivative in each predictor that it depends on.
+    power
+        If it depends on the mean's predictor alone, with a slope that is proportional to
+        exp(power * eta): 1 for a mean under the log link, and 0 for the predictor itself.
     """
 
     value: Callable[[Predictors], Floats]
     slopes: Callable[[Predictors], Predictors]
     scale: Scale
+    power: int | None = None
 
     def on_scale(self, scale: Scale) -> Estimand:
         """Return the function as it stands on a scale, such as its logarithm."""
@@ -92,7 +96,8 @@ class Estimand:
             slope = scale.slope(self.value(eta))
             return {name: values / slope for name, values in self.slopes(eta).items()}
 
-        return Estimand(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity)
+        power = 0 if scale is Scale.log and self.power == 1 else None
+        return Estimand(lambda eta: scale.link(self.value(eta)), slopes, Scale.identity, power)
 
     def over_groups(self, family: Family, count: int | None = None) -> Estimand:
         """Return its mean over any unknown effects. It may be the probability of a `count`."""
@@ -116,7 +121,7 @@ class Estimand:
 
             return dict(zip(keys, integrate(means, family, eta, count), strict=True))
 
-        return Estimand(value, slopes, self.scale)
+        return replace(self, value=value, slopes=slopes)
 
 
 def read_counts(fit: Fitted, which: str, y_values: Any, n_rows: int) -> list[int] | None:
@@ -148,12 +153,14 @@ def read_quantity(fit: Fitted, which: str) -> Estimand:
     """Return a quantity that has one value a row."""
     family = fit.estimate.family
     if one_of("which", which, _names(fit)) in ("link", "linear"):
-        return Estimand(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity)
+        return Estimand(lambda eta: eta[MEAN], lambda eta: {MEAN: 1.0}, Scale.identity, power=0)
     if which in ("variance", "var"):
         variance = partial(total_variance, family, scale=fit.scale)
         return Estimand(variance, partial(_variance_slopes, family, fit.scale), Scale.log)
     if which == "mean":
-        found = Estimand(family.mean, family.mean_gradient, Scale(family.link.value))
+        is_exponential = type(family).mean is Family.mean and not family.link.is_bounded
+        power = 1 if is_exponential else None
+        found = Estimand(family.mean, family.mean_gradient, Scale(family.link.value), power)
     else:
         own, scale = (
             family.quantities[which],

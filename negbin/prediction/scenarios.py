@@ -6,16 +6,20 @@ typical row.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
 
 from negbin.errors import NegbinError
 from negbin.families import MEAN
 from negbin.fitting import Block, Estimate
-from negbin.formula import DataTable, Frame, Spec
+from negbin.formula import DataTable, Factor, Frame, Spec
 from negbin.formula.columns import Column
 from negbin.formula.smooths import Smooth
 from negbin.formula.spec import RandomSpec
@@ -23,7 +27,7 @@ from negbin.formula.variables import parse_variable
 from negbin.matrix import Floats, Indices, Mask, Matrix
 from negbin.model.rows import term_columns, with_term_columns
 from negbin.model.source import smooth_rows
-from negbin.prediction.delta import Scenario, is_inestimable, is_regular
+from negbin.prediction.delta import Scenario, in_null_space, is_inestimable, is_regular
 from negbin.prediction.unknown_groups import predictors
 
 Columns: TypeAlias = Mapping[str, Column]
@@ -52,9 +56,9 @@ class Scenarios:
         self.estimate, self.rows, self._coefficients = estimate, rows, estimate.start
         self._base = self._afresh(rows.block)
         self._outside_designs = set().union(
-            *map(offset_columns, specs.values()), *term_reads(specs)
+            *map(offset_columns, specs.values()), *effects_read(specs)
         )
-        self._indexes = {name: _TermIndex(spec) for name, spec in specs.items()}
+        self._designs = {name: (spec, terms_read(spec)) for name, spec in specs.items()}
         self._last: tuple[Collection[str], _Terms | None] = (), {}
 
     def move(self, columns: Columns) -> Scenario:
@@ -90,10 +94,10 @@ class Scenarios:
         if self.estimate.edge or self._outside_designs.intersection(names):
             return None
         found = {}
-        for name, index in self._indexes.items():
-            if index.terms.keys() & {*names}:
-                (part, at), null = index.reading(names), self.estimate.problem.bases[name].null
-                if null is not None and null[:, at].any():
+        for name, (spec, reads) in self._designs.items():
+            if any(is_moved := [not read.isdisjoint(names) for read in reads]):
+                part, at = _only_terms(spec, reads, is_moved)
+                if in_null_space(self.estimate, name)[at].any():
                     return None
                 found[name] = part, at, self.rows.block.matrices[name].select(at)
         return found
@@ -111,6 +115,9 @@ class FittedRows:
         What each row counts for in an average.
     offset
         A number that stands in for the whole of the mean's offset.
+    excess
+        For rows that `collapsed` gave, what each has beyond the row of `table` that stands for it:
+        in the mean's dense columns, and last in its offset. Its shape is (columns + 1, rows).
     """
 
     specs: Mapping[str, Spec]
@@ -119,6 +126,7 @@ class FittedRows:
     arguments: Mapping[str, Floats]
     weights: Floats
     offset: float | None = None
+    excess: Floats | None = None
 
     @classmethod
     def from_frame(cls, specs: Mapping[str, Spec], frame: Frame, block: Block) -> FittedRows:
@@ -141,33 +149,101 @@ class FittedRows:
         rows = slice(positions[0], positions[-1] + 1) if is_run else positions
         arguments = {role: values[rows] for role, values in self.arguments.items()}
         table, block = self.table.take(positions), self.block.take(rows)
-        return FittedRows(self.specs, table, block, arguments, self.weights[rows])
+        excess = None if self.excess is None else self.excess[:, rows]
+        return FittedRows(
+            self.specs, table, block, arguments, self.weights[rows], self.offset, excess
+        )
 
     def column(self, name: str) -> Column:
         return self.table.column(name)
 
     def at(self, columns: Columns, offset: float | None) -> FittedRows:
         """Return the rows with some variables, or the whole offset, set for good."""
+        if not columns and offset == self.offset:
+            return self
         sample = replace(self, offset=offset)
         block = sample.encode(columns) if columns else with_offset(self.block, offset)
-        arguments = self._arguments_beside(columns)
+        arguments = self.arguments_beside(columns)
         return replace(sample, table=self.table.assign(columns), block=block, arguments=arguments)
 
     def encode(self, columns: Columns, parts: Mapping[str, Spec] | None = None) -> Block:
         table = self.table.assign(columns)
         if parts is not None:
             return encode_designs(parts, table, {})
-        found = encode_designs(self.specs, table, self._arguments_beside(columns))
+        found = encode_designs(self.specs, table, self.arguments_beside(columns))
         block = replace(self.block, matrices=found.matrices, offsets=found.offsets)
         slopes = [spec.encode(table)[0] for spec in random_slopes(self.specs)]
-        return with_offset(with_term_columns(block, slopes + term_columns(found)), self.offset)
+        block = with_offset(with_term_columns(block, slopes + term_columns(found)), self.offset)
+        if self.excess is None:
+            return block
+        design = replace(block.matrices[MEAN], dense=block.matrices[MEAN].dense + self.excess[:-1])
+        offset = block.offsets.get(MEAN, 0.0) + self.excess[-1:]
+        return replace(block, matrices={MEAN: design}, offsets={MEAN: offset})
 
-    def _arguments_beside(self, columns: Columns) -> dict[str, Floats]:
+    def arguments_beside(self, columns: Collection[str]) -> dict[str, Floats]:
         """Leave out an argument that must be computed again from these columns."""
         spec = self.specs[MEAN]
         return {
             r: v for r, v in self.arguments.items() if not argument_columns(spec, r) & {*columns}
         }
+
+
+def number_cells(keys: Iterable[Any], n_rows: int) -> Indices:
+    """Number the combinations of some columns' values, in the order in which they appear."""
+    cells = np.zeros(n_rows, dtype=np.intp)
+    for key in keys:
+        values = key.codes if isinstance(key, Factor) else np.asarray(key)
+        codes, distinct = pd.factorize(values, use_na_sentinel=False)
+        cells = pd.factorize(cells * len(distinct) + codes)[0] if cells.any() else codes
+    return cells
+
+
+def collapsed(
+    rows: FittedRows, groups: Indices, estimate: Estimate, moved: Collection[str], power: int
+) -> tuple[FittedRows, Indices]:
+    """Merge the rows of each group that respond alike to `moved`, and return their groups too.
+
+    Under the log link, setting a factor multiplies such rows' means alike. Their average is then
+    the mean of one row, whose columns are theirs weighted by their means. So a table of a thousand
+    levels reads the rows once, and not a thousand times. `power` is that of the `Estimand`.
+    """
+    spec, design = rows.specs[MEAN], rows.block.matrices[MEAN]
+    cells = number_cells([groups, *_held_apart(rows, estimate, moved)], len(groups))
+    first = np.unique(cells, return_index=True)[1]
+
+    # The offset counts as one more column, whose coefficient is 1.
+    is_dense = np.ones(design.n_columns, bool) if design.sparse_at is None else ~design.sparse_at
+    beta = np.append(estimate.start[MEAN][is_dense], 1.0)
+    offset = rows.block.offsets.get(MEAN, np.zeros((1, len(cells))))
+    columns = np.vstack([design.dense, np.where(np.isfinite(offset), offset, 0.0)])
+    reads = compress(columns_read(spec), [*is_dense, True])
+    columns[[not names.isdisjoint(moved) for names in reads]] = 0
+    columns -= columns[:, first[cells]]
+
+    slopes = rows.weights * np.exp(power * (beta @ columns))
+    totals, sizes = np.bincount(cells, slopes), np.bincount(cells, rows.weights)
+    excess = columns @ csr_array((slopes / totals[cells], (np.arange(len(cells)), cells)))
+    excess[-1] += power * (np.log(totals / sizes) - beta @ excess)
+    merged = replace(rows.take(first), weights=sizes.astype(float), excess=excess)
+    return replace(merged, block=merged.encode({})), groups[first]
+
+
+def _held_apart(rows: FittedRows, estimate: Estimate, moved: Collection[str]) -> Iterator[Any]:
+    """Yield the values in which rows must agree, if they are to be merged.
+
+    Those are what interacts with a moved variable, what decides whether a row is estimable, and
+    all that is not averaged: sparse columns, and the groups and columns of effects.
+    """
+    spec, block = rows.specs[MEAN], rows.block
+    reads, sparse_at = columns_read(spec), block.matrices[MEAN].sparse_at
+    is_kept = in_null_space(estimate, MEAN) | (False if sparse_at is None else sparse_at)
+    interacting = (names for names in reads if not names.isdisjoint(moved))
+    names = set().union(*interacting, *compress(reads, is_kept), *effects_read(rows.specs))
+    yield from (rows.column(name) for name in names.difference(moved) if name in rows.table)
+    yield from (term.codes for term in block.terms if term.codes is not None)
+    yield from (np.isfinite(offset[0]) for offset in block.offsets.values())
+    if not offset_columns(spec).isdisjoint(moved):
+        yield from rows.arguments_beside(moved).values()
 
 
 def column_names(specs: Mapping[str, Spec]) -> list[str]:
@@ -178,21 +254,42 @@ def column_names(specs: Mapping[str, Spec]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def terms_read(spec: Spec) -> list[frozenset[str]]:
+    """Return the data's columns behind each of a design's terms."""
+    behind = defaultdict(set)
+    for name, used in spec.predictors.items():
+        for key in used.variables:
+            behind[key].add(name)
+    return [
+        frozenset(n for piece in term.pieces for n in behind[piece.key]) for term in spec.blocks
+    ]
+
+
+def columns_read(spec: Spec) -> list[frozenset[str]]:
+    """Return the data's columns behind each of a design's own, and last those behind its offset."""
+    reads = [frozenset[str]()] * spec.adds_ones
+    for term, names in zip(spec.blocks, terms_read(spec), strict=True):
+        reads += [names] * term.width
+    for smooth in spec.smooths:
+        reads += [smooth_reads(spec, smooth)] * smooth.basis.null_size
+    return [*reads, frozenset(offset_columns(spec))]
+
+
 def random_slopes(specs: Mapping[str, Spec]) -> list[RandomSpec]:
     """Return the random terms that are more than an intercept."""
     return [each for spec in specs.values() for each in spec.random if each.term.effects.terms]
 
 
-def term_reads(specs: Mapping[str, Spec]) -> list[set[str]]:
+def effects_read(specs: Mapping[str, Spec]) -> list[frozenset[str]]:
     """Return the columns that each random slope reads, and then those that each smooth does."""
     smooths = (smooth_reads(spec, smooth) for spec in specs.values() for smooth in spec.smooths)
-    return [*({*each.effects.reads} for each in random_slopes(specs)), *smooths]
+    return [*(frozenset(each.effects.reads) for each in random_slopes(specs)), *smooths]
 
 
-def smooth_reads(spec: Spec, smooth: Smooth) -> set[str]:
+def smooth_reads(spec: Spec, smooth: Smooth) -> frozenset[str]:
     """Return the columns that a smooth reads."""
     keys = {variable.key for variable in smooth.term.variables}
-    return {name for name, used in spec.predictors.items() if used.variables & keys}
+    return frozenset(name for name, used in spec.predictors.items() if used.variables & keys)
 
 
 def offset_columns(spec: Spec) -> set[str]:
@@ -235,40 +332,24 @@ def with_offset(block: Block, offset: float | None) -> Block:
     return replace(block, offsets={**block.offsets, MEAN: np.where(is_undefined, np.nan, offset)})
 
 
-class _TermIndex:
-    """Which of a design's terms read each column of the data, and the other way round."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.variables = spec, {variable.key: variable for variable in spec.variables}
-        self.names: dict[str, list[str]] = {key: [] for key in self.variables}
-        for name, used in spec.predictors.items():
-            for key in used.variables & self.names.keys():
-                self.names[key].append(name)
-        self.terms: dict[str, list[int]] = {}
-        for position, block in enumerate(spec.blocks):
-            for name in (name for piece in block.pieces for name in self.names[piece.key]):
-                self.terms.setdefault(name, []).append(position)
-        self.edges = np.cumsum([spec.adds_ones, *(block.width for block in spec.blocks)])
-
-    def reading(self, names: Collection[str]) -> tuple[Spec, Mask]:
-        """Return the design of only the terms that read some columns, and where it lies in all."""
-        spec, chosen = self.spec, np.zeros(self.spec.n_columns, dtype=bool)
-        positions = sorted({at for name in names for at in self.terms.get(name, ())})
-        for at in positions:
-            chosen[self.edges[at] : self.edges[at + 1]] = True
-        keys = dict.fromkeys(piece.key for at in positions for piece in spec.blocks[at].pieces)
-        read = dict.fromkeys(name for key in keys for name in self.names[key])
-        part = replace(
-            spec,
-            predictors={name: spec.predictors[name] for name in read},
-            reads={name: spec.reads[name] for name in read},
-            levels={key: spec.levels[key] for key in keys if key in spec.levels},
-            variables=tuple(self.variables[key] for key in keys),
-            blocks=tuple(spec.blocks[at] for at in positions),
-            arguments={},
-            offsets=(),
-            random=(),
-            smooths=(),
-            adds_ones=False,
-        )
-        return part, chosen
+def _only_terms(
+    spec: Spec, reads: Sequence[frozenset[str]], chosen: Sequence[bool]
+) -> tuple[Spec, Mask]:
+    """Return the design of some terms alone, and which columns of the whole design are its."""
+    terms = tuple(compress(spec.blocks, chosen))
+    keys = {piece.key for term in terms for piece in term.pieces}
+    names = sorted(set().union(*compress(reads, chosen)))
+    part = replace(
+        spec,
+        predictors={name: spec.predictors[name] for name in names},
+        reads={name: spec.reads[name] for name in names},
+        variables=tuple(variable for variable in spec.variables if variable.key in keys),
+        blocks=terms,
+        arguments={},
+        offsets=(),
+        random=(),
+        smooths=(),
+        adds_ones=False,
+    )
+    widths = [spec.adds_ones, *(term.width for term in spec.blocks)]
+    return part, np.repeat([False, *chosen, False], [*widths, spec.n_columns - sum(widths)])
