@@ -23,6 +23,18 @@ from negbin.model.options import TIME_KEY, grouping_name
 # In days: the shortest month, the average one, and a day that daylight saving has shortened.
 _SHORTEST_MONTH, _MONTH, _SHORTEST_DAY = 28, 365.2425 / 12, 23 / 24
 _SECONDS_A_DAY = 86_400
+# Numbers that begin with one of these years may be dates, in the format that has as many digits.
+_YEARS = range(1700, 2200)
+_DATE_FORMATS = {
+    6: "%Y%m",
+    7: "%Y%j",
+    8: "%Y%m%d",
+    10: "%Y%m%d%H",
+    12: "%Y%m%d%H%M",
+    14: "%Y%m%d%H%M%S",
+}
+# Numbers of five or six digits that are not quarters or months may be seasons or weeks.
+_MOST_A_YEAR = {5: 3, 6: 53}
 # With fewer periods than this, z tests on HAC errors reject far too often.
 _FEW_PERIODS = 30
 # A plot has no room for more lags than this.
@@ -136,6 +148,10 @@ def _lagged_products(steps: Floats, values: Floats, lags: Indices) -> Floats:
 def _in_periods(times: Any, name: str) -> Floats:
     """Express numbers or dates in periods. A period is the longest step that fits their spacing."""
     values = pd.Index(times, tupleize_cols=False).infer_objects()
+    if values.inferred_type == "string" and values.str.fullmatch(r"\d+").all():
+        values = values.astype(float)
+    if values.dtype.kind in "iuf":
+        values = _coded_dates(values, name)
     if values.dtype.kind in "iuf":
         elapsed = (values - values.min()).to_numpy(float)
     else:
@@ -145,6 +161,35 @@ def _in_periods(times: Any, name: str) -> Floats:
         raise DataError(f"{name} must hold at least two times, all finite")
     period = gaps.min() if (gaps % 1).any() else np.gcd.reduce(gaps.astype(np.int64))
     return np.asarray(elapsed / period)
+
+
+def _coded_dates(numbers: pd.Index[Any], name: str) -> Any:
+    """Read numbers such as 200112, 20011231 or 2001.4 as dates, if every one of them is a date."""
+    values = numbers.to_numpy(float)
+    scales = (1, 10, 100) if values.max() < _YEARS.stop else (1,)
+    scale = next((s for s in scales if np.array_equal((values * s).round() / s, values)), np.nan)
+    if not 0 < values.min() * scale < values.max() * scale < 10 ** max(_DATE_FORMATS):
+        return numbers
+    codes = (values * scale).round().astype(np.int64)
+    n_digits = len(str(codes.max()))
+    years, rest = np.divmod(codes, 10 ** max(n_digits - 4, 0))
+    if not (
+        _YEARS.start <= years.min() <= years.max() < _YEARS.stop and 0 < rest.min() < rest.max()
+    ):
+        return numbers
+    if n_digits == 5 and rest.max() == 4:
+        return pd.Index(4 * years + rest)
+    if layout := _DATE_FORMATS.get(n_digits):
+        dates = pd.to_datetime(pd.Index(codes).astype(str), format=layout, errors="coerce")
+        if dates.notna().all() and (dates.year == years).all():
+            return dates
+    if np.ptp(years) and rest.max() <= _MOST_A_YEAR.get(n_digits, 0):
+        raise DataError(
+            f"{name} seems to hold a year and then a week or a season, as in {numbers.max()}, and "
+            "does not say how many of those each year has; give dates, or number the periods 1, 2, "
+            "3 and so on"
+        )
+    return numbers
 
 
 def _elapsed(values: pd.Index[Any], name: str) -> Floats:

@@ -142,6 +142,14 @@ def test_a_wide_design_comes_near_the_exact_cr2(monkeypatch, levels):
     assert wide.wald_test("treat, x").df_denom == pytest.approx(expected[2], abs=1)
 
 
+def test_many_predictions_from_dummies_have_the_degrees_of_each_alone(monkeypatch):
+    monkeypatch.setattr("negbin.inference.cr2._FREE_ENTRIES", -np.inf)
+    data = clustered(30, 60, 10).assign(f=lambda d: d.index % 70, h=lambda d: d.index % 3)
+    fit = nb.fit("y ~ treat + x + C(f) + C(h)", data, cluster="g")
+    limits = fit.t_test(fit.model.exog[::97]).conf_int().to_numpy()
+    assert_allclose(np.log(fit.get_prediction().conf_int()[::97]), limits, rtol=1e-9)
+
+
 def test_many_columns_that_are_constant_within_clusters_keep_the_exact_df(monkeypatch):
     data = clustered(50, np.full(50, 40), 12).assign(f=lambda d: d.index % 19)
     traits = np.random.default_rng(1).normal(size=(50, 36))[data["g"]]
@@ -368,6 +376,27 @@ def test_repeated_times_give_driscoll_and_kraays_sandwich():
         pd.date_range("2020", periods=192, freq="h"),
         pd.period_range("1969", periods=192, freq="Q"),
         pd.period_range("1969", periods=192, freq="W"),
+        pd.period_range("1969", periods=192, freq="M").strftime("%Y%m"),
+        *(
+            pd.period_range("1969-12-30", periods=192, freq=freq).strftime(layout).astype(kind)
+            for freq, layout, kind in [
+                ("M", "%Y%m", int),
+                ("M", "%Y%m", float),
+                ("M", "%Y.%m", float),
+                ("M", "%Y%m01", int),
+                ("Q", "%Y%q", int),
+                ("Q", "%Y.%q", float),
+                ("Y", "%Y12", int),
+                ("D", "%Y%m%d", int),
+                ("D", "%Y%j", int),
+                ("W", "%Y%m%d", int),
+                ("h", "%Y%m%d%H", int),
+                ("min", "%Y%m%d%H%M", int),
+            ]
+        ),
+        200_001 + np.arange(192),
+        20_011 + np.arange(192),
+        1_900_000_000 + 3600 * np.arange(192),
     ],
     ids=lambda times: str(times[1]),
 )
@@ -379,6 +408,14 @@ def test_lags_are_counted_across_gaps_in_any_kind_of_time(times):
     bread = plain.cov_params().to_numpy()
     expected = bread @ scores.T @ np.maximum(1 - lags / 5, 0) @ scores @ bread
     assert_allclose(plain.with_cov("HAC", time="t", maxlags=4).cov_params(), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("a_year", "spacing"), [(52, 100), (2, 10)])
+def test_years_with_weeks_or_seasons_are_refused_as_times(a_year, spacing):
+    years, rest = np.divmod(np.arange(192), a_year)
+    data = load("Seatbelts").assign(t=(2001 + years) * spacing + rest + 1)
+    with pytest.raises(nb.DataError, match="'t' seems to hold a year and then a week"):
+        nb.fit(SERIES, data, time="t")
 
 
 def test_the_plot_of_autocorrelations_draws_rs(series):
