@@ -23,8 +23,12 @@ _TABLE_SPAN = 2
 _FLAG_SPAN = 32
 # The results of blocks wait to be merged until they are so many times longer than their sum.
 _BACKLOG = 4
+# Sorted rows are summed run by run first, if the runs average this length.
+_LONG_RUN = 16
 # Products with clusters' matrices are formed for about this many numbers at once.
 _CELLS = 500_000
+# With more than this share of its entries, a matrix multiplies faster when it is dense.
+_FULL_SHARE = 0.2
 
 Codes = Callable[[Block], Indices]
 
@@ -73,9 +77,15 @@ class Totals(NamedTuple):
         cls, codes: Indices, columns: Matrix, weights: Floats | None, n_units: int = 0
     ) -> Totals:
         """Sum the weighted rows that have the same code. Codes may well count up to `n_units`."""
+        is_new = codes[1:] != codes[:-1]
+        if columns.sparse is None and _LONG_RUN * np.count_nonzero(is_new) < len(is_new):
+            starts = np.append(0, np.flatnonzero(is_new) + 1)
+            columns = Matrix(np.add.reduceat(_weighted(columns, weights).dense, starts, axis=1))
+            codes, weights = codes[starts], None
         distinct, members = _members(codes, weights, n_units)
         sparse: Any = None if columns.sparse is None else csr_array(members @ columns.sparse)
-        return cls(distinct, Matrix((members @ columns.dense.T).T, sparse, columns.sparse_at))
+        dense = members @ np.ascontiguousarray(columns.dense.T)
+        return cls(distinct, Matrix(dense.T, sparse, columns.sparse_at))
 
     @classmethod
     def merged(cls, parts: Sequence[Totals]) -> Totals:
@@ -101,11 +111,12 @@ def totals_within(
         codes, weights = way.codes(block), way.weights(block)
         if way.n_units <= block.n_rows:
             return [Totals.from_rows(codes, values, weights, way.n_units)]
-        return [Totals(codes, values if weights is None else _weighted(values, weights))]
+        return [Totals(codes, _weighted(values, weights))]
 
     def of_block(block: Block) -> list[list[Totals]]:
         values = columns(block)
-        values = replace(values, dense=np.asfortranarray(values.dense))  # Rows are added whole.
+        if ways[1:] or ways[0].n_units > block.n_rows:  # Rows are added whole, and more than once.
+            values = replace(values, dense=np.asfortranarray(values.dense))
         return [of_way(way, block, values) for way in ways]
 
     def gathered(way: Way, left: list[Totals], right: list[Totals]) -> list[Totals]:
@@ -165,12 +176,14 @@ class ClusterGrams:
         pairs = zip(self._diagonals, self._slices, strict=True)
         return np.hstack([(d @ vectors[:, at].ravel()).reshape(self.count, -1) for d, at in pairs])
 
-    def forms(self, vectors: Floats) -> Floats:
-        """Return v'(X'WX)v for each row v of `vectors`, with shape (clusters, vectors)."""
-        found = np.zeros((self.count, len(vectors)))
+    def forms(self, left: Floats, right: Floats) -> Floats:
+        """Return u'(X'WX)v for the rows u and v of two matrices, with shape (clusters, rows)."""
+        found = np.zeros((self.count, len(left)))
         for (first, second, entries), at in zip(self._triangles, self._slices, strict=True):
-            if (columns := vectors[:, at].T.copy()).any():
-                found += entries @ (columns[first] * columns[second])
+            if (u := left[:, at].T.copy()).any():
+                v = u if right is left else right[:, at].T.copy()
+                products = u[first] * v[second]
+                found += entries @ (products if v is u else (products + v[first] * u[second]) / 2)
         return found
 
     @property
@@ -205,7 +218,9 @@ class ClusterGrams:
             pairs, values = width * rows + stack.indices, stack.data * (1 + (rows != stack.indices))
             flat = csr_array((values, pairs, stack.indptr[::width]), (self.count, width**2))
             met = np.flatnonzero(np.bincount(pairs[rows <= stack.indices]))
-            return met // width, met % width, flat[:, met]
+            flat = flat[:, met]
+            is_full = flat.nnz > _FULL_SHARE * self.count * len(met)
+            return met // width, met % width, flat.toarray() if is_full else flat
 
         return list(map(triangle, self.stacks))
 
@@ -346,7 +361,9 @@ def _distinct(codes: Indices) -> Indices:
     return np.flatnonzero(is_seen) + span.start
 
 
-def _weighted(columns: Matrix, weights: Floats) -> Matrix:
+def _weighted(columns: Matrix, weights: Floats | None) -> Matrix:
+    if weights is None:
+        return columns
     sparse: Any = None if columns.sparse is None else columns.sparse * weights[:, None]
     return Matrix(columns.dense * weights, sparse, columns.sparse_at)
 

@@ -7,12 +7,13 @@ eigenvalues are the cluster's leverages. docs/method-inference.md derives each f
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import block_diag, lapack
 from scipy.sparse import csr_array, eye_array
 
@@ -55,6 +56,8 @@ _CELLS = 50_000
 _PAIRS_A_CLUSTER, _MOST_PAIRS = 64, 4_000
 # It is evaluated on about so many products at once, and on its rows (i, j) for so many values of j.
 _QUARTIC_CELLS, _BAND = 400_000, 5
+# A row is mostly zeros if its square has at most so many terms for each column.
+_TERMS_A_COLUMN = 4
 # The joint degrees of freedom take an array of up to this size, and past it a lower bound.
 _MOST_JOINT_CELLS = 10_000_000
 
@@ -297,14 +300,38 @@ class WideSatterthwaite:
         return np.asarray((scores[:, None] @ basis.mT @ _inflation(grams) @ basis)[:, 0])
 
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
-        contrasts, weights = _unit_contrasts(gradients, self.shared), self.stands_for
-        found = np.empty(len(contrasts))
-        for run in slices_of(len(found), max(64, _CELLS // len(weights))):
-            own = self.grams.forms(contrasts[run] @ self.shared.T)
+        weights, found = self.stands_for, np.empty(len(gradients))
+        for run, parts in self._variances(gradients):
+            own = parts[1:] / np.where(parts[0] > 0, parts[0], 1)
             spilt = (squares := own**2) / (1 - np.minimum(own, FULL_LEVERAGE))
             variance = weights @ squares + (weights @ spilt) ** 2 - weights**2 @ spilt**2
             found[run] = _degrees(weights @ own, variance, weights)
         return found
+
+    def _variances(self, gradients: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Yield runs of functions, with each one's variance above every cluster's part in that.
+
+        These are quadratic forms. Many predictions from dummies share a few products of two
+        coefficients, so the forms are then worked out for those products alone.
+        """
+        root, length = self.shared[-gradients.shape[1] :], max(64, _CELLS // len(self.stands_for))
+
+        def forms(left: Floats, right: Floats) -> Floats:
+            u = left @ self.shared.T
+            v = u if right is left else right @ self.shared.T
+            return np.vstack([np.vecdot(left, right), self.grams.forms(u, v)])
+
+        if (few := _few_products(gradients)) is None:
+            for run in slices_of(len(gradients), length):
+                yield run, forms(contrasts := gradients[run] @ root, contrasts)
+            return
+        first, second, products = few
+        runs = slices_of(len(first), length)
+        by_product = np.hstack(
+            [forms(root[first[run]], root[second[run]]) for run in runs]
+        ).T.copy()
+        for run in slices_of(len(gradients), length):
+            yield run, (products[run] @ by_product).T
 
     def joint_df(self, gradients: Floats) -> float:
         if len(gradients) >= self.stands_for.sum():
@@ -312,6 +339,23 @@ class WideSatterthwaite:
         span, triangle = np.linalg.qr(_unit_contrasts(gradients, self.shared).T)
         grams = self.grams.between(self.shared @ span)
         return Satterthwaite(np.eye(len(triangle)), grams, self.stands_for).joint_df(triangle.T)
+
+
+def _few_products(rows: Floats) -> tuple[Indices, Indices, Any] | None:
+    """Return the pairs of columns that meet in some row, and the terms of each row's square.
+
+    Return None unless the rows are mostly zeros, and outnumber those pairs.
+    """
+    is_zero, width = rows == 0, rows.shape[1]
+    most = width - int(is_zero.sum(axis=1).min(initial=width))
+    if not 0 < most**2 < _TERMS_A_COLUMN * width or len(rows) < most * width:
+        return None
+    columns = np.argsort(is_zero, axis=1, kind="stable")[:, :most]
+    values, (i, j) = np.take_along_axis(rows, columns, axis=1), np.triu_indices(most)
+    positions, pairs = pd.factorize((width * columns[:, i] + columns[:, j]).ravel())
+    terms = (values[:, i] * values[:, j] * (1 + (i != j))).ravel()
+    products = csr_array((terms, positions, len(i) * np.arange(len(rows) + 1)))
+    return (pairs // width, pairs % width, products) if len(pairs) < len(rows) else None
 
 
 def _inflation(grams: Floats) -> Floats:

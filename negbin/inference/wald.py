@@ -18,8 +18,9 @@ from negbin.matrix import Floats, Mask, compact
 # A combination of standardised parameters with less variance than this has none.
 _NO_VARIANCE = 1e-12
 # A quantile of t takes microseconds. For more than this many, its logarithm is interpolated in
-# 1 / df, by a polynomial whose degree gives ten digits.
-_MOST_QUANTILES, _DEGREE = 1_000, 32
+# 1 / df, by a polynomial whose degree gives ten digits. With many degrees of freedom, most of its
+# terms are negligible.
+_MOST_QUANTILES, _DEGREE, _NEGLIGIBLE_TERM = 1_000, 32, 1e-12
 
 
 def critical_z(alpha: float) -> float:
@@ -34,9 +35,10 @@ def critical_t(alpha: float, df: Floats | float) -> Any:
     z = critical_z(alpha)
     if np.all(df == math.inf):
         return z
-    if np.size(df) > _MOST_QUANTILES and not np.any(df < 1):
-        curve = Chebyshev.interpolate(lambda x: np.log(-stdtrit(1 / x, alpha / 2)), _DEGREE, (0, 1))
-        return np.exp(curve(1 / df))
+    if np.size(df) > _MOST_QUANTILES and (fewest := np.fmin.reduce(df, None)) >= 1:
+        span = 0, 1 / min(fewest, _MOST_QUANTILES)
+        curve = Chebyshev.interpolate(lambda x: np.log(-stdtrit(1 / x, alpha / 2)), _DEGREE, span)
+        return np.exp(curve.trim(_NEGLIGIBLE_TERM)(1 / df))
     return np.where(df == math.inf, z, -stdtrit(df, alpha / 2))[()]
 
 
