@@ -24,7 +24,7 @@ from negbin.inference.fitted import Fitted, informed_estimate
 from negbin.inference.leverage import leverage
 from negbin.matrix import Floats, Indices
 from negbin.model.rows import NewRows
-from negbin.parallel import cached_property
+from negbin.parallel import single_threaded_blas
 
 # A row whose leverage is this near 1 has a coefficient to itself, which without it has no value.
 _OWN_COEFFICIENT = 1e-10
@@ -64,63 +64,43 @@ class Deletion:
 
     def measures(self, names: Sequence[str], block: Block) -> Floats:
         """Return the measures of these names for some rows, one above another."""
-        rows = _RowInfluence(self, block)
-        return np.vstack([getattr(rows, name) for name in names])
+        estimate, hat = self.estimate, self.leverage(block)
+        rest = np.where(1 - hat > _OWN_COEFFICIENT, 1 - hat, np.nan)
+        step = pearson = residuals.pearson(estimate, block)
+        sigma, found = np.sqrt(self.scale), {"hat_diag": hat}
+        if self.deviance is not None or {"standard_deviance", "student_resid"} & {*names}:
+            root = residuals.deviance(estimate, block)
+            if self.deviance is not None:
+                step = root
+                sigma = np.sqrt((self.deviance - root**2 / rest) / (estimate.df_resid - 1))
+            # Williams's (1987) approximation to the deviance that the row adds.
+            added = root**2 + hat * pearson**2 / rest
+            found["student_resid"] = np.sign(root) * np.sqrt(added) / sigma
+            found["standard_deviance"] = root / np.sqrt(rest * self.scale)
+        found["standard_resid"] = standard = pearson / np.sqrt(rest * self.scale)
+        found["cooks_d"] = standard**2 * hat / (rest * mean_rank(estimate))
+        found["dffits"] = step * np.sqrt(hat) / (rest * sigma)
+        stretch = np.where(pearson == 0, 1.0, step / pearson) * block.prior_weights[0] / rest
+        if "dfbeta" in names:
+            found["dfbeta"] = self._changes(block, 1.0, stretch)
+        if "dfbetas" in names:
+            unscaled = self.standard_errors[:, None] / np.sqrt(self.scale)
+            found["dfbetas"] = self._changes(block, unscaled, stretch / sigma)
+        return np.vstack([found[name] for name in names])
 
-
-class _RowInfluence:
-    """The measures for one block. Each is computed when it is first needed."""
-
-    def __init__(self, deletion: Deletion, block: Block) -> None:
-        self._all, self._estimate, self._block = deletion, deletion.estimate, block
-        self.hat_diag = deletion.leverage(block)
-        self._rest = np.where(1 - self.hat_diag > _OWN_COEFFICIENT, 1 - self.hat_diag, np.nan)
-        self._pearson = self._step = residuals.pearson(self._estimate, block)
-        self._scale = np.sqrt(deletion.scale)
-        if deletion.deviance is not None:
-            self._step, df = self._deviance, self._estimate.df_resid - 1
-            self._scale = np.sqrt((deletion.deviance - self._step**2 / self._rest) / df)
-        self.standard_resid = self._pearson / np.sqrt(self._rest * deletion.scale)
-        self.dffits = self._step * np.sqrt(self.hat_diag) / (self._rest * self._scale)
-
-    @property
-    def standard_deviance(self) -> Floats:
-        return np.asarray(self._deviance / np.sqrt(self._rest * self._all.scale))
-
-    @property
-    def student_resid(self) -> Floats:
-        """Williams's (1987) approximation to the root of the deviance that the row adds."""
-        squares = self._deviance**2 + self.hat_diag * self._pearson**2 / self._rest
-        return np.asarray(np.sign(self._deviance) * np.sqrt(squares) / self._scale)
-
-    @property
-    def cooks_d(self) -> Floats:
-        squares = self.standard_resid**2 * self.hat_diag / self._rest
-        return np.asarray(squares / mean_rank(self._estimate))
-
-    @property
-    def dfbeta(self) -> Floats:
-        """The coefficients less those without the row, with shape (coefficients, rows)."""
-        if self._estimate.effects and self._estimate.effects.random:
+    def _changes(self, block: Block, units: Floats | float, stretch: Floats) -> Floats:
+        """Return the coefficients less those without each row, with shape (coefficients, rows)."""
+        if self.estimate.effects and self.estimate.effects.random:
             raise NegbinError(
                 "rows that share a random effect have no influence of their own on the "
                 "coefficients; use cooks_d, or fit again without a group"
             )
-        changes: Floats = self._estimate.scores(self._block).predict(self._all.response)
-        stretch = np.where(self._pearson == 0, 1.0, self._step / self._pearson)
-        changes *= stretch * self._block.prior_weights[0] / self._rest
+        changes: Floats = self.estimate.scores(block).predict(self.response / units)
+        changes *= stretch
         return changes
 
-    @property
-    def dfbetas(self) -> Floats:
-        unscaled = self._all.standard_errors[:, None] / self._all.scale**0.5
-        return np.asarray(self.dfbeta / unscaled / self._scale)
 
-    @cached_property
-    def _deviance(self) -> Floats:
-        return residuals.deviance(self._estimate, self._block)
-
-
+@single_threaded_blas()
 def get_influence(fit: Fitted, *, listed: bool = False) -> Influence:
     """Return each row's leverage, Cook's distance, DFBETAs and standardised residuals."""
     estimate, errors = informed_estimate(fit), fit.standard_errors
@@ -128,8 +108,8 @@ def get_influence(fit: Fitted, *, listed: bool = False) -> Influence:
     response[np.isnan(errors)] = np.nan
     as_in_r = not fit.model.convention.refit_theta and fit.family.has_deviance
     total = deviance(fit) if as_in_r else None
-    scale = quasi_dispersion(estimate)
-    deletion = Deletion(estimate, response, errors, leverage(fit.estimate), total, scale)
+    hat = leverage(estimate, fit.cov_choice.information)
+    deletion = Deletion(estimate, response, errors, hat, total, quasi_dispersion(estimate))
     rows = fit.model.new_rows()  # A row of weight 0 is listed as having no influence.
     rows, again = rows.listed(0.0) if listed else rows, partial(get_influence, fit, listed=listed)
     return Influence(deletion, rows, fit.model.exog_names, again)
@@ -196,7 +176,7 @@ class Influence:
         """Cook's distance and its upper tail in the F distribution: the pair of statsmodels."""
         deletion, rank = self._deletion, mean_rank(self._deletion.estimate)
         df = deletion.estimate.nobs - rank
-        tail = self._rows.by_row(lambda b: fdtrc(rank, df, _RowInfluence(deletion, b).cooks_d))
+        tail = self._rows.by_row(lambda b: fdtrc(rank, df, deletion.measures(["cooks_d"], b)[0]))
         return self.cooks_d, tail
 
     # As statsmodels spells them.
@@ -221,6 +201,7 @@ class Influence:
     def _series(self, measure: str) -> pd.Series[float]:
         return self._frame([measure], [measure])[measure].rename(None)
 
+    @single_threaded_blas()
     def _frame(self, measures: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
         frame: pd.DataFrame = self._rows.by_row(partial(self._deletion.measures, measures), columns)
         return frame

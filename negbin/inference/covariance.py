@@ -21,7 +21,6 @@ from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
 from negbin.inference.wald import Covariance, conditioned, variances
 from negbin.matrix import Floats, Matrix, compact
-from negbin.parallel import single_threaded_blas
 
 MODEL_BASED = {
     "nonrobust": "",
@@ -96,14 +95,6 @@ class CovarianceChoice:
         return replace(self, units=replace(self.units, rows=self.units.rows.apply(change)))
 
 
-def covariance(estimate: Estimate, choice: CovarianceChoice) -> Covariance:
-    """Return the covariance of `estimate.params`."""
-    # After one product, BLAS's threads spin for a while and take a core from the next pass.
-    with single_threaded_blas():
-        found = KINDS[choice.kind](estimate.under(choice.information), choice)
-    return replace(found, notes=choice.notes) if choice.notes else found
-
-
 def inverse_information(estimate: Estimate) -> Floats:
     """Invert the information, leaving out parameters that are fixed or on a boundary."""
     free = compact(estimate.free)
@@ -127,7 +118,7 @@ def sandwich_meat(
     """Return the covariance of the summed `scores`, whose first columns are `Estimate.scores`."""
     if isinstance(choice.units, Periods):
         return choice.units.meat(estimate, lambda block: scores(block, None))[0]
-    factors = inflation(estimate, choice.kind)
+    factors = inflation(estimate, choice.kind, choice.information)
     return meat(choice.rows(estimate), choice.ways(estimate), lambda b: scores(b, factors(b)))
 
 

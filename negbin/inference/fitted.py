@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from negbin.errors import NegbinError, UndefinedError, listed, one_of, read_names, warn
 from negbin.families import DISPERSION, POWER, Family
 from negbin.fitting import FREQUENCY, Block, Estimate
-from negbin.inference.covariance import CovarianceChoice, covariance, quasi_dispersion
+from negbin.inference.covariance import KINDS, CovarianceChoice, quasi_dispersion
 from negbin.inference.covariance_options import choose_covariance
 from negbin.inference.group_errors import GroupErrors, group_errors
 from negbin.inference.smooth_errors import Allowance
@@ -25,6 +25,7 @@ from negbin.inference.wald import Covariance, Wald, errors_from, variances
 from negbin.matrix import Floats, Mask
 from negbin.model import Regression
 from negbin.model.options import CLUSTER_KEYS, unit_groupings
+from negbin.parallel import single_threaded_blas
 
 _Value = TypeVar("_Value")
 
@@ -200,10 +201,13 @@ class Fitted:
     @remembered
     def covariance(self) -> Covariance:
         """The covariance of the estimate's working parameters."""
-        with np.errstate(all="ignore"):
-            found = covariance(self.estimate, self.cov_choice)
+        choice = self.cov_choice
+        # After one product, BLAS's threads spin for a while and take a core from the next pass.
+        with np.errstate(all="ignore"), single_threaded_blas():
+            found = KINDS[choice.kind](informed_estimate(self), choice)
+        found = replace(found, notes=choice.notes) if choice.notes else found
         added = allowance(self)
-        return added.in_covariance(found, self.cov_choice, self.jacobian) if added else found
+        return added.in_covariance(found, choice, self.jacobian) if added else found
 
     @property
     @remembered

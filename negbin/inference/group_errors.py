@@ -114,7 +114,7 @@ def group_errors(estimate: Estimate, choice: CovarianceChoice) -> GroupErrors:
     rows = choice.rows(estimate).collect("absorb=")
     if _hides_effects(choice, rows):
         return GroupErrors(effects, residual_scale(estimate))
-    stretch = inflation(estimate, choice.kind)(rows)
+    stretch = inflation(estimate, choice.kind, choice.information)(rows)
     in_params = estimate.scores(rows, stretch).to_numpy()
     dummies = TermMatrix.from_block(effects.terms, rows).to_sparse()
     in_levels = diags_array(estimate.predictor_scores(rows, stretch)[MEAN][0]) @ dummies

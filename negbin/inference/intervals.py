@@ -17,7 +17,7 @@ from negbin.errors import (
 from negbin.families import DISPERSION, POWER
 from negbin.inference.covariance import design_effects
 from negbin.inference.few_groups import FewGroups
-from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.fitted import Fitted, informed_estimate, remembered
 from negbin.inference.group_effects import (
     theta_bias,
 )
@@ -133,8 +133,7 @@ def _rescaled(fit: Fitted, profile: Profile, gradients: Floats) -> Profile:
     """An infinite estimate has no variance, so it goes by the finite coefficients."""
     if not math.isfinite(profile.centre) and np.isfinite(fit.coefficients).any():
         gradients = fit.jacobian[np.isfinite(fit.coefficients)]
-    estimate = fit.estimate.under(fit.cov_choice.information)
-    effect = design_effects(estimate, fit.covariance, gradients).mean()
+    effect = design_effects(informed_estimate(fit), fit.covariance, gradients).mean()
     return profile.widened(float(effect), float(fit.covariance.df(gradients).min()))
 
 

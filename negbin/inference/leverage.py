@@ -225,13 +225,15 @@ class MeanLeverage:
         return float(max(count * (count + 1) / 2 / spread, _FEWEST_DEGREES))
 
 
-def leverage(estimate: Estimate) -> Callable[[Block], Floats]:
+def leverage(estimate: Estimate, information: str) -> Callable[[Block], Floats]:
     """Return the function from a block of the user's rows to R's ``hatvalues`` for them.
 
     A row with a frequency has the leverage of one of its repeats. One that does not bear on the
-    fit, for its weight or its fitted mean is zero, has none.
+    fit, for its weight or its fitted mean is zero, has none. `information` says which the
+    estimate holds; the expected one is already that of glm's weights.
     """
-    estimate = estimate.weighted_by(partial(glm_weights, estimate.family))
+    if information != "expected":
+        estimate = estimate.weighted_by(partial(glm_weights, estimate.family))
     part, effects = estimate.layout.slices[MEAN], estimate.effects
     root = inverse_root(estimate.information[part, part], _free(estimate, MEAN))
     inverse = root @ root.T

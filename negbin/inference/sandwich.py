@@ -57,14 +57,14 @@ def row_way(estimate: Estimate, kind: str) -> Way:
     return Way(estimate.nobs / estimate.df_resid)
 
 
-def inflation(estimate: Estimate, kind: str) -> Callable[[Block], Floats | None]:
+def inflation(estimate: Estimate, kind: str, information: str) -> Callable[[Block], Floats | None]:
     """Return the function from a block to the factor by which HC2 or HC3 raises its residuals.
 
     Leverage shrinks the residual of the mean alone, not a row's score for theta.
     """
     if kind not in _LEVERAGE_POWERS:
         return lambda block: None
-    hat = leverage(estimate)
+    hat = leverage(estimate, information)
 
     def of_block(block: Block) -> Floats:
         if ((values := hat(block)) > _FULL_LEVERAGE).any():
