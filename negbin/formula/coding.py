@@ -15,12 +15,12 @@ from negbin.errors import DataError, FormulaError, quoted
 from negbin.formula.checks import text_fault
 from negbin.formula.columns import UNSEEN, Array, BasisColumns, Column, Factor, as_factor, floats
 from negbin.formula.contrasts import (
+    POLYNOMIAL,
+    TREATMENT,
     Coding,
     Contrast,
     Indicators,
-    Poly,
     Style,
-    Treatment,
     all_dummies,
 )
 from negbin.formula.table import Rows
@@ -39,8 +39,6 @@ MAX_DENSE_DUMMIES = 30
 # read from memory once, not once a column, and no temporary is as long as the data.
 _CHUNK_CELLS = 2**19
 _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS = 2**12, 2**16
-
-_TREATMENT = Treatment()
 
 Levels = Mapping[str, tuple[Any, ...]]
 """The levels of each variable that is a factor, by its key."""
@@ -135,15 +133,19 @@ def _lies_within(variables: frozenset[str], terms: Iterable[FormulaTerm]) -> boo
     return any(variables <= term.variables for term in terms)
 
 
-def _contrast(value: Column, style: Style) -> Contrast:
+def _contrast(value: Column, style: Style) -> Contrast | Indicators:
     if not isinstance(value, Factor):
-        return _TREATMENT
+        return TREATMENT
     is_polynomial = value.ordered and style.ordered_as_polynomial
-    return value.contrast or (Poly() if is_polynomial else _TREATMENT)
+    return value.contrast or (POLYNOMIAL if is_polynomial else TREATMENT)
 
 
 def _coded(
-    variable: Variable, contrast: Contrast, levels: Sequence[Any], style: Style, is_full: bool
+    variable: Variable,
+    contrast: Contrast | Indicators,
+    levels: Sequence[Any],
+    style: Style,
+    is_full: bool,
 ) -> CodedVariable:
     try:
         if isinstance(contrast, Indicators):
@@ -187,16 +189,18 @@ def column_names(
     term: FormulaTerm, block: CodedTerm, values: Mapping[str, Column], style: Style
 ) -> list[str]:
     """R names a term's variables in the formula's order, and patsy in the term's own."""
-    labels = {}
+    labels: dict[str, list[str]] = {}
     for variable, piece in zip(term.factors, block.pieces, strict=False):
         name = variable.key if style.r_names else variable.name
         value = values[variable.key]
-        suffixes = piece.coding.suffixes if piece.coding else [""]
-        if isinstance(value, BasisColumns) and piece.width > 1:
-            suffixes = style.spell([f"[{at}]" for at in range(piece.width)], list(value.suffixes))
-        elif isinstance(value, Factor) and isinstance(value.contrast, Indicators):
-            name = ""
-        labels[variable.key] = [name + suffix for suffix in suffixes]
+        if piece.coding is not None:
+            prefix = "" if isinstance(_contrast(value, style), Indicators) else name
+            labels[variable.key] = [prefix + suffix for suffix in piece.coding.suffixes]
+        elif isinstance(value, BasisColumns) and piece.width > 1:
+            numbered = tuple(f"[{position}]" for position in range(piece.width))
+            labels[variable.key] = [name + end for end in style.spell(numbered, value.suffixes)]
+        else:
+            labels[variable.key] = [name]
     if len(labels) == 1:
         return labels[variable.key]
     keys = [*reversed(labels)]  # The first varies fastest.

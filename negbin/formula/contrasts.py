@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from formulaic.transforms import ContrastsRegistry  # type: ignore[import-untyped]
@@ -114,12 +114,29 @@ def _all_but(omitted: tuple[int, ...], n_levels: int) -> Indices:
     return np.delete(np.arange(n_levels), omitted)
 
 
-@runtime_checkable
-class Contrast(Protocol):
-    """A way to code a factor beside an intercept."""
+@dataclass(frozen=True)
+class Contrast:
+    """A way to code a factor beside an intercept: one of the functions below, and its options.
+
+    R's functions may also be told `n`, the factor's levels or their number, which must be right.
+    """
+
+    scheme: Callable[..., Coding]
+    options: tuple[Any, ...] = ()
+    n: Any = None
 
     def code(self, levels: Sequence[Any], style: Style) -> Coding:
         """The columns for these levels."""
+        if self.n is not None:
+            is_listed = isinstance(self.n, list | tuple | np.ndarray)
+            told = list(map(r_text, self.n)) if is_listed else self.n
+            if told != (list(map(r_text, levels)) if is_listed else len(levels)):
+                raise FormulaError(
+                    f"the contrast's first argument, {self.n!r}, must be the factor's "
+                    f"{len(levels)} levels or their number; leave it out, and choose a reference "
+                    "with base="
+                )
+        return self.scheme(levels, style, *self.options)
 
 
 def all_dummies(levels: Sequence[Any], style: Style) -> Coding:
@@ -127,77 +144,78 @@ def all_dummies(levels: Sequence[Any], style: Style) -> Coding:
     return Coding(_level_suffixes("", levels, style))
 
 
-@dataclass(frozen=True)
-class Treatment:
+def treatment(levels: Sequence[Any], style: Style, reference: object = None) -> Coding:
     """Compare each level with the reference: a level or, as in patsy, its position from 0."""
-
-    reference: object = None
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        omitted = 0 if self.reference is None else find_level(self.reference, levels)
-        suffixes = _level_suffixes("T.", levels, style)
-        del suffixes[omitted]
-        return Coding(suffixes, omitted=(omitted,))
+    omitted = 0 if reference is None else find_level(reference, levels)
+    suffixes = _level_suffixes("T.", levels, style)
+    del suffixes[omitted]
+    return Coding(suffixes, omitted=(omitted,))
 
 
-@dataclass(frozen=True)
-class Sum:
+def r_treatment(levels: Sequence[Any], style: Style, base: int | str, numbered: bool) -> Coding:
+    """R's ``contr.treatment``. Its base is a level's name, or a position from 1; -1 is the last."""
+    if isinstance(base, str):
+        reference = levels[find_level(base, levels)]
+    elif base == -1 or base in range(1, len(levels) + 1):
+        reference = levels[-1 if base == -1 else int(base) - 1]
+    else:
+        raise FormulaError(f"base={base} must be from 1 to {len(levels)}")
+    coding = treatment(levels, style, reference)
+    if numbered and style.r_names:
+        return coding._replace(suffixes=[str(at + 1) for at in coding.kept])
+    return coding
+
+
+def sum_to_zero(levels: Sequence[Any], style: Style, omit: object = None) -> Coding:
     """Compare each level with the mean of all; `omit` is the one without a column."""
-
-    omit: object = None
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        omitted = len(levels) - 1 if self.omit is None else find_level(self.omit, levels)
-        order = [*range(omitted), *range(omitted + 1, len(levels)), omitted]
-        matrix = _matrix(ContrastsRegistry.sum(), len(levels))[:, np.argsort(order)]
-        named = [f"[S.{patsy_text(levels[position])}]" for position in order[:-1]]
-        return Coding(style.spell(named, _numbered(len(matrix))), matrix)
+    omitted = len(levels) - 1 if omit is None else find_level(omit, levels)
+    order = [*range(omitted), *range(omitted + 1, len(levels)), omitted]
+    matrix = _matrix(ContrastsRegistry.sum(), len(levels))[:, np.argsort(order)]
+    named = [f"[S.{patsy_text(levels[position])}]" for position in order[:-1]]
+    return Coding(style.spell(named, _numbered(len(matrix))), matrix)
 
 
-@dataclass(frozen=True)
-class Helmert:
+def helmert(levels: Sequence[Any], style: Style) -> Coding:
     """Compare each level with the mean of those before it."""
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        named = [f"[H.{patsy_text(level)}]" for level in levels[1:]]
-        matrix = _matrix(ContrastsRegistry.helmert(), len(levels))
-        return Coding(style.spell(named, _numbered(len(matrix))), matrix)
+    named = [f"[H.{patsy_text(level)}]" for level in levels[1:]]
+    matrix = _matrix(ContrastsRegistry.helmert(), len(levels))
+    return Coding(style.spell(named, _numbered(len(matrix))), matrix)
 
 
-@dataclass(frozen=True)
-class Diff:
+def differences(levels: Sequence[Any], style: Style) -> Coding:
     """Compare each level with the one before it."""
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        named = [f"[D.{patsy_text(level)}]" for level in levels[:-1]]
-        steps = [f"{number + 1}-{number}" for number in range(1, len(levels))]
-        return Coding(style.spell(named, steps), _matrix(ContrastsRegistry.diff(), len(levels)))
+    named = [f"[D.{patsy_text(level)}]" for level in levels[:-1]]
+    steps = [f"{number + 1}-{number}" for number in range(1, len(levels))]
+    return Coding(style.spell(named, steps), _matrix(ContrastsRegistry.diff(), len(levels)))
 
 
-@dataclass(frozen=True)
-class Poly:
+def custom(levels: Sequence[Any], style: Style, given: Any) -> Coding:
+    """A matrix with a row for each level, or one of patsy's contrast objects."""
+    if hasattr(given, "code_without_intercept"):
+        given = given.code_without_intercept(list(levels))
+    if isinstance(given, BasisColumns):
+        given = given.columns.T
+    matrix = np.array(getattr(given, "matrix", given), dtype=np.float64).T
+    if matrix.ndim != 2 or matrix.shape[1] != len(levels) or not np.isfinite(matrix).all():
+        raise FormulaError(f"a contrast matrix needs a row for each of {len(levels)} levels")
+    named = getattr(given, "column_suffixes", [f"[custom{j}]" for j in range(len(matrix))])
+    return Coding(style.spell(list(named), _numbered(len(matrix))), matrix)
+
+
+def polynomial(levels: Sequence[Any], style: Style, scores: Any = None) -> Coding:
     """Orthogonal polynomials in the levels' scores, which are evenly spaced unless given."""
-
-    scores: Sequence[float] | None = None
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        if len(levels) > MAX_POLYNOMIAL_LEVELS:
-            raise FormulaError(
-                f"polynomial contrasts allow {MAX_POLYNOMIAL_LEVELS} levels, not {len(levels):,}; "
-                "use an unordered factor"
-            )
-        if self.scores is not None and not len(set(self.scores)) == len(self.scores) == len(levels):
-            raise FormulaError(f"give a distinct score for each of the {len(levels)} levels")
-        first = style.spell([".Linear", ".Quadratic", ".Cubic"], [".L", ".Q", ".C"])
-        suffixes = [*first, *(f"^{degree}" for degree in range(4, len(levels)))]
-        scores = range(len(levels)) if self.scores is None else self.scores
-        matrix = _orthonormal_polynomials(np.array(scores, dtype=np.float64))[1:]
-        return Coding(suffixes[: len(matrix)], matrix)
+    if len(levels) > MAX_POLYNOMIAL_LEVELS:
+        raise FormulaError(
+            f"polynomial contrasts allow {MAX_POLYNOMIAL_LEVELS} levels, not {len(levels):,}; "
+            "use an unordered factor"
+        )
+    scores = range(len(levels)) if scores is None else scores
+    if not len(set(scores)) == len(scores) == len(levels):
+        raise FormulaError(f"give a distinct score for each of the {len(levels)} levels")
+    first = style.spell([".Linear", ".Quadratic", ".Cubic"], [".L", ".Q", ".C"])
+    suffixes = [*first, *(f"^{degree}" for degree in range(4, len(levels)))]
+    matrix = _orthonormal_polynomials(np.array(scores, dtype=np.float64))[1:]
+    return Coding(suffixes[: len(matrix)], matrix)
 
 
 def _orthonormal_polynomials(scores: Floats) -> Floats:
@@ -213,45 +231,6 @@ def _orthonormal_polynomials(scores: Floats) -> Floats:
             row -= (lower @ row) @ lower
         rows[degree] = row / np.linalg.norm(row)
     return rows
-
-
-@dataclass(frozen=True)
-class NumberedTreatment:
-    """R's ``contr.treatment``. Its base is a level's name, or a position from 1; -1 is the last."""
-
-    base: int | str = 1
-    numbered: bool = False
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        if isinstance(self.base, str):
-            base = levels[find_level(self.base, levels)]
-        elif self.base == -1 or self.base in range(1, len(levels) + 1):
-            base = levels[-1 if self.base == -1 else int(self.base) - 1]
-        else:
-            raise FormulaError(f"base={self.base} must be from 1 to {len(levels)}")
-        coding = Treatment(base).code(levels, style)
-        numbers = [str(at + 1) for at in coding.kept] if self.numbered else coding.suffixes
-        return Coding(style.spell(coding.suffixes, numbers), omitted=coding.omitted)
-
-
-@dataclass(frozen=True)
-class Sized:
-    """One of R's contrasts, which was told the factor's levels or their number."""
-
-    contrast: Contrast
-    n: Any
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        is_listed = isinstance(self.n, list | tuple | np.ndarray)
-        told = list(map(r_text, self.n)) if is_listed else self.n
-        if told != (list(map(r_text, levels)) if is_listed else len(levels)):
-            raise FormulaError(
-                f"the contrast's first argument, {self.n!r}, must be the factor's {len(levels)} "
-                "levels or their number; leave it out, and choose a reference with base="
-            )
-        return self.contrast.code(levels, style)
 
 
 @dataclass(frozen=True)
@@ -320,26 +299,6 @@ class Indicators:
         return ":".join([*words, self.multiplier] if self.multiplier else words)
 
 
-@dataclass(frozen=True, eq=False)
-class Custom:
-    """A matrix with a row for each level, or one of patsy's contrast objects."""
-
-    given: Any
-
-    def code(self, levels: Sequence[Any], style: Style) -> Coding:
-        """The columns for these levels."""
-        given = self.given
-        if hasattr(given, "code_without_intercept"):
-            given = given.code_without_intercept(list(levels))
-        if isinstance(given, BasisColumns):
-            given = given.columns.T
-        matrix = np.array(getattr(given, "matrix", given), dtype=np.float64).T
-        if matrix.ndim != 2 or matrix.shape[1] != len(levels) or not np.isfinite(matrix).all():
-            raise FormulaError(f"a contrast matrix needs a row for each of {len(levels)} levels")
-        named = getattr(given, "column_suffixes", [f"[custom{j}]" for j in range(len(matrix))])
-        return Coding(style.spell(list(named), _numbered(len(matrix))), matrix)
-
-
 def find_level(wanted: object, levels: Sequence[Any]) -> int:
     """The position of a level that is given as itself, as R's text for it, or by position."""
     if wanted in levels:
@@ -366,27 +325,25 @@ def _numbered(n_columns: int) -> list[str]:
     return [str(number + 1) for number in range(n_columns)]
 
 
-def _sized(contrast: Contrast, n: object) -> Contrast:
-    return contrast if n is None else Sized(contrast, n)
-
-
-def _contr_treatment(n: object = None, base: int | str | None = None) -> Contrast:
+def contr_treatment(n: object = None, base: int | str | None = None) -> Contrast:
+    """R's ``contr.treatment``, which numbers its columns if `n` is a number."""
     if isinstance(n, str) and base is None:  # formulaic's spelling of the reference
-        return NumberedTreatment(n)
-    return _sized(NumberedTreatment(1 if base is None else base, isinstance(n, int | float)), n)
+        n, base = None, n
+    return Contrast(r_treatment, (1 if base is None else base, isinstance(n, int | float)), n)
 
 
+TREATMENT, POLYNOMIAL = Contrast(treatment), Contrast(polynomial)
 # R's functions take the number of levels first, which the factor itself supplies here.
 CONTRASTS: dict[str, Any] = {
-    "Treatment": Treatment,
-    "Sum": Sum,
-    "Helmert": Helmert,
-    "Diff": Diff,
-    "Poly": Poly,
-    "contr.treatment": _contr_treatment,
-    "contr.SAS": lambda n=None: _sized(NumberedTreatment(-1, isinstance(n, int | float)), n),
-    "contr.sum": lambda n=None: _sized(Sum(), n),
-    "contr.helmert": lambda n=None: _sized(Helmert(), n),
-    "contr.sdif": lambda n=None: _sized(Diff(), n),
-    "contr.poly": lambda n=None, scores=None: _sized(Poly(scores), n),
+    "Treatment": lambda reference=None: Contrast(treatment, (reference,)),
+    "Sum": lambda omit=None: Contrast(sum_to_zero, (omit,)),
+    "Helmert": lambda: Contrast(helmert),
+    "Diff": lambda: Contrast(differences),
+    "Poly": lambda scores=None: Contrast(polynomial, (scores,)),
+    "contr.treatment": contr_treatment,
+    "contr.SAS": lambda n=None: contr_treatment(n, -1),
+    "contr.sum": lambda n=None: Contrast(sum_to_zero, n=n),
+    "contr.helmert": lambda n=None: Contrast(helmert, n=n),
+    "contr.sdif": lambda n=None: Contrast(differences, n=n),
+    "contr.poly": lambda n=None, scores=None: Contrast(polynomial, (scores,), n),
 }

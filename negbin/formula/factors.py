@@ -23,12 +23,12 @@ from negbin.formula.columns import (
     object_array,
 )
 from negbin.formula.contrasts import (
+    POLYNOMIAL,
     Contrast,
-    Custom,
     Indicators,
-    NumberedTreatment,
-    Poly,
     Selection,
+    contr_treatment,
+    custom,
     find_level,
     r_text,
 )
@@ -66,7 +66,7 @@ def factor(
     if labels is not None:
         made = _relabel(call.fix_levels(made) if levels is None else made, labels)
     if ordered is not None:
-        made = replace(made, ordered=bool(ordered), contrast=Poly() if ordered else None)
+        made = replace(made, ordered=bool(ordered), contrast=POLYNOMIAL if ordered else None)
     return made
 
 
@@ -114,12 +114,12 @@ def categorical(
     if callable(contrast):
         contrast = contrast()
     if base is not None:
-        if contrast is not None and contrast != NumberedTreatment():
+        if contrast is not None and contrast != contr_treatment():
             raise FormulaError("base= goes with a plain contr.treatment only")
-        contrast = NumberedTreatment(base)
-    if contrast is None:
-        return made
-    return replace(made, contrast=contrast if isinstance(contrast, Contrast) else Custom(contrast))
+        contrast = contr_treatment(base=base)
+    if not isinstance(contrast, Contrast | None):
+        contrast = Contrast(custom, (contrast,))
+    return replace(made, contrast=contrast or made.contrast)
 
 
 def relevel(call: CallState, x: Any, ref: Any) -> Factor:
@@ -227,7 +227,7 @@ def cut(
             raise FormulaError("labels=FALSE gives numbers, which cannot be an ordered_result")
         return np.where(codes < 0, np.nan, codes + 1)
     names = _interval_names(edges, include_lowest, right, dig_lab)
-    contrast = Poly() if ordered_result else None
+    contrast = POLYNOMIAL if ordered_result else None
     made = Factor(codes, object_array(names), bool(ordered_result), contrast=contrast)
     return made if labels is None else _relabel(made, labels)
 
