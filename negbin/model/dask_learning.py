@@ -10,10 +10,9 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -32,8 +31,8 @@ from negbin.formula.frame import Frame, is_factor, learn_frame
 from negbin.formula.screening import Request, Screened, weightless_rows
 from negbin.formula.state import Reduce
 from negbin.formula.table import as_table
-from negbin.matrix import Floats
-from negbin.model.partitions import Partitions, Reduction, as_numbers, stacked, within
+from negbin.matrix import Floats, Indices
+from negbin.model.partitions import Partitions, as_numbers, reduce_parts, stacked, within
 
 # Enough rows to show whether a function of the caller's works row by row.
 _SPECIMEN_ROWS = 64
@@ -122,13 +121,13 @@ def learn(
         specimen = _specimen(partitions)
     reader = _learn_transforms(partitions, request, Evaluator(as_table(specimen), scope, style))
     (screening,) = partitions.reduce(
-        partial(ScreeningTotals.from_rows, reader), ScreeningTotals.merged
+        partial(ScreeningTotals.from_rows, reader), partial(ScreeningTotals.merged, reader=reader)
     )
     if not screening.n_rows:
         raise request.no_rows(screening.n_weightless, "" if screening.n_dropped else None)
     for caution in screening.cautions.values():
         caution.give()
-    rows = screening.sample.rows
+    rows = screening.sample
     evaluator = reader.evaluator(rows)
     with holding_cautions():
         sample = learn_frame(reader.request_for(rows), evaluator, screening.n_rows)
@@ -140,8 +139,7 @@ def learn(
 def _specimen(partitions: Partitions) -> pd.DataFrame:
     """Return a few rows in which each column has a value, if it has one anywhere."""
     for parts in (partitions.parts[:1], partitions.parts):
-        plan = Reduction.plan(parts, _specimen_rows, lambda *two: _specimen_rows(stacked(two)))
-        found: list[pd.DataFrame] = plan.compute()
+        found = reduce_parts(parts, _specimen_rows, lambda *two: _specimen_rows(stacked(two)))
         if found and len(found[0]) >= _SPECIMEN_ROWS and found[0].notna().any().all():
             break
     if not found:
@@ -223,14 +221,13 @@ class _AllPartitions:
     def factor(self, node: ast.expr) -> Factor:
         partitions, reader = self._reading(node)
 
-        def sample(rows: pd.DataFrame) -> SampleRows:
-            shown: Any = {
-                "levels": _first_of_each_level(_unlearned_arguments(reader, node, rows)[0])
-            }
-            return SampleRows.from_positions(reader.with_weight(rows), shown)
+        def factor_of(rows: pd.DataFrame) -> Factor:
+            return cast(Factor, _unlearned_arguments(reader, node, rows)[0])
 
-        (found,) = partitions.reduce(sample, SampleRows.merged)
-        return cast(Factor, _unlearned_arguments(reader, node, found.rows)[0])
+        def sample(rows: pd.DataFrame) -> pd.DataFrame:
+            return reader.with_weight(rows).take(_first_of_each_level(factor_of(rows)))
+
+        return factor_of(partitions.reduce(sample, lambda *two: sample(stacked(two)))[0])
 
     def _reads(self, node: ast.expr) -> list[str]:
         text = ast.unparse(node)
@@ -263,92 +260,56 @@ def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame)
 
 
 class ScreeningTotals(NamedTuple):
-    """What screening finds in some partitions."""
+    """What screening finds in some partitions. The `sample` of their rows has every level."""
 
     n_rows: int
     n_dropped: int
     n_weightless: int
     cautions: dict[str, Caution]
-    sample: SampleRows
+    sample: pd.DataFrame
 
     @classmethod
     def from_rows(cls, reader: Reader, rows: pd.DataFrame) -> ScreeningTotals:
         """Screen one partition."""
         with holding_cautions() as held:
             found = Screened(reader.request_for(rows), reader.evaluator(rows))
-        shown = {
-            topic: {value: found.rows.position(row) for value, row in firsts.items()}
-            for topic, firsts in _rows_to_sample(found)
-        }
         cautions = {caution.topic: caution for caution in held if caution.topic != EXTRAPOLATED}
-        counts = len(found.rows), len(found.dropped), found.n_weightless
-        return cls(*counts, cautions, SampleRows.from_positions(rows, shown))
+        counts = found.n_rows, len(found.dropped), found.n_weightless
+        return cls(*counts, cautions, _sample(found, rows))
 
-    def merged(self, later: ScreeningTotals) -> ScreeningTotals:
+    def merged(self, later: ScreeningTotals, reader: Reader) -> ScreeningTotals:
         """Add what later partitions found."""
         cautions = dict(self.cautions)
         for topic, caution in later.cautions.items():
             first = cautions.get(topic, caution._replace(n_rows=0))
             cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
         n_rows, n_dropped, n_weightless = add(self[:3], later[:3])
-        return ScreeningTotals(
-            n_rows, n_dropped, n_weightless, cautions, self.sample.merged(later.sample)
-        )
+        rows = stacked([self.sample, later.sample])
+        sample = _sample(reader.screened(rows), rows) if n_rows else rows
+        return ScreeningTotals(n_rows, n_dropped, n_weightless, cautions, sample)
 
 
-def _rows_to_sample(found: Screened) -> Iterator[tuple[Hashable, dict[Hashable, int]]]:
-    """Yield the first row of each level of each factor, and one with a positive count."""
+def _sample(found: Screened, rows: pd.DataFrame) -> pd.DataFrame:
+    """Keep the first fitted row at each level of each factor, and one with a positive count."""
     if found.y is None:
-        return
-    row, evaluator = int(found.y.argmax()), found.evaluator
-    yield "response", {bool(found.y[row] > 0): row}
-    factors: dict[Hashable, Column] = {}
+        return rows.iloc[:0]
+    factors: list[Column] = []
     for variable in found.request.variables:
-        if isinstance(value := evaluator.value(variable), Factor):
-            factors["variable", variable.key] = value
-        for name in () if variable.column else evaluator.reads[variable.key]:
-            column = evaluator.columns.get(name)
+        if isinstance(value := found.columns[variable.key], Factor):
+            factors.append(value)
+        for name in () if variable.column else found.evaluator.reads[variable.key]:
+            column = found.evaluator.columns.get(name)
             if column is not None and (is_factor(column) or variable.is_factor_of(name)):
-                factors["column", name] = column
-    for topic, column in factors.items():
-        if not isinstance(column, BasisColumns):
-            yield topic, _first_of_each_level(as_factor(found.rows.of(column)))
+                factors.append(column)
+    firsts = [
+        _first_of_each_level(as_factor(found.rows.of(column)))
+        for column in factors
+        if not isinstance(column, BasisColumns)
+    ]
+    kept = np.unique(np.concatenate([[found.y.argmax()], *firsts]))
+    return rows.take(list(map(found.rows.position, kept)))
 
 
-@dataclass(frozen=True, eq=False)
-class SampleRows:
-    """Rows, and for each topic the position of the first row that shows each of its values."""
-
-    rows: pd.DataFrame
-    positions: Mapping[Hashable, Mapping[Hashable, int]]
-
-    @classmethod
-    def from_positions(
-        cls, rows: pd.DataFrame, positions: Mapping[Hashable, Mapping[Hashable, int]]
-    ) -> SampleRows:
-        """Keep just the rows that show something."""
-        topics = {
-            topic: dict(islice(shown.items(), _MOST_LEVELS)) for topic, shown in positions.items()
-        }
-        kept = sorted({row for shown in topics.values() for row in shown.values()})
-        place = {row: index for index, row in enumerate(kept)}
-        moved = {
-            t: {value: place[row] for value, row in shown.items()} for t, shown in topics.items()
-        }
-        return cls(rows.take(kept), moved)
-
-    def merged(self, later: SampleRows) -> SampleRows:
-        """Add the later rows that show something new."""
-        positions = {topic: dict(shown) for topic, shown in self.positions.items()}
-        for topic, shown in later.positions.items():
-            known = positions.setdefault(topic, {})
-            for value, row in shown.items():
-                known.setdefault(value, len(self.rows) + row)
-        return SampleRows.from_positions(stacked([self.rows, later.rows]), positions)
-
-
-def _first_of_each_level(factor: Factor) -> dict[Hashable, int]:
-    """Return the first row at each level that occurs, and at None if a value is missing."""
-    codes = pd.Series(factor.codes).drop_duplicates().iloc[:_MOST_LEVELS]
-    rows = codes.index.to_numpy(np.intp)
-    return dict(zip(factor[rows].values().tolist(), rows.tolist(), strict=True))
+def _first_of_each_level(factor: Factor) -> Indices:
+    """Return the first row at each level that occurs, and the first that lacks a value."""
+    return pd.Series(factor.codes).drop_duplicates().index.to_numpy(np.intp)[:_MOST_LEVELS]

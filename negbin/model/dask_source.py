@@ -184,17 +184,13 @@ class DaskSource:
 
     def _blocks_of(self, groupings: Mapping[str, Any], partition: pd.DataFrame) -> Iterator[Block]:
         for rows, part in self._parts(partition):
-            factors = {k: part.frame.grouping(s, k) for k, s in within(groupings, rows).items()}
-            codes = {key: _shared_codes(factor) for key, factor in factors.items()}
-            yield from MemoryBlocks.from_rows(
-                replace(part.rows, extras={**part.rows.extras, **codes})
-            ).parts
+            yield from part.grouped_blocks(within(groupings, rows), _shared_codes).parts
 
     def _parts(self, partition: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, MemorySource]]:
         """Yield each piece of a partition that has rows to fit, and those rows."""
         specs = list(self.specs.values())
         for rows in _pieces(partition, specs):
-            if len((found := self.reader.screened(rows)).rows):
+            if (found := self.reader.screened(rows)).n_rows:
                 yield rows, MemorySource(encode_frame(found, specs), list(self.specs))
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -180,8 +180,8 @@ class Partitions(NotSerialised):
         combine: Callable[[_Result, _Result], _Result],
         unpack: Unpacker = _whole,
     ) -> list[_Result]:
-        """Combine `function` of each partition, or of its pieces, as a `Reduction` does."""
-        return Reduction.plan(self.parts, function, combine, unpack).compute()
+        """Combine `function` of each partition, or of its pieces, as `reduce_parts` does."""
+        return reduce_parts(self.parts, function, combine, unpack)
 
     def by_row(
         self, function: Callable[[pd.DataFrame, int], Any], blank: Any, *, numbered: bool = False
@@ -247,72 +247,60 @@ def _rows_or_blank(
 _FAN = 16
 
 
-class Reduction(NamedTuple):
-    """The delayed result of each partition, and that of them all.
+def reduce_parts(
+    parts: Sequence[Any],
+    function: Callable[[Any], _Result],
+    combine: Callable[[_Result, _Result], _Result],
+    unpack: Unpacker = _whole,
+) -> list[_Result]:
+    """Combine `function` of each piece of each delayed part, in order; or raise the first error.
 
-    A result is in a list of one. The list is empty where there were no rows to give a result.
+    The result is in a list of one. The list is empty where there were no rows to give a result.
     """
+    result: list[_Result] | NegbinError = _one_pass("compute", parts, function, combine, unpack)
+    if isinstance(result, NegbinError):
+        raise result
+    return result
 
-    leaves: Sequence[Any]
-    root: Any
 
-    @classmethod
-    def plan(
-        cls,
-        parts: Sequence[Any],
-        function: Callable[[Any], Any],
-        combine: Callable[[Any, Any], Any],
-        unpack: Unpacker = _whole,
-    ) -> Reduction:
-        """Plan to combine `function` of each piece of each delayed part, in order."""
-        from dask import delayed
+def _one_pass(
+    finish: str, parts: Sequence[Any], function: Any, combine: Any, unpack: Unpacker
+) -> Any:
+    """Build the tree of a reduction, and ``"compute"`` or ``"persist"`` its root."""
+    from dask import delayed
+    from dask.callbacks import Callback
 
-        leaf = delayed(Task(partial(_attempt, function, combine, unpack)), name=_key("pass"))
-        branch = delayed(Task(partial(_merged, combine)), name=_key("sum"))
-        leaves = level = [leaf(part, number) for number, part in enumerate(parts)]
-        while len(level) > 1:
-            level = [branch(*level[part]) for part in slices_of(len(level), _FAN)]
-        return cls(leaves, level[0])
+    leaf = delayed(Task(partial(_attempt, function, combine, unpack)), name=_key("pass"))
+    branch = delayed(Task(partial(_merged, combine)), name=_key("sum"))
+    leaves = level = [leaf(part, number) for number, part in enumerate(parts)]
+    while len(level) > 1:
+        level = [branch(*level[part]) for part in slices_of(len(level), _FAN)]
+    keys = {leaf.key for leaf in leaves}
+    with (
+        Progress("this pass, partitions", len(keys)) as progress,
+        Callback(posttask=lambda key, *_: progress.advance(int(key in keys))),
+    ):
+        result = getattr(_followed_on_cluster(level[0], leaves, progress), finish)()
+    count_pass()
+    return result
 
-    def compute(self) -> list[Any]:
-        """Return the result, or raise the first error that a partition met."""
-        result: list[Any] | NegbinError = self._run(lambda root: root.compute())
-        if isinstance(result, NegbinError):
-            raise result
-        return result
 
-    def persist(self) -> Any:
-        """Return the result as a delayed value, which stays where it was computed."""
-        return self._run(lambda root: root.persist())
+def _followed_on_cluster(root: Any, leaves: Sequence[Any], progress: Progress) -> Any:
+    """A cluster calls no callbacks, so each partition gets a small task that can be awaited."""
+    import dask
+    from dask.base import get_scheduler
 
-    def _run(self, finish: Callable[[Any], Any]) -> Any:
-        from dask.callbacks import Callback
-
-        keys = {leaf.key for leaf in self.leaves}
-        with (
-            Progress("this pass, partitions", len(keys)) as progress,
-            Callback(posttask=lambda key, *_: progress.advance(int(key in keys))),
-        ):
-            result = finish(self._followed_on_cluster(progress))
-        count_pass()
-        return result
-
-    def _followed_on_cluster(self, progress: Progress) -> Any:
-        """A cluster calls no callbacks, so each partition gets a small task that can be awaited."""
-        import dask
-        from dask.base import get_scheduler
-
-        client = getattr(get_scheduler(collections=[self.root]), "__self__", None)
-        if len(self.leaves) == 1 or not hasattr(client, "futures_of"):
-            return self.root
-        from distributed import as_completed, futures_of
-
-        root, *marks = dask.persist(self.root, *map(dask.delayed(_done), self.leaves))
-        for mark in as_completed(futures_of(marks), loop=client.loop):  # type: ignore[union-attr]
-            if mark.status == "error":  # The root has failed with it, and will say why.
-                break
-            progress.advance()
+    client = getattr(get_scheduler(collections=[root]), "__self__", None)
+    if len(leaves) == 1 or not hasattr(client, "futures_of"):
         return root
+    from distributed import as_completed, futures_of
+
+    root, *marks = dask.persist(root, *map(dask.delayed(_done), leaves))
+    for mark in as_completed(futures_of(marks), loop=client.loop):  # type: ignore[union-attr]
+        if mark.status == "error":  # The root has failed with it, and will say why.
+            break
+        progress.advance()
+    return root
 
 
 def _done(result: object) -> None:
@@ -374,9 +362,7 @@ class PartitionedBlocks(NotSerialised):
         function: Callable[[Block], _Result],
         combine: Callable[[_Result, _Result], _Result] = add,
     ) -> _Result:
-        return cast(
-            _Result, Reduction.plan(self.parts, function, combine, self.unpack).compute()[0]
-        )
+        return reduce_parts(self.parts, function, combine, self.unpack)[0]
 
     def map(self, function: Callable[[Block], Any]) -> NoReturn:
         raise needs_memory("an array with a value for each row")
@@ -391,8 +377,10 @@ class PartitionedBlocks(NotSerialised):
     def sample(self, n_rows: int) -> PartitionedBlocks:
         width = sum(len(matrix.dense) for matrix in self.specimen.parts[0].matrices.values())
         share = min(n_rows, _SAMPLE_CELLS // (width + 1)) / self.n_rows
-        kept = Reduction.plan(self.parts, lambda block: [block.thinned(share)], add, self.unpack)
-        sample = replace(self, parts=[kept.persist()], unpack=_regrouped)
+        kept = _one_pass(
+            "persist", self.parts, lambda rows: [rows.thinned(share)], add, self.unpack
+        )
+        sample = replace(self, parts=[kept], unpack=_regrouped)
         return replace(sample, n_rows=sample.reduce(lambda block: block.n_rows))
 
 

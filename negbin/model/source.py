@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -155,8 +156,10 @@ class MemorySource(NotSerialised):
         block = replace(block, extras={**block.extras, FREQUENCY: frame.freq_weights})
         return replace(rows, blocks=MemoryBlocks.from_rows(block))
 
-    def grouped_blocks(self, groupings: Mapping[str, object]) -> Blocks:
-        codes = {key: self.factor(source, key).codes for key, source in groupings.items()}
+    def grouped_blocks(
+        self, groupings: Mapping[str, object], code: Callable[[Factor], Any] = attrgetter("codes")
+    ) -> MemoryBlocks:
+        codes = {key: code(self.factor(source, key)) for key, source in groupings.items()}
         return MemoryBlocks.from_rows(replace(self.rows, extras={**self.rows.extras, **codes}))
 
     def whole_sample(self, groupings: Mapping[str, object]) -> SampledUnits:
@@ -302,14 +305,14 @@ def to_block(
     if freq_weights is not None:
         extras[FREQUENCY] = freq_weights
         weights = freq_weights if weights is None else weights * freq_weights
-    return Block(
-        y[None],
-        {name: design.matrix for name, design in designs.items()},
-        {name: d.offset[None] for name, d in designs.items() if d.offset is not None},
-        None if weights is None else weights[None],
-        extras,
-        terms=(*terms, *smooth_rows(designs.values())),
-    )
+    matrices, offsets = {}, {}
+    for name, design in designs.items():
+        matrices[name] = design.matrix
+        if design.offset is not None:
+            offsets[name] = design.offset[None]
+    terms = (*terms, *smooth_rows(designs.values()))
+    by_row = None if weights is None else weights[None]
+    return Block(y[None], matrices, offsets, by_row, extras, terms=terms)
 
 
 def smooth_rows(designs: Iterable[Design]) -> list[TermRows]:
