@@ -14,12 +14,7 @@ import numpy as np
 from scipy import special
 
 from negbin.errors import DataError, DataWarning, warn
-from negbin.formula.columns import (
-    Array,
-    Column,
-    Factor,
-    floats,
-)
+from negbin.formula.columns import Array, Column, Factor, floats
 from negbin.formula.table import Rows
 from negbin.matrix import Floats
 
@@ -93,7 +88,7 @@ def check_meant_as_factor(name: str, levels: Sequence[Any], *, declared: bool) -
         return
     if not declared and not all(map(_WHOLE.fullmatch, texts)):
         raise DataError(
-            f"{name!r} looks like numbers, but {_text_fault(levels)}; "
+            f"{name!r} looks like numbers, but {text_fault(levels)}; "
             f"if it is meant as a factor, write C({name})"
         )
     if declared and others and len(texts) - len(others) > _MOST_NUMERIC_CLASSES:
@@ -104,12 +99,9 @@ def check_meant_as_factor(name: str, levels: Sequence[Any], *, declared: bool) -
         ).give()
 
 
-def text_fault(factor: Factor) -> str:
-    """Say which value keeps a factor from being numbers, and how to convert it."""
-    return _text_fault(factor.levels.tolist())
-
-
-def _text_fault(levels: Sequence[Any]) -> str:
+def text_fault(factor: Factor | Sequence[Any]) -> str:
+    """Say which of a factor's levels keeps it from being numbers, and how to convert it."""
+    levels = factor.levels.tolist() if isinstance(factor, Factor) else factor
     if not all(isinstance(level, str) for level in levels) or not levels:
         return "it is categorical; convert it with .astype(float)"
     first = next((level for level in levels if not _CLEAN.fullmatch(level)), levels[0])

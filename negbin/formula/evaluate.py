@@ -10,24 +10,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from negbin.errors import DataError, FormulaError, NegbinError
-from negbin.formula.checks import holding_cautions, text_fault
+from negbin.formula.checks import holding_cautions
 from negbin.formula.columns import (
     BasisColumns,
     Column,
     Factor,
     as_factor,
     floats,
-    in_zone,
-    is_date,
     is_missing,
-    is_narrow,
     is_same,
-    read_column,
-    with_missing,
-    zone_of,
 )
 from negbin.formula.contrasts import PYTHON_STYLE
 from negbin.formula.expressions import Interpreter
@@ -35,14 +28,13 @@ from negbin.formula.factors import cross
 from negbin.formula.parsing import parse_groupings
 from negbin.formula.scope import Environment
 from negbin.formula.state import UnlearnedError, source_of
-from negbin.formula.table import DataTable, Rows
+from negbin.formula.table import Rows
 from negbin.formula.terms import FormulaTerm
 from negbin.formula.variables import Variable, parse_argument
 from negbin.matrix import Indices
 
 # In the state, this prefix marks the caller's names that a variable needs.
 NEEDED_BY = "needed by "
-_KINDS = {"b": "logicals", "m": "durations", "M": "times"}
 
 
 def caller_scope(depth: int = 1) -> Mapping[str, Any]:
@@ -71,21 +63,6 @@ class Evaluator(Environment):
     present: Indices | None = None
     reads: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False)
     _values: dict[str, Column] = field(default_factory=dict, init=False)
-
-    def column(self, name: str) -> Column:
-        if name not in self.columns:
-            column = self.table.column(name)
-            if self.learning:
-                self.kinds[name] = _kind_of(column)
-                if detail := column.dtype.name if is_narrow(column) else zone_of(column):
-                    self.state[f"type of {name}"] = detail
-            elif name in self.kinds:
-                fitted = self.kinds[name], self.state.get(f"type of {name}")
-                given, column = column, _same_kind(self.table, name, column, *fitted)
-                if column is not given:
-                    self.table = self.table.with_column(name, column)
-            self.columns[name] = column
-        return self.columns[name]
 
     def value(self, variable: Variable) -> Column:
         """The variable's value for each row. `reads` then lists the columns behind it."""
@@ -237,70 +214,3 @@ def _not_duration(name: str, column: Column) -> Column:
             f"of time, as in I({name} / pd.Timedelta(days=1))"
         )
     return column
-
-
-def _kind_of(column: Column) -> str:
-    """What a column holds, as far as new rows must agree with the fitted ones."""
-    if isinstance(column, Factor):
-        return "categories" if column.declared else "text"
-    if isinstance(column, BasisColumns):
-        return f"{len(column.columns)} columns"
-    kind = _KINDS.get(column.dtype.kind, "numbers")
-    return "dates" if kind == "times" and is_date(column) else kind
-
-
-def _same_kind(table: DataTable, name: str, column: Column, kind: str, detail: Any) -> Column:
-    """Give a column of new rows the kind and detail that it had at the fit, or refuse it."""
-    found = _kind_of(column)
-    if kind in ("dates", "times"):
-        return _same_times(name, column, kind, detail, is_utc=table.is_assigned(name))
-    if found != kind:
-        column = _converted(name, column, kind, is_ours=table.is_assigned(name))
-    if detail and isinstance(column, np.ndarray) and column.dtype == np.float64:
-        narrow = column.astype(detail)  # A row of a table has widened them, but lost nothing.
-        return narrow if np.array_equal(narrow, column, equal_nan=True) else column
-    return column
-
-
-def _converted(name: str, column: Column, kind: str, *, is_ours: bool) -> Column:
-    found = _kind_of(column)
-    if kind in ("categories", "text") and not isinstance(column, BasisColumns):
-        return replace(as_factor(column), declared=kind == "categories")
-    if isinstance(column, Factor) and kind in ("numbers", "logicals"):
-        column = read_column(column.values(), name)
-        if isinstance(column, Factor):
-            raise DataError(f"{name!r} was {kind} in the fit, but {text_fault(column)}")
-    if isinstance(column, np.ndarray) and column.dtype.kind not in "Mm":
-        if kind == "numbers":
-            return floats(column)
-        if kind == "logicals" and np.isin(floats(column)[~is_missing(column)], (0, 1)).all():
-            return with_missing(floats(column) == 1, is_missing(column))
-        if kind == "durations" and (is_ours or is_missing(column).all()):
-            return np.asarray(pd.to_timedelta(floats(column), unit="s"))
-    raise _other_kind(name, kind, found)
-
-
-def _same_times(name: str, column: Column, kind: str, zone: Any, *, is_utc: bool) -> Column:
-    """Times keep their instants, and are shown in the fit's zone. ISO text is in local time."""
-    found, unit = _kind_of(column), "datetime64[D]" if kind == "dates" else "datetime64[us]"
-    if found not in ("dates", "times") and is_missing(column).all():
-        column, is_utc = np.full(len(column), "NaT", unit), True
-    elif isinstance(column, Factor):
-        try:
-            times = pd.to_datetime(column.values(), format="ISO8601")
-            column = read_column(times if times.tz else times.tz_localize(zone), name)
-        except Exception:  # pandas and its libraries of time zones each have errors of their own.
-            raise _other_kind(name, kind, found) from None
-    if not isinstance(column, np.ndarray) or column.dtype.kind != "M":
-        raise _other_kind(name, kind, found)
-    if (zone is None) != (zone_of(column) is None) and not (is_utc and zone):
-        raise DataError(
-            f"{name!r} had {f'the time zone {zone}' if zone else 'no time zone'} in the fit, but "
-            f"has {zone_of(column) or 'none'} in the new rows; convert it with .dt.tz_localize()"
-        )
-    column = column if _kind_of(column) == kind else column.astype(unit)
-    return column if zone_of(column) == zone else in_zone(column, zone)
-
-
-def _other_kind(name: str, kind: str, found: str) -> DataError:
-    return DataError(f"{name!r} was {kind} in the fit, but is {found} in the new rows; convert it")

@@ -254,9 +254,8 @@ class Interpreter:
         """Every attribute is read here, so a formula from a file can reach no other code."""
         shown = self._for_foreign_code(owner)
         if isinstance(owner, _DataColumn) and self.env.kinds.get(owner.name) == "dates":
-            shown = self._for_foreign_code(
-                self.env.column(owner.name)
-            )  # Objects would have no .dt.
+            # Dates that are held as objects would have no .dt.
+            shown = self._for_foreign_code(self.env.column(owner.name))
         if not is_safe_attribute(shown, name):
             if FROM_FILE in self.env.state:
                 raise FormulaError(f"a formula that is loaded from a file may not use .{name}")

@@ -7,10 +7,9 @@ import importlib
 import inspect
 import pickle
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -19,7 +18,22 @@ import pandas as pd
 
 from negbin.errors import DataError, FormulaError
 from negbin.families.arrays import is_dask
-from negbin.formula.columns import BasisColumns, Column, Factor, to_pandas
+from negbin.formula.checks import text_fault
+from negbin.formula.columns import (
+    BasisColumns,
+    Column,
+    Factor,
+    as_factor,
+    floats,
+    in_zone,
+    is_date,
+    is_missing,
+    is_narrow,
+    read_column,
+    to_pandas,
+    with_missing,
+    zone_of,
+)
 from negbin.formula.contrasts import Style
 from negbin.formula.functions import CONSTANTS
 from negbin.formula.state import CallState, RemoteData
@@ -27,6 +41,7 @@ from negbin.formula.table import DataTable, Rows
 
 # The kind of a column that only code other than ours can read, such as one of lists.
 OBJECTS = "objects"
+_KINDS = {"b": "logicals", "m": "durations", "M": "times"}
 
 # After `from numpy import *` or `from patsy import bs`, a formula still gets our log and bs.
 _LIBRARIES = frozenset({"numpy", "scipy", "statistics", "patsy", "formulaic", "sklearn", "pandas"})
@@ -122,7 +137,7 @@ class _Lost:
 
 
 @dataclass
-class Environment(ABC):
+class Environment:
     """The table and the names on which expressions are evaluated, at the fit or on new rows.
 
     At the fit (`learning`), every call that does not give a value for each row, such as
@@ -157,9 +172,21 @@ class Environment(ABC):
     columns: dict[str, Column] = field(default_factory=dict, init=False)
     factors_shown: int = field(default=0, init=False)
 
-    @abstractmethod
     def column(self, name: str) -> Column:
         """A column of the data, of the kind that it had at the fit."""
+        if name not in self.columns:
+            column = self.table.column(name)
+            if self.learning:
+                self.kinds[name] = _kind_of(column)
+                if detail := column.dtype.name if is_narrow(column) else zone_of(column):
+                    self.state[f"type of {name}"] = detail
+            elif name in self.kinds:
+                fitted = self.kinds[name], self.state.get(f"type of {name}")
+                given, column = column, _same_kind(self.table, name, column, *fitted)
+                if column is not given:
+                    self.table = self.table.with_column(name, column)
+            self.columns[name] = column
+        return self.columns[name]
 
     def series(self, name: str) -> Any:
         """A column as other code is given it: a copy of the user's own Series."""
@@ -246,3 +273,70 @@ def length_of(value: Any) -> int | None:
         return len(value)
     shape = getattr(value, "shape", None)
     return shape[0] if isinstance(shape, tuple) and shape else None
+
+
+def _kind_of(column: Column) -> str:
+    """What a column holds, as far as new rows must agree with the fitted ones."""
+    if isinstance(column, Factor):
+        return "categories" if column.declared else "text"
+    if isinstance(column, BasisColumns):
+        return f"{len(column.columns)} columns"
+    kind = _KINDS.get(column.dtype.kind, "numbers")
+    return "dates" if kind == "times" and is_date(column) else kind
+
+
+def _same_kind(table: DataTable, name: str, column: Column, kind: str, detail: Any) -> Column:
+    """Give a column of new rows the kind and detail that it had at the fit, or refuse it."""
+    found = _kind_of(column)
+    if kind in ("dates", "times"):
+        return _same_times(name, column, kind, detail, is_utc=table.is_assigned(name))
+    if found != kind:
+        column = _converted(name, column, kind, is_ours=table.is_assigned(name))
+    if detail and isinstance(column, np.ndarray) and column.dtype == np.float64:
+        narrow = column.astype(detail)  # A row of a table has widened them, but lost nothing.
+        return narrow if np.array_equal(narrow, column, equal_nan=True) else column
+    return column
+
+
+def _converted(name: str, column: Column, kind: str, *, is_ours: bool) -> Column:
+    found = _kind_of(column)
+    if kind in ("categories", "text") and not isinstance(column, BasisColumns):
+        return replace(as_factor(column), declared=kind == "categories")
+    if isinstance(column, Factor) and kind in ("numbers", "logicals"):
+        column = read_column(column.values(), name)
+        if isinstance(column, Factor):
+            raise DataError(f"{name!r} was {kind} in the fit, but {text_fault(column)}")
+    if isinstance(column, np.ndarray) and column.dtype.kind not in "Mm":
+        if kind == "numbers":
+            return floats(column)
+        if kind == "logicals" and np.isin(floats(column)[~is_missing(column)], (0, 1)).all():
+            return with_missing(floats(column) == 1, is_missing(column))
+        if kind == "durations" and (is_ours or is_missing(column).all()):
+            return np.asarray(pd.to_timedelta(floats(column), unit="s"))
+    raise _other_kind(name, kind, found)
+
+
+def _same_times(name: str, column: Column, kind: str, zone: Any, *, is_utc: bool) -> Column:
+    """Times keep their instants, and are shown in the fit's zone. ISO text is in local time."""
+    found, unit = _kind_of(column), "datetime64[D]" if kind == "dates" else "datetime64[us]"
+    if found not in ("dates", "times") and is_missing(column).all():
+        column, is_utc = np.full(len(column), "NaT", unit), True
+    elif isinstance(column, Factor):
+        try:
+            times = pd.to_datetime(column.values(), format="ISO8601")
+            column = read_column(times if times.tz else times.tz_localize(zone), name)
+        except Exception:  # pandas and its libraries of time zones each have errors of their own.
+            raise _other_kind(name, kind, found) from None
+    if not isinstance(column, np.ndarray) or column.dtype.kind != "M":
+        raise _other_kind(name, kind, found)
+    if (zone is None) != (zone_of(column) is None) and not (is_utc and zone):
+        raise DataError(
+            f"{name!r} had {f'the time zone {zone}' if zone else 'no time zone'} in the fit, but "
+            f"has {zone_of(column) or 'none'} in the new rows; convert it with .dt.tz_localize()"
+        )
+    column = column if _kind_of(column) == kind else column.astype(unit)
+    return column if zone_of(column) == zone else in_zone(column, zone)
+
+
+def _other_kind(name: str, kind: str, found: str) -> DataError:
+    return DataError(f"{name!r} was {kind} in the fit, but is {found} in the new rows; convert it")
