@@ -219,8 +219,8 @@ def grouping_name(source: object) -> str | None:
 
 def _sources(cluster: Any) -> list[Any]:
     if isinstance(cluster, str):
-        names = [name.strip() for name in cluster.removeprefix("~").split("+")]
-        return names if "+" in cluster or "~" in cluster else [cluster]
+        names = _split_sum(cluster.removeprefix("~"))
+        return names if len(names) > 1 or "~" in cluster else [cluster]
     if isinstance(cluster, pd.DataFrame):
         return [column for _, column in cluster.items()]
     if isinstance(cluster, np.ndarray) and cluster.ndim == 2:
@@ -230,6 +230,16 @@ def _sources(cluster: Any) -> list[Any]:
         if all(hasattr(item, "__len__") for item in cluster) and len(set(names)) == len(names):
             return list(cluster)
     return [cluster]
+
+
+def _split_sum(text: str) -> list[str]:
+    """Cut text at each plus that is outside brackets and backticks."""
+    names: list[str] = []
+    for piece in text.split("+"):
+        last = names[-1] if names else ""
+        is_open = last.count("(") > last.count(")") or last.count("`") % 2
+        names.append(f"{names.pop()}+{piece}" if is_open else piece)
+    return [name.strip() for name in names]
 
 
 def read_family(options: Mapping[str, Any]) -> Family:
@@ -301,7 +311,7 @@ class Recipe:
             family,
             style,
             with_re_respelled(options.get("dispersion"), table),
-            _copied(only(options, RowOptions)),
+            _row_options(options),
             unit_groupings(options),
             absorbed,
             options.get("quadrature"),
@@ -422,9 +432,10 @@ def _is_array(argument: object) -> bool:
     return not isinstance(argument, str | Number | None)
 
 
-def _copied(options: Mapping[str, Any]) -> Any:
-    """Return the options with arrays of their own, for a model that will read them again."""
+def _row_options(options: Mapping[str, Any]) -> Any:
+    """Return the `RowOptions` with arrays of their own, for a model that will read them again."""
     return {
         name: value.copy() if isinstance(value, np.ndarray | pd.Series | list) else value
         for name, value in options.items()
+        if name in RowOptions.__annotations__
     }

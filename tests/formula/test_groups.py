@@ -69,6 +69,14 @@ def test_a_caret_crosses_absorbed_factors(data):
         read_absorb("a[x]", as_table(data))
 
 
+@pytest.mark.parametrize("text", ["I(k + (j + 1) %% 2)", "~ `k + j`"])
+def test_a_plus_within_one_grouping_does_not_split_it(text, data):
+    groups = data["k + j"] = data.k + (data.j + 1) % 2
+    for written, given in ((text, groups), (f"{text} + many", [groups, data.many])):
+        ours, by_pandas = (nb.fit("y ~ x", data, cluster=c) for c in (written, given))
+        assert_allclose(ours.bse, by_pandas.bse)
+
+
 def test_a_grouping_of_new_rows_uses_what_the_fit_learned(data):
     fit = nb.fit("y ~ z", data, absorb="cut(x, 3)")
     assert_allclose(fit.predict(data[:4]), fit.fittedvalues[:4])
