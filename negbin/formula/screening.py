@@ -265,7 +265,9 @@ def _refuse_different_orders(table: DataTable, arguments: Mapping[str, object]) 
 def _chosen_rows(request: Request, evaluator: Evaluator) -> tuple[Rows, Indices | None]:
     """The rows of the subset that have weight; and all its rows, if some have none."""
     absent = weightless_rows(request.arguments, evaluator)
-    if absent is not None and not absent.all():
+    if absent is not None and absent.all():  # As in some partitions. No level can then matter.
+        evaluator.unseen = "nan"
+    elif absent is not None:
         evaluator.present = np.flatnonzero(~absent)
     positions = None if request.subset is None else _read_subset(evaluator, request.subset)
     if absent is None:

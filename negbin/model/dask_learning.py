@@ -119,7 +119,9 @@ def learn(
         data = data.with_numbers(numbers)
         partitions = data.reading(sources)
         specimen = _specimen(partitions)
-    reader = _learn_transforms(partitions, request, Evaluator(as_table(specimen), scope, style))
+    # The specimen may have rows of weight 0, at levels that no transform learns.
+    learner = Evaluator(as_table(specimen), scope, style, unseen="nan")
+    reader = _learn_transforms(partitions, request, learner)
     (screening,) = partitions.reduce(
         partial(ScreeningTotals.from_rows, reader), partial(ScreeningTotals.merged, reader=reader)
     )
@@ -127,7 +129,7 @@ def learn(
         raise request.no_rows(screening.n_weightless, "" if screening.n_dropped else None)
     for caution in screening.cautions.values():
         caution.give()
-    rows = screening.sample
+    rows = _sample(reader.screened(screening.sample), screening.sample)
     evaluator = reader.evaluator(rows)
     with holding_cautions():
         sample = learn_frame(reader.request_for(rows), evaluator, screening.n_rows)
@@ -247,6 +249,8 @@ def _unlearned_arguments(reader: Reader, node: ast.expr, rows: pd.DataFrame) -> 
 
 def _refuse_own_levels(reader: Reader, sample: pd.DataFrame, rows: pd.DataFrame) -> bool:
     """Refuse a variable whose values depend on which levels its partition happens to have."""
+    if not len(rows := reader.with_weight(rows)):
+        return True
     alone, joined = map(reader.evaluator, (rows, stacked([sample, rows])))
     for variable in reader.request.variables:
         with holding_cautions():
@@ -285,8 +289,9 @@ class ScreeningTotals(NamedTuple):
             cautions[topic] = first._replace(n_rows=first.n_rows + caution.n_rows)
         n_rows, n_dropped, n_weightless = add(self[:3], later[:3])
         rows = stacked([self.sample, later.sample])
-        sample = _sample(reader.screened(rows), rows) if n_rows else rows
-        return ScreeningTotals(n_rows, n_dropped, n_weightless, cautions, sample)
+        if len(rows) > _MOST_LEVELS:
+            rows = _sample(reader.screened(rows), rows)
+        return ScreeningTotals(n_rows, n_dropped, n_weightless, cautions, rows)
 
 
 def _sample(found: Screened, rows: pd.DataFrame) -> pd.DataFrame:

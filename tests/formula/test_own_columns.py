@@ -128,6 +128,24 @@ def test_dask_gives_what_memory_gives():
     pd.testing.assert_series_equal(fit.params, expected.params, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        "as.numeric(factor(a))",
+        "as.numeric(C(a, levels=['p', 'r']))",
+        "factor(a, labels=1:2)",
+        "I(as.numeric(factor(a)) + a.str.len())",
+    ],
+)
+def test_dask_learns_no_level_from_rows_of_weight_zero(term, data):
+    dd = pytest.importorskip("dask.dataframe")
+    data = data[["y", "a"]].assign(w=(data.a != "q").astype(int))
+    data = data.sort_values("a", ignore_index=True)  # Some partitions then have no weight at all.
+    fit = nb.fit(f"y ~ {term}", dd.from_pandas(data, npartitions=10), freq_weights="w")
+    means = data.groupby("a").y.mean()  # The slope between two levels is their log rate ratio.
+    assert_allclose(fit.params.iloc[1], np.log(means["r"] / means["p"]), rtol=1e-6)
+
+
 def test_dask_reads_the_numbers_in_object_columns_and_leaves_codes_as_text(data):
     dd = pytest.importorskip("dask.dataframe")
     # Only the last partition has the leading zero that shows these to be codes.
