@@ -92,15 +92,19 @@ def _in_new_thread(function: Callable[[], int]) -> int:
     return answers[0]
 
 
+# Finding the libraries that are loaded takes longer than a small fit.
+_controller = functools.cache(ThreadpoolController)
+
+
 @functools.cache
 def _blas_libraries() -> list[_Blas]:
-    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    found = _controller().select(user_api="blas").lib_controllers
     return [_Blas(library) for library in found if library.num_threads]
 
 
 @functools.cache
 def _no_libraries() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api=[])
+    return _controller().select(user_api=[])
 
 
 def _threads_without_blas() -> int:
