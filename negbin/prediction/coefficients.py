@@ -16,7 +16,7 @@ from negbin.errors import DataWarning, NegbinError, UndefinedError, quoted, unkn
 from negbin.families import DISPERSION
 from negbin.inference.fitted import Fitted
 from negbin.inference.hypotheses import testable_constraints
-from negbin.inference.wald import Wald
+from negbin.inference.wald import Wald, variances
 from negbin.matrix import Floats
 from negbin.prediction.delta import Linearised
 from negbin.prediction.estimates import Estimates, Joint, Uncertainty
@@ -165,7 +165,7 @@ class _RubinsRules(Uncertainty):
 
     def missing_share(self, gradient: Floats) -> Floats:
         """Return the share of each function's variance that is due to the missing values."""
-        within, between = (np.vecdot(gradient @ v, gradient) for v in (self.within, self.between))
+        within, between = (variances(gradient, v) for v in (self.within, self.between))
         with np.errstate(all="ignore"):
             return np.asarray(between / (within + between))
 
@@ -241,10 +241,10 @@ def pool_fits(fits: Sequence[Fitted]) -> Pooled:
         return pooled
     with np.errstate(divide="ignore"):
         logs = np.log([[fit.theta] for fit in fits])
-    variances = np.array([[[fit.constant_se(DISPERSION) ** 2]] for fit in fits])
+    squares = np.array([[[fit.constant_se(DISPERSION) ** 2]] for fit in fits])
     df = np.array([[min(fit.covariance.fixed_df or math.inf, fit.df_resid)] for fit in fits])
-    log_theta = _pooled_joint(logs, variances, df, Scale.log)[0].wald()
-    if np.isnan(variances).any():
+    log_theta = _pooled_joint(logs, squares, df, Scale.log)[0].wald()
+    if np.isnan(squares).any():
         log_theta = log_theta._replace(errors=np.full(1, np.nan))
     pooled = replace(pooled, log_theta=log_theta)
     note = f"Theta, pooled on the log scale: {pooled.theta:.4g} (se {pooled.theta_se:.3g})."

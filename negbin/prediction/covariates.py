@@ -104,6 +104,10 @@ class Covariate:
         is_number = isinstance(column, np.ndarray) and column.dtype.kind in "iuf"
         return (self.from_numbers(np.asarray(column)) if is_number else column)[codes]
 
+    def constant(self, value: Any, n_rows: int) -> Column:
+        """Return a column of this kind that holds one value throughout."""
+        return self.column([value], np.zeros(n_rows, dtype=np.intp))
+
     def from_numbers(self, values: Floats) -> Column:
         """Return numbers as a column of this kind: a date counts days, and a time seconds."""
         if self.kind not in _TIME_UNITS:
@@ -161,8 +165,7 @@ class Conditions:
 
     def columns(self, values: Mapping[str, Any], n_rows: int) -> Columns:
         """Return columns that each hold one value throughout."""
-        first, known = np.zeros(n_rows, dtype=np.intp), covariates(self.fit)
-        return {name: known[name].column([value], first) for name, value in values.items()}
+        return {name: covariates(self.fit)[name].constant(v, n_rows) for name, v in values.items()}
 
     def notes(self, moved: Collection[str] = ()) -> Iterator[str]:
         """Say what was set in the fitted rows, and what each kept of its own."""

@@ -15,7 +15,7 @@ from negbin.fitting import NEGLIGIBLE, SCALES, Block, Estimate, consecutive
 from negbin.inference.fitted import Fitted, effect_errors, informed_estimate
 from negbin.inference.group_errors import GroupErrors
 from negbin.inference.leverage import row_products
-from negbin.inference.wald import errors_from
+from negbin.inference.wald import errors_from, variances
 from negbin.matrix import Floats, Indices, Mask, Matrix, compact
 from negbin.parallel import cached_property
 from negbin.prediction.quantities import Estimand, Scale
@@ -114,15 +114,15 @@ class RowFunction(NamedTuple):
     @property
     def checks(self) -> tuple[Floats | float, Floats | float]:
         """How many of its scenarios are inestimable in each row, and how far off `coarse` is."""
-        doubts: Any = sum(m.is_inestimable for m, _ in self.parts if m.is_inestimable is not None)
-        return doubts, 0.0 if self.coarse is None else self.coarse - self.value
+        count: Any = sum(m.is_inestimable for m, _ in self.parts if m.is_inestimable is not None)
+        return count, 0.0 if self.coarse is None else self.coarse - self.value
 
 
 class Averages(NamedTuple):
     """Means of `RowFunction`s over some rows, and of their `checks`."""
 
     functions: Linearised
-    doubts: Floats
+    inestimable: Floats
     jumps: Floats
 
 
@@ -215,13 +215,13 @@ class DeltaMethod:
         return found
 
     def averages(self, sums: Floats) -> Averages:
-        """Divide `sums` by their weights. The result lists the functions group by group."""
+        """Divide `sums` by their weights. The result runs through their second axis first."""
         means = (sums / sums[..., :1]).reshape(-1, sums.shape[-1])
-        _, value, doubts, jumps = means[:, :_SUMS].T
+        _, value, inestimable, jumps = means[:, :_SUMS].T
         gradient, totals = np.hsplit(means[:, _SUMS:], [self.estimate.layout.size])
         if effects := self.estimate.effects:
             gradient = gradient + effects.shift(totals)
-        return Averages(Linearised(value, gradient, totals, gradient[:, :0]), doubts, jumps)
+        return Averages(Linearised(value, gradient, totals, gradient[:, :0]), inestimable, jumps)
 
     def each_row(self, quantity: Estimand, block: Block) -> Linearised:
         """Return a quantity for each of a few rows, such as the cells of a grid."""
@@ -243,23 +243,20 @@ class DeltaMethod:
     def row_gradients(self, function: RowFunction) -> Floats:
         """Return the derivatives in the parameters, with shape (rows, parameters)."""
         gradient = np.zeros((len(function.value), self.estimate.layout.size))
-        effects = self.estimate.effects
         for move, slopes in function.parts:
             working = self.estimate.working(move.block)
             for name, values in slopes.items():
-                design, part = self._design(move.block, working, name)
-                gradient[:, part] += values.T * design.to_numpy()
+                for matrix, at in self._gradient_parts(move.block, working, name):
+                    gradient[:, at] += values.T * matrix.to_numpy()
                 if name in move.changes:
                     chosen, change = move.changes[name]
                     gradient += (values * change.predict(self._jacobians[name][chosen].T)).T
-                if effects and name in effects.predictors:
-                    gradient += (values * effects.gradient(move.block, name)).T
         return gradient
 
     def row_errors(self, function: RowFunction) -> tuple[Floats, Floats]:
         """Return the standard error of a function in each row, and its degrees of freedom."""
         gradient, block = self.row_gradients(function), function.parts[0][0].block
-        variances = np.vecdot(gradient @ self._among_params, gradient)
+        squares = variances(gradient, self._among_params)
         if effects := self.estimate.effects:
             # Each term's columns become the function's derivatives in that term's effects.
             terms = []
@@ -270,10 +267,10 @@ class DeltaMethod:
                     columns += slopes.get(term.predictor, 0.0) * (1.0 if own is None else own)
                 terms.append(block.terms[index]._replace(columns=columns))
             block, ones = replace(block, terms=tuple(terms)), dict.fromkeys(effects.predictors, 1.0)
-            variances += _variances(ones, self._groups.covariances(block, ones), block)[0]
+            squares += _variances(ones, self._groups.covariances(block, ones), block)[0]
             for cross in self._groups.with_params(block, ones).values():
-                variances += 2 * np.vecdot(gradient, cross)
-        return (errors := errors_from(variances)), self.df(gradient, errors)
+                squares += 2 * np.vecdot(gradient, cross)
+        return (errors := errors_from(squares)), self.df(gradient, errors)
 
     def prediction_errors(self, function: RowFunction, covariances: Pairs) -> Floats:
         """Return the standard error of each row's prediction; NaN where it is at an edge.

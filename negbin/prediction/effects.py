@@ -30,18 +30,10 @@ from negbin.prediction.covariates import (
     summarise,
     variable_names,
 )
-from negbin.prediction.delta import Averages, DeltaMethod, RowFunction
+from negbin.prediction.delta import DeltaMethod, RowFunction
 from negbin.prediction.estimates import Estimates, Joint
 from negbin.prediction.grid import Grid, Setting, exposure_notes
-from negbin.prediction.margins import (
-    FEWER_GROUPS,
-    MANY_VALUES,
-    Key,
-    average_note,
-    read_by,
-    reduce_groups,
-    sum_rows,
-)
+from negbin.prediction.margins import FEWER_GROUPS, MANY_VALUES, Key, Population, read_by
 from negbin.prediction.quantities import (
     DIFFERENCE_STEP,
     Estimand,
@@ -123,10 +115,14 @@ class Change(NamedTuple):
 class Differences:
     """Which effects to take, by one of `METHODS`: "e" stands for a logarithm, as in Stata."""
 
-    fit: Fitted
+    delta: DeltaMethod
     quantity: Estimand
     changes: Sequence[Change]
     method: str
+
+    @property
+    def fit(self) -> Fitted:
+        return self.delta.fit
 
     @property
     def labels(self) -> list[str]:
@@ -146,8 +142,8 @@ class Differences:
             if levels is None:
                 yield self._slope(scenarios, name)
                 continue
-            codes = (np.full(scenarios.rows.block.n_rows, code) for code in range(len(levels)))
-            columns = (covariates(self.fit)[name].column(levels, each) for each in codes)
+            n_rows = scenarios.rows.block.n_rows
+            columns = (covariates(self.fit)[name].constant(level, n_rows) for level in levels)
             base = self._at(scenarios, name, next(columns), -1.0)
             yield from (self._at(scenarios, name, column, 1.0).plus(base) for column in columns)
 
@@ -210,7 +206,7 @@ def get_margeff(
     which: str,
 ) -> MarginalEffects:
     """Return the effect of each variable on a quantity, through every term that reads it."""
-    fit, groupings = conditions.fit, read_by(by)
+    fit = conditions.fit
     if one_of("at", place, PLACES) != "overall" and weights is not None:
         raise NegbinError("weights= is for an average over the rows; use at='overall'")
     if several := [name for name, values in conditions.at.items() if len(values) > 1]:
@@ -220,20 +216,21 @@ def get_margeff(
     conditions.check_offset([change.name for change in changes])
     if one_of("method", method, METHODS).startswith("ey"):
         quantity = quantity.on_scale(Scale.log)
-    effects, delta = Differences(fit, quantity, changes, method), DeltaMethod.from_fit(fit)
+    effects = Differences(DeltaMethod.from_fit(fit), quantity, changes, method)
+    population = Population(conditions, read_by(by), weights)
     title = f"Marginal effects ({method})" + ("" if which == "mean" else f" on {which}")
     table = partial(MarginalEffects, title=title, heading=method, method=method)
     with np.errstate(all="ignore"), single_threaded_blas():
-        if place == "all" and not groupings:
-            index, wald, rows = _in_each_row(conditions, delta, effects)
+        if place == "all" and not population.by:
+            index, wald, rows = _in_each_row(effects, population)
             notes = ("For each of the fitted rows.", *conditions.notes())
             return table(index, wald, None, notes=notes + effects.units, rows=rows)
         if place in ("overall", "all"):
-            keys, means = _averaged(conditions, delta, effects, groupings, weights)
-            notes = (average_note(groupings, weights), *conditions.notes())
+            keys, sums = _over_rows(effects, population)
+            notes = (population.note, *conditions.notes())
         else:
-            keys, means, notes = _at_typical_rows(conditions, delta, effects, place, groupings)
-        index, wald, joint = _by_effect(delta, effects, [*groupings], keys, means)
+            keys, sums, notes = _at_typical_rows(effects, population, place)
+        index, wald, joint = _by_effect(effects, [*population.by], keys, sums)
     compared = tuple(range(1, index.nlevels)) or (0,)
     return table(index, wald, joint, notes=notes + effects.units, compared=compared)
 
@@ -247,14 +244,8 @@ def _read_changes(fit: Fitted, variables: Any, dummy: bool) -> list[Change]:
     return [Change(n, (0, 1) if dummy and known[n].is_dummy else known[n].levels) for n in names]
 
 
-def _averaged(
-    conditions: Conditions,
-    delta: DeltaMethod,
-    effects: Differences,
-    groupings: Mapping[str, Any],
-    weights: Any,
-) -> tuple[list[Key], Averages]:
-    """Average the effects over the rows. A factor of many levels gets a pass of its own."""
+def _over_rows(effects: Differences, population: Population) -> tuple[list[Key], Floats]:
+    """Sum the effects over each group's rows. A factor of many levels gets a pass of its own."""
 
     def alone(change: Change) -> list[str]:
         return [change.name] if len(change.levels or ()) > MANY_VALUES else []
@@ -262,75 +253,70 @@ def _averaged(
     parts = []
     for moved, changes in groupby(effects.changes, alone):
         some = replace(effects, changes=list(changes))
-        count, power = len(some.labels), effects.quantity.power if moved else None
-        keys, sums = sum_rows(conditions, delta, some, count, groupings, weights, moved, power)
+        power = effects.quantity.power if moved else None
+        keys, sums = population.sums(effects.delta, some, len(some.labels), moved, power)
         check_estimates(len(keys) * len(effects.labels), FEWER_GROUPS)
         parts.append(sums)
-    return keys, delta.averages(np.concatenate(parts, axis=1))
+    return keys, np.concatenate(parts, axis=1)
 
 
 def _by_effect(
-    delta: DeltaMethod, effects: Differences, by: list[str], keys: list[Key], means: Averages
+    effects: Differences, by: list[str], keys: list[Key], sums: Floats
 ) -> tuple[pd.Index[Any], Wald, Joint]:
-    """List effects, which come group by group, effect by effect."""
-    labels = effects.labels
-    order = np.arange(len(keys) * len(labels)).reshape(len(keys), -1).T.ravel()
-    functions = means.functions.take(order)
+    """Return the labels, tests and distribution of the effects, each with its groups together."""
+    delta, labels = effects.delta, effects.labels
+    functions, inestimable, jumps = delta.averages(sums.swapaxes(0, 1))
     wald = Joint(delta, functions).wald()
     if effects.method.startswith("ey"):
         wald = wald._replace(values=wald.values + delta.limits(functions, Scale.log))
-    wald = _blank_undefined(effects, wald, means.doubts[order], means.jumps[order])
+    wald = _blank_undefined(effects, wald, inestimable, jumps)
     columns = [(name, [key[i] for key in keys] * len(labels)) for i, name in enumerate(by)]
     index = label_index([("term" if by else None, np.repeat(labels, len(keys)).tolist()), *columns])
     return index, wald, Joint(delta, functions._replace(value=wald.values))
 
 
 def _in_each_row(
-    conditions: Conditions, delta: DeltaMethod, effects: Differences
+    effects: Differences, population: Population
 ) -> tuple[pd.Index[Any], Wald, pd.Index[Any]]:
     """Return the labels of the effects in every fitted row, their tests, and the rows' labels."""
-    fit, labels = conditions.fit, effects.labels
-    check_size(fit.model.blocks.n_rows, _VALUES_PER_EFFECT * len(labels), "choose fewer variables=")
+    delta, labels, offset = effects.delta, effects.labels, population.conditions.offset
+    n_rows = effects.fit.model.blocks.n_rows
+    check_size(n_rows, _VALUES_PER_EFFECT * len(labels), "choose fewer variables=")
 
     def of_run(run: FittedRows, _: object) -> Iterator[list[tuple[pd.Index[Any], Floats]]]:
-        found = effects(Scenarios(delta.estimate, run.specs, run.at({}, conditions.offset)))
+        found = effects(Scenarios(delta.estimate, run.specs, run.at({}, offset)))
         columns = [np.broadcast_arrays(f.value, *delta.row_errors(f), *f.checks) for f in found]
         yield [(run.table.index, np.swapaxes(columns, 0, 1))]
 
-    indexes, runs = zip(*reduce_groups(conditions, of_run, list.__add__)[()], strict=True)
+    indexes, runs = zip(*population.reduce(of_run, list.__add__)[()], strict=True)
     rows = indexes[0].append(list(indexes[1:]))
-    values, errors, df, doubts, gaps = np.concatenate(runs, -1).reshape(5, -1)
+    values, errors, df, *checks = np.concatenate(runs, -1).reshape(5, -1)
     terms = pd.CategoricalIndex(labels, labels)
     index = pd.MultiIndex.from_product([terms, rows.to_flat_index()], names=["term", "row"])
-    return index, _blank_undefined(effects, Wald(values, errors, 0.0, df), doubts, gaps), rows
+    return index, _blank_undefined(effects, Wald(values, errors, 0.0, df), *checks), rows
 
 
 def _at_typical_rows(
-    conditions: Conditions,
-    delta: DeltaMethod,
-    effects: Differences,
-    place: str,
-    groupings: Mapping[str, Any],
-) -> tuple[list[Key], Averages, tuple[str, ...]]:
+    effects: Differences, population: Population, place: str
+) -> tuple[list[Key], Floats, tuple[str, ...]]:
     """Take the effects at one row of means, medians or zeros for each group."""
-    fit, by, count = conditions.fit, [*groupings.values()], len(effects.labels)
+    fit, delta, count = effects.fit, effects.delta, len(effects.labels)
     groups = {(): covariates(fit)}
-    if by:
+    if population.by:
         work = _each_group(partial(summarise, known=covariates(fit)))
-        groups = reduce_groups(conditions, work, merged, by, n_estimates=count)
-    medians = _medians(conditions, by) if place == "median" else {}
-    sums = []
+        groups = population.reduce(work, merged, count)
+    medians, sums = _medians(population) if place == "median" else {}, []
     for key, summaries in groups.items():
-        grid = Grid(conditions, _typical(fit, place, summaries, medians.get(key, {})))
+        grid = Grid(population.conditions, _typical(fit, place, summaries, medians.get(key, {})))
         found = effects(Scenarios(delta.estimate, fit.model.specs, grid))
         sums.append(delta.sums(grid.block, found, count, np.ones(1)))
-    within = f"At the {place} of the variables within each {' and '.join(groupings)}"
-    notes = (
-        [f"{within}, exposure included."] if by else [*grid.notes((), "in their observed shares")]
-    )
-    if not by or conditions.offset is not None:
+    if by := " and ".join(population.by):
+        notes = [f"At the {place} of the variables within each {by}, exposure included."]
+    else:
+        notes = [*grid.notes((), "in their observed shares")]
+    if not by or population.conditions.offset is not None:
         notes += exposure_notes(fit, grid.block, "")
-    return list(groups), delta.averages(np.concatenate(sums)), tuple(notes)
+    return list(groups), np.concatenate(sums), tuple(notes)
 
 
 def _each_group(work: Callable[[FittedRows], Any]) -> Callable[[FittedRows, list[slice]], Any]:
@@ -351,10 +337,10 @@ def _typical(
     return settings | {name: Setting.equal([value]) for name, value in values.items()}
 
 
-def _medians(conditions: Conditions, by: Sequence[Any]) -> dict[Key, dict[str, float]]:
+def _medians(population: Population) -> dict[Key, dict[str, float]]:
     """Return the median of each number in each group. Their values are gathered in memory."""
     names = [
-        name for name, covariate in covariates(conditions.fit).items() if covariate.levels is None
+        name for name, each in covariates(population.conditions.fit).items() if not each.levels
     ]
 
     def values_in(sample: FittedRows) -> list[Floats]:
@@ -366,7 +352,7 @@ def _medians(conditions: Conditions, by: Sequence[Any]) -> dict[Key, dict[str, f
         return float(lower(values) - lower(-values)) / 2
 
     found = {}
-    for key, runs in reduce_groups(conditions, _each_group(values_in), list.__add__, by).items():
+    for key, runs in population.reduce(_each_group(values_in), list.__add__).items():
         weights, *columns = np.concatenate(runs, axis=1)
         found[key] = {name: median(x, weights) for name, x in zip(names, columns, strict=True)}
     return found
@@ -379,13 +365,15 @@ def _is_stepwise(fit: Fitted, name: str) -> bool:
     return is_factor and covariates(fit)[name].levels is None
 
 
-def _blank_undefined(effects: Differences, wald: Wald, doubts: Floats, gaps: Floats) -> Wald:
+def _blank_undefined(effects: Differences, wald: Wald, inestimable: Floats, gaps: Floats) -> Wald:
     """Give NaN, with a warning, for effects that the model does not define."""
     names = [change.name for change in effects.changes for _ in change.labels]
-    values, errors, doubts, gaps = (v.reshape(len(names), -1) for v in (*wald[:2], doubts, gaps))
+    values, errors, inestimable, gaps = (
+        v.reshape(len(names), -1) for v in (*wald[:2], inestimable, gaps)
+    )
     jumps = abs(gaps) > _SAME_SLOPE * (abs(values) + errors)
     jumps |= np.array([[_is_stepwise(effects.fit, name)] for name in names])
-    is_blank = jumps | ((doubts > 0) & (errors == 0)) | ~np.isfinite(values)
+    is_blank = jumps | ((inestimable > 0) & (errors == 0)) | ~np.isfinite(values)
     for flagged, fault in (
         (jumps, "The mean jumps with {}, so there is no slope; make the steps a column."),
         (
@@ -394,7 +382,7 @@ def _blank_undefined(effects: Differences, wald: Wald, doubts: Floats, gaps: Flo
             "has no value, or a mean is negative, where the variable is moved to.",
         ),
         (
-            (doubts > 0) & ~is_blank,
+            (inestimable > 0) & ~is_blank,
             "The effect of {} needs rows that the data do not determine, such as an empty cell. As "
             "in R, aliased coefficients are taken to be zero, which is arbitrary.",
         ),

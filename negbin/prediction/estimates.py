@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,7 @@ from negbin.parallel import cached_property, single_threaded_blas
 from negbin.prediction.contrasts import Weights, plan_contrasts, spell
 from negbin.prediction.delta import Linearised
 from negbin.prediction.quantities import MAX_ESTIMATES, Scale, check_estimates
-from negbin.tables import BROOM_COLUMNS, EstimateFrame, Summary, Table, tidy_frame
-
-_Frame = TypeVar("_Frame", bound=pd.DataFrame)
+from negbin.tables import EstimateFrame, Summary, Table, estimate_frame, tidy_frame
 
 # For each kind of contrast: the scale that it is taken on, and the sign in its name.
 _CONTRASTS = {
@@ -179,7 +177,8 @@ class Estimates:
 
         Effects and contrasts also have ``statistic`` and ``pvalue``.
         """
-        return self._statsmodels_frame(self._numbers(alpha), pd.DataFrame)
+        shown, names = self._columns
+        return pd.DataFrame(self._numbers(alpha)[:, shown], self.index.view(), names)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return a row for each estimate: its labels, and the columns of a fit's ``tidy()``."""
@@ -187,11 +186,8 @@ class Estimates:
 
     def summary(self, alpha: float = 0.05) -> EstimateFrame:
         """Return `summary_frame`, as a frame that prints the table's notes."""
-        numbers = self._numbers(alpha)
-        frame = self._statsmodels_frame(numbers, EstimateFrame)
-        frame.notes = self._footer(alpha)
-        frame.estimates = pd.DataFrame(numbers, frame.index, BROOM_COLUMNS)
-        return frame
+        numbers, notes = self._numbers(alpha), self._footer(alpha)
+        return estimate_frame(numbers, self.index.view(), *self._columns, notes)
 
     def contrast(
         self,
@@ -376,10 +372,11 @@ class Estimates:
         columns = self._values, errors, self.wald.statistics, self._pvalues(), self._limits(alpha)
         return np.column_stack(columns)
 
-    def _statsmodels_frame(self, numbers: Floats, kind: type[_Frame]) -> _Frame:
-        shown = range(6) if self.is_tested else [0, 1, 4, 5]
-        names = [self.column, *self._LATER_COLUMNS]
-        return kind(numbers[:, shown], self.index.view(), [names[at] for at in shown])
+    @property
+    def _columns(self) -> tuple[list[int], list[str]]:
+        """Which of those `summary_frame` has, and their names there."""
+        shown = [0, 1, 2, 3, 4, 5] if self.is_tested else [0, 1, 4, 5]
+        return shown, [(self.column, *self._LATER_COLUMNS)[at] for at in shown]
 
     def _footer(self, alpha: float) -> tuple[str, ...]:
         notes = [*self.notes, f"Intervals are {spell(100 * (1 - alpha))}%."]
@@ -404,13 +401,10 @@ class Estimates:
 
     def _on_scale(self, scale: Scale, fault: str) -> Joint:
         """Return the joint distribution of the estimates, as they stand on a scale."""
-        uncertainty, functions, values = (
-            self._joint.uncertainty,
-            self._joint.flattened(),
-            self._values,
-        )
+        uncertainty, functions = self._joint.uncertainty, self._joint.flattened()
         if scale is self.scale:
             return Joint(uncertainty, functions, scale)
+        values = self._values
         is_outside = (values < 0) & scale.is_unbounded | (values > 1) & (scale is Scale.logit)
         if is_outside.any():
             raise NegbinError(fault)

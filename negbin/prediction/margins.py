@@ -11,12 +11,11 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
 
 from negbin.errors import DataWarning, NegbinError, quoted, warn
 from negbin.families import MEAN
 from negbin.fitting import Block
-from negbin.formula import Frame
+from negbin.formula import Factor, Frame
 from negbin.formula.checks import Caution, holding_cautions
 from negbin.inference.fitted import Fitted
 from negbin.matrix import Floats, Indices, slices_of
@@ -63,11 +62,10 @@ def margins(
             moved = scenarios.move(conditions.columns(cell, scenarios.rows.block.n_rows))
             yield from (RowFunction.from_quantity(quantity, moved) for quantity in quantities)
 
+    population = Population(conditions, groupings, weights)
     power = quantities[0].power if len(cells) > MANY_VALUES else None
     with single_threaded_blas():
-        keys, sums = sum_rows(
-            conditions, delta, predictions, count, groupings, weights, focal, power
-        )
+        keys, sums = population.sums(delta, predictions, count, focal, power)
         means = delta.averages(sums)
     of_counts = [(k,) for k in counts] if counts else [()]
     labels = [(*c.values(), *k, *key) for key, c, k in product(keys, cells, of_counts)]
@@ -78,65 +76,10 @@ def margins(
         Joint(delta, _blank_inestimable(means)),
         label_index([*zip(levels, zip(*labels, strict=True), strict=True)]),
         title="Average predictions" + ("" if which == "mean" else f" of {which}"),
-        notes=(average_note(groupings, weights), *conditions.notes(focal)),
+        notes=(population.note, *conditions.notes(focal)),
         compared=tuple(map(levels.index, compared)),
         default_contrast="difference" if which in ("link", "linear") else "ratio",
     )
-
-
-def sum_rows(
-    conditions: Conditions,
-    delta: DeltaMethod,
-    functions: Callable[[Scenarios], Iterable[RowFunction]],
-    count: int,
-    groupings: Mapping[str, Any],
-    weights: Any,
-    moved: Collection[str],
-    power: int | None,
-) -> tuple[list[Key], Floats]:
-    """Return the groups of the fitted rows, and `DeltaMethod.sums` of `count` functions in each.
-
-    `weights` has a number for each row, or is a standard population: ``{column: {level: size}}``.
-    Given the `power` of their `Estimand`, rows that respond alike to `moved` are collapsed.
-    """
-    by, standard = list(groupings.values()), None
-    if isinstance(weights, Mapping):
-        stratum, standard = _read_standard(weights)
-        by, weights = [*by, stratum], None
-    fixed = {name: value for name, (value,) in conditions.at.items()}
-
-    def of_run(run: FittedRows, groups: list[slice]) -> Floats:
-        rows = run.at(conditions.columns(fixed, run.block.n_rows), conditions.offset)
-        found = functions(Scenarios(delta.estimate, rows.specs, rows))
-        return delta.sums(rows.block, found, count, rows.weights, groups)
-
-    def collapse(rows: FittedRows, groups: Indices) -> tuple[FittedRows, Indices]:
-        assert power is not None
-        rows = rows.at({}, conditions.offset)
-        return collapsed(rows, groups, delta.estimate, {*moved, *fixed}, power)
-
-    can_collapse = power is not None and len(conditions.fit.model.specs) == 1
-    by_key = reduce_groups(
-        conditions, of_run, np.add, by, weights, count, collapse if can_collapse else None
-    )
-    keys, sums = list(by_key), np.array([*by_key.values()])
-    if standard is not None:
-        keys, shares = _standardising(keys, standard)
-        means = (sums / sums[..., :1]).reshape(len(sums), -1)
-        sums = (shares @ means).reshape(len(keys), count, -1)
-    return keys, sums
-
-
-def average_note(groupings: Mapping[str, Any], weights: Any) -> str:
-    """Say which rows were averaged over."""
-    rows = "Averaged over the fitted rows"
-    if groupings:
-        rows += f" within each {' and '.join(groupings)}"
-    if isinstance(weights, Mapping):
-        rows += f", standardised to the given distribution of {next(iter(weights))}"
-    elif weights is not None:
-        rows += f", weighted by {weights if isinstance(weights, str) else 'the given weights'}"
-    return f"{rows}."
 
 
 def read_by(by: Any) -> dict[str, Any]:
@@ -149,70 +92,136 @@ def read_by(by: Any) -> dict[str, Any]:
     return {str(getattr(by, "name", None) or "group"): by}
 
 
-def reduce_groups(
-    conditions: Conditions,
-    work: Callable[[FittedRows, list[slice]], Iterable[_Result]],
-    combine: Callable[[_Result, _Result], _Result],
-    by: Sequence[Any] = (),
-    weights: Any = None,
-    n_estimates: int = 1,
-    collapse: Callable[[FittedRows, Indices], tuple[FittedRows, Indices]] | None = None,
-) -> dict[Key, _Result]:
-    """Combine results over the fitted rows, within each combination of the groupings `by`.
+@dataclass(frozen=True)
+class Population:
+    """The fitted rows, as a table averages over them.
 
-    `work` takes a run of rows and where its groups lie, and gives a result for each of them. A row
-    that counts for nothing by `weights` is left out.
+    Attributes
+    ----------
+    by
+        The groupings within which to average, under their names.
+    weights
+        A number for each row, or a standard population: ``{column: {level: size}}``.
     """
-    model, join = conditions.fit.model, partial(_ByGroup.plus, combine=combine)
-    width = max(n_estimates, conditions.fit.estimate.layout.size)
-    length = int(np.clip(_RUN_VALUES // width, _SHORTEST_RUN, _LONGEST_RUN))
 
-    def of_frame(frame: Frame, block: Block) -> _ByGroup[_Result]:
-        rows = FittedRows.from_frame(
-            model.specs, frame, model.grouping.in_groups(block, conditions.groups)
-        )
-        if weights is not None:
-            rows = replace(rows, weights=rows.weights * frame.per_row(weights, "weights"))
-            if (rows.weights < 0).any():
-                raise NegbinError("weights cannot be negative")
-        factors = [model.specs[MEAN].style.sort(frame.grouping(source, "by")) for source in by]
-        counted = np.flatnonzero(rows.weights)
-        cells = number_cells((factor.codes[counted] for factor in factors), len(counted))
-        order = np.argsort(cells.astype(np.min_scalar_type(cells.max(initial=0))), kind="stable")
-        order, cells = counted[order], cells[order]
-        first = order[_starts(cells)]
-        check_estimates(len(first) * n_estimates, FEWER_GROUPS)
-        levels = [factor.levels.tolist() for factor in factors]
-        labels = [factor.levels[factor.codes[first]].tolist() for factor in factors]
-        if collapse and len(order):
-            with np.errstate(all="ignore"), holding_cautions():
-                rows, cells = collapse(rows.take(order), cells)
-            order = np.arange(len(cells))
+    conditions: Conditions
+    by: Mapping[str, Any]
+    weights: Any = None
 
-        def of_run(at: slice) -> _ByGroup[_Result]:
-            starts = _starts(cells[at])
-            keys = (tuple(own[cell] for own in labels) for cell in cells[at][starts])
-            with np.errstate(all="ignore"), holding_cautions() as held:
-                found = work(rows.take(order[at]), [*map(slice, starts, [*starts[1:], None])])
-                results = dict(zip(keys, found, strict=True))
-            return _ByGroup(results, levels, frozenset(c._replace(n_rows=0) for c in held))
+    @property
+    def note(self) -> str:
+        """A sentence that says which rows were averaged over."""
+        rows, given = "Averaged over the fitted rows", self.weights
+        if self.by:
+            rows += f" within each {' and '.join(self.by)}"
+        if isinstance(given, Mapping):
+            rows += f", standardised to the given distribution of {next(iter(given))}"
+        elif given is not None:
+            rows += f", weighted by {given if isinstance(given, str) else 'the given weights'}"
+        return f"{rows}."
 
-        runs = slices_of(len(order), length)
-        return fold(of_run, runs, join) if runs else _ByGroup({}, levels)
+    def sums(
+        self,
+        delta: DeltaMethod,
+        functions: Callable[[Scenarios], Iterable[RowFunction]],
+        count: int,
+        moved: Collection[str],
+        power: int | None,
+    ) -> tuple[list[Key], Floats]:
+        """Return the groups, and `DeltaMethod.sums` of `count` functions in each.
 
-    groupings = {"by" if len(by) == 1 else f"by[{n}]": source for n, source in enumerate(by)}
-    found: _ByGroup[_Result] = model.reduce_frames(of_frame, join, weights=weights, **groupings)
-    if not found.results:
-        raise NegbinError("every one of the weights is zero, so there is nothing to average")
-    check_estimates(len(found.results) * n_estimates, FEWER_GROUPS)
-    for caution in sorted(found.cautions):
-        caution.give()
-    return found.in_order()
+        Given the `power` of their `Estimand`, rows that respond alike to `moved` are collapsed.
+        """
+        conditions = self.conditions
+        if isinstance(self.weights, Mapping):
+            stratum, standard = _read_standard(self.weights)
+            strata = Population(conditions, {**self.by, "stratum=": stratum})
+            return _standardised(*strata.sums(delta, functions, count, moved, power), standard)
+        fixed = {name: value for name, (value,) in conditions.at.items()}
+
+        def of_run(run: FittedRows, groups: list[slice]) -> Floats:
+            rows = run.at(conditions.columns(fixed, run.block.n_rows), conditions.offset)
+            found = functions(Scenarios(delta.estimate, rows.specs, rows))
+            return delta.sums(rows.block, found, count, rows.weights, groups)
+
+        collapse = None
+        if power is not None and len(conditions.fit.model.specs) == 1:
+            collapse = partial(
+                collapsed, delta.estimate, {*moved, *fixed}, conditions.offset, power
+            )
+        sums = self.reduce(of_run, np.add, count, collapse)
+        return list(sums), np.array([*sums.values()])
+
+    def reduce(
+        self,
+        work: Callable[[FittedRows, list[slice]], Iterable[_Result]],
+        combine: Callable[[_Result, _Result], _Result],
+        n_estimates: int = 1,
+        collapse: Callable[[FittedRows, Indices], tuple[FittedRows, Indices]] | None = None,
+    ) -> dict[Key, _Result]:
+        """Combine results within each group.
+
+        `work` takes a run of rows and where its groups lie, and gives a result for each of them.
+        """
+        fit, join = self.conditions.fit, partial(_ByGroup.plus, combine=combine)
+        width = max(n_estimates, fit.estimate.layout.size)
+        length = int(np.clip(_RUN_VALUES // width, _SHORTEST_RUN, _LONGEST_RUN))
+
+        def of_frame(frame: Frame, block: Block) -> _ByGroup[_Result]:
+            style = fit.model.specs[MEAN].style
+            factors = [style.sort(frame.grouping(source, "by")) for source in self.by.values()]
+            rows, levels = self._weighted(frame, block), [each.levels.tolist() for each in factors]
+            if not rows.weights.any():
+                return _ByGroup({}, levels)
+            order, groups, keys = _in_groups(factors, np.flatnonzero(rows.weights))
+            check_estimates(len(keys) * n_estimates, FEWER_GROUPS)
+            if collapse:
+                with np.errstate(all="ignore"), holding_cautions():
+                    rows, groups = collapse(rows.take(order), groups)
+                order = np.arange(len(groups))
+
+            def of_run(at: slice) -> _ByGroup[_Result]:
+                starts = _starts(groups[at])
+                with np.errstate(all="ignore"), holding_cautions() as held:
+                    found = work(rows.take(order[at]), [*map(slice, starts, [*starts[1:], None])])
+                    results = dict(zip((keys[k] for k in groups[at][starts]), found, strict=True))
+                return _ByGroup(results, levels, frozenset(c._replace(n_rows=0) for c in held))
+
+            return fold(of_run, slices_of(len(groups), length), join)
+
+        read = {f"by[{n}]" if len(self.by) > 1 else "by": v for n, v in enumerate(self.by.values())}
+        read["weights"] = self.weights
+        found: _ByGroup[_Result] = fit.model.reduce_frames(of_frame, join, **read)
+        if not found.results:
+            raise NegbinError("every one of the weights is zero, so there is nothing to average")
+        check_estimates(len(found.results) * n_estimates, FEWER_GROUPS)
+        for caution in sorted(found.cautions):
+            caution.give()
+        return found.in_order()
+
+    def _weighted(self, frame: Frame, block: Block) -> FittedRows:
+        model = self.conditions.fit.model
+        block = model.grouping.in_groups(block, self.conditions.groups)
+        rows = FittedRows.from_frame(model.specs, frame, block)
+        if self.weights is None:
+            return rows
+        if ((weights := rows.weights * frame.per_row(self.weights, "weights")) < 0).any():
+            raise NegbinError("weights cannot be negative")
+        return replace(rows, weights=weights)
 
 
-def _starts(cells: Indices) -> list[int]:
+def _in_groups(factors: Sequence[Factor], rows: Indices) -> tuple[Indices, Indices, list[Key]]:
+    """Sort some rows by group. Return them, the number of each one's group, and the groups."""
+    groups = number_cells((factor.codes[rows] for factor in factors), len(rows))
+    order = np.argsort(groups.astype(np.min_scalar_type(groups.max())), kind="stable")
+    rows, groups = rows[order], groups[order]
+    labels = [factor.levels[factor.codes[rows[_starts(groups)]]].tolist() for factor in factors]
+    return rows, groups, list(zip(*labels, strict=True)) or [()]
+
+
+def _starts(numbers: Indices) -> list[int]:
     """Return where each run of equal numbers begins."""
-    return list(np.flatnonzero(np.diff(cells, prepend=-1)).tolist())
+    return [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()]
 
 
 @dataclass(frozen=True)
@@ -252,7 +261,7 @@ class _ByGroup(Generic[_Result]):
 
 def _blank_inestimable(means: Averages) -> Linearised:
     """Give NaN, and say why, for averages that the fit does not determine."""
-    values, is_inestimable = means.functions.value, means.doubts > 0
+    values, is_inestimable = means.functions.value, means.inestimable > 0
     if is_inestimable.any():
         warn(
             f"{is_inestimable.sum():,} of the averages need rows that the data do not determine, "
@@ -296,23 +305,21 @@ def _read_standard(weights: Mapping[str, Any]) -> tuple[str, pd.Series[float]]:
     return stratum, standard
 
 
-def _standardising(
-    keys: Sequence[Key], standard: pd.Series[float]
-) -> tuple[list[Key], csr_array[np.float64]]:
-    """Return the groups, and the share in each of every stratum, which ends each of the keys."""
+def _standardised(
+    keys: Sequence[Key], sums: Floats, standard: pd.Series[float]
+) -> tuple[list[Key], Floats]:
+    """Weight the means of each group's strata, which end its keys, by the standard's shares."""
     shares = dict(standard / standard.sum())
     if unknown := [*dict.fromkeys(key[-1] for key in keys if key[-1] not in shares)]:
         raise NegbinError(
             f"the standard population lacks {quoted(unknown)}; give each level a size"
         )
-    groups, places = list(dict.fromkeys(k[:-1] for k in keys)), {k: i for i, k in enumerate(keys)}
-    matrix = np.zeros((len(groups), len(keys)))
-    for row, group in zip(matrix, groups, strict=True):
-        for level in filter(shares.get, shares):
-            if (*group, level) not in places:
-                raise NegbinError(
-                    f"no fitted row{f' of {quoted(group)}' if group else ''} has the standard "
-                    f"population's level {level!r}; leave that level out, or merge it with another"
-                )
-            row[places[*group, level]] = shares[level]
-    return groups, csr_array(matrix)
+    means = dict(zip(keys, sums / sums[..., :1], strict=True))
+    groups, levels = list(dict.fromkeys(k[:-1] for k in keys)), list(filter(shares.get, shares))
+    for group, level in product(groups, levels):
+        if (*group, level) not in means:
+            raise NegbinError(
+                f"no fitted row{f' of {quoted(group)}' if group else ''} has the standard "
+                f"population's level {level!r}; leave that level out, or merge it with another"
+            )
+    return groups, np.array([sum(shares[s] * means[*group, s] for s in levels) for group in groups])

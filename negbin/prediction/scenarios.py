@@ -83,8 +83,8 @@ class Scenarios:
         return self._base._replace(eta=eta, changes=changes)
 
     def _afresh(self, block: Block) -> Scenario:
-        doubts = None if is_regular(self.estimate) else is_inestimable(self.estimate, block)
-        return Scenario(block, predictors(self.estimate, block), {}, doubts)
+        is_open = None if is_regular(self.estimate) else is_inestimable(self.estimate, block)
+        return Scenario(block, predictors(self.estimate, block), {}, is_open)
 
     def _terms(self, names: Collection[str]) -> _Terms | None:
         """Return the terms that read some variables, or None if moving them needs the whole row.
@@ -199,7 +199,12 @@ def number_cells(keys: Iterable[Any], n_rows: int) -> Indices:
 
 
 def collapsed(
-    rows: FittedRows, groups: Indices, estimate: Estimate, moved: Collection[str], power: int
+    estimate: Estimate,
+    moved: Collection[str],
+    given_offset: float | None,
+    power: int,
+    rows: FittedRows,
+    groups: Indices,
 ) -> tuple[FittedRows, Indices]:
     """Merge the rows of each group that respond alike to `moved`, and return their groups too.
 
@@ -207,6 +212,7 @@ def collapsed(
     the mean of one row, whose columns are theirs weighted by their means. So a table of a thousand
     levels reads the rows once, and not a thousand times. `power` is that of the `Estimand`.
     """
+    rows = rows.at({}, given_offset)
     spec, design = rows.specs[MEAN], rows.block.matrices[MEAN]
     cells = number_cells([groups, *_held_apart(rows, estimate, moved)], len(groups))
     first = np.unique(cells, return_index=True)[1]

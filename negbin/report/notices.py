@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,14 +34,19 @@ class Remarks(NamedTuple):
     warnings: list[str]
     notes: list[str]
 
+    @classmethod
+    def from_fit(cls, fit: Fitted, *, anonymous: bool = False) -> Remarks:
+        """Write them. If they are `anonymous`, they hold no label that could identify a row."""
+        return cls([*map(str, notices(fit, anonymous=anonymous))], [*_group_notes(fit)])
+
 
 @remembered
 def remarks(fit: Fitted) -> Remarks:
     """Return the warnings and notes that need the fitted rows. A saved model stores them."""
-    return Remarks([*map(str, notices(fit))], [*_group_notes(fit)])
+    return Remarks.from_fit(fit)
 
 
-def notices(fit: Fitted) -> Iterator[NegbinWarning]:
+def notices(fit: Fitted, *, anonymous: bool = False) -> Iterator[NegbinWarning]:
     """Yield a warning for each fault of a fit, such as separation or a boundary."""
     estimate, effects = fit.estimate, fit.estimate.effects
 
@@ -56,7 +61,7 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
             f"the maximum likelihood estimates. {_remedy(fit)}"
         )
     if MEAN in estimate.problem.separations:
-        rows = fit.model.source.labels_where(has_zero_mean)
+        rows = _labels(fit, has_zero_mean, anonymous)
         with np.errstate(all="ignore"):
             count = estimate.data.reduce(lambda block: int(np.count_nonzero(has_zero_mean(block))))
         yield SeparationWarning(
@@ -66,7 +71,7 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
             + "".join(_empty_references(fit, MEAN))
         )
     if estimate.edge:
-        rows = fit.model.source.labels_where(has_zero_mean)
+        rows = _labels(fit, has_zero_mean, anonymous)
         yield BoundaryWarning(
             f"The maximum lies on the boundary mu = 0 of the {fit.family.link} link, for rows "
             f"{listed(rows, estimate.edge.n_rows)}. Standard errors take those means as known to "
@@ -75,7 +80,15 @@ def notices(fit: Fitted) -> Iterator[NegbinWarning]:
     if estimate.plateau:
         yield from _edges(fit)
     if effects:
-        yield from _group_notices(fit, effects)
+        yield from _group_notices(fit, effects, anonymous)
+
+
+def _labels(fit: Fitted, chosen: Callable[[Block], Mask], anonymous: bool) -> list[Any]:
+    """Name some rows. The numbers of a default index identify nobody, so they are always shown."""
+    labels, source = fit.model.source.labels_where(chosen), fit.model.source
+    if anonymous and not (source.dropped.name is None and all(type(x) is int for x in labels)):
+        return ["?"] * len(labels)
+    return labels
 
 
 def _empty_references(fit: Fitted, name: str) -> Iterator[str]:
@@ -186,7 +199,7 @@ def _far_rows(estimate: Estimate, name: str, block: Block) -> tuple[int, int, in
     return int(np.count_nonzero(eta < -FAR)), int(np.count_nonzero(eta > FAR)), block.n_rows
 
 
-def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
+def _group_notices(fit: Fitted, effects: Effects, anonymous: bool) -> Iterator[NegbinWarning]:
     """Yield the warnings about absorbed and random effects."""
     screening, grouping = fit.estimate.problem.screening, fit.model.grouping
     if screening and screening.separated.n_rows and not fit.separated:
@@ -196,7 +209,7 @@ def _group_notices(fit: Fitted, effects: Effects) -> Iterator[NegbinWarning]:
                 np.isneginf(effects.limits(block)) & ~effects.is_in_empty_group(block)
             )
 
-        rows = fit.model.source.labels_where(is_separated)
+        rows = _labels(fit, is_separated, anonymous)
         yield SeparationWarning(
             f"Separation: the absorbed effects can fit {len(rows)} of the zero counts exactly "
             f"(rows {listed(rows)}), so some differences in fixef have no finite estimate. The "

@@ -6,9 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from negbin.errors import (
-    one_of,
-)
+from negbin.errors import one_of
 
 # The methods that statsmodels has too. Its keywords for them get advice, and not a bare TypeError.
 SHARED_METHODS = (

@@ -33,6 +33,7 @@ from negbin.tables import (
     Summary,
     Table,
     Text,
+    estimate_frame,
     folded,
     numbers,
 )
@@ -91,10 +92,8 @@ def irr(fit: Fitted, alpha: float) -> EstimateFrame:
     rows = np.r_[*(part for name, part in fit.model.slices.items() if name in _RATIOS)]
     ratios, names = coefficients(fit, alpha, as_ratios=True)[rows], fit.names[rows]
     columns = ["irr", "std_error", "conf_low", "conf_high", "p_value"]
-    table = EstimateFrame(ratios[:, [0, 1, 4, 5, 3]], names, columns)
-    table.estimates = pd.DataFrame(ratios, names, BROOM_COLUMNS)
-    table.notes = [*ratio_notes(fit), *unit_notes(fit)]
-    return table
+    notes = [*ratio_notes(fit), *unit_notes(fit)]
+    return estimate_frame(ratios, names, [0, 1, 4, 5, 3], columns, notes)
 
 
 def glance(fit: Fitted) -> pd.DataFrame:

@@ -25,10 +25,9 @@ from negbin.inference.covariance import CovarianceChoice
 from negbin.inference.fitted import Fitted
 from negbin.inference.intervals import theta_caveat, theta_df
 from negbin.inference.smooth_tests import SmoothTest, smooth_tests
-from negbin.matrix import Floats, Mask, Matrix
+from negbin.matrix import Floats, Matrix
 from negbin.model import STANDARD, R, Regression
 from negbin.model.options import Recipe
-from negbin.model.source import Source
 from negbin.prediction.quantities import largest_count
 from negbin.report.notices import Remarks, remarks
 from negbin.report.summary import n_uninformative
@@ -105,7 +104,8 @@ def load(
 def _write(fit: Fitted) -> dict[str, Any]:
     model, estimate, recipe = fit.model, fit.estimate, fit.model.recipe
     columns = {"estimate": fit.coefficients, "std_error": fit.standard_errors, "df": fit.df}
-    warnings, notes = _remarks(fit)
+    has_rows = model.source.has_rows
+    warnings, notes = Remarks.from_fit(fit, anonymous=True) if has_rows else remarks(fit)
     return {
         "convention": next(n for n, known in _CONVENTIONS.items() if known == model.convention),
         "family": estimates.write_family(model.family),
@@ -151,18 +151,6 @@ def _write_predictor(fit: Fitted, name: str) -> dict[str, Any]:
         "basis": spec and estimates.write_basis(problem.bases[name]),
         "separation": estimates.write_separation(problem.separations.get(name)),
     }
-
-
-def _remarks(fit: Fitted) -> Remarks:
-    """Return a summary's warnings and notes, without any label that could identify a row."""
-    if not fit.model.source.has_rows:
-        return remarks(fit)
-    source: Any = Anonymous(fit.model.source)
-    anonymous = replace(
-        fit, model=fit.model.from_source(fit.model.family, fit.model.convention, source)
-    )
-    anonymous.known["covariance"] = fit.covariance
-    return remarks(anonymous)
 
 
 def _read(saved: Values, functions: Mapping[str, Any], kind: type[Regression]) -> Fitted:
@@ -364,18 +352,3 @@ class SavedSource:
 
     def in_memory(self, purpose: str) -> NoReturn:
         raise needs_rows(purpose)
-
-
-@dataclass(frozen=True)
-class Anonymous:
-    """A source that names its rows only if their labels are the numbers of a default index."""
-
-    source: Source
-
-    def labels_where(self, chosen: Callable[[Block], Mask]) -> list[Any]:
-        labels = self.source.labels_where(chosen)
-        is_numbered = self.source.dropped.name is None and all(type(x) is int for x in labels)
-        return labels if is_numbered else ["?"] * len(labels)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.source, name)

@@ -377,3 +377,12 @@ class EstimateFrame(pd.DataFrame):
     def _repr_html_(self) -> str:
         table = self.to_html(max_rows=pd.get_option("display.max_rows"), notebook=True)
         return "\n".join([table, *(Note(note).as_html() for note in self.notes)])
+
+
+def estimate_frame(
+    numbers: Any, index: pd.Index[Any], shown: list[int], names: list[str], notes: Sequence[str]
+) -> EstimateFrame:
+    """Return a frame that shows some of the `BROOM_COLUMNS` under other names, and keeps all."""
+    frame = EstimateFrame(numbers[:, shown], index, names)
+    frame.notes, frame.estimates = notes, pd.DataFrame(numbers, index, BROOM_COLUMNS)
+    return frame

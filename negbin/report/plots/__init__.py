@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from negbin.diagnostics import residuals
-from negbin.diagnostics.influence import get_influence, mean_rank
-from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
-from negbin.errors import flag, one_of, whole_number
-from negbin.inference.covariance import quasi_dispersion
+from negbin.errors import flag
 from negbin.inference.fitted import Fitted
-from negbin.inference.series import autocorrelations, read_periods
-from negbin.inference.wald import critical_z
 from negbin.prediction.covariates import Conditions
 from negbin.report.plots import checks, estimates
 from negbin.report.plots.effect import effect
@@ -55,27 +46,7 @@ class Plots:
         >>> nb.fit("Days ~ Eth + Age", nb.datasets.quine()).plot.diagnostics().shape
         (2, 2)
         """
-        fit = self._fit
-        panels = list(checks.PANELS) if which is None else [one_of("which", which, checks.PANELS)]
-        rows = fit.estimate.data.collect("plot.diagnostics()")
-        seed = seed_from_counts(rows) if seed is None else seed
-        columns, kind = {"fitted": fit.by_row(residuals.fitted)}, "quantile"
-        if fit.family.is_quasi:
-            spread = quasi_dispersion(fit.estimate) ** 0.5
-            columns["quantile"], kind = fit.by_row(residuals.deviance) / spread, "deviance"
-        else:
-            draw = quantile_residuals(fit.estimate, seed, draws_absorbed=True)
-            columns["quantile"] = fit.model.by_row(draw)
-        if "leverage" in panels:
-            influence = get_influence(fit)
-            columns |= {"leverage": influence.hat_diag, "pearson": influence.standard_resid}
-        is_used = rows.weighted(np.asarray(columns["fitted"])[None])[0] > 0
-        if has_groups := any(term.codes is not None for term in rows.terms):
-            columns["fitted"] = fit.by_row(residuals.fitted_in_typical_group)
-        values = {name: np.asarray(column)[is_used] for name, column in columns.items()}
-        labels = np.asarray(columns["fitted"].index)[is_used]
-        found = checks.Residuals(labels, mean_rank(fit.estimate), kind, has_groups, **values)
-        return checks.diagnostics(found, panels, ax)
+        return checks.diagnostics(self._fit, which, seed, ax)
 
     def rootogram(
         self, max_count: int | None = None, *, style: str = "hanging", ax: Axes | None = None
@@ -97,10 +68,7 @@ class Plots:
         >>> nb.fit("los ~ hmo", nb.datasets.medpar()).plot.rootogram(30).get_xlabel()
         'los'
         """
-        one_of("style", style, ("hanging", "standing", "suspended"))
-        largest = None if max_count is None else whole_number("max_count", max_count, 0)
-        table = frequencies(self._fit.estimate, largest)
-        return checks.rootogram(*table, style, self._fit.model.endog_names or "count", ax)
+        return checks.rootogram(self._fit, max_count, style, ax)
 
     def coefficients(
         self,
@@ -219,15 +187,7 @@ class Plots:
         >>> nb.fit("los ~ hmo", nb.datasets.medpar()).plot.cure("type").get_xlabel()
         'type'
         """
-        z, fit = critical_z(alpha), self._fit
-        rows = fit.estimate.data.collect("plot.cure()")
-        mean, weights = fit.by_row(residuals.fitted).to_numpy(), rows.prior_weights[0]
-        x = mean if variable is None else fit.model.frame.per_row(variable, "variable")
-        steps = np.array([x, weights * (rows.y[0] - mean), rows.frequencies])
-        walk = residuals.cumulative_residuals(*steps[:, weights * rows.frequencies > 0])
-        name = variable if isinstance(variable, str) else getattr(variable, "name", None)
-        label = "Fitted mean" if variable is None else str(name or "x")
-        return checks.cure(walk.values, walk.total, z * walk.sd, label, alpha, ax)
+        return checks.cure(self._fit, variable, alpha, ax)
 
     def acf(
         self,
@@ -255,14 +215,7 @@ class Plots:
         >>> nb.fit("los ~ hmo", nb.datasets.medpar()).plot.acf().get_xlabel()
         'Lag, in the order of the rows'
         """
-        z, fit = critical_z(alpha), self._fit
-        time = fit.cov_choice.asked.get("time") if time is None else time
-        periods = read_periods(fit.model, time, maxlags, "plot.acf()")
-        with np.errstate(all="ignore"):
-            correlations, errors = autocorrelations(
-                periods, partial(residuals.pearson, fit.estimate)
-            )
-        return checks.acf(correlations, z * errors, periods.order, alpha, ax)
+        return checks.acf(self._fit, time, maxlags, alpha, ax)
 
     def smooths(
         self,

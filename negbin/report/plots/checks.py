@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv, ndtri
 
-from negbin.matrix import Floats
+from negbin.diagnostics import residuals
+from negbin.diagnostics.influence import get_influence, mean_rank
+from negbin.diagnostics.quantile import frequencies, quantile_residuals, seed_from_counts
+from negbin.errors import one_of, whole_number
+from negbin.inference.covariance import quasi_dispersion
+from negbin.inference.fitted import Fitted
+from negbin.inference.series import autocorrelations, read_periods
+from negbin.inference.wald import critical_z
+from negbin.matrix import Floats, Mask
 from negbin.report.plots.canvas import (
     BLUE,
     GREY,
@@ -24,6 +32,7 @@ from negbin.report.plots.canvas import (
     one_axes,
     plain,
 )
+from negbin.seeds import Seed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,36 +52,58 @@ _MEAN_ROOT = 0.8222
 
 
 @dataclass(frozen=True)
-class Residuals:
-    """Per-row values for the diagnostic panels. `pearson` is standardised by the leverage.
+class _Rows:
+    """The fitted rows that count, as the diagnostic panels show them.
 
-    A model without a distribution has residuals of another `kind` in place of `quantile`.
-    In one that `has_groups`, the `fitted` means are those of a typical group.
+    Attributes
+    ----------
+    fitted
+        Their means; in a model that `has_groups`, those of a typical group.
+    residuals, kind
+        Quantile residuals, or for a model without a distribution those of the deviance.
     """
 
-    labels: NDArray[Any]
-    rank: int
-    kind: str
+    fit: Fitted
+    is_used: Mask
     has_groups: bool
     fitted: Floats
-    quantile: Floats
-    leverage: Floats | None = None
-    pearson: Floats | None = None
+    residuals: Floats
+    kind: str
+
+    @classmethod
+    def from_fit(cls, fit: Fitted, seed: Seed) -> _Rows:
+        """Draw the residuals. By default their seed is made from the counts."""
+        rows, means = fit.estimate.data.collect("plot.diagnostics()"), fit.by_row(residuals.fitted)
+        if fit.family.is_quasi:
+            spread = quasi_dispersion(fit.estimate) ** 0.5
+            values, kind = fit.by_row(residuals.deviance) / spread, "deviance"
+        else:
+            seed = seed_from_counts(rows) if seed is None else seed
+            draw = quantile_residuals(fit.estimate, seed, draws_absorbed=True)
+            values, kind = fit.model.by_row(draw), "quantile"
+        used = rows.weighted(np.asarray(means)[None])[0] > 0
+        if has_groups := any(term.codes is not None for term in rows.terms):
+            means = fit.by_row(residuals.fitted_in_typical_group)
+        return cls(fit, used, has_groups, np.asarray(means)[used], np.asarray(values)[used], kind)
 
 
-def diagnostics(rows: Residuals, panels: Sequence[str], ax: Any) -> Any:
-    """Draw one of `PANELS`, or all four."""
-    given, axes = four_axes(ax) if len(panels) > 1 else (only := one_axes(ax), [only])
-    for name, each in zip(panels, axes, strict=True):
-        PANELS[name](rows, each)
+def diagnostics(fit: Fitted, which: str | None, seed: Seed, ax: Any) -> Any:
+    """Draw one panel, or all four."""
+    panels = {"residuals": _residuals, "qq": _qq, "scale": _scale, "leverage": _leverage}
+    names = list(panels) if which is None else [one_of("which", which, panels)]
+    rows = _Rows.from_fit(fit, seed)
+    given, axes = four_axes(ax) if which is None else (only := one_axes(ax), [only])
+    for name, each in zip(names, axes, strict=True):
+        panels[name](rows, each)
     return given
 
 
-def rootogram(
-    edges: Floats, observed: Floats, expected: Floats, style: str, name: str, ax: Any
-) -> Axes:
+def rootogram(fit: Fitted, max_count: int | None, style: str, ax: Any) -> Axes:
     """Draw a rootogram (Kleiber and Zeileis, 2016), whose bars all have about the same noise."""
-    axes = one_axes(ax)
+    one_of("style", style, ("hanging", "standing", "suspended"))
+    largest = None if max_count is None else whole_number("max_count", max_count, 0)
+    edges, observed, expected = frequencies(fit.estimate, largest)
+    axes, name = one_axes(ax), fit.model.endog_names or "count"
     shared = edges[-1] - edges[-2]  # The zeros' bar is drawn as wide as the others.
     centres, width = edges[1:] - (shared + 1) / 2, 0.85 * shared
     seen, wanted = np.sqrt(observed), np.sqrt(expected)
@@ -97,24 +128,36 @@ def rootogram(
     return axes
 
 
-def cure(x: Floats, total: Floats, margin: Floats, name: str, alpha: float, ax: Any) -> Axes:
+def cure(fit: Fitted, variable: Any, alpha: float, ax: Any) -> Axes:
     """Draw cumulative residuals inside the band of a random walk."""
+    z, rows = critical_z(alpha), fit.estimate.data.collect("plot.cure()")
+    mean, weights = fit.by_row(residuals.fitted).to_numpy(), rows.prior_weights[0]
+    along = mean if variable is None else fit.model.frame.per_row(variable, "variable")
+    steps = np.array([along, weights * (rows.y[0] - mean), rows.frequencies])
+    walk = residuals.cumulative_residuals(*steps[:, weights * rows.frequencies > 0])
+    x, margin = walk.values, z * walk.sd
+    name = variable if isinstance(variable, str) else getattr(variable, "name", None)
+    name = "Fitted mean" if variable is None else str(name or "x")
     axes, as_image = one_axes(ax), len(x) > MOST_VECTOR_POINTS
     axes.fill_between(
         x, -margin, margin, color=PALE, linewidth=0, label=interval_name(alpha), rasterized=as_image
     )
     axes.axhline(0, **GUIDE)
-    axes.plot(x, total, color=BLUE, linewidth=1.3, label="Cumulative residual")
+    axes.plot(x, walk.total, color=BLUE, linewidth=1.3, label="Cumulative residual")
     axes.locator_params(axis="x", nbins=6)
     axes.set(xlabel=plain(name), ylabel="Sum of observed less fitted")
     axes.legend(frameon=False, reverse=True, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return axes
 
 
-def acf(correlations: Floats, margins: Floats, name: str, alpha: float, ax: Any) -> Axes:
+def acf(fit: Fitted, time: Any, maxlags: int | None, alpha: float, ax: Any) -> Axes:
     """Draw autocorrelations from lag 1 on, with the band in which independent residuals stay."""
+    z, time = critical_z(alpha), fit.cov_choice.asked.get("time") if time is None else time
+    periods = read_periods(fit.model, time, maxlags, "plot.acf()")
+    with np.errstate(all="ignore"):
+        correlations, errors = autocorrelations(periods, partial(residuals.pearson, fit.estimate))
     axes, lags = one_axes(ax), np.arange(1, len(correlations) + 1)
-    edges, band = np.append(lags - 0.5, lags[-1] + 0.5), np.append(margins, margins[-1])
+    edges, band = np.append(lags - 0.5, lags[-1] + 0.5), z * np.append(errors, errors[-1])
     label = f"{interval_name(alpha)} under independence"
     axes.fill_between(edges, -band, band, step="post", color=PALE, linewidth=0, label=label)
     axes.vlines(lags, 0, correlations, color=BLUE, linewidth=1.3)
@@ -122,24 +165,24 @@ def acf(correlations: Floats, margins: Floats, name: str, alpha: float, ax: Any)
     axes.axhline(0, **GUIDE)
     axes.locator_params(axis="x", integer=True)
     axes.margins(x=0)
-    axes.set(xlabel=plain(f"Lag, {name}"), ylabel="Autocorrelation of Pearson residuals")
+    axes.set(xlabel=plain(f"Lag, {periods.order}"), ylabel="Autocorrelation of Pearson residuals")
     axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
     return axes
 
 
-def _residuals(rows: Residuals, ax: Axes) -> None:
-    _against_fitted(ax, rows, rows.quantile, 0.0)
+def _residuals(rows: _Rows, ax: Axes) -> None:
+    _against_fitted(ax, rows, rows.residuals, 0.0)
     ax.set(title="Residuals", ylabel=f"{rows.kind.title()} residual")
 
 
-def _scale(rows: Residuals, ax: Axes) -> None:
-    _against_fitted(ax, rows, np.sqrt(abs(rows.quantile)), _MEAN_ROOT)
+def _scale(rows: _Rows, ax: Axes) -> None:
+    _against_fitted(ax, rows, np.sqrt(abs(rows.residuals)), _MEAN_ROOT)
     ax.set(title="Spread", ylabel=f"Root of |{rows.kind} residual|")
 
 
-def _qq(rows: Residuals, ax: Axes) -> None:
+def _qq(rows: _Rows, ax: Axes) -> None:
     """Draw the ordered residuals in the band that holds each one 95% of the time."""
-    ordered, n = np.sort(rows.quantile), len(rows.quantile)
+    ordered, n = np.sort(rows.residuals), len(rows.residuals)
     ranks = np.arange(n)
     if n > _QQ_POINTS:  # Every rank in the tails, and ever fewer toward the middle.
         half = np.geomspace(1, (n + 1) / 2, _QQ_POINTS).astype(int) - 1
@@ -151,19 +194,19 @@ def _qq(rows: Residuals, ax: Axes) -> None:
     ax.set(title="Normal Q-Q", xlabel="Normal quantile", ylabel=f"{rows.kind.title()} residual")
 
 
-def _leverage(rows: Residuals, ax: Axes) -> None:
+def _leverage(rows: _Rows, ax: Axes) -> None:
     """Draw contours of Cook's distance where they come into view, and name the worst rows."""
-    assert rows.leverage is not None
-    assert rows.pearson is not None
-    is_known = np.isfinite(rows.pearson)
-    h, residual, labels = rows.leverage[is_known], rows.pearson[is_known], rows.labels[is_known]
+    influence, rank = get_influence(rows.fit), mean_rank(rows.fit.estimate)
+    pearson = influence.standard_resid
+    columns = influence.hat_diag, pearson, pearson.index
+    h, residual, labels = (np.asarray(c)[rows.is_used & np.isfinite(pearson)] for c in columns)
     ax.axhline(0, **GUIDE)
     _points(ax, h, residual)
     ax.margins(0.1)
     ax.set(xlim=(0, ax.get_xlim()[1]), ylim=ax.get_ylim())
     x = np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
     for distance in _COOKS_CONTOURS:
-        y = np.sqrt(distance * rows.rank * (1 - x) / x)
+        y = np.sqrt(distance * rank * (1 - x) / x)
         for side in (y, -y):
             if ax.get_ylim()[0] < side[-1] < ax.get_ylim()[1]:
                 ax.plot(x, side, color=ORANGE, linewidth=0.8, linestyle=":")
@@ -191,7 +234,7 @@ def _note(ax: Axes, text: str, point: tuple[float, float], colour: str, ha: str,
     ax.annotate(text, point, shift, textcoords="offset points", size=8, color=colour, ha=ha, va=va)
 
 
-def _against_fitted(ax: Axes, rows: Residuals, values: Floats, expected: float) -> None:
+def _against_fitted(ax: Axes, rows: _Rows, values: Floats, expected: float) -> None:
     ax.axhline(expected, **GUIDE)
     _points(ax, rows.fitted, values)
     log_x, smooth = _smoothed(np.log(rows.fitted), values)
@@ -224,11 +267,3 @@ def _smoothed(x: Floats, y: Floats) -> tuple[Floats, Floats]:
     kernel = np.exp(-0.5 * (np.subtract.outer(grid, grid) / (_BANDWIDTH * np.ptp(x))) ** 2)
     support = kernel @ counts
     return grid, np.where(support > _LEAST_SUPPORT, kernel @ sums / support, np.nan)
-
-
-PANELS: dict[str, Callable[[Residuals, Axes], None]] = {
-    "residuals": _residuals,
-    "qq": _qq,
-    "scale": _scale,
-    "leverage": _leverage,
-}
