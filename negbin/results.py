@@ -29,7 +29,7 @@ from negbin.formula import caller_scope
 from negbin.inference import adequacy, group_effects, hypotheses, intervals, term_tests
 from negbin.inference.adequacy import ZerosTest
 from negbin.inference.fitted import Fitted
-from negbin.inference.terms import Search, Step
+from negbin.inference.terms import Step, stepwise
 from negbin.inference.wald import TestResult
 from negbin.matrix import Floats
 from negbin.model import Regression
@@ -511,7 +511,7 @@ class Results:
         Wald test of type2 = 0, type3 = 0
         F(2, 11.63) = 9.4503, p = 0.00365
         """
-        return hypotheses.f_test(self._fit, hypothesis)
+        return hypotheses.wald_test(self._fit, hypothesis, scalar=True).as_f()
 
     def wald_test_terms(self) -> pd.DataFrame:
         """Test, for each term, that all of its coefficients are zero, with the fit's covariance.
@@ -771,7 +771,7 @@ class Results:
         'Days ~ Eth + Age'
         """
         fit = self._fit.with_data(data)
-        best, path = Search.from_call(fit, scope, direction, k, caller_scope()).run()
+        best, path = stepwise(fit, scope, direction, k, caller_scope())
         found = self if best is fit else reported(best)
         return replace(found, _path=path)
 

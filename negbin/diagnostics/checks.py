@@ -19,9 +19,10 @@ from negbin.diagnostics.quantile import draw_effects, require_whole_counts, seed
 from negbin.errors import DataError, NegbinError
 from negbin.families import MEAN, Predictors
 from negbin.fitting import Block, Estimate, informative_rows, row_scores
-from negbin.inference.bootstrap import written_out
+from negbin.inference.bootstrap import draw_counts, written_out
 from negbin.inference.clusters import Totals, extra_codes
 from negbin.inference.fitted import Fitted
+from negbin.inference.leverage import inverse_root
 from negbin.inference.series import read_periods
 from negbin.matrix import Floats, Indices, Matrix
 from negbin.model.options import TIME_KEY
@@ -42,7 +43,7 @@ _CAP, _LEAST_CAP = 0.5, 4
 _OUTLYING = 0.25
 # One minus a probability is lost to rounding beyond this.
 _LEAST_TAIL = 1e-15
-# A variance or an eigenvalue this small, beside what it came from, is rounding.
+# A variance this small, beside what it came from, is rounding.
 _ROUNDING = 1e-10
 
 
@@ -200,13 +201,8 @@ class _Simulation:
         its own. In a Poisson model those are the draws with the group's own total.
         """
         family, rows, groups = self.estimate.family, self.rows, self.groups
-
-        def draws(size: int) -> Floats:
-            eta = {name: np.broadcast_to(v, (size, rows.n_rows)) for name, v in self.eta.items()}
-            return np.asarray(family.sample(eta, self.rng), dtype=float)
-
         if groups is None:
-            return draws(count)
+            return draw_counts(family, self.eta, (count, rows.n_rows), self.rng)
 
         def score(y: Floats) -> Floats:
             scores = family.row_scores(y[None], self.eta)[MEAN][0]
@@ -214,7 +210,8 @@ class _Simulation:
 
         # The bias that is left, in standard errors, goes as the root of the number of groups over
         # the square of the number of tries.
-        pool, own = draws(count * round(6 + 2 * groups.max() ** 0.25)), score(rows.y[0])
+        tries, own = count * round(6 + 2 * groups.max() ** 0.25), score(rows.y[0])
+        pool = draw_counts(family, self.eta, (tries, rows.n_rows), self.rng)
         nearest = np.argpartition([abs(score(y) - own) for y in pool], count, axis=0)[:count]
         return np.take_along_axis(pool, nearest[:, groups], axis=0)
 
@@ -249,10 +246,8 @@ class _Simulation:
         gram, cross = np.zeros((len(free), len(free))), np.zeros((measures.shape[1], len(free)))
         for own, design in zip(measures[1:], self._by_unit(working, scores[1:]), strict=True):
             gram, cross = gram + design.gram(ones)[0], cross + design.project(own)
-        gram = free.T @ gram @ free
-        lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
-        inverse = np.linalg.pinv(gram / np.outer(lengths, lengths), _ROUNDING, hermitian=True)
-        slopes = cross @ (free / lengths) @ inverse @ (free / lengths).T
+        root = inverse_root(gram, free)
+        slopes = cross @ root @ root.T
         for own, design in zip(measures, self._by_unit(working, scores), strict=True):
             own -= design.predict(slopes)
 

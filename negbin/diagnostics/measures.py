@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.linalg import block_diag, null_space
 
 from negbin.diagnostics import residuals
-from negbin.errors import DataError, UndefinedError, one_of
+from negbin.errors import UndefinedError, one_of
 from negbin.families import DISPERSION, MEAN
 from negbin.fitting import Block, Effects, informative_rows
 from negbin.formula import Spec
 from negbin.inference.fitted import Fitted, remembered
 from negbin.inference.group_effects import random_specs
+from negbin.inference.hypotheses import zero_test
+from negbin.inference.nesting import constraints_to
 from negbin.inference.submodels import null_estimate, random_null_estimate
 from negbin.inference.wald import upper_pvalue
 from negbin.matrix import Floats
@@ -56,14 +57,10 @@ def llr_pvalue(fit: Fitted) -> float:
     if fit.estimate.effects:
         raise UndefinedError("under a sandwich the groups' effects have no test; use wald_test")
     # Under the hypothesis, each predictor's coefficients are a multiple of its constant.
-    matrix = null_space(block_diag(*constants.values())[:, ~fit.is_aliased]).T
-    if not len(matrix) or fit.is_separated.any():
+    matrices = {n: constraints_to(fit.estimate, n, c[:, None]) for n, c in constants.items()}
+    if fit.is_separated.any():
         return math.nan
-    effects, gradients = fit.coefficients[~fit.is_aliased], fit.jacobian[~fit.is_aliased]
-    try:
-        return fit.covariance.joint_test(matrix @ effects, matrix @ gradients).pvalue
-    except DataError:  # There are fewer clusters than coefficients.
-        return math.nan
+    return zero_test(fit.estimate, fit.covariance, matrices).pvalue
 
 
 def _constant_combination(spec: Spec) -> Floats:

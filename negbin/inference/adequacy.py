@@ -9,10 +9,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from negbin.errors import DataError, NegbinError, one_of, warn
-from negbin.families import DISPERSION, POWER
+from negbin.families import POWER
 from negbin.fitting import Block, Estimate, informative_rows
-from negbin.inference.covariance import design_effects, inverse_information
-from negbin.inference.fitted import Fitted, informed_estimate
+from negbin.inference.covariance import inverse_information
+from negbin.inference.fitted import Fitted
 from negbin.inference.submodels import estimates_one_theta, poisson_ratio
 from negbin.inference.wald import TestResult, boundary_pvalue
 from negbin.matrix import Floats
@@ -53,11 +53,10 @@ def rao_scott(fit: Fitted, statistic: float) -> TestResult:
     The ratio is divided by the design effect: the sandwich's variance of log(theta) over the
     model's.
     """
-    estimate = informed_estimate(fit)
-    unit = np.eye(estimate.layout.size)[estimate.layout.slices[DISPERSION]]
-    if not estimate.at_boundary:
-        statistic /= design_effects(estimate, fit.covariance, unit).item()
-    df = fit.covariance.df(unit).item()
+    with np.errstate(invalid="ignore"):  # An infinite theta has no variance.
+        effect = fit.design_effects(fit.log_theta_gradient).item()
+    statistic = statistic if fit.estimate.at_boundary else statistic / effect
+    df = fit.covariance.df(fit.log_theta_gradient).item()
     return TestResult("Rao-Scott", statistic, 1, boundary_pvalue(statistic, 1, df), df_denom=df)
 
 

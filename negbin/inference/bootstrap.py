@@ -9,14 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from negbin.errors import (
-    ConvergenceWarning,
-    DataError,
-    DataWarning,
-    warn,
-    whole_number,
-)
-from negbin.families import MEAN
+from negbin.errors import ConvergenceWarning, DataError, DataWarning, warn, whole_number
+from negbin.families import MEAN, Family, Predictors
 from negbin.fitting import FREQUENCY, Block, Estimate, MemoryBlocks, Solution, fit, informative_rows
 from negbin.inference.clusters import Clusters
 from negbin.inference.submodels import roughly
@@ -252,11 +246,18 @@ def written_out(rows: Block, purpose: str, remedy: str) -> Block:
     return single.take(np.repeat(np.arange(rows.n_rows), frequencies.astype(np.intp)))
 
 
+def draw_counts(
+    family: Family, eta: Predictors, shape: tuple[int, int], rng: np.random.Generator
+) -> Floats:
+    """Draw counts of shape (responses, rows), at the same predictors for every response."""
+    shaped = {name: np.broadcast_to(values, shape) for name, values in eta.items()}
+    return np.asarray(family.sample(shaped, rng), dtype=float)
+
+
 def _responses(null: Estimate, rows: Block, size: int, rng: np.random.Generator) -> Floats:
     with np.errstate(all="ignore"):
         eta = null.redrawn(rng).predictors(rows)
-        shaped = {name: np.broadcast_to(v, (size, rows.n_rows)) for name, v in eta.items()}
-        return np.asarray(null.family.sample(shaped, rng), dtype=float)
+        return draw_counts(null.family, eta, (size, rows.n_rows), rng)
 
 
 def _ratios(larger: _Refit, smaller: _Refit, y: Floats, bar: float) -> Floats:

@@ -131,6 +131,24 @@ def totals_within(
     return list(map(Totals.merged, by_way))
 
 
+def meat(rows: Blocks, ways: Sequence[Way], scores: Callable[[Block], Matrix]) -> Floats:
+    """Return the sum, over some ways to form units, of the units' squared scores."""
+    grouped = [way for way in ways if way.codes]
+    totals = totals_within(rows, grouped, scores) if grouped else []
+    terms = [
+        way.factor * sums.gram(np.ones((1, sums.n_rows)))[0]
+        for way, (_, sums) in zip(grouped, totals, strict=True)
+    ]
+
+    def of_rows(way: Way, block: Block) -> Floats:
+        weights = way.weights(block)
+        squares = np.ones(block.n_rows) if weights is None else np.square(weights)
+        return np.asarray(way.factor * scores(block).gram(squares[None])[0])
+
+    terms += [rows.reduce(partial(of_rows, way)) for way in ways if not way.codes]
+    return np.asarray(sum(terms))
+
+
 @dataclass(frozen=True, eq=False)
 class ClusterGrams:
     """The X'WX of each of some clusters. It is block diagonal, with a block for each predictor.

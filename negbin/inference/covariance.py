@@ -9,16 +9,16 @@ from functools import partial
 
 import numpy as np
 
-from negbin.errors import DataWarning, warn
+from negbin.errors import DataError, DataWarning, warn
 from negbin.fitting import SCALES, Block, Blocks, Estimate, informative_rows
 from negbin.inference.bootstrap import bootstrap_covariance
-from negbin.inference.clusters import Clusters, Way
+from negbin.inference.clusters import Clusters, Way, meat
 from negbin.inference.cr2 import cr2_sandwich
 from negbin.inference.few_groups import FewGroups
-from negbin.inference.leverage import MeanLeverage
+from negbin.inference.leverage import MeanLeverage, leverage
 from negbin.inference.lone import unless_lone
-from negbin.inference.sandwich import Survey, inflation, meat, row_way
 from negbin.inference.series import Periods
+from negbin.inference.survey import Survey
 from negbin.inference.wald import Covariance, conditioned, variances
 from negbin.matrix import Floats, Matrix, compact
 
@@ -29,6 +29,10 @@ MODEL_BASED = {
 }
 """The kinds that take the model's variance as right up to a scale, and what that scale is."""
 
+# The power of 1 - leverage that divides each row's score.
+_LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
+# Nearer to 1 than this, 1 - leverage is rounding.
+_FULL_LEVERAGE = 1 - 1e-9
 _FEW_GROUPS = (
     "A coefficient that rests on few groups has a t test, whose degrees of freedom allow for the "
     "error of the variance components. cov_type='nonrobust' gives z tests."
@@ -86,7 +90,28 @@ class CovarianceChoice:
         """Return the ways in which a sandwich sums scores within independent units."""
         if isinstance(self.units, Clusters | Survey):
             return self.units.ways
-        return [row_way(estimate, self.kind)]
+        if self.kind == "HC1" and estimate.df_resid <= 0:
+            raise DataError("HC1 needs more rows than coefficients; simplify the model")
+        return [Way(estimate.nobs / estimate.df_resid if self.kind == "HC1" else 1.0)]
+
+    def inflation(self, estimate: Estimate) -> Callable[[Block], Floats | None]:
+        """Return the function from a block to the factor by which HC2 or HC3 raises its residuals.
+
+        Leverage shrinks the residual of the mean alone, not a row's score for theta.
+        """
+        if not (power := _LEVERAGE_POWERS.get(self.kind)):
+            return lambda block: None
+        hat = leverage(estimate, self.information)
+
+        def of_block(block: Block) -> Floats:
+            if ((values := hat(block)) > _FULL_LEVERAGE).any():
+                raise DataError(
+                    "HC2 and HC3 divide by 1 - leverage, and some row has a leverage of 1, as the "
+                    "only row of a level does; merge such levels, or use cov_type='HC1'"
+                )
+            return np.asarray((1 - values) ** -power)
+
+        return of_block
 
     def applying(self, change: Callable[[Block], Block]) -> CovarianceChoice:
         """Return the choice for a fit to the same rows whose columns are changed."""
@@ -118,14 +143,8 @@ def sandwich_meat(
     """Return the covariance of the summed `scores`, whose first columns are `Estimate.scores`."""
     if isinstance(choice.units, Periods):
         return choice.units.meat(estimate, lambda block: scores(block, None))[0]
-    factors = inflation(estimate, choice.kind, choice.information)
+    factors = choice.inflation(estimate)
     return meat(choice.rows(estimate), choice.ways(estimate), lambda b: scores(b, factors(b)))
-
-
-def design_effects(estimate: Estimate, robust: Covariance, gradients: Floats) -> Floats:
-    """Return the variance of some functions under a sandwich, over that under the model."""
-    model = inverse_information(estimate)
-    return variances(gradients, robust.matrix) / variances(gradients, model)
 
 
 def _model_based(estimate: Estimate, choice: CovarianceChoice) -> Covariance:

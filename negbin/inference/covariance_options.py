@@ -9,8 +9,8 @@ from negbin.errors import DataError, NegbinError, one_of, warn
 from negbin.inference.bootstrap import read_replicates
 from negbin.inference.clusters import Clusters, crossed_terms, is_nested
 from negbin.inference.covariance import KINDS, MODEL_BASED, CovarianceChoice
-from negbin.inference.sandwich import Survey
 from negbin.inference.series import Periods, read_periods
+from negbin.inference.survey import Survey
 from negbin.model import Regression
 from negbin.model.options import (
     CLUSTER_KEYS,

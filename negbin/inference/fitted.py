@@ -15,10 +15,16 @@ from numpy.typing import NDArray
 from negbin.errors import NegbinError, UndefinedError, listed, one_of, read_names, warn
 from negbin.families import DISPERSION, POWER, Family
 from negbin.fitting import FREQUENCY, Block, Estimate
-from negbin.inference.covariance import KINDS, CovarianceChoice, quasi_dispersion
+from negbin.inference.covariance import (
+    KINDS,
+    CovarianceChoice,
+    inverse_information,
+    quasi_dispersion,
+)
 from negbin.inference.covariance_options import choose_covariance
 from negbin.inference.group_errors import GroupErrors, group_errors
-from negbin.inference.smooth_errors import Allowance
+from negbin.inference.series import Periods
+from negbin.inference.smooth_errors import Adjustment, SmoothedSeries, for_smoothness
 from negbin.inference.smooths import Score, conditional_score
 from negbin.inference.submodels import holding_theta
 from negbin.inference.wald import Covariance, Wald, errors_from, variances
@@ -206,8 +212,22 @@ class Fitted:
         with np.errstate(all="ignore"), single_threaded_blas():
             found = KINDS[choice.kind](informed_estimate(self), choice)
         found = replace(found, notes=choice.notes) if choice.notes else found
-        added = allowance(self)
-        return added.in_covariance(found, choice, self.jacobian) if added else found
+        if self.allows_for_smoothness and isinstance(choice.units, Periods):
+            reference = SmoothedSeries(self.estimate, choice.units, self.jacobian)
+            found = replace(found, reference=reference, is_scaled=True)
+        if self.widens_coefficients:
+            found = replace(found, matrix=found.matrix + smoothness_allowance(self).among_params)
+        return found
+
+    @property
+    def allows_for_smoothness(self) -> bool:
+        """Whether errors allow for a smoothness that was chosen from the data. R's do not."""
+        return self.likelihood.is_conditional and self.model.convention.holds_level
+
+    @property
+    def widens_coefficients(self) -> bool:
+        """A term may be confounded with a curve that smoothing has flattened; no intercept is."""
+        return self.allows_for_smoothness and any(spec.terms for spec in self.model.specs.values())
 
     @property
     @remembered
@@ -338,6 +358,15 @@ class Fitted:
         estimate = self.estimate
         return estimate.with_criterion("ml") if self.likelihood.is_restricted else estimate
 
+    def design_effects(self, gradients: Floats) -> Floats:
+        """Return the variance of some functions under the sandwich, over that under the model."""
+        model = inverse_information(informed_estimate(self))
+        return variances(gradients, self.covariance.matrix) / variances(gradients, model)
+
+    @property
+    def log_theta_gradient(self) -> Floats:
+        return np.eye(self.estimate.layout.size)[self.estimate.layout.slices[DISPERSION]]
+
     def with_conditional_score(self) -> Fitted:
         """Return the same fit with the likelihood and AIC that compare with those of smooths."""
         fit = replace(self)
@@ -434,20 +463,26 @@ def informed_estimate(fit: Fitted) -> Estimate:
 
 
 @remembered
-def allowance(fit: Fitted) -> Allowance | None:
-    """Return what the errors add for penalties that were estimated. R's errors add nothing."""
-    if not (fit.likelihood.is_conditional and fit.model.convention.holds_level):
-        return None
-    has_terms = any(spec.terms for spec in fit.model.specs.values())
-    return Allowance(fit.estimate, informed_estimate(fit), widens_coefficients=has_terms)
+def smoothness_allowance(fit: Fitted) -> Adjustment:
+    """Return what the errors gain because the smoothness was estimated."""
+    with np.errstate(all="ignore"):
+        return for_smoothness(informed_estimate(fit))
+
+
+def errors_given_smoothness(fit: Fitted) -> GroupErrors:
+    """Return what the effects add to an error, as the test of a smooth needs it: not widened."""
+    with np.errstate(all="ignore"):
+        errors = group_errors(informed_estimate(fit), fit.cov_choice)
+    if fit.widens_coefficients:
+        return errors.adjusted(smoothness_allowance(fit).taken_from_params())
+    return errors
 
 
 @remembered
 def effect_errors(fit: Fitted) -> GroupErrors:
     """Return what the effects add to the error of a prediction."""
-    with np.errstate(all="ignore"):
-        errors = group_errors(informed_estimate(fit), fit.cov_choice)
-    return errors.adjusted(added.in_predictions) if (added := allowance(fit)) else errors
+    errors = errors_given_smoothness(fit)
+    return errors.adjusted(smoothness_allowance(fit)) if fit.allows_for_smoothness else errors
 
 
 def score(

@@ -22,7 +22,6 @@ from negbin.inference.covariance import (
     quasi_dispersion,
     residual_scale,
 )
-from negbin.inference.sandwich import inflation
 from negbin.inference.smooth_errors import Adjustment, for_sandwich
 from negbin.matrix import Floats
 from negbin.model.options import CLUSTER_KEYS
@@ -114,7 +113,7 @@ def group_errors(estimate: Estimate, choice: CovarianceChoice) -> GroupErrors:
     rows = choice.rows(estimate).collect("absorb=")
     if _hides_effects(choice, rows):
         return GroupErrors(effects, residual_scale(estimate))
-    stretch = inflation(estimate, choice.kind, choice.information)(rows)
+    stretch = choice.inflation(estimate)(rows)
     in_params = estimate.scores(rows, stretch).to_numpy()
     dummies = TermMatrix.from_block(effects.terms, rows).to_sparse()
     in_levels = diags_array(estimate.predictor_scores(rows, stretch)[MEAN][0]) @ dummies

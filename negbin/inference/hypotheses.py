@@ -54,11 +54,6 @@ def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
     return test
 
 
-def f_test(fit: Fitted, hypothesis: Any) -> TestResult:
-    """Return `wald_test` with F as its statistic."""
-    return wald_test(fit, hypothesis, scalar=True).as_f()
-
-
 def zero_test(
     estimate: Estimate,
     covariance: Covariance,

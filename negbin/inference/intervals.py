@@ -9,18 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from negbin.errors import (
-    NegbinError,
-    one_of,
-    warn,
-)
+from negbin.errors import NegbinError, one_of, warn
 from negbin.families import DISPERSION, POWER
-from negbin.inference.covariance import design_effects
 from negbin.inference.few_groups import FewGroups
-from negbin.inference.fitted import Fitted, informed_estimate, remembered
-from negbin.inference.group_effects import (
-    theta_bias,
-)
+from negbin.inference.fitted import Fitted, remembered
+from negbin.inference.group_effects import theta_bias
 from negbin.inference.profile import Profile, coefficient_profile, theta_profile
 from negbin.inference.submodels import estimates_one_theta
 from negbin.inference.wald import critical_t, critical_z
@@ -88,7 +81,7 @@ def theta_caveat(fit: Fitted) -> str | None:
 def theta_df(fit: Fitted) -> float:
     """Return the degrees of freedom of the Wald interval of log(theta)."""
     _check_one_theta(fit)
-    return float(fit.covariance.df(_log_theta(fit)).item()) if _is_rescaled(fit) else math.inf
+    return fit.covariance.df(fit.log_theta_gradient).item() if _is_rescaled(fit) else math.inf
 
 
 def named_profile(fit: Fitted, name: str, refit_theta: bool | None = None) -> Profile:
@@ -133,7 +126,7 @@ def _rescaled(fit: Fitted, profile: Profile, gradients: Floats) -> Profile:
     """An infinite estimate has no variance, so it goes by the finite coefficients."""
     if not math.isfinite(profile.centre) and np.isfinite(fit.coefficients).any():
         gradients = fit.jacobian[np.isfinite(fit.coefficients)]
-    effect = design_effects(informed_estimate(fit), fit.covariance, gradients).mean()
+    effect = fit.design_effects(gradients).mean()
     return profile.widened(float(effect), float(fit.covariance.df(gradients).min()))
 
 
@@ -159,8 +152,4 @@ def _check_one_theta(fit: Fitted) -> None:
 
 def _theta_profile(fit: Fitted) -> Profile:
     profile = theta_profile(fit.estimate)
-    return _rescaled(fit, profile, _log_theta(fit)) if _is_rescaled(fit) else profile
-
-
-def _log_theta(fit: Fitted) -> Floats:
-    return np.eye(fit.estimate.layout.size)[fit.estimate.layout.slices[DISPERSION]]
+    return _rescaled(fit, profile, fit.log_theta_gradient) if _is_rescaled(fit) else profile

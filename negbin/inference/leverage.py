@@ -244,9 +244,7 @@ def leverage(estimate: Estimate, information: str) -> Callable[[Block], Floats]:
             columns = Matrix(columns.to_numpy().T + effects.gradient(block, MEAN)[part])
             of_effects = effects.covariances(block)
         spread = abs(row_products(columns, inverse, columns) + of_effects)  # 0 may round below.
-        weights = (glm_weights(estimate.family, estimate.predictors(block)) * block.prior_weights)[
-            0
-        ]
+        (weights,) = glm_weights(estimate.family, estimate.predictors(block)) * block.prior_weights
         return np.where(is_informative(block) & (weights > 0), weights * spread, 0.0)
 
     return of_block
@@ -283,6 +281,12 @@ def _free(estimate: Estimate, name: str) -> Floats:
         scale = np.sqrt(estimate.problem.metric.diagonal()[part, None])
         free = orth(free * scale) / scale
     return np.asarray(free)
+
+
+def row_weights(estimate: Estimate, rows: Block) -> Floats:
+    """Return the `glm_weights` of some of the user's rows, times their own weights."""
+    with np.errstate(all="ignore"):
+        return np.asarray(rows.weighted(glm_weights(estimate.family, estimate.predictors(rows))))
 
 
 def glm_weights(family: Family, eta: Predictors) -> Floats:

@@ -6,7 +6,7 @@ to that a matrix whose rank is about the number of the smooths' columns.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -24,9 +24,8 @@ from negbin.inference.covariance import (
     sandwich_meat,
 )
 from negbin.inference.few_groups import level_df
-from negbin.inference.leverage import glm_weights
+from negbin.inference.leverage import row_weights
 from negbin.inference.series import Periods
-from negbin.inference.wald import Covariance
 from negbin.matrix import Floats, Matrix
 from negbin.parallel import cached_property
 
@@ -64,50 +63,6 @@ class Adjustment(NamedTuple):
             return self
         sides = np.hstack([self.effects, other.effects]), np.hstack([self.params, other.params])
         return Adjustment(*sides, block_diag(self.weights, other.weights))
-
-
-@dataclass(frozen=True, eq=False)
-class Allowance:
-    """What `negbin.fit` adds to the errors because the smoothness was chosen from the data.
-
-    Attributes
-    ----------
-    estimate, informed
-        The fit, and the same under the information that its covariance uses.
-    widens_coefficients
-        Whether the coefficients' errors grow too. A term may be confounded with a curve that
-        smoothing has flattened, but an intercept alone cannot be.
-    """
-
-    estimate: Estimate
-    informed: Estimate
-    widens_coefficients: bool
-
-    def in_covariance(
-        self, found: Covariance, choice: CovarianceChoice, jacobian: Floats
-    ) -> Covariance:
-        """Widen the parameters' covariance, and give HAC errors their degrees of freedom."""
-        if isinstance(choice.units, Periods):
-            reference = SmoothedSeries(self.estimate, choice.units, jacobian)
-            found = replace(found, reference=reference, is_scaled=True)
-        if self.widens_coefficients:
-            found = replace(found, matrix=found.matrix + self._wider_priors.among_params)
-        return found
-
-    @property
-    def in_tests(self) -> Adjustment | None:
-        """What undoes the widening of the covariance, which the test of a smooth must not have."""
-        return self._wider_priors.taken_from_params() if self.widens_coefficients else None
-
-    @property
-    def in_predictions(self) -> Adjustment:
-        """What the errors of predictions and bands gain, beyond the parameters' covariance."""
-        return self._wider_priors.plus(self.in_tests)
-
-    @cached_property
-    def _wider_priors(self) -> Adjustment:
-        with np.errstate(all="ignore"):
-            return _for_smoothness(self.informed)
 
 
 def for_sandwich(estimate: Estimate, choice: CovarianceChoice) -> Adjustment:
@@ -198,12 +153,10 @@ def _whitened(estimate: Estimate, rows: Block) -> Floats:
     in_mean = (index for index in effects.smooths if effects.terms[index].predictor == MEAN)
     columns = [estimate.working(rows).design(MEAN).to_numpy().T]
     columns += [effects.factor(index).T @ rows.terms[index].columns for index in in_mean]
-    with np.errstate(all="ignore"):
-        weights = rows.weighted(glm_weights(estimate.family, estimate.predictors(rows)))
-    return np.asarray(np.vstack(columns) * np.sqrt(weights))
+    return np.asarray(np.vstack(columns) * np.sqrt(row_weights(estimate, rows)))
 
 
-def _for_smoothness(estimate: Estimate) -> Adjustment:
+def for_smoothness(estimate: Estimate) -> Adjustment:
     """Raise each smooth's prior variance from its estimate towards its posterior mean.
 
     The delta method allows nothing for a scale that is estimated as 0, though the data seldom

@@ -10,9 +10,8 @@ from scipy.special import chdtrc, chdtri
 
 from negbin.fitting import Block, consecutive
 from negbin.inference.clusters import Totals
-from negbin.inference.fitted import Fitted, allowance, informed_estimate, remembered
-from negbin.inference.group_errors import group_errors
-from negbin.inference.leverage import glm_weights, row_products
+from negbin.inference.fitted import Fitted, errors_given_smoothness, remembered
+from negbin.inference.leverage import row_products, row_weights
 from negbin.inference.smooths import Posterior
 from negbin.inference.term_parts import TermPart, smooth_parts
 from negbin.inference.wald import TestResult, upper_pvalue, variances
@@ -86,11 +85,7 @@ def smooth_term_test(fit: Fitted, members: tuple[int, ...]) -> TestResult:
 
 def _tested_parts(fit: Fitted) -> list[TermPart]:
     """Return the smooths' parts, without the allowance for smoothness that their bands have."""
-    with np.errstate(all="ignore"):
-        errors = group_errors(informed_estimate(fit), fit.cov_choice)
-    if (added := allowance(fit)) and (undone := added.in_tests):
-        errors = errors.adjusted(undone)
-    return [part for _, part in smooth_parts(fit, errors)]
+    return [part for _, part in smooth_parts(fit, errors_given_smoothness(fit))]
 
 
 def _without_sandwich(fit: Fitted) -> Fitted:
@@ -98,15 +93,9 @@ def _without_sandwich(fit: Fitted) -> Fitted:
     return replace(fit, cov_choice=replace(fit.cov_choice, kind=kind, units=None, uses_t=False))
 
 
-def _weights(fit: Fitted, rows: Block) -> Floats:
-    with np.errstate(all="ignore"):
-        weights = glm_weights(fit.family, fit.estimate.predictors(rows))
-    return np.asarray(rows.weighted(np.atleast_2d(weights)))
-
-
 def _orthonormalising(fit: Fitted, part: TermPart, rows: Block) -> Floats:
     """Return the matrix that takes a part's coefficients to those of orthonormal columns."""
-    values, vectors = np.linalg.eigh(part.design(rows).gram(_weights(fit, rows))[0])
+    values, vectors = np.linalg.eigh(part.design(rows).gram(row_weights(fit.estimate, rows))[0])
     return np.asarray((vectors * np.sqrt(values.clip(0))).T)
 
 
@@ -136,7 +125,7 @@ def _rao_scott_test(
 
 def _unit_variances(fit: Fitted, by_model: TermPart, rows: Block) -> list[Floats]:
     """Return the weighted variance of a smooth's mean in each unit, for each way to form units."""
-    design, (weights,), found = by_model.design(rows), _weights(fit, rows), []
+    design, (weights,), found = by_model.design(rows), row_weights(fit.estimate, rows), []
     for way in (way for way in fit.cov_choice.ways(fit.estimate) if way.factor > 0):
         codes = way.codes(rows) if way.codes else np.arange(rows.n_rows)
         _, sums = Totals.from_rows(codes, design, weights)

@@ -15,9 +15,7 @@ from scipy.sparse import eye_array
 
 from negbin.families import MEAN
 from negbin.fitting import SCALES, Block, Effects, Estimate
-from negbin.inference.covariance import (
-    inverse_information,
-)
+from negbin.inference.covariance import inverse_information
 from negbin.inference.wald import conditioned
 from negbin.matrix import Floats, Indices
 from negbin.model import Regression

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from numbers import Real
@@ -231,116 +230,90 @@ class _Candidate(NamedTuple):
         return Step(label, df, statistic, self.score.df_resid, self.score.llf, self.criterion)
 
 
-@dataclass(frozen=True)
-class Search:
-    """The bounds of a search, its directions and its penalty.
+def stepwise(
+    fit: Fitted, scope: Any, direction: str | None, k: float, names: Mapping[str, Any]
+) -> tuple[Fitted, tuple[Step, ...]]:
+    """Return the fit at which no move lowers AIC with the penalty `k`, and the path to it.
 
-    Attributes
-    ----------
-    fit
-        The fit that it starts from.
-    names
-        The caller's names, which a term of the scope may use.
-    conditional
-        Whether models are compared by conditional AIC, because one in the scope has smooths.
+    A term of the scope may use the caller's `names`.
     """
+    if fit.family.is_quasi:
+        raise NegbinError(
+            "step() searches by AIC, and a quasi-Poisson fit has none; use family='nb1', or "
+            "drop1() for F tests"
+        )
+    if not (isinstance(k, Real) and 0 <= k < math.inf):
+        raise NegbinError(f"k must be a penalty such as 2 or log(nobs), not {k!r}")
+    lower, upper, direction = _read_bounds(fit.model, scope, direction)
+    # All are compared by conditional AIC if any model in the scope has smooths.
+    variables = (v for terms in upper.values() for term in terms for v in term.factors)
+    may_gain_smooth = any(v.calls("s") or v.calls("te") for v in variables)
+    conditional = fit.likelihood.is_conditional or may_gain_smooth
+    uses_sandwich = fit.needs_wald and not conditional and fit.cov_choice.kind != "bootstrap"
+    if not uses_sandwich:
+        fit.warn_if_robust("step()", "wald_test_terms()")
+    fit.model.source.refuse_changed_data()
 
-    fit: Fitted
-    lower: Scope
-    upper: Scope
-    direction: str
-    k: float
-    names: Mapping[str, Any]
-    conditional: bool
+    def assessed(model: Regression, estimate: Estimate) -> _Candidate:
+        found = score(model, estimate, conditional=conditional)
+        counted = found.n_params
+        if uses_sandwich:  # A parameter counts as its design effect (Lumley and Scott, 2015).
+            other = fit.like(model, estimate)
+            counted = float(np.vdot(informed_estimate(other).information, other.covariance.matrix))
+        return _Candidate(model, estimate, found, float(k) * counted - 2 * found.llf)
 
-    @classmethod
-    def from_call(
-        cls,
-        fit: Fitted,
-        scope: Any,
-        direction: str | None,
-        k: float,
-        names: Mapping[str, Any],
-    ) -> Search:
-        """Check the arguments of ``step``."""
-        model = fit.model
-        if model.family.is_quasi:
-            raise NegbinError(
-                "step() searches by AIC, and a quasi-Poisson fit has none; use family='nb1', or "
-                "drop1() for F tests"
-            )
-        if direction is None:
-            direction = "backward" if scope is None else "both"
-        one_of("direction", direction, ("both", "backward", "forward"))
-        if not (isinstance(k, Real) and 0 <= k < math.inf):
-            raise NegbinError(f"k must be a penalty such as 2 or log(nobs), not {k!r}")
-        bounds = scope if isinstance(scope, Mapping) else {} if scope is None else {"upper": scope}
-        if unknown := bounds.keys() - {"lower", "upper"}:
-            raise NegbinError(f"a scope has 'lower' and 'upper', not {unknown.pop()!r}")
-        if direction == "forward" and "upper" not in bounds:
-            raise NegbinError("a forward search needs terms to add; pass scope='~ . + x + z'")
-        lower = read_scope(model, bounds.get("lower", "1"))
-        if lacking := additions(own_scope(model), lower):
-            raise NegbinError(
-                f"the lower scope has {lacking[0].label(model)!r}, which the model lacks; add it "
-                "with update() first"
-            )
-        upper = read_scope(model, bounds.get("upper", "."))
-        variables = (v for terms in upper.values() for term in terms for v in term.factors)
-        may_gain_smooth = any(v.calls("s") or v.calls("te") for v in variables)
-        conditional = fit.likelihood.is_conditional or may_gain_smooth
-        search = cls(fit, lower, upper, direction, float(k), names, conditional)
-        if not search._uses_sandwich:
-            fit.warn_if_robust("step()", "wald_test_terms()")
-        return search
-
-    def run(self) -> tuple[Fitted, tuple[Step, ...]]:
-        """Return the fit at which no move lowers the criterion, and the path to it."""
-        fit = self.fit
-        fit.model.source.refuse_changed_data()
-        current = self._assessed(fit.model, fit.by_ml)
-        path = [current.step("start", 0, math.nan)]
-        with Progress("step") as progress:
-            while found := self._best(current, progress):
-                (move, best), sign = found, 1 if found[0].sign == "+" else -1
-                df = sign * (best.score.n_params - current.score.n_params)
-                statistic = 2 * sign * (best.score.llf - current.score.llf)
-                path.append(best.step(f"{move.sign} {move.label(fit.model)}", df, statistic))
-                current = best
-        model, estimate = current.model, current.estimate
-        if model is not fit.model:
-            if fit.likelihood.is_restricted:
-                estimate = refitted(fit.estimate, model)
-            fit = fit.like(model, estimate)
-        return fit, tuple(path)
-
-    def _best(self, current: _Candidate, progress: Progress) -> tuple[Move, _Candidate] | None:
+    def neighbours(current: _Candidate) -> Iterator[tuple[Move, _Candidate]]:
         model, present = current.model, own_scope(current.model)
         # As in R, the last of the terms that add nothing is the first to go.
-        moves = [] if self.direction == "forward" else removals(present, self.lower)[::-1]
-        moves += [] if self.direction == "backward" else additions(present, self.upper)
-        best, lowest = None, current.criterion - _LEAST_GAIN
-        for move in moves:
-            other = model.updated(move.change(model), self.names, same_rows=True)
-            found = self._assessed(other, refitted(current.estimate, other))
+        moves = [] if direction == "forward" else removals(present, lower)[::-1]
+        for move in moves + ([] if direction == "backward" else additions(present, upper)):
+            other = model.updated(move.change(model), names, same_rows=True)
+            yield move, assessed(other, refitted(current.estimate, other))
             progress.advance()
-            if found.estimate.n_params == current.estimate.n_params:
-                if move.sign == "-" and found.criterion < current.criterion + _LEAST_GAIN:
-                    return move, found
-            elif found.criterion < lowest:
-                best, lowest = (move, found), found.criterion
-        return best
 
-    @property
-    def _uses_sandwich(self) -> bool:
-        is_costly = self.fit.cov_choice.kind == "bootstrap"
-        return self.fit.needs_wald and not (self.conditional or is_costly)
+    current = assessed(fit.model, fit.by_ml)
+    path = [current.step("start", 0, math.nan)]
+    with Progress("step") as progress:
+        while found := _best_move(current, neighbours(current)):
+            (move, best), sign = found, 1 if found[0].sign == "+" else -1
+            df = sign * (best.score.n_params - current.score.n_params)
+            statistic = 2 * sign * (best.score.llf - current.score.llf)
+            path.append(best.step(f"{move.sign} {move.label(fit.model)}", df, statistic))
+            current = best
+    if (model := current.model) is not fit.model:
+        is_restricted = fit.likelihood.is_restricted
+        fit = fit.like(model, refitted(fit.estimate, model) if is_restricted else current.estimate)
+    return fit, tuple(path)
 
-    def _assessed(self, model: Regression, estimate: Estimate) -> _Candidate:
-        """Under a sandwich, a parameter counts as its design effect (Lumley and Scott, 2015)."""
-        found = score(model, estimate, conditional=self.conditional)
-        counted = found.n_params
-        if self._uses_sandwich:
-            fit = self.fit.like(model, estimate)
-            counted = float(np.vdot(informed_estimate(fit).information, fit.covariance.matrix))
-        return _Candidate(model, estimate, found, self.k * counted - 2 * found.llf)
+
+def _read_bounds(model: Regression, scope: Any, direction: str | None) -> tuple[Scope, Scope, str]:
+    """Return the terms that a search must keep, those that it may add, and its direction."""
+    if direction is None:
+        direction = "backward" if scope is None else "both"
+    one_of("direction", direction, ("both", "backward", "forward"))
+    bounds = scope if isinstance(scope, Mapping) else {} if scope is None else {"upper": scope}
+    if unknown := bounds.keys() - {"lower", "upper"}:
+        raise NegbinError(f"a scope has 'lower' and 'upper', not {unknown.pop()!r}")
+    if direction == "forward" and "upper" not in bounds:
+        raise NegbinError("a forward search needs terms to add; pass scope='~ . + x + z'")
+    lower = read_scope(model, bounds.get("lower", "1"))
+    if lacking := additions(own_scope(model), lower):
+        raise NegbinError(
+            f"the lower scope has {lacking[0].label(model)!r}, which the model lacks; add it "
+            "with update() first"
+        )
+    return lower, read_scope(model, bounds.get("upper", ".")), direction
+
+
+def _best_move(
+    current: _Candidate, others: Iterable[tuple[Move, _Candidate]]
+) -> tuple[Move, _Candidate] | None:
+    """Return the move that lowers the criterion most, unless one drops an aliased term."""
+    best, lowest = None, current.criterion - _LEAST_GAIN
+    for move, found in others:
+        if found.estimate.n_params == current.estimate.n_params:
+            if move.sign == "-" and found.criterion < current.criterion + _LEAST_GAIN:
+                return move, found
+        elif found.criterion < lowest:
+            best, lowest = (move, found), found.criterion
+    return best

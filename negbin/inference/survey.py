@@ -1,9 +1,8 @@
-"""The meat of a sandwich covariance: the spread of the scores of rows, or of larger units."""
+"""The design of a survey: its strata, and the units that were sampled within them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,70 +10,11 @@ from typing import Any
 import numpy as np
 
 from negbin.errors import DataError, listed
-from negbin.fitting import Block, Blocks, Estimate, informative_rows
-from negbin.inference.clusters import (
-    Way,
-    distinct_codes,
-    extra_codes,
-    paired_codes,
-    totals_within,
-)
-from negbin.inference.leverage import leverage
-from negbin.matrix import Floats, Indices, Matrix
+from negbin.fitting import Block, Blocks, informative_rows
+from negbin.inference.clusters import Way, distinct_codes, extra_codes, paired_codes
+from negbin.matrix import Floats, Indices
 from negbin.model.options import CLUSTER_KEYS, STRATA_KEY
 from negbin.model.source import SampledUnits
-
-# The power of 1 - leverage that divides each row's score.
-_LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
-# Nearer to 1 than this, 1 - leverage is rounding.
-_FULL_LEVERAGE = 1 - 1e-9
-
-
-def meat(rows: Blocks, ways: Sequence[Way], scores: Callable[[Block], Matrix]) -> Floats:
-    """Return the sum, over some ways to form units, of the units' squared scores."""
-    grouped = [way for way in ways if way.codes]
-    totals = totals_within(rows, grouped, scores) if grouped else []
-    terms = [
-        way.factor * sums.gram(np.ones((1, sums.n_rows)))[0]
-        for way, (_, sums) in zip(grouped, totals, strict=True)
-    ]
-
-    def of_rows(way: Way, block: Block) -> Floats:
-        weights = way.weights(block)
-        squares = np.ones(block.n_rows) if weights is None else np.square(weights)
-        return np.asarray(way.factor * scores(block).gram(squares[None])[0])
-
-    terms += [rows.reduce(partial(of_rows, way)) for way in ways if not way.codes]
-    return np.asarray(sum(terms))
-
-
-def row_way(estimate: Estimate, kind: str) -> Way:
-    """Return the rows as independent units, with the factor n / (n - k) for HC1."""
-    if kind != "HC1":
-        return Way(1.0)
-    if estimate.df_resid <= 0:
-        raise DataError("HC1 needs more rows than coefficients; simplify the model")
-    return Way(estimate.nobs / estimate.df_resid)
-
-
-def inflation(estimate: Estimate, kind: str, information: str) -> Callable[[Block], Floats | None]:
-    """Return the function from a block to the factor by which HC2 or HC3 raises its residuals.
-
-    Leverage shrinks the residual of the mean alone, not a row's score for theta.
-    """
-    if kind not in _LEVERAGE_POWERS:
-        return lambda block: None
-    hat = leverage(estimate, information)
-
-    def of_block(block: Block) -> Floats:
-        if ((values := hat(block)) > _FULL_LEVERAGE).any():
-            raise DataError(
-                "HC2 and HC3 divide by 1 - leverage, and some row has a leverage of 1, as the only "
-                "row of a level does; merge such levels, or use cov_type='HC1'"
-            )
-        return np.asarray((1 - values) ** -_LEVERAGE_POWERS[kind])
-
-    return of_block
 
 
 @dataclass(frozen=True)
