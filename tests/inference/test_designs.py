@@ -249,6 +249,17 @@ def test_glm_nb_keeps_rs_errors_and_warns_where_they_mislead(medpar):
 # Tests of terms under a sandwich
 
 
+@pytest.mark.filterwarnings("ignore::negbin.NegbinWarning")
+@pytest.mark.parametrize("terms", ["C(type)", "0 + C(type)", "0 + urgent + C(type)"])
+def test_llr_pvalue_under_a_sandwich_tests_equal_means_however_they_are_coded(medpar, terms):
+    data = medpar.assign(urgent=1 * (medpar["type"] == 2))
+    fit = nb.fit(f"los ~ {terms}", data, family="poisson", cov_type="HC0")
+    stays = data.groupby("type")["los"]
+    logs, precisions = np.log(stays.mean()), stays.size() * stays.mean() ** 2 / stays.var(ddof=0)
+    wald = precisions @ (logs - np.average(logs, weights=precisions)) ** 2
+    assert fit.llr_pvalue == pytest.approx(stats.chi2.sf(wald, 2), rel=1e-5, abs=0)
+
+
 def test_a_table_says_why_a_term_has_no_test():
     quine = load("quine").assign(school=np.arange(146) % 4, day=np.arange(146) % 7)
     fit = nb.fit("Days ~ Eth + C(day)", quine, cluster="school")
