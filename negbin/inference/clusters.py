@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -304,7 +304,7 @@ def paired_codes(keys: Sequence[str], block: Block, span: int | None = None) -> 
     return crossed_codes(block.extras[keys[0]], block.extras[keys[1]], span)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Clusters:
     """One or two groupings within which rows may be correlated.
 
@@ -320,8 +320,8 @@ class Clusters:
 
     keys: tuple[str, ...]
     names: tuple[str | None, ...]
-    codes: list[Indices] = field(compare=False, repr=False)
-    rows: Blocks = field(compare=False, repr=False)
+    codes: list[Indices]
+    rows: Blocks
 
     @classmethod
     def from_rows(cls, names: dict[str, str | None], rows: Blocks) -> Clusters:

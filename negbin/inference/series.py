@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ _FEW_PERIODS = 30
 _MOST_DRAWN_LAGS = 1_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Periods:
     """The times of the rows, for Newey and West's (1987) sandwich.
 
@@ -58,9 +58,9 @@ class Periods:
     """
 
     order: str
-    steps: Floats = field(compare=False, repr=False)
+    steps: Floats
     maxlags: int | None
-    rows: Blocks = field(compare=False, repr=False)
+    rows: Blocks
 
     def __str__(self) -> str:
         return f"a series {self.order}"

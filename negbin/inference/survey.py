@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from negbin.model.options import CLUSTER_KEYS, STRATA_KEY
 from negbin.model.source import SampledUnits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Survey:
     """A sample of clusters, or of rows, drawn with replacement within strata (Binder, 1983).
 
@@ -34,10 +34,10 @@ class Survey:
     """
 
     names: dict[str, str | None]
-    strata: Indices = field(compare=False, repr=False)
-    sizes: Floats = field(compare=False, repr=False)
+    strata: Indices
+    sizes: Floats
     n_units: float
-    rows: Blocks = field(compare=False, repr=False)
+    rows: Blocks
 
     @classmethod
     def from_rows(cls, names: dict[str, str | None], rows: Blocks, sample: SampledUnits) -> Survey:
