@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from negbin.fitting.effects import other_scales
 from negbin.fitting.irls import Irls
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import Block
@@ -83,7 +84,7 @@ def fit(
         else:
             best = maximize(objective, start, problem.stop, history=history)
             best = _highest_in_theta(problem, objective, best, problem.stop, scan=scan)
-        if problem.criterion and len(starts := problem.criterion.other_scales(best)):
+        if problem.criterion and len(starts := other_scales(problem.criterion, best)):
             best = highest_from(starts, problem, objective, best, _climb, must_lead=True)
         is_regular = problem.is_concave or edge
         if scan and not is_regular:

@@ -10,7 +10,7 @@ import numpy as np
 
 from negbin.errors import DataError
 from negbin.families import DISPERSION, MEAN, Family
-from negbin.fitting.effects import Criterion, Screening, Terms, criterion_for
+from negbin.fitting.effects import Criterion, Screening, Terms, criterion_for, first_scales
 from negbin.fitting.irls import Irls, RowLikelihood
 from negbin.fitting.likelihood import SCALES, Damping, Layout, Likelihood, Penalised, Penalty
 from negbin.fitting.rows import Block, Blocks, MemoryBlocks, informative_rows
@@ -256,7 +256,7 @@ class Problem:
             params[:, self.layout.slices[name]] = values
         if len(params) == 1 and MEAN not in given and DISPERSION not in given:
             params = self._improved(params)
-        return self.criterion.first_scales(params) if self.criterion else params
+        return first_scales(self.criterion, params) if self.criterion else params
 
     def _improved(self, params: Floats) -> Floats:
         """Bring one response's guess nearer to the maximum, by work that costs less than passes."""

@@ -3,9 +3,9 @@
 `terms` and `priors` say what the effects are. `pattern`, `system` and `schur` solve their
 equations, and `modes` finds their best values for given parameters. The solver climbs a
 `criterion` of the parameters alone: the profile likelihood, which may be `modified`, or the
-marginal one by `quadrature` or by `laplace`, whose formulas are in `determinant`.
-`span` and `absorbed` find what effects without a prior leave undetermined, and `estimates` holds
-the outcome.
+marginal one by `quadrature` or by `laplace`, whose formulas are in `determinant`. `starts` says
+where it begins. `span` and `absorbed` find what effects without a prior leave undetermined, and
+`estimates` holds the outcome.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from negbin.fitting.effects.modes import JointLikelihood
 from negbin.fitting.effects.modified import Correction, Modified, with_anchor
 from negbin.fitting.effects.priors import Cholesky, Prior
 from negbin.fitting.effects.quadrature import MOST_NODES, Quadrature
+from negbin.fitting.effects.starts import first_scales, other_scales
 from negbin.fitting.effects.terms import NEW, TYPICAL, Term, TermMatrix, Terms
 from negbin.fitting.likelihood import Layout
 from negbin.fitting.rows import Block, TermRows
@@ -44,6 +45,8 @@ __all__ = [
     "TermMatrix",
     "Terms",
     "criterion_for",
+    "first_scales",
+    "other_scales",
     "with_anchor",
 ]
 

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
-from numpy.linalg import LinAlgError
 
 from negbin.errors import DataError
 from negbin.fitting.effects.modes import JointLikelihood, Mode, Profiled
-from negbin.fitting.effects.priors import normal_gain
 from negbin.fitting.effects.system import System
 from negbin.fitting.effects.terms import Terms
 from negbin.fitting.irls import solve_uphill
@@ -19,6 +17,9 @@ from negbin.fitting.likelihood import Expansion, Layout
 from negbin.fitting.rows import Blocks, MemoryBlocks
 from negbin.fitting.solver import Solution, Stop
 from negbin.matrix import Floats, Indices, Mask
+
+AT_ZERO = 1e-3
+"""A scale within so many standard errors of 0 may be taken to be 0."""
 
 # So many visits are remembered at most, with so many numbers between them.
 _MOST_VISITS, _MOST_REMEMBERED = 128, 2_000_000
@@ -33,15 +34,8 @@ _MOST_ALPHA_GAIN = 2.0
 _SMALL_VARIANCE = 0.01
 # Over a change in the scales of under this, either line will do.
 _STRAIGHT = 1e-3
-# A standard deviation within so many standard errors of 0 may have another peak. It is sought
-# from this large a value, and from this share of the estimate.
-_WEAK, _LARGE_SD, _SMALL_SHARE = 3.0, 2.0, 0.02
-# In groups of fewer rows than this theta can mimic it, so that it is in doubt for longer.
-_SMALL_GROUP, _WEAK_IN_SMALL_GROUPS = 4, 4.5
-# A smooth is climbed again from scales that promise this much more log-likelihood.
-_WORTH_A_CLIMB = 0.05
-# A scale within so many standard errors of 0 is taken to be 0, if that loses no more than this.
-_AT_ZERO, _NO_LOSS = 1e-3, 1e-7
+# A move of the scales to 0 may lose this much log-likelihood.
+_NO_LOSS = 1e-7
 
 
 @dataclass(frozen=True)
@@ -138,8 +132,7 @@ class Criterion:
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         """Find the criterion, starting from a visit nearby. None means that it overflows."""
-        mode = self.joint.mode(params, self.predicted(params, near))
-        if not mode.is_reached:
+        if not (mode := self.mode_from(near, params)):
             return None
         expansion, step, drifts = mode.profile
         return Visit(params, expansion, mode.u + step, drifts)
@@ -149,10 +142,8 @@ class Criterion:
         if not self.is_last:  # The last step gained half its decrement.
             return best._replace(loglik=best.loglik + best.converged * best.decrement / 2)
         params, decrement = best.params[0], Stop.tol**2 * self.joint.rows.n_rows
-        start = self.predicted(params, near := self.nearest(params))
-        if not (mode := self.joint.mode(params, start, decrement=decrement)).is_reached:
+        if not (mode := self.mode_from(self.nearest(params), params, decrement)):
             raise overflow_error()
-        mode.near_drifts = near.drifts if near else None
         self.final = Final(mode, mode.system, mode.profile)
         loglik, _, information = mode.profile.expansion
         return best._replace(loglik=loglik, information=information)
@@ -194,6 +185,15 @@ class Criterion:
         known = np.array([visit.params for visit in reversed(self.visits)])
         return self.visits[-1 - int(_distances(known, params).argmin())]
 
+    def mode_from(
+        self, near: Visit | None, params: Floats, decrement: float | None = None
+    ) -> Mode | None:
+        """Seek the modes, as `JointLikelihood.mode` does, from those of a visit."""
+        mode = self.joint.mode(params, self.predicted(params, near), decrement=decrement)
+        if mode and near:
+            mode.near_drifts = near.drifts
+        return mode
+
     def predicted(self, params: Floats, near: Visit | None) -> Floats:
         """Carry the modes of a visit along to other parameters."""
         if near is None:
@@ -226,76 +226,9 @@ class Criterion:
             offsets[name] = offsets.get(name, 0) + matrix.spread(effects, name)[None]
         return MemoryBlocks.from_rows(replace(rows, offsets=offsets, terms=()), _SUMMED_CELLS)
 
-    def first_scales(self, params: Floats) -> Floats:
-        """Return a start with a guess for each scale that is 0, where no climb can begin."""
-        if not self.terms.n_scales:
-            return params
-        joint, params = self.joint, np.array(params[0])
-        scales = params[joint.scales]
-        if not scales.any() or joint.scaling(params).at_boundary().any():
-            mode = joint.at(params, joint.scaling(params), np.zeros(joint.matrix.size))
-            information = joint.elimination.pattern.level_blocks(mode.gram)
-            for index, prior, at, own in mode.scaling.priors:
-                score = mode.raw_score[at].reshape(len(information[index]), -1)
-                guess = prior.start(score, information[index])
-                scales[own] = np.where(scales[own] == 0, guess, scales[own])
-        scales[list(self.terms.held)] = list(self.terms.held.values())
-        return params[None]
-
-    def other_scales(self, best: Solution) -> Floats:
-        """Return starts at which a random term that the data barely show is large, or small.
-
-        Theta and each of the terms can explain the same spread, and each explanation may be a peak.
-        A smooth may have one peak as a line, and another as a curve.
-        """
-        joint, params, starts = self.joint, best.params[0], []
-        if not self.terms.n_scales:
-            return np.empty((0, len(params)))
-        moving, scaling, ratios = self.moving(params), joint.scaling(params), np.zeros(len(params))
-        information = best.information[:, moving][:, :, moving] / joint.row_weight
-        covariance = solve_uphill(information, np.eye(information.shape[-1])[None])[0]
-        ratios[moving] = np.nan_to_num(abs(params[moving]) / np.sqrt(covariance.diagonal()))
-        ratios = np.where(moving, ratios, np.inf)[joint.scales]
-        for index, _, _, own in scaling.priors:
-            term, at = self.terms.members[index], np.arange(len(params))[joint.scales][own]
-            if not term.is_random:
-                starts += self._other_smoothness(params, index) if max(ratios[own]) < _WEAK else []
-                continue
-            is_small = joint.rows.frequencies.sum() < _SMALL_GROUP * term.n_levels
-            is_sd = scaling.jacobians[index].diagonal(axis1=1, axis2=2).any(axis=1)
-            at = at[is_sd & (ratios[own] < (_WEAK_IN_SMALL_GROUPS if is_small else _WEAK))]
-            if len(at):
-                large, small = params.copy(), params.copy()
-                large[at], small[at] = _LARGE_SD, _SMALL_SHARE * params[at]
-                starts += [large, small] if abs(params[at]).max() > _AT_ZERO else [large]
-        return np.reshape(starts, (len(starts), len(params)))
-
-    def _other_smoothness(self, params: Floats, index: int) -> list[Floats]:
-        """Return starts at which a smooth would fit better, were the likelihood normal."""
-        joint, mode, start, starts = self.joint, self.mode_near(params), params.copy(), []
-        _, prior, at, own = next(each for each in mode.scaling.priors if each[0] == index)
-        # At scales of 1, its block of H^-1 shows its information net of the other effects.
-        start[joint.scales][own], factor = 1, mode.scaling.factors[index]
-        tables = joint.elimination.pattern.penalised(mode.gram, joint.scaling(start))
-        units = np.eye(len(mode.u), len(factor), -at.start)
-        try:
-            covariance = joint.elimination.factor(tables, joint.free).solve(units)[at]
-        except LinAlgError:  # The likelihood is not concave here, so it is far from normal.
-            return []
-        information = np.linalg.pinv(covariance) - units[at]
-        score = mode.raw_score[at] + information @ factor @ mode.u[at]
-        guess = prior.start(score[:, None], information[:, :, None])
-        enough = normal_gain(factor, score, information) + _WORTH_A_CLIMB
-        for scales in (guess, _SMALL_SHARE * guess):
-            if normal_gain(prior.factor(scales), score, information) > enough:
-                start[joint.scales][own] = scales
-                starts.append(start.copy())
-        return starts
-
     def mode_near(self, params: Floats) -> Mode:
         """Return the joint likelihood at about the modes of some parameters."""
-        u = self.predicted(params, self.nearest(params))
-        return self.joint.at(params, self.joint.scaling(params), u)
+        return self.joint.at(params, self.predicted(params, self.nearest(params)))
 
     def moving(self, params: Floats) -> Mask:
         """Tell which parameters are estimated, and finite."""
@@ -310,16 +243,21 @@ class Criterion:
         joint, params = self.joint, np.array(best.params[0])
         errors = abs(params) * np.sqrt(abs(best.information[0].diagonal()) / joint.row_weight)
         scales, found = params[joint.scales], best.params[0, joint.scales]
-        scales[(self.moving(params) & (errors < _AT_ZERO))[joint.scales]] = 0
+        scales[(self.moving(params) & (errors < AT_ZERO))[joint.scales]] = 0
         scales[:] = np.where(joint.scaling(params).at_boundary(), 0, found)
-        if np.sum((scales - found) ** 2) * joint.rows.n_rows**0.5 < _AT_ZERO**2:
+        if np.sum((scales - found) ** 2) * joint.rows.n_rows**0.5 < AT_ZERO**2:
             return params  # So short a move is not worth a pass to measure its loss.
         loss = best.loglik[0] - self.visit(params).expansion.loglik[0]
         return params if loss < _NO_LOSS * joint.row_weight else np.array(best.params[0])
 
 
+def difference(params: Floats, other: Floats) -> Floats:
+    """Subtract parameters. Two infinite thetas do not differ."""
+    return np.where(params == other, 0, params - other)
+
+
 def _distances(known: Floats, params: Floats) -> Floats:
-    return np.asarray(np.where(known == params, 0, np.fmin(abs(known - params), _FAR)).sum(axis=-1))
+    return np.asarray(np.fmin(abs(difference(known, params)), _FAR).sum(axis=-1))
 
 
 def overflow_error() -> DataError:

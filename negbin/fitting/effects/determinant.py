@@ -61,7 +61,7 @@ class Marginal:
             if integrated is joint.elimination and weights is mode.weights:
                 return mode.gram, mode.system
             gram = pattern.gram(weights)
-            return gram, integrated.factor(pattern.penalised(gram, scaling), joint.free)
+            return gram, integrated.factor(gram, joint.free, scaling)
 
         self.mode, self.pattern = mode, pattern
         self.gram, self.system = factored(self.weights)

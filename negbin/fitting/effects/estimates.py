@@ -321,9 +321,8 @@ class Effects:
         """
         elimination, free = equations(self.terms, rows, screening)
         pattern, design, beta = elimination.pattern, rows.matrices[MEAN], self.layout.slices[MEAN]
-        tables = pattern.penalised(pattern.gram({(MEAN, MEAN): weights}), self.scaling)
-        system, drifts = elimination.factor(tables, free), np.zeros_like(self.drifts)
-        information = design.gram(weights[None])[0]
+        system = elimination.factor(pattern.gram({(MEAN, MEAN): weights}), free, self.scaling)
+        information, drifts = design.gram(weights[None])[0], np.zeros_like(self.drifts)
         if MEAN in self.predictors:
             sides = self.scaling.times(pattern.matrix.cross(design, weights), transposed=True)
             drifts[:, beta] = -system.solve(sides)

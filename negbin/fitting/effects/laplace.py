@@ -16,11 +16,18 @@ from numpy.linalg import LinAlgError
 from scipy.linalg import eigh
 
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting.effects.criterion import Climb, Criterion, Final, Visit, overflow_error
+from negbin.fitting.effects.criterion import (
+    Climb,
+    Criterion,
+    Final,
+    Visit,
+    difference,
+    overflow_error,
+)
 from negbin.fitting.effects.determinant import ExpectedZeros, Marginal
 from negbin.fitting.effects.modes import Mode
 from negbin.fitting.effects.pattern import Pattern
-from negbin.fitting.effects.system import Elimination, System
+from negbin.fitting.effects.system import Elimination
 from negbin.fitting.effects.terms import Scaling
 from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
@@ -45,13 +52,9 @@ _LOCAL, _SMALL_SCALE = 0.25, 0.25
 _LAST_STEP_ROWS, _LAST_STEPS = 60_000, (3e-5, 5e-3)
 # What the log-determinant adds to the information holds over a move of (rows / this)^2, to a limit.
 _STEADY_ROWS, _STEADY = 300_000, 3e-3
-# After a longer move than this, H is factored afresh, unless that takes so many products.
-_SAME_FACTOR, _COSTLY_FACTOR = 0.03, 1e7
-# A random term's scales have at least this information, per unit of weight.
+# A random term's scales have at least this information, per unit of weight. It keeps rounding from
+# moving those that no row bears on, as a separated level's.
 _LEAST_INFORMATION = 1e-8
-# The design holds a column that has less than the first share of its mean square to itself, and
-# can nearly stand in for one that has less than the second.
-_IN_DESIGN, _LIKE_DESIGN = 1e-12, 0.5
 # What keeps a singular factor from being inverted.
 _ROUNDING, _TINY = 1e-14, 1e-100
 # Where a mode flattens and splits in two, as a zero part's can, the approximation rises without
@@ -113,40 +116,13 @@ class Laplace(Criterion):
         best.converged[0] &= visit.is_sound
         self.final = self._final(found, params, self.predicted(params, visit), visit.is_sound)
         loglik, score, information = visit.expansion
-        loglik = loglik + score @ np.where(params == visit.params, 0, params - visit.params) / 2
+        loglik = loglik + score @ difference(params, visit.params) / 2
         return best._replace(params=params[None], loglik=loglik, information=information)
 
-    def other_scales(self, best: Solution) -> Floats:
-        """Add a start at which random slopes stand in for a coefficient that the model lacks.
-
-        Far from its origin, a covariate's slopes can act as intercepts, with a small variance. They
-        may have another peak at a large one, where all of them are near the missing coefficient.
-        """
-        starts, params = super().other_scales(best), best.params[0]
-        scaling, start = self.joint.scaling(params), params.copy()
-        random = [index for index in scaling.factors if self.terms.members[index].is_random]
-        shares = [share for index in random for share in self._own_shares(index)]
-        least = min((share for share in shares if share > _IN_DESIGN), default=1.0)
-        if least > _LIKE_DESIGN:
-            return starts
-        for index, _, _, own in scaling.priors:
-            if index in random:
-                is_sd = scaling.jacobians[index].trace(axis1=1, axis2=2)
-                start[self.joint.scales][own] = is_sd / np.sqrt(least)
-        return np.vstack([starts, np.where(self.moving(params), start, params)])
-
-    def _own_shares(self, index: int) -> Floats:
-        """Return the share of each of a term's columns that the coefficients do not explain."""
-        if (columns := self.joint.matrix.rows[index].columns) is None:
-            return np.empty(0)
-        design = self.joint.rows.matrices[self.terms.members[index].predictor]
-        centred = columns - columns.mean(axis=1, keepdims=True)
-        cross, gram = design.project(centred), design.gram(np.ones((1, design.n_rows)))[0]
-        explained = np.vecdot(cross @ np.linalg.pinv(gram, hermitian=True), cross)
-        return np.asarray((np.vecdot(centred, centred) - explained) / design.n_rows)
-
     def mode_near(self, params: Floats) -> Mode:
-        return self._latest_within(_STEADY, params) or super().mode_near(params)
+        if self._latest and self._distance(params, self._latest.mode.params) < _STEADY:
+            return self._latest.mode
+        return super().mode_near(params)
 
     def _serves(self, visit: Visit, params: Floats) -> bool:
         """Tell whether the latest point is exact, and no more than a last step from `params`."""
@@ -175,7 +151,8 @@ class Laplace(Criterion):
             information = self._exact_information(found)
         else:
             information = self._approximate_information(found)
-        information += self._damping
+        random = self.joint.scales.start + np.flatnonzero(mode.scaling.is_random)
+        information[random, random] += _LEAST_INFORMATION * self.joint.row_weight
         del found.forms  # They have a value for each row, and have now served.
         if coefficients := self.joint.coefficients:
             # Any coefficients give the same criterion, so this only leads them to their modes.
@@ -211,39 +188,28 @@ class Laplace(Criterion):
         Effects that are not integrated maximise the criterion, as coefficients do, and not h. So h
         is tilted by the log-determinant's slope in them, until that slope settles.
         """
-        earlier, self._latest = self._earlier_factor(params), None  # That frees the last rows.
+        self._latest = None  # That frees the last rows.
         u, tilt = self.predicted(params, near), near.tilt if near else 0.0
         approximation = ExpectedZeros if self.terms.expects_zeros else Marginal
         rate, last_gap = 1.0, None
         for _ in range(_MOST_TILTS):
-            mode = self.joint.mode(params, u, decrement=decrement, earlier=earlier, tilt=tilt)
-            if not mode.is_reached:
+            if not (mode := self.joint.mode(params, u, decrement=decrement, tilt=tilt)):
                 return None
             try:
-                found, earlier = approximation(mode, self._integrated), mode.system
+                found = approximation(mode, self._integrated)
             except LinAlgError:
                 return None
             if self._integrated is self.joint.elimination:
                 return found
-            shift = earlier.solve(gap := np.asarray(found.tilt - tilt))
+            shift = mode.system.solve(gap := np.asarray(found.tilt - tilt))
             found.decrement = max(found.decrement, gap @ shift / self.joint.row_weight)
             if found.decrement <= decrement:
                 return found
             if last_gap is not None:  # Aitken's acceleration, which also damps any swinging.
-                solved = earlier.solve(change := gap - last_gap)
+                solved = mode.system.solve(change := gap - last_gap)
                 rate = float(np.clip(-rate * (last_gap @ solved) / (change @ solved), 0.05, 20))
             u, tilt, last_gap = mode.u + mode.step + rate * shift, tilt + rate * gap, gap
         return None
-
-    def _earlier_factor(self, params: Floats) -> System | None:
-        """Return the latest factor of H, if the modes at `params` can be sought with it."""
-        is_costly = len(self._integrated.rest) ** 2 * self.joint.rows.n_rows > _COSTLY_FACTOR
-        mode = self._latest_within(_LOCAL if is_costly else _SAME_FACTOR, params)
-        return mode.system if mode else None
-
-    def _latest_within(self, reach: float, params: Floats) -> Mode | None:
-        is_near = self._latest and self._distance(params, self._latest.mode.params) < reach
-        return self._latest.mode if self._latest and is_near else None
 
     def _exact_information(self, found: Marginal) -> Floats:
         params, profile = found.mode.params, found.mode.profile.expansion.information[0]
@@ -310,7 +276,7 @@ class Laplace(Criterion):
 
     def _distance(self, params: Floats, other: Floats) -> float:
         """Return how far apart two points are: in a predictor, or as a share of a scale."""
-        scales, change = self.joint.scales, np.where(params == other, 0, params - other)
+        scales, change = self.joint.scales, difference(params, other)
         change[scales] /= abs(params[scales]) + abs(other[scales]) + 2 * _SMALL_SCALE
         return float(np.fmin((change @ self.metric @ change) ** 0.5, np.inf))
 
@@ -318,14 +284,6 @@ class Laplace(Criterion):
     def _near(self) -> float:
         """The Newton decrement of the modes, or of the parameters, at which a climb ends."""
         return self.least_tol**2 * self.joint.rows.n_rows
-
-    @cached_property
-    def _damping(self) -> Floats:
-        """What keeps rounding from moving scales that no row bears on, as a separated level's."""
-        is_random = [term.is_random for term in self.terms for _ in range(term.n_scales)]
-        least = np.zeros(self.layout.size)
-        least[self.joint.scales] = is_random
-        return np.diag(least * _LEAST_INFORMATION * self.joint.row_weight)
 
     def _outer(self, params: Floats) -> Mask:
         """Tell which of the parameters are estimated, and not integrated out."""
@@ -352,7 +310,7 @@ class Laplace(Criterion):
 
 def _length(visit: Visit, params: Floats) -> float:
     """Return the square of the distance from a visit, in standard errors."""
-    step = np.where(params == visit.params, 0, params - visit.params)
+    step = difference(params, visit.params)
     return float(np.fmin(abs(step @ visit.expansion.information[0] @ step), np.inf))
 
 

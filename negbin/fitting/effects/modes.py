@@ -8,10 +8,10 @@ unit of the parameters. So the modes follow each step, and one pass often serves
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -27,6 +27,8 @@ from negbin.fitting.solver import Objective, Proposal, Stop, maximize
 from negbin.matrix import Floats, Mask, equal_slices
 from negbin.parallel import cached_property, fold
 
+_Run = TypeVar("_Run", bound=tuple[Any, ...])
+
 # Far from its maximum a level's likelihood is almost straight, and Newton's step would overflow.
 _LONGEST_LEVEL_STEP = 2.0
 _LONGEST_ROW_STEP = 6.0
@@ -41,9 +43,6 @@ _ROUGH = 1e-4
 # The modes are near enough for the profile once the error of their quadratic model is under this
 # share of the Newton decrement of the coefficients.
 _NEAR_ENOUGH = 0.1
-# An earlier factor of H serves while each step leaves no more than this share of the decrement.
-# More is put up with where a new one would cost more than a pass, as it does past so many effects.
-_CHORD_RATE, _COSTLY_CHORD_RATE, _COSTLY_SIZE = 1e-3, 0.1, 25
 # A pass goes in runs whose columns hold about so many numbers, within bounds on their rows.
 _RUN_CELLS, _RUN_ROWS = 600_000, (8_192, 32_768)
 
@@ -107,30 +106,14 @@ class JointLikelihood:
         terms = self.family.row_terms(y, eta)
         if self.moves_counts:
             terms = terms.plus(self.family.count_terms(y, eta))
-        if self.rows.weights is None:
-            return Derivatives(float(terms.value.sum()), terms.score, terms.information)
-        weights = self.rows.weights[:, at]
-        return Derivatives(
-            float(terms.value[0] @ weights[0]),
-            {name: weights * values for name, values in terms.score.items()},
-            {pair: weights * values for pair, values in terms.information.items()},
-        )
+        if self.rows.weights is not None:
+            terms = weighted(terms, self.rows.weights[:, at])
+        return terms._replace(value=terms.value.sum())
 
     def derivatives(self, eta: Predictors) -> Derivatives:
         """Return each row's weighted derivatives, and as their `value` the sum over the rows."""
-        if len(self.runs) == 1:
-            return self.run_terms(eta, self.runs[0])
-        joined = Derivatives(0.0, {}, {})
-
-        def of_run(run: tuple[slice, Block]) -> float:
-            terms = self.run_terms(on_run(eta, run[0]), run)
-            pairs: Any = (joined.score, terms.score), (joined.information, terms.information)
-            for whole, own in pairs:
-                for key, values in own.items():
-                    whole.setdefault(key, np.empty(self.rows.y.shape))[:, run[0]] = values
-            return float(terms.value)
-
-        return joined._replace(value=fold(of_run, self.runs, add))
+        terms = by_runs(lambda run: self.run_terms(on_run(eta, run[0]), run), self.runs)
+        return terms._replace(value=float(terms.value.sum()))
 
     def information(self, eta: Predictors) -> PairValues:
         """Return each row's weighted information in each pair of predictors."""
@@ -148,11 +131,10 @@ class JointLikelihood:
 
         return Expansion(*fold(of_run, self.runs, add))
 
-    def at(
-        self, params: Floats, scaling: Scaling, u: Floats, fixed: Predictors | None = None
-    ) -> Mode:
+    def at(self, params: Floats, u: Floats, fixed: Predictors | None = None) -> Mode:
         """Make one pass at some effects. `fixed` may hold the predictors without them."""
         eta = dict(fixed or self.layout.predictors(self.rows, params[None]))
+        scaling = self.scaling(params)
         effects = scaling.times(u)
         for name in self.matrix.predictors:
             eta[name] = eta[name] + self.matrix.spread(effects, name)
@@ -165,25 +147,49 @@ class JointLikelihood:
         start: Floats,
         *,
         decrement: float | None = None,
-        earlier: System | None = None,
         tilt: Floats | float = 0.0,
-    ) -> Mode:
+    ) -> Mode | None:
         """Maximise h + tilt'u, until Newton's `decrement` is this small for each unit of weight.
 
-        Without one, stop as soon as the `profile` is good enough to step on. The steps use an
-        `earlier` factor of H for as long as it serves.
+        Without one, stop as soon as the `profile` is good enough to step on. None means that the
+        search failed, or ended where H is not positive definite.
         """
         fixed = self.layout.predictors(self.rows, params[None])
-        climb = _Pirls(self, params, self.scaling(params), fixed, tilt, decrement, earlier)
+        climb = _Pirls(self, params, fixed, tilt, decrement)
         tol = Stop.tol * self.rows.n_rows**0.5 if decrement is None else decrement**0.5
         found = maximize(climb, start[None], Stop(tol=tol, row_weight=self.row_weight))
-        climb.latest.is_reached &= bool(found.converged[0])
-        return climb.latest
+        return climb.latest if found.converged[0] and climb.is_concave else None
 
 
 def on_run(eta: Predictors, at: slice) -> dict[str, Floats]:
     """Return the predictors of some rows."""
     return {name: values[:, at] if values.shape[1] > 1 else values for name, values in eta.items()}
+
+
+def by_runs(function: Callable[[_Run], Derivatives], runs: Sequence[_Run]) -> Derivatives:
+    """Join the derivatives of some runs, each of which begins with the slice of its rows."""
+    if len(runs) == 1:
+        return function(runs[0])
+    joined, shape = Derivatives(0.0, {}, {}), (1, runs[-1][0].stop)
+
+    def of_run(run: _Run) -> list[Floats]:
+        terms = function(run)
+        pairs: Any = (joined.score, terms.score), (joined.information, terms.information)
+        for whole, own in pairs:
+            for key, values in own.items():
+                whole.setdefault(key, np.empty(shape))[:, run[0]] = values
+        return [terms.value]
+
+    return joined._replace(value=np.hstack(fold(of_run, runs, add)))
+
+
+def weighted(terms: Derivatives, weights: Floats | Mask) -> Derivatives:
+    """Multiply each row's value and derivatives by its weight."""
+    return Derivatives(
+        terms.value * weights,
+        {name: values * weights for name, values in terms.score.items()},
+        {pair: values * weights for pair, values in terms.information.items()},
+    )
 
 
 def pair_values(terms: Derivatives) -> PairValues:
@@ -217,8 +223,6 @@ class Mode:
         How closely any conjugate gradients solve for the `profile`.
     near_drifts
         Those of a point nearby, from which they can start.
-    is_reached
-        False if the search failed, or ended where H is not positive definite.
     """
 
     joint: JointLikelihood
@@ -231,7 +235,6 @@ class Mode:
     tilt: Floats | float = 0.0
     tolerance: float = EXACT
     near_drifts: Floats | None = None
-    is_reached: bool = True
 
     @property
     def value(self) -> float:
@@ -294,8 +297,8 @@ class Mode:
             if joint.matrix.rows[index].codes is not None:
                 least[at] = abs(factors[index]).max() if index in factors else 1
         least *= abs(self.gradient) / _LONGEST_LEVEL_STEP
-        tables = joint.elimination.pattern.penalised(self.gram, self.scaling)
-        return joint.elimination.factor(tables, free, least + _LEAST_INFORMATION * joint.row_weight)
+        least += _LEAST_INFORMATION * joint.row_weight
+        return joint.elimination.factor(self.gram, free, self.scaling, least)
 
     def profile_over(self, system: System) -> Profiled:
         """Profile out the effects that a system leaves free.
@@ -349,20 +352,18 @@ class _Pirls(Objective):
 
     joint: JointLikelihood
     params: Floats
-    scaling: Scaling
     fixed: Predictors
     tilt: Floats | float
     goal: float | None
-    earlier: System | None
-    previous: float = np.inf
     latest: Mode = field(init=False)
+    is_concave: bool = field(init=False)
 
     def propose(self, point: Floats) -> Proposal:
         vars(self).pop("latest", None)  # Its rows are freed before the next are made.
-        mode = self.latest = self.joint.at(self.params, self.scaling, point[0].copy(), self.fixed)
+        mode = self.latest = self.joint.at(self.params, point[0].copy(), self.fixed)
         mode.tilt, mode.tolerance = self.tilt, _ROUGH if self.goal is None else EXACT
         step = self._uphill()
-        decrement = self.previous = float(mode.gradient @ step)
+        decrement = float(mode.gradient @ step)
         if self.goal is None or decrement > _SHORT_STEP * self.joint.row_weight:
             moves = mode.moves(step)
             if (reach := max(abs(each).max() for each in moves.values())) > _LONGEST_ROW_STEP:
@@ -385,26 +386,18 @@ class _Pirls(Objective):
 
     def _uphill(self) -> Floats:
         try:
+            self.is_concave = True
             return self._step()
         except LinAlgError:  # Away from their maximum, most families need not be concave.
             own = {(a, b): abs(W) for (a, b), W in self.latest.weights.items() if a == b}
-            self.latest, self.earlier = replace(self.latest, weights=own, is_reached=False), None
+            self.latest, self.is_concave = replace(self.latest, weights=own), False
         try:
             return self._step()
         except LinAlgError:  # The pass has overflowed, and the solver will step back.
             return np.full(len(self.latest.u), np.nan)
 
     def _step(self) -> Floats:
-        if self.goal is None:
-            return self.latest.profile.step
-        if self.earlier:
-            step = self.earlier.solve(gradient := self.latest.gradient)
-            is_costly = len(self.earlier.rest) > _COSTLY_SIZE
-            enough = self.previous * (_COSTLY_CHORD_RATE if is_costly else _CHORD_RATE)
-            if self.goal * self.joint.row_weight < gradient @ step < enough:
-                return step
-        self.earlier = self.latest.system
-        return self.latest.step
+        return self.latest.profile.step if self.goal is None else self.latest.step
 
     def _allowed_error(self) -> float:
         _, score, information = self.latest.profile.expansion

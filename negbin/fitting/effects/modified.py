@@ -27,7 +27,7 @@ from negbin.families import (
     Truncated,
 )
 from negbin.fitting.effects.criterion import Climb, Criterion, Visit
-from negbin.fitting.effects.modes import JointLikelihood, Mode, on_run
+from negbin.fitting.effects.modes import JointLikelihood, Mode, by_runs, on_run, weighted
 from negbin.fitting.irls import solve_uphill
 from negbin.fitting.likelihood import Expansion
 from negbin.fitting.rows import Block, add
@@ -160,11 +160,10 @@ class Modified(Criterion):
         return Correction(float(best.loglik[0]), self.anchor, bias_left, length)
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
-        near = near or self.origin
-        start, n_rows = self.predicted(params, near), self.joint.rows.n_rows
-        if not (mode := self.joint.mode(params, start, decrement=_NEAR**2 * n_rows)).is_reached:
+        decrement = _NEAR**2 * self.joint.rows.n_rows
+        if not (mode := self.mode_from(near or self.origin, params, decrement)):
             return None
-        mode.tolerance, mode.near_drifts = _ROUGH, near.drifts if near else None
+        mode.tolerance = _ROUGH
         self.latest = self._adjustment(mode)
         expansion, step, drifts = mode.profile
         expansion = Expansion(*add(expansion, self.latest.expansion))
@@ -224,10 +223,10 @@ class Modified(Criterion):
             value += float(weights @ np.log(sums))
             gradients = level_gradients(terms)
             information += gradients.T @ (gradients * (weights / sums**2)[:, None])
-            by_row = by_row.plus(_times(terms, dummies.spread(weights / sums)))
+            by_row = by_row.plus(weighted(terms, dummies.spread(weights / sums)))
         if third.information:  # The modes do not move in straight lines.
             adjoint = mode.system.solve(dummies.sums(by_row.score[MEAN][0]))
-            by_row = by_row.plus(_times(third, dummies.spread(adjoint)))
+            by_row = by_row.plus(weighted(third, dummies.spread(adjoint)))
         for (first, second), W in by_row.information.items():
             (down, left), (across, right) = jacobians[first], jacobians[second]
             information[down, across] += (block := left.cross(right, W)[0])
@@ -247,7 +246,7 @@ class Modified(Criterion):
             return Derivatives(0.0, {}, {})
         eta = {name: np.broadcast_to(v, rows.y.shape)[:, at] for name, v in mode.eta.items()}
         y, weights = rows.y[:, at], rows.row_weights[:, at]
-        terms = _times(
+        terms = weighted(
             self._family.row_terms(y, eta).plus(self._family.count_terms(y, eta)), -weights
         )
 
@@ -283,13 +282,13 @@ class Modified(Criterion):
         slopes = {second: values for (first, second), values in third.items() if first == MEAN}
         bends = {pair: values for pair, values in bends.items() if slopes.keys() >= {*pair}}
         J = Derivatives(here[MEAN, MEAN], slopes, bends)
-        J = _times(J, ~self.is_singleton) if self.is_singleton.any() else J
+        J = weighted(J, ~self.is_singleton) if self.is_singleton.any() else J
         return J, Derivatives(0, {}, {pair: third[pair] for pair in bends})
 
     def _score_covariance(self, eta: Predictors) -> Derivatives:
         """Return each row's share of I."""
 
-        def of_run(rule: _Rule) -> list[Derivatives]:
+        def of_run(rule: _Rule) -> Derivatives:
             own, counts, weights = on_run(eta, rule.run), rule.counts, rule.weights
             own[MEAN] = own[MEAN] + np.reshape([0, _STEP], (2, 1, 1))
             zero, positive = self._family.zero_terms(own), self._family.row_terms(counts, own)
@@ -302,9 +301,9 @@ class Modified(Criterion):
             }
             slopes = {second: -here for (first, second), (here, _) in W.items() if first == MEAN}
             bends = {pair: (up - here) / _STEP for pair, (here, up) in W.items()}
-            return [Derivatives(summed(zero.score[MEAN], positive.score[MEAN])[0], slopes, bends)]
+            return Derivatives(summed(zero.score[MEAN], positive.score[MEAN])[0], slopes, bends)
 
-        return _joined(fold(of_run, self._rules, add))
+        return by_runs(of_run, self._rules)
 
     @cached_property
     def _rules(self) -> list[_Rule]:
@@ -364,23 +363,6 @@ class Modified(Criterion):
         weights, of_level = rows.prior_weights[0], np.empty(largest.n_levels)
         of_level[largest.codes] = weights
         return np.allclose(of_level[largest.codes], weights, atol=0)
-
-
-def _times(terms: Derivatives, factors: Floats | Mask) -> Derivatives:
-    return Derivatives(
-        terms.value * factors,
-        {name: values * factors for name, values in terms.score.items()},
-        {pair: values * factors for pair, values in terms.information.items()},
-    )
-
-
-def _joined(runs: list[Derivatives]) -> Derivatives:
-    values, scores, information = zip(*runs, strict=True)
-    return Derivatives(
-        np.hstack(values),
-        {name: np.hstack([run[name] for run in scores]) for name in scores[0]},
-        {pair: np.hstack([run[pair] for run in information]) for pair in information[0]},
-    )
 
 
 def _jacobian(mode: Mode, name: str) -> tuple[slice, Matrix]:

@@ -260,16 +260,6 @@ class Pattern:
         factors = [f.T if transposed and f is not None else f for f in factors]
         return {(a, b): _scaled(factors[a], table, factors[b]) for (a, b), table in tables.items()}
 
-    def penalised(self, gram: Tables, scaling: Scaling) -> Tables:
-        """Return H = Lambda' Z'WZ Lambda + I. Terms without a prior have no share in the I."""
-        tables = self.scaled(gram, scaling, transposed=True)
-        for a, part in enumerate(self.parts):
-            entries = diagonal(tables[a, a])
-            for index, own in part.members.items():
-                if index in scaling.factors:
-                    entries[own] += 1
-        return tables
-
     def level_blocks(self, tables: Tables) -> dict[int, Floats]:
         """Return each term's own block for each of its levels, by the term's index."""
         return self._by_term([tables[a, a] for a in range(len(self.parts))])

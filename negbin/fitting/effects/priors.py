@@ -126,11 +126,5 @@ class Wiggliness:
         return np.asarray(signs / np.sqrt(rho**-2 @ self.shares))
 
 
-def normal_gain(factor: Floats, score: Floats, information: Floats) -> float:
-    """Return what effects with this prior `factor` add to a quadratic log-likelihood."""
-    precision, pull = factor.T @ information @ factor + np.eye(len(factor)), score @ factor
-    return float(pull @ np.linalg.solve(precision, pull) - np.linalg.slogdet(precision)[1]) / 2
-
-
 def _off_zero(rho: Floats) -> Floats:
     return np.where(abs(rho) < 1e-100, 1e-100, rho)

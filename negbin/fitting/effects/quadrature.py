@@ -97,8 +97,7 @@ class Quadrature(Criterion):
     ) -> tuple[Mode, Expansion, _Groups] | None:
         joint, size = self.joint, self.joint.matrix.size
         each = _DECREMENT if self.nodes < _RULES[0] else _DECREMENT_WITH_MANY
-        mode = joint.mode(params, self.predicted(params, near), decrement=each * size)
-        if not mode.is_reached:
+        if not (mode := self.mode_from(near, params, each * size)):
             return None
         widths = mode.system.stages[0].whitener[0, 0]
         modes = mode.u + widths**2 * mode.gradient

@@ -115,7 +115,7 @@ class Span:
     def _system(self) -> System:
         """D'D under a slight ridge, which lets it be solved while some dependences are unknown."""
         least = self.dummies.sums(self.weights) * (1 + _RIDGE)
-        return self.elimination.factor(self.gram, self.free, least)
+        return self.elimination.factor(self.gram, self.free, least_diagonal=least)
 
     def _shifts(self, later: int, earlier: Iterable[int]) -> list[NullSpace]:
         """Return the dependences of one factor with each of some others, the most numerous first.

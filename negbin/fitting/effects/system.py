@@ -36,7 +36,7 @@ from negbin.fitting.effects.schur import (
     narrow_order,
     squared,
 )
-from negbin.fitting.effects.terms import consecutive
+from negbin.fitting.effects.terms import Scaling, consecutive
 from negbin.matrix import Floats, Indices, Mask, slices_of
 from negbin.parallel import cached_property, for_each
 
@@ -310,15 +310,25 @@ class Elimination:
                 "method='ml'"
             )
 
-    def factor(self, tables: Tables, free: Mask, least_diagonal: Floats | None = None) -> System:
-        """Factor H in the effects that are `free` to move, with no smaller a diagonal than given.
+    def factor(
+        self,
+        gram: Tables,
+        free: Mask,
+        scaling: Scaling | None = None,
+        least_diagonal: Floats | None = None,
+    ) -> System:
+        """Factor H, given Z'WZ and any Lambda, in the effects that are `free` to move.
 
-        Where H is not positive definite, this or a later solve raises LinAlgError.
+        Terms without a prior have no share in the I. Where H is not positive definite, this or a
+        later solve raises LinAlgError.
         """
-        parts, cells, tables = self.pattern.parts, self.pattern.cells, dict(tables)
+        parts, cells = self.pattern.parts, self.pattern.cells
+        tables = self.pattern.scaled(gram, scaling, transposed=True) if scaling else dict(gram)
         for a, part in enumerate(parts):
             tables[a, a] = tables[a, a].copy()
             own = diagonal(tables[a, a])
+            for index in part.members.keys() & scaling.factors if scaling else ():
+                own[part.members[index]] += 1
             if least_diagonal is not None:
                 np.maximum(own, least_diagonal[part.at].reshape(own.shape), out=own)
             own *= 1 + _ROUNDING

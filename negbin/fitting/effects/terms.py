@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import block_diag, csc_array, csr_array, eye_array, kron
@@ -326,6 +326,15 @@ class TermMatrix:
         return csc_array(arrays, shape=(self.size, self.n_rows))
 
 
+class TermPrior(NamedTuple):
+    """The index of a term that has a prior, that prior, and where its effects and scales stand."""
+
+    term: int
+    prior: Prior
+    effects: slice
+    scales: slice
+
+
 @dataclass(frozen=True)
 class Scaling:
     """Lambda, the block diagonal matrix that takes the spherical effects u to b, at some scales.
@@ -337,11 +346,21 @@ class Scaling:
     scales: Floats
 
     @cached_property
-    def priors(self) -> list[tuple[int, Prior, slice, slice]]:
-        """Each term with a prior: its index, the prior, and where its effects and scales are."""
+    def priors(self) -> list[TermPrior]:
         effects = consecutive(term.size for term in self.terms)
         scales = consecutive(term.n_scales for term in self.terms)
-        return [(k, t.prior, effects[k], scales[k]) for k, t in enumerate(self.terms) if t.prior]
+        priors = enumerate(term.prior for term in self.terms)
+        return [TermPrior(k, prior, effects[k], scales[k]) for k, prior in priors if prior]
+
+    @property
+    def is_random(self) -> Mask:
+        """Which scales belong to random terms."""
+        return np.repeat([t.is_random for t in self.terms], [t.n_scales for t in self.terms])
+
+    @property
+    def is_sd(self) -> Mask:
+        """Which scales stand on the diagonal of their factor."""
+        return np.concatenate([J.trace(axis1=1, axis2=2) != 0 for J in self.jacobians.values()])
 
     @cached_property
     def factors(self) -> dict[int, Floats]:
