@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from negbin.families import MEAN
 from negbin.fitting.effects import Correction, Modified
 from negbin.fitting.effects.modified import has_anchor
+from negbin.fitting.effects.span import Span
 from negbin.fitting.fit import Maximum, fit
 from negbin.fitting.problem import Problem
 from negbin.fitting.rows import MemoryBlocks
-from negbin.matrix import Floats
+from negbin.matrix import Floats, Matrix
 
 # A modified maximum is about four steps from the ML one. A climb of this many has lost its way,
 # unless it must walk out along a plateau, which takes longer.
@@ -53,19 +56,34 @@ def _through_dummies(problem: Problem, start: Mapping[str, Floats] | None) -> Ma
     is_small = n_rows <= _MOST_ROWS_FOR_DUMMIES and n_rows * width**2 <= _MOST_DUMMY_PRODUCTS
     if not is_small or (problem.is_concave and not problem.has_few_rows_beside_effects):
         return None
-    rows = MemoryBlocks.from_rows(screening.with_dummies())
-    plain = Problem.from_blocks(problem.family, rows, problem.stop)
+    span, kept, loadings = screening.span, screening.within.kept, screening.within.loadings
+    rows, coding = screening.rows, _treatment_coding(span)
+    design = np.vstack([span.dummies.spread(coding).T, rows.matrices[MEAN].to_numpy().T[kept]])
+    rows = replace(rows, matrices={**rows.matrices, MEAN: Matrix(design)}, terms=())
+    plain = Problem.from_blocks(problem.family, MemoryBlocks.from_rows(rows), problem.stop)
     if start and MEAN in start:
-        start = {**start, MEAN: screening.dummy_coefficients(start[MEAN])}
+        effects = span.null.normalised(screening.first_effects - loadings @ (start[MEAN] * kept))
+        contrasts = np.linalg.solve(coding[span.free], effects[span.free])
+        start = {**start, MEAN: np.append(contrasts, start[MEAN][kept])}
     peak = fit(plain, plain.start(start)).solution
     values = {name: peak.params[0, at] for name, at in plain.layout.slices.items()}
     values |= {name: basis.transform @ values[name] for name, basis in plain.bases.items()}
-    values[MEAN], effects = screening.from_dummies(values[MEAN])
+    beta = np.zeros(len(kept))
+    contrasts, beta[kept] = np.split(values[MEAN], [span.rank])
+    effects = coding @ contrasts + loadings @ beta - screening.first_effects
     stop = problem.stop if peak.converged[0] else replace(problem.stop, maxiter=0)
-    first = criterion.started_at(problem.start(values), effects)
+    first = criterion.started_at(problem.start(values | {MEAN: beta}), effects)
     found = fit(replace(problem, stop=stop), first, scan=False)
     found.solution.iterations[:] += peak.iterations
     return found._replace(problem=problem)
+
+
+def _treatment_coding(span: Span) -> Floats:
+    """Return what the intercept and each dummy that a formula would make add to the effects."""
+    free, intercept = span.free, np.zeros(len(span.free))
+    intercept[span.elimination.pattern.parts[0].at] = 1
+    others = np.setdiff1d(np.flatnonzero(free), np.argmax(intercept * free))
+    return np.column_stack([intercept * free, np.arange(len(free))[:, None] == others])
 
 
 def _modified(by_ml: Maximum) -> tuple[Maximum, Correction]:

@@ -44,7 +44,7 @@ _WIDEST_SCATTER, _WIDENING = 5.0, 3.0
 # That bound keeps this share of the Poisson's variance, so that it falls as the counts rise.
 _TILT = 0.15
 # Firth's adjustment is exact at once where each group has its own mean, and near after a few more.
-_FIRTH_ROUNDS, _FIRTH_TOL = 6, 1e-3
+_FIRTH_ROUNDS, _FIRTH_TOL, _FIRTH_SETTLED = 6, 1e-3, 1e-7
 # The share of clean responses that may be flagged, and the share that is refitted to find out.
 _OUTLIER_LEVEL, _SUSPECT_LEVEL = 0.02, 0.03
 # A deleted row keeps this weight and a count of 1, so that no other row becomes separated.
@@ -257,7 +257,9 @@ def _firth(batch: Batch, log_theta: Floats, contrast: Floats) -> tuple[Floats, F
     for _ in range(_FIRTH_ROUNDS):
         y = rows.y + _leverages(batch, batch.means(params), theta) / 2
         solution = batch.with_rows(replace(rows, y=y)).fit_at_known_theta(params, _FIRTH_TOL)
-        params = solution.params
+        params, last = solution.params, params
+        if np.allclose(params, last, rtol=0, atol=_FIRTH_SETTLED):
+            break
     function = contrast[None] @ batch.basis.transform
     estimates = params[:, batch.problem.layout.beta] @ function[0]
     errors = np.sqrt(variances(batch, params, solution.information, function)[:, 0])
@@ -281,21 +283,23 @@ def find_outliers(plan: BatchPlan, fits: Fits, prior: ThetaPrior | None) -> Mask
     """
     prior_df = prior.df if prior else 0.0 if plan.responses.family.estimates_theta else _ENDLESS_DF
 
-    def flags(members: Indices) -> tuple[Mask]:
-        batch, flagged = plan.batch(members), np.zeros(len(members), dtype=bool)
+    def suspects(members: Indices) -> tuple[Indices, Mask]:
+        batch = plan.batch(members)
         row, gain = _worst_rows(batch, fits.working_params(batch, members))
         n_rows, df = batch.problem.moments.weight.clip(1), batch.residual_df + prior_df
         # A row's part in an estimate of the variance is at most the whole, which is df.
         cutoff = -df * np.expm1(-(ndtri(_SUSPECT_LEVEL / n_rows) ** 2) / df)
-        if len(at := np.flatnonzero((gain > cutoff) & (df > 1) & (batch.residual_df >= 1))):
-            log_theta, mean_count = fits.log_theta[members[at]], plan.mean_count[members[at]]
-            pvalues = _deletion_tests(batch.responses(at), row[at], log_theta, mean_count, prior)
-            flagged[at] = n_rows[at] * pvalues < _OUTLIER_LEVEL
-        return (flagged,)
+        return row, (gain > cutoff) & (df > 1) & (batch.residual_df >= 1)
 
-    outliers = np.zeros(len(fits.loglik), dtype=bool)
-    collect(plan.groups(np.flatnonzero(fits.converged)), flags, [outliers], "outliers")
-    return outliers
+    def verdicts(members: Indices) -> tuple[Mask]:
+        batch, log_theta = plan.batch(members), fits.log_theta[members]
+        pvalues = _deletion_tests(batch, rows[members], log_theta, plan.mean_count[members], prior)
+        return (batch.problem.moments.weight.clip(1) * pvalues < _OUTLIER_LEVEL,)
+
+    rows, flagged = np.zeros(len(fits.loglik), np.intp), np.zeros(len(fits.loglik), bool)
+    collect(plan.groups(np.flatnonzero(fits.converged)), suspects, [rows, flagged], "residuals")
+    collect(plan.groups(np.flatnonzero(flagged)), verdicts, [flagged], "outliers")
+    return flagged
 
 
 def _deletion_tests(

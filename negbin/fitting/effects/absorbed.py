@@ -238,32 +238,6 @@ class Screening:
         moves = moves[np.diff(csr_array(dummies.to_sparse() @ self.span.null.basis).indptr) == 0]
         return Separation(self.directions, np.vstack([moves, np.zeros(len(self.directions))]))
 
-    def with_dummies(self) -> Block:
-        """Return the `rows` with an intercept and dummies before the columns that are kept."""
-        columns = self.rows.matrices[MEAN].to_numpy()[:, self.within.kept]
-        design = Matrix(np.vstack([self.span.dummies.spread(self._coding).T, columns.T]))
-        return replace(self.rows, matrices={**self.rows.matrices, MEAN: design}, terms=())
-
-    def dummy_coefficients(self, beta: Floats) -> Floats:
-        """Return a start for all of those columns, given one for the user's."""
-        span, kept = self.span, self.within.kept
-        effects = span.null.normalised(self.first_effects - self.within.loadings @ (beta * kept))
-        return np.append(np.linalg.solve(self._coding[span.free], effects[span.free]), beta[kept])
-
-    def from_dummies(self, coefficients: Floats) -> tuple[Floats, Floats]:
-        """Turn the coefficients of those columns into the user's, and the solver's effects."""
-        beta = np.zeros(len(self.within.kept))
-        contrasts, beta[self.within.kept] = np.split(coefficients, [self.span.rank])
-        return beta, self._coding @ contrasts + self.within.loadings @ beta - self.first_effects
-
-    @cached_property
-    def _coding(self) -> Floats:
-        """What each of those dummies adds to the effects. They are those that a formula makes."""
-        free, intercept = self.span.free, np.zeros(len(self.span.free))
-        intercept[self.span.elimination.pattern.parts[0].at] = 1
-        others = np.setdiff1d(np.flatnonzero(free), np.argmax(intercept * free))
-        return np.column_stack([intercept * free, np.arange(len(free))[:, None] == others])
-
     def null_direction(self) -> NullDirection:
         null, rng = self.span.null.basis, np.random.default_rng(0)
         moves, dummies = self._separated_moves()
