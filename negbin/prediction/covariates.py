@@ -100,7 +100,8 @@ class Covariate:
             return Factor(codes, object_array(values), self.ordered, declared=self.kind != "text")
         if all(isinstance(value, datetime) and value.tzinfo is None for value in values):
             values = [value.isoformat() for value in values]  # Text is read in the column's zone.
-        column = read_column(list(values), "at=")
+        are_real = all(isinstance(value, Real) for value in values)  # An array is read sooner.
+        column = read_column(np.array(values) if are_real else list(values), "at=")
         is_number = isinstance(column, np.ndarray) and column.dtype.kind in "iuf"
         return (self.from_numbers(np.asarray(column)) if is_number else column)[codes]
 

@@ -193,7 +193,7 @@ class DeltaMethod:
         found[..., 0] = np.add.reduceat(weights, starts)[:, None]
         for index, function in enumerate(functions):
             for column, values in enumerate((function.value, *function.checks), 1):
-                if np.ndim(values):
+                if isinstance(values, np.ndarray):
                     found[:, index, column] = np.add.reduceat(weights * values, starts)
             for move, unweighted in function.parts:
                 slopes = {name: weights * values for name, values in unweighted.items()}
@@ -390,8 +390,9 @@ def is_inestimable(estimate: Estimate, block: Block) -> Mask:
 
 def _projected(matrix: Matrix, values: Floats, groups: Sequence[slice]) -> Floats:
     """Return X'v within each group of rows, with shape (groups, rows of `values`, columns)."""
-    parts = map(matrix.take, groups) if groups[1:] else [matrix]
-    return np.array([x.project(values[:, at]) for x, at in zip(parts, groups, strict=True)])
+    if len(groups) == 1:
+        return np.asarray(matrix.project(values)[None])
+    return np.array([matrix.take(at).project(values[:, at]) for at in groups])
 
 
 def _separated_limits(estimate: Estimate, name: str, matrix: Matrix) -> Floats:

@@ -147,6 +147,14 @@ class Differences:
             base = self._at(scenarios, name, next(columns), -1.0)
             yield from (self._at(scenarios, name, column, 1.0).plus(base) for column in columns)
 
+    def is_stepwise(self, name: str) -> bool:
+        """Tell whether numbers enter through a factor, as in ``cut(age, 3)``."""
+        if name not in self._transformed or covariates(self.fit)[name].levels:
+            return False
+        return any(
+            s.steps_with(name) for s in self.fit.model.specs.values() if name in s.predictors
+        )
+
     @cached_property
     def _transformed(self) -> set[str]:
         """The variables that some term or offset does not take as they are."""
@@ -358,13 +366,6 @@ def _medians(population: Population) -> dict[Key, dict[str, float]]:
     return found
 
 
-def _is_stepwise(fit: Fitted, name: str) -> bool:
-    """Tell whether numbers enter through a factor, as in ``cut(age, 3)``."""
-    specs = (spec for spec in fit.model.specs.values() if name in spec.predictors)
-    is_factor = any(spec.steps_with(name) for spec in specs)
-    return is_factor and covariates(fit)[name].levels is None
-
-
 def _blank_undefined(effects: Differences, wald: Wald, inestimable: Floats, gaps: Floats) -> Wald:
     """Give NaN, with a warning, for effects that the model does not define."""
     names = [change.name for change in effects.changes for _ in change.labels]
@@ -372,7 +373,7 @@ def _blank_undefined(effects: Differences, wald: Wald, inestimable: Floats, gaps
         v.reshape(len(names), -1) for v in (*wald[:2], inestimable, gaps)
     )
     jumps = abs(gaps) > _SAME_SLOPE * (abs(values) + errors)
-    jumps |= np.array([[_is_stepwise(effects.fit, name)] for name in names])
+    jumps |= np.array([[effects.is_stepwise(name)] for name in names])
     is_blank = jumps | ((inestimable > 0) & (errors == 0)) | ~np.isfinite(values)
     for flagged, fault in (
         (jumps, "The mean jumps with {}, so there is no slope; make the steps a column."),

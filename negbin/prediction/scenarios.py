@@ -7,9 +7,9 @@ typical row.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -58,7 +58,7 @@ class Scenarios:
         self._outside_designs = set().union(
             *map(offset_columns, specs.values()), *effects_read(specs)
         )
-        self._designs = {name: (spec, terms_read(spec)) for name, spec in specs.items()}
+        self._indexes = {name: _TermIndex(spec) for name, spec in specs.items()}
         self._last: tuple[Collection[str], _Terms | None] = (), {}
 
     def move(self, columns: Columns) -> Scenario:
@@ -94,10 +94,13 @@ class Scenarios:
         if self.estimate.edge or self._outside_designs.intersection(names):
             return None
         found = {}
-        for name, (spec, reads) in self._designs.items():
-            if any(is_moved := [not read.isdisjoint(names) for read in reads]):
-                part, at = _only_terms(spec, reads, is_moved)
-                if in_null_space(self.estimate, name)[at].any():
+        for name, index in self._indexes.items():
+            if not index.positions.keys().isdisjoint(names):
+                part, at = index.reading(names)
+                if (
+                    self._base.is_inestimable is not None
+                    and in_null_space(self.estimate, name)[at].any()
+                ):
                     return None
                 found[name] = part, at, self.rows.block.matrices[name].select(at)
         return found
@@ -167,7 +170,9 @@ class FittedRows:
         return replace(sample, table=self.table.assign(columns), block=block, arguments=arguments)
 
     def encode(self, columns: Columns, parts: Mapping[str, Spec] | None = None) -> Block:
-        table = self.table.assign(columns)
+        table = self.table
+        for name, column in columns.items():
+            table = table.with_column(name, column)
         if parts is not None:
             return encode_designs(parts, table, {})
         found = encode_designs(self.specs, table, self.arguments_beside(columns))
@@ -338,24 +343,36 @@ def with_offset(block: Block, offset: float | None) -> Block:
     return replace(block, offsets={**block.offsets, MEAN: np.where(is_undefined, np.nan, offset)})
 
 
-def _only_terms(
-    spec: Spec, reads: Sequence[frozenset[str]], chosen: Sequence[bool]
-) -> tuple[Spec, Mask]:
-    """Return the design of some terms alone, and which columns of the whole design are its."""
-    terms = tuple(compress(spec.blocks, chosen))
-    keys = {piece.key for term in terms for piece in term.pieces}
-    names = sorted(set().union(*compress(reads, chosen)))
-    part = replace(
-        spec,
-        predictors={name: spec.predictors[name] for name in names},
-        reads={name: spec.reads[name] for name in names},
-        variables=tuple(variable for variable in spec.variables if variable.key in keys),
-        blocks=terms,
-        arguments={},
-        offsets=(),
-        random=(),
-        smooths=(),
-        adds_ones=False,
-    )
-    widths = [spec.adds_ones, *(term.width for term in spec.blocks)]
-    return part, np.repeat([False, *chosen, False], [*widths, spec.n_columns - sum(widths)])
+class _TermIndex:
+    """Which of a design's terms read each column of the data, so that no move searches them all."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.reads = spec, terms_read(spec)
+        self.variables = {variable.key: variable for variable in spec.variables}
+        self.edges = list(accumulate((t.width for t in spec.blocks), initial=int(spec.adds_ones)))
+        self.positions: dict[str, list[int]] = {}
+        for position, names in enumerate(self.reads):
+            for name in names:
+                self.positions.setdefault(name, []).append(position)
+
+    def reading(self, names: Collection[str]) -> tuple[Spec, Mask]:
+        """Return the design of only the terms that read some columns, and where it lies in all."""
+        spec, chosen = self.spec, np.zeros(self.spec.n_columns, dtype=bool)
+        positions = sorted({at for name in names for at in self.positions.get(name, ())})
+        for at in positions:
+            chosen[self.edges[at] : self.edges[at + 1]] = True
+        keys = dict.fromkeys(piece.key for at in positions for piece in spec.blocks[at].pieces)
+        read = sorted({name for at in positions for name in self.reads[at]})
+        part = replace(
+            spec,
+            predictors={name: spec.predictors[name] for name in read},
+            reads={name: spec.reads[name] for name in read},
+            variables=tuple(self.variables[key] for key in keys),
+            blocks=tuple(spec.blocks[at] for at in positions),
+            arguments={},
+            offsets=(),
+            random=(),
+            smooths=(),
+            adds_ones=False,
+        )
+        return part, chosen

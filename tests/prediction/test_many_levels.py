@@ -88,3 +88,13 @@ def test_the_work_for_each_level_does_not_grow_with_the_rows(monkeypatch):
     fit.margins("g")
     fit.get_margeff(variables="g")
     assert sizes == [1] * 70
+
+
+def test_partitions_give_the_margins_of_the_same_rows_in_memory():
+    dd = pytest.importorskip("dask.dataframe")
+    data, standard = table(), {"h": {"p": 1, "q": 3}}
+    expected, found = (
+        nb.fit("y ~ x + g + h", rows, exposure="u").margins("g", weights=standard, exposure=10)
+        for rows in (data, dd.from_pandas(data, npartitions=3))
+    )
+    assert_allclose(found.summary_frame(), expected.summary_frame(), rtol=1e-6)
