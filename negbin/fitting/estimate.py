@@ -200,7 +200,7 @@ class Estimate:
         """The number of rows with weight and exposure, each counted as often as it stands for."""
 
         def count(block: Block) -> float:
-            return float(block.frequencies @ is_informative(block))
+            return float(block.frequencies[is_informative(block)].sum())
 
         total = self.data.reduce(count)
         return int(total) if total.is_integer() else total

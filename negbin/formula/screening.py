@@ -40,7 +40,7 @@ from negbin.formula.table import DataTable, Rows, bare_index
 from negbin.formula.terms import FormulaPart, FormulaTerm
 from negbin.formula.variables import Variable
 from negbin.matrix import Floats, Indices, Mask
-from negbin.parallel import fold
+from negbin.parallel import fold, single_threaded_blas
 
 # R's dnbinom takes a count this near to a whole number as whole.
 WHOLE_TOLERANCE = 1e-7
@@ -48,6 +48,8 @@ WHOLE_TOLERANCE = 1e-7
 WEIGHTS, OFFSETS = ("weights", "freq_weights"), ("offset", "exposure")
 # To read one number, the processor fetches a cache line of so many.
 _LINE = 8
+# On more numbers OpenBLAS wakes its threads, which then spin on the cores that the fit needs.
+_UNTHREADED = 10_000
 _NO_ROWS = np.empty(0, dtype=np.intp)
 
 
@@ -339,9 +341,7 @@ def find_missing(
             suspects.add(key)
 
     def not_finite(chunk: slice) -> set[str]:
-        """A sum of squares is finite only if all its terms are, and BLAS is quick to take it."""
-        parts = ((key, values[..., chunk]) for key, values in vectors.items())
-        return {key for key, part in parts if not math.isfinite(np.vdot(part, part))}
+        return {key for key, values in vectors.items() if not _is_finite(values[..., chunk])}
 
     unbounded: dict[str, Floats] = {}
     if vectors and n_rows and not _is_finite_block(vectors.values()):
@@ -362,7 +362,15 @@ def _is_finite_block(vectors: Collection[Array]) -> bool:
     if type(block) is not np.ndarray or block.dtype != first.dtype or not block.flags.c_contiguous:
         return False
     is_worth_it = block.size <= _LINE * first.size * len(vectors)
-    return is_worth_it and math.isfinite(np.vdot(block, block))
+    return is_worth_it and _is_finite(block)
+
+
+def _is_finite(values: Array) -> bool:
+    """A sum of squares is finite only if all its terms are, and BLAS is quick to take it."""
+    if values.size <= _UNTHREADED:
+        return math.isfinite(np.vdot(values, values))
+    with single_threaded_blas():
+        return math.isfinite(np.vdot(values, values))
 
 
 def read_counts(name: str, column: Column, rows: Rows) -> Floats:
