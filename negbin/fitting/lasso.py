@@ -306,8 +306,9 @@ class ProximalNewton(Irls):
 
     def _propose_one(self, point: Floats) -> Proposal:
         params, beta = self.to_params(point), point[0, self.layout.beta]
-        sums, size, pull = self.row_sums(params), abs(beta), self.l2 * beta
-        loglik, score = sums.loglik - (self.l1.dot(size) + pull.dot(beta) / 2), sums.score - pull
+        sums, size, l2_slope = self.row_sums(params), abs(beta), self.l2 * beta
+        loglik = sums.loglik - (self.l1.dot(size) + l2_slope.dot(beta) / 2)
+        score = sums.score - l2_slope
         if not math.isfinite(loglik[0] + score.sum()):  # The solver will shorten its step.
             return Proposal(loglik, 0 * point, np.full(1, np.nan), _NO_INFORMATION)
         H = self._normal_equations(params, self._working_set(beta, score, sums), sums)

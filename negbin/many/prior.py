@@ -257,10 +257,8 @@ class _MarginalLikelihood(Objective):
         params = self.to_params(point)[0]
         loglik, score, information = self._expand(params)
         free = np.where(score > 0, params < self.upper, params > self.lower)
-        step = np.zeros(len(params))
-        step[free] = solve_uphill(information[free][:, free][None], score[None, free, None])[
-            0, :, 0
-        ]
+        step, among = np.zeros(len(params)), information[free][:, free]
+        step[free] = solve_uphill(among[None], score[None, free, None]).ravel()
         decrement = step @ score
         step /= max(1, abs(step).max() / _LONGEST_STEP)
         return Proposal(*(np.array([x]) for x in (loglik, params + step - point[0], decrement, 0)))

@@ -123,8 +123,8 @@ class Marginal:
             information += drifts[at].T @ drifts[at]
         information -= in_scales.T @ scaling.curvature(self.by_factor) @ in_scales
         # Each of these has a row for each scale, and stands on both sides of the diagonal.
-        pulls = mode.totals({a: _along(mode.weights, a, J).T for a in joint.matrix.predictors})
-        half = scaling.derivatives(self.adjoint).T @ pulls
+        ZtW_slopes = mode.totals({a: _along(mode.weights, a, J).T for a in joint.matrix.predictors})
+        half = scaling.derivatives(self.adjoint).T @ ZtW_slopes
         half -= scaling.derivatives(self.totals, transposed=True).T @ drifts
         for probes, counts in self._probes(len(drifts.T)):
             mixed, squares = self._traces(probes, counts, dW, in_scales)
@@ -230,12 +230,12 @@ class Marginal:
         by_row = {a: reduce(add, (dW[a, b] * E[b] for b in E)) for a in E}
         by_weights = mode.totals({a: v.reshape(-1, v.shape[-1]).T for a, v in by_row.items()})
         sides = np.concatenate([effects[:, :, None], turned], axis=2).reshape(size, -1)
-        pulled = self.pattern.times(self.gram, sides).reshape(size, count, -1)
-        by_scales = np.dot(pulled[:, :, 1:].reshape(size * count, -1), in_scales)
+        ZtWZ_sides = self.pattern.times(self.gram, sides).reshape(size, count, -1)
+        by_scales = np.dot(ZtWZ_sides[:, :, 1:].reshape(size * count, -1), in_scales)
         by_weights = by_weights.reshape(by_scales.shape)
         mixed = turned.reshape(size * count, n_scales).T @ (by_weights + by_scales / 2)
         images = scaling.times((by_weights + by_scales).reshape(size, -1), transposed=True)
-        turns = scaling.derivatives(pulled[:, :, 0], transposed=True).reshape(size * count, -1)
+        turns = scaling.derivatives(ZtWZ_sides[:, :, 0], transposed=True).reshape(size * count, -1)
         images += np.dot(turns, in_scales).reshape(size, -1)
         M = self.system.half_solve(images).reshape(size * count, -1)
         return mixed, M.T @ (counts.reshape(-1, 1) * M)

@@ -159,9 +159,9 @@ class Laplace(Criterion):
             beta = self.layout.slices[MEAN]
             score[beta] = information[beta] = information[:, beta] = 0
             covariance = found.covariances[len(self.terms.members)][:, :, 0]
-            pulls = np.linalg.solve(covariance, drifts[coefficients]).T
-            score -= pulls @ modes[coefficients]
-            information += pulls @ drifts[coefficients]
+            cross = np.linalg.solve(covariance, drifts[coefficients]).T
+            score -= cross @ modes[coefficients]
+            information += cross @ drifts[coefficients]
         # A score of zero ends the climb where the approximation has failed.
         loglik = np.array([found.loglik + self.constant])
         expansion = Expansion(loglik, score[None] * is_sound, information[None])

@@ -14,18 +14,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 from scipy.special import roots_hermitenorm
 
 from negbin.families import MEAN, Derivatives, Family, Predictors
 from negbin.fitting.effects.criterion import Climb, Criterion, Final, Visit, overflow_error
 from negbin.fitting.effects.modes import Mode
+from negbin.fitting.effects.terms import Term, TermMatrix
 from negbin.fitting.irls import accumulate, accumulate_counts
 from negbin.fitting.likelihood import SCALES, Expansion, Layout
-from negbin.fitting.rows import Block, add
+from negbin.fitting.rows import Block, TermRows, add
 from negbin.fitting.solver import Solution
 from negbin.matrix import Floats, Indices
 from negbin.parallel import cached_property, fold
@@ -176,16 +176,14 @@ class _Run:
         return sums
 
     @cached_property
-    def _projections(self) -> dict[str, csr_array[np.float64]]:
+    def _projections(self) -> dict[str, Any]:
         """For each design, a matrix with one row for each of its columns in each group."""
-        projections, n_rows = {}, self.block.n_rows
+        projections, codes = {}, self.spread(np.arange(len(self.groups)))
         for name, matrix in self.block.matrices.items():
-            columns = self.block.weighted(matrix.to_numpy().T).ravel()
-            cells = np.flatnonzero(columns)
-            firsts = (n_rows * np.arange(matrix.n_columns)[:, None] + self.starts).ravel()
-            edges = np.append(np.searchsorted(cells, firsts), len(cells))
-            shape = (len(firsts), n_rows)
-            projections[name] = csr_array((columns[cells], cells % n_rows, edges), shape=shape)
+            slopes = Term(MEAN, len(self.groups), matrix.n_columns)
+            rows = TermRows(codes, self.block.weighted(matrix.to_numpy().T))
+            projections[name] = TermMatrix([slopes], [rows], len(codes)).to_sparse().T
+            projections[name].eliminate_zeros()
         return projections
 
 
