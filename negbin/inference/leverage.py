@@ -173,10 +173,13 @@ class MeanLeverage:
         Four quadratic forms in a gradient: its variance under the working model; that times the
         mean leverage which is left; that times the least it can be; and the part of the variance
         that comes from rows which are fitted exactly.
+    most
+        The scores of n rows sum to zero, so their squares have at most n - 1 degrees of freedom.
     """
 
     forms: Floats
     nobs: float
+    most: float
 
     @classmethod
     def from_rows(cls, estimate: Estimate, rows: Blocks) -> MeanLeverage:
@@ -205,14 +208,15 @@ class MeanLeverage:
             rank = max(1, root.shape[1])
             total, weighted, lone = (bread @ meat @ bread if meat.any() else meat for meat in sums)
             forms[:, at, at] = total, weighted - (rank - 1) / nobs * total, weighted / rank, lone
-        return cls(forms, nobs)
+        return cls(forms, nobs, max(nobs - 1, _FEWEST_DEGREES))
 
     def df(self, gradients: Floats, errors: Floats | None = None) -> Floats:
         total, left, least = (variances(gradients, form) for form in self.forms[:3])
         lone = variances(gradients, self.forms[3]) if self.forms[3].any() else 0.0
         with np.errstate(all="ignore"):
             df = np.where(total > 0, total / np.maximum(left, least), np.inf)
-        return np.where(lone > UNTESTABLE_SHARE * total, np.nan, np.maximum(df, _FEWEST_DEGREES))
+        df = df.clip(_FEWEST_DEGREES, self.most)
+        return np.where(lone > UNTESTABLE_SHARE * total, np.nan, df)
 
     def joint_df(self, gradients: Floats) -> float:
         """Match a Wishart distribution, with the leverages summed over uncorrelated functions."""
@@ -222,7 +226,7 @@ class MeanLeverage:
         scaled = inverse_root(total, np.eye(count)).T @ gradients
         left, least = (variances(scaled, form).sum() for form in self.forms[1:3])
         spread = max(left + count * (count - 1) / self.nobs, count * least)
-        return float(max(count * (count + 1) / 2 / spread, _FEWEST_DEGREES))
+        return float(np.clip(count * (count + 1) / 2 / spread, _FEWEST_DEGREES, self.most))
 
 
 def leverage(estimate: Estimate, information: str) -> Callable[[Block], Floats]:

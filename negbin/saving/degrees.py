@@ -33,7 +33,8 @@ def write_degrees(fit: Fitted) -> Any:
         return {**_FEW_GROUPS, "floors": floors} if floors else _FEW_GROUPS
     if isinstance(reference, MeanLeverage):
         forms = [triangle(form) for form in reference.forms if form.any()]
-        return {"form": "mean leverage", "forms": forms, "rows": plain(reference.nobs)}
+        rows, most = plain(reference.nobs), plain(reference.most)
+        return {"form": "mean leverage", "forms": forms, "rows": rows, "most": most}
     if isinstance(reference, RowMoments | StoredDegrees):
         return reference.saved
     positions, is_estimated = (
@@ -65,7 +66,8 @@ def read_degrees(
         if few := FewGroups.from_estimate(informed_estimate(fit), matrix, floors):
             return few
     if saved["form"] == "mean leverage":
-        return MeanLeverage(_stacked(saved["forms"], 4, len(matrix)), float(saved["rows"]))
+        forms = _stacked(saved["forms"], 4, len(matrix))
+        return MeanLeverage(forms, float(saved["rows"]), float(saved.get("most", "inf")))
     if saved["form"] == "sampling weights":
         return RowMoments.from_saved(saved, len(matrix))
     joint = {tuple(test["coefficients"]): float(test["df"]) for test in saved.get("joint", ())}

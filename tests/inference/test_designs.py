@@ -239,6 +239,15 @@ def test_weighted_degrees_of_freedom_follow_the_mean_leverage():
     assert_allclose(fit.df, 1 / (hat @ parts / parts.sum(0) - 1 / 60), rtol=1e-6)
 
 
+@pytest.mark.parametrize("formula", ["los ~ 1", "los ~ died"])
+def test_weighted_degrees_of_freedom_never_pass_those_of_students_t(medpar, formula, tmp_path):
+    fit = nb.fit(formula, medpar, weights=np.full(len(medpar), 3.0))
+    fit.save(tmp_path / "fit.json")
+    for each in (fit, nb.load(tmp_path / "fit.json")):
+        most = max(each.wald_test(name).df_denom for name in fit.params.index)
+        assert each.df.max() == most == stats.ttest_1samp(medpar["los"], 0).df
+
+
 def test_glm_nb_keeps_rs_errors_and_warns_where_they_mislead(medpar):
     with pytest.warns(nb.NegbinWarning, match="wrong for sampling weights"):
         assert (nb.glm_nb("los ~ hmo", medpar, weights="w").df == np.inf).all()
