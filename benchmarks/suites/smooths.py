@@ -10,6 +10,7 @@ from benchmarks.case import Case, Python, R
 from benchmarks.contenders import negbin
 
 FOUR = "y ~ s(x0) + s(x1) + s(x2) + s(x3)"
+SIXTEEN = "y ~ " + " + ".join(f"s(x{number}, bs='cr')" for number in range(16))
 
 
 def four_curves(rows: int) -> pd.DataFrame:
@@ -18,6 +19,15 @@ def four_curves(rows: int) -> pd.DataFrame:
     x = rng.uniform(size=(4, rows))
     bumps = 0.2 * x[2] ** 11 * (10 * (1 - x[2])) ** 6 + 10 * (10 * x[2]) ** 3 * (1 - x[2]) ** 10
     mu = np.exp(0.2 * (2 * np.sin(np.pi * x[0]) + np.exp(2 * x[1]) + bumps))
+    columns = {f"x{number}": values for number, values in enumerate(x)}
+    return pd.DataFrame({"y": rng.negative_binomial(3, 3 / (3 + mu)), **columns})
+
+
+def many_curves(rows: int, count: int) -> pd.DataFrame:
+    """Waves of four lengths, of which one is flat."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(count, rows))
+    mu = np.exp(1 + 0.15 * np.sin(2 * (np.arange(count)[:, None] % 4) * x).sum(axis=0))
     columns = {f"x{number}": values for number, values in enumerate(x)}
     return pd.DataFrame({"y": rng.negative_binomial(3, 3 / (3 + mu)), **columns})
 
@@ -50,6 +60,7 @@ def _case(
 CASES = [
     _case("smooths-1500", partial(four_curves, 1_500), FOUR, (1_500, 37)),
     _case("smooths-250000", partial(four_curves, 250_000), FOUR, (250_000, 37)),
+    _case("smooths-sixteen", partial(many_curves, 10_000, 16), SIXTEEN, (10_000, 145)),
     _case(
         "smooths-monitors",
         monitors,

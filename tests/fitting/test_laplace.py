@@ -274,6 +274,35 @@ def test_the_shortcuts_of_large_data_move_the_errors_by_under_one_percent(monkey
     assert_allclose(*errors, rtol=0.01)
 
 
+@pytest.mark.parametrize(("n", "k"), [(20_000, 6), (1_500, 30)])
+def test_smooths_with_the_weights_held_have_the_exact_errors(monkeypatch, n, k):
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(size=(2, n))
+    data = pd.DataFrame({"x": x, "z": z})
+    data["y"] = rng.negative_binomial(3, 3 / (3 + np.exp(1 + np.sin(4 * x) / 3 + z**2 / 9)))
+    formula = f"y ~ s(x, bs='cr', k={k}) + s(z, bs='cr', k={k})"
+    monkeypatch.setattr(laplace, "_LAST_STEPS", (1e-6, 1e-6))  # Both end at the same point.
+    held = nb.fit(formula, data).get_prediction(data[:50]).summary_frame()
+    monkeypatch.setattr(laplace, "_FEW_ROWS", np.inf)
+    monkeypatch.setattr(laplace, "_MANY_ROWS", np.inf)
+    exact = nb.fit(formula, data).get_prediction(data[:50]).summary_frame()
+    assert not held.equals(exact)
+    assert_allclose(held, exact, rtol=1e-4)
+
+
+def test_a_tiny_variance_over_many_rows_has_its_information_taken_afresh(monkeypatch):
+    rng, n = np.random.default_rng(2), 30_000
+    data = {"a": rng.integers(8, size=n), "b": rng.integers(6, size=n)}
+    eta = 5 + rng.normal(0, 0.002, 8)[data["a"]] + rng.normal(0, 0.002, 6)[data["b"]]
+    data["y"] = rng.poisson(np.exp(eta))
+    errors = []
+    for steady in (laplace._STEADY, 1e-9):
+        monkeypatch.setattr(laplace, "_STEADY", steady)
+        fit = nb.fit("y ~ (1 | a) + (1 | b)", data, family="poisson")
+        errors.append([*fit.bse, *fit.random.tidy()["std_error"]])
+    assert_allclose(*errors, rtol=1e-3)
+
+
 def test_many_coefficients_beside_pairs_with_low_counts_keep_exact_errors(monkeypatch):
     rng, n = np.random.default_rng(0), 1000
     data = {"f": rng.integers(20, size=n), "a": np.arange(n) // 2}

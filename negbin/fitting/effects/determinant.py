@@ -100,11 +100,14 @@ class Marginal:
         W = self.weights
         return sum(float(s @ W[pair]) for pair, s in self.forms.items() if pair in W)
 
-    def information(self, directions: Floats) -> Floats:
+    def information(self, directions: Floats, *, hold_weights: bool = False) -> Floats:
         """Return minus the Hessian along some columns, which go by predictor as parameters do.
 
         The adjoint makes the criterion stationary in the modes. So its second derivatives can be
         taken along straight lines, on which the modes move by their drifts.
+
+        With `hold_weights`, the traces leave out how the weights move. For smooths that saves a
+        Z'WZ for each direction, and changes the result by about the edf over the number of rows.
         """
         mode, joint, scaling = self.mode, self.mode.joint, self.mode.scaling
         drifts, in_scales = mode.profile.drifts @ directions, directions[joint.scales]
@@ -126,8 +129,9 @@ class Marginal:
         ZtW_slopes = mode.totals({a: _along(mode.weights, a, J).T for a in joint.matrix.predictors})
         half = scaling.derivatives(self.adjoint).T @ ZtW_slopes
         half -= scaling.derivatives(self.totals, transposed=True).T @ drifts
-        for probes, counts in self._probes(len(drifts.T)):
-            mixed, squares = self._traces(probes, counts, dW, in_scales)
+        length = len(drifts) if hold_weights else joint.rows.n_rows
+        for probes, counts in self._probes(length * len(drifts.T)):
+            mixed, squares = self._traces(probes, counts, None if hold_weights else dW, in_scales)
             half += mixed
             information -= squares / 2
         return np.asarray(information + in_scales.T @ half + half.T @ in_scales)
@@ -189,7 +193,7 @@ class Marginal:
         W = {pair: mode.weights[pair] + W[pair] + curved[pair] / 2 for pair in W}
         return W, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
 
-    def _probes(self, n_directions: int) -> Iterator[tuple[Floats, Floats]]:
+    def _probes(self, cells: int) -> Iterator[tuple[Floats, Floats]]:
         """Give groups of probes, and how often each effect's part of their images counts.
 
         With H = L L', a matrix M = L^-1 dH L^-T has the blocks of an eliminated term on its
@@ -197,7 +201,6 @@ class Marginal:
         from above. Very many crossed levels share probes too, with random signs (Hutchinson, 1989).
         """
         parts, n_chain, size = self.pattern.parts, self.pattern.n_chain, len(self.adjoint)
-        cells = self.mode.joint.rows.n_rows * n_directions
         most, stage = max(_FEWEST_PROBES, _MOST_PRODUCTS // cells), np.zeros(size)
         blocks = []
         for index, part in enumerate(parts):
@@ -216,29 +219,33 @@ class Marginal:
             yield probes[:, group], counts[:, group]
 
     def _traces(
-        self, probes: Floats, counts: Floats, dW: PairValues, in_scales: Floats
+        self, probes: Floats, counts: Floats, dW: PairValues | None, in_scales: Floats
     ) -> tuple[Floats, Floats]:
         """Return some probes' shares of tr(H^-1 d2H) / 2 in the scales, and of tr(H^-1 dH H^-1 dH).
 
         The arrays run over the effects, the probes, and the scales or the directions.
         """
-        mode, joint, scaling = self.mode, self.mode.joint, self.mode.scaling
+        scaling = self.mode.scaling
         Y = self.system.half_solve(probes, transposed=True)
         effects, turned = scaling.times(Y), scaling.derivatives(Y)
         size, count, n_scales = turned.shape
-        E = {n: joint.matrix.spread(effects, n).T[:, None].copy() for n in joint.matrix.predictors}
-        by_row = {a: reduce(add, (dW[a, b] * E[b] for b in E)) for a in E}
-        by_weights = mode.totals({a: v.reshape(-1, v.shape[-1]).T for a, v in by_row.items()})
         sides = np.concatenate([effects[:, :, None], turned], axis=2).reshape(size, -1)
         ZtWZ_sides = self.pattern.times(self.gram, sides).reshape(size, count, -1)
         by_scales = np.dot(ZtWZ_sides[:, :, 1:].reshape(size * count, -1), in_scales)
-        by_weights = by_weights.reshape(by_scales.shape)
+        by_weights = self._moved_gram(dW, effects).reshape(by_scales.shape) if dW else 0.0
         mixed = turned.reshape(size * count, n_scales).T @ (by_weights + by_scales / 2)
         images = scaling.times((by_weights + by_scales).reshape(size, -1), transposed=True)
         turns = scaling.derivatives(ZtWZ_sides[:, :, 0], transposed=True).reshape(size * count, -1)
         images += np.dot(turns, in_scales).reshape(size, -1)
         M = self.system.half_solve(images).reshape(size * count, -1)
         return mixed, M.T @ (counts.reshape(-1, 1) * M)
+
+    def _moved_gram(self, dW: PairValues, effects: Floats) -> Floats:
+        """Return Z'dW Z times some columns of effects, for each direction's dW."""
+        matrix = self.mode.joint.matrix
+        E = {name: matrix.spread(effects, name).T[:, None].copy() for name in matrix.predictors}
+        by_row = {a: reduce(add, (dW[a, b] * E[b] for b in E)) for a in E}
+        return self.mode.totals({a: v.reshape(-1, v.shape[-1]).T for a, v in by_row.items()})
 
 
 class ExpectedZeros(Marginal):

@@ -1,7 +1,7 @@
 """The marginal likelihood by Laplace's approximation, and the steps that climb it.
 
 Long steps use the profile's information, with the average information for the scales (Gilmour,
-Thompson and Cullis, 1995). Short ones use the exact information, which is also what is reported.
+Thompson and Cullis, 1995). Short ones are Newton's, and their information is what is reported.
 
 Under REML the mean's coefficients are one more term, which has no prior and is integrated. Its
 effects are what the coefficients among the parameters still lack.
@@ -10,6 +10,7 @@ effects are what the coefficients among the parameters still lack.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -38,8 +39,11 @@ from negbin.parallel import cached_property
 # The modes are sought to a Newton decrement that is this share of the last step's, and at most this
 # for each effect. They are sought again if the next step's decrement turns out to be smaller.
 _SHARE_OF_STEP, _ROUGH = 1e-3, 1e-3
-# The approximation leaves out about one part in this many of the information of a smooth's fit.
-_MANY_ROWS_AN_EFFECT = 1_000
+# Holding the weights leaves out less than one part in the number of rows for each column of the
+# smooths. Past the first of these that is good enough for a step, and past the second to report.
+_FEW_ROWS, _MANY_ROWS = 5, 1_000
+# Up to so many columns, steps with the weights held save less than the exact pass that must follow.
+_MANY_COLUMNS = 50
 _MOST_TILTS = 50
 # The information is exact in the coefficients while their columns hold so many numbers. Past that
 # a few directions stand for all, unless they show that the approximation is off by over this share.
@@ -61,6 +65,14 @@ _ROUNDING, _TINY = 1e-14, 1e-100
 # bound. It is taken to have failed once a conditional variance is this many times the prior's,
 # or under REML once the variance of the mean's predictor, given the effects, is this large.
 _FLAT_MODE = 10.0
+
+
+class _Information(Enum):
+    """How much of the criterion's curvature is found, from the cheapest to the dearest."""
+
+    APPROXIMATE = auto()
+    WEIGHTS_HELD = auto()
+    EXACT = auto()
 
 
 @dataclass(eq=False)
@@ -97,10 +109,11 @@ class Laplace(Criterion):
         if near:
             goal = min(goal, _SHARE_OF_STEP * _length(near, params) / self.joint.row_weight)
         is_short = near is not None and self._distance(params, near.params) < _LOCAL
-        visit = self._visit(params, near, goal, exact=is_short)
+        kind = self._stepping if is_short else _Information.APPROXIMATE
+        visit = self._visit(params, near, goal, kind)
         left = self._latest.decrement if self._latest else 0.0
         if visit and left > 3 * self._near and left > self._gain(visit):
-            visit = self._visit(params, visit, 0.0, exact=is_short)
+            visit = self._visit(params, visit, 0.0, kind)
         if visit and not visit.is_sound and not (near and near.is_sound and is_short):
             # Only a climb that creeps up to a breakdown may end there. A leap is taken back.
             return replace(visit, expansion=visit.expansion._replace(loglik=np.array([-np.inf])))
@@ -110,7 +123,7 @@ class Laplace(Criterion):
         params = self.on_boundary(best)
         visit = self.nearest(params)
         if not (visit and self._serves(visit, params)):
-            visit = self._visit(params, visit, 0.0, exact=True)
+            visit = self._visit(params, visit, 0.0, self._reported)
         if not (visit and (found := self._latest)):
             raise overflow_error()
         best.converged[0] &= visit.is_sound
@@ -139,18 +152,17 @@ class Laplace(Criterion):
         return float(gains.max(initial=0)) / self.joint.row_weight
 
     def _visit(
-        self, params: Floats, near: Visit | None, goal: float, *, exact: bool
+        self, params: Floats, near: Visit | None, goal: float, kind: _Information
     ) -> Visit | None:
         found = self._latest = self._marginal(params, near, max(goal, self._near))
         if not found:
             return None
         mode, score, drifts = found.mode, found.score.copy(), found.mode.profile.drifts
         modes, is_sound = mode.u + mode.step, not self._is_flat(found)
-        exact &= is_sound
-        if exact and not self._has_many_rows_an_effect:
-            information = self._exact_information(found)
-        else:
+        if kind is _Information.APPROXIMATE or not is_sound:
             information = self._approximate_information(found)
+        else:
+            information = self._newton_information(found, kind)
         random = self.joint.scales.start + np.flatnonzero(mode.scaling.is_random)
         information[random, random] += _LEAST_INFORMATION * self.joint.row_weight
         del found.forms  # They have a value for each row, and have now served.
@@ -165,7 +177,8 @@ class Laplace(Criterion):
         # A score of zero ends the climb where the approximation has failed.
         loglik = np.array([found.loglik + self.constant])
         expansion = Expansion(loglik, score[None] * is_sound, information[None])
-        return Visit(mode.params, expansion, modes, drifts, found.tilt, exact, is_sound)
+        is_exact = is_sound and kind is self._reported
+        return Visit(mode.params, expansion, modes, drifts, found.tilt, is_exact, is_sound)
 
     def _is_flat(self, found: Marginal) -> bool:
         """Tell whether h is too flat at its mode for the approximation to mean anything."""
@@ -211,19 +224,22 @@ class Laplace(Criterion):
             u, tilt, last_gap = mode.u + mode.step + rate * shift, tilt + rate * gap, gap
         return None
 
-    def _exact_information(self, found: Marginal) -> Floats:
+    def _newton_information(self, found: Marginal, kind: _Information) -> Floats:
         params, profile = found.mode.params, found.mode.profile.expansion.information[0]
         reach = min((self.joint.rows.n_rows / _STEADY_ROWS) ** 2, _STEADY)
-        if not (self._correction and self._distance(params, self._correction[0]) < reach):
+        # Smooths have too few effects for the log-determinant's part to be steady.
+        known = None if self._rows_a_column else self._correction
+        if not (known and self._distance(params, known[0]) < reach):
             outer, exact = self._outer(params), profile.copy()
             width = np.count_nonzero(outer[self.layout.slices[MEAN]])
             is_wide = width > max(_MOST_SLOPES / self.joint.rows.n_rows, _FEW_DIRECTIONS)
             if is_wide and (mended := self._mended_in(_FEW_DIRECTIONS, found)) is not None:
                 exact = mended
             elif outer.any():
-                exact[outer[:, None] & outer] = found.information(np.eye(len(outer))[:, outer]).flat
-            self._correction = params, exact - profile
-        return np.asarray(profile + self._correction[1])
+                axes, is_held = np.eye(len(outer))[:, outer], kind is _Information.WEIGHTS_HELD
+                exact[outer[:, None] & outer] = found.information(axes, hold_weights=is_held).flat
+            known = self._correction = params, exact - profile
+        return np.asarray(profile + known[1])
 
     def _mended_in(self, count: int, found: Marginal) -> Floats | None:
         """Mend the approximate information in `count` combinations of many coefficients.
@@ -277,8 +293,14 @@ class Laplace(Criterion):
     def _distance(self, params: Floats, other: Floats) -> float:
         """Return how far apart two points are: in a predictor, or as a share of a scale."""
         scales, change = self.joint.scales, difference(params, other)
-        change[scales] /= abs(params[scales]) + abs(other[scales]) + 2 * _SMALL_SCALE
+        change[scales] /= abs(params[scales]) + abs(other[scales]) + 2 * self._small_scale
         return float(np.fmin((change @ self.metric @ change) ** 0.5, np.inf))
+
+    @cached_property
+    def _small_scale(self) -> float:
+        """The criterion bends near the least scale that a term's rows can tell from 0."""
+        levels = (term.n_levels for term in self.terms.members if term.prior)
+        return min(_SMALL_SCALE, (min(levels, default=np.inf) / self.joint.rows.n_rows) ** 0.5)
 
     @cached_property
     def _near(self) -> float:
@@ -291,12 +313,24 @@ class Laplace(Criterion):
         moving[self.layout.slices[MEAN]] &= not self.joint.coefficients
         return moving
 
+    @cached_property
+    def _stepping(self) -> _Information:
+        """The information of a short step."""
+        if self._rows_a_column > _MANY_ROWS:
+            return _Information.APPROXIMATE
+        if self._rows_a_column > _FEW_ROWS and self.joint.matrix.size > _MANY_COLUMNS:
+            return _Information.WEIGHTS_HELD
+        return _Information.EXACT
+
+    @cached_property
+    def _reported(self) -> _Information:
+        return _Information.WEIGHTS_HELD if self._rows_a_column > _MANY_ROWS else _Information.EXACT
+
     @property
-    def _has_many_rows_an_effect(self) -> bool:
-        """Whether smooths have so many rows that the approximate information is as good."""
+    def _rows_a_column(self) -> float:
+        """The number of rows for each column of the terms if they are all smooths, or else 0."""
         rows, size = self.joint.rows, self.joint.matrix.size
-        is_dense = all(term.codes is None for term in rows.terms)
-        return is_dense and rows.n_rows > _MANY_ROWS_AN_EFFECT * max(size, 10)
+        return all(term.codes is None for term in rows.terms) * rows.n_rows / max(size, 10)
 
     @cached_property
     def _integrated(self) -> Elimination:
