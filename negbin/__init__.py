@@ -26,7 +26,7 @@ from negbin.families import estimate_theta
 from negbin.many import ManyResults, fit_many, size_factors
 from negbin.results import Results
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 __all__ = [
     "BoundaryWarning",

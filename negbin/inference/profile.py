@@ -214,7 +214,8 @@ def coefficient_profile(estimate: Estimate, name: str, index: int) -> Profile:
     gradient = estimate.jacobian(name)[index]
     trace = inverse_information(estimate) @ gradient
     variance = float(gradient @ trace)
-    is_regular, rough = math.isfinite(centre) and variance > 0, roughly(estimate)
+    is_pinned = estimate.edge and estimate.edge.pins(gradient[None, estimate.layout.beta])[0]
+    is_regular, rough = math.isfinite(centre) and variance > 0 and not is_pinned, roughly(estimate)
 
     def refit(value: float) -> Estimate:
         def held(block: Block) -> Block:
@@ -231,10 +232,14 @@ def coefficient_profile(estimate: Estimate, name: str, index: int) -> Profile:
 
     if is_regular:
         return Profile(estimate, refit, centre, math.sqrt(variance))
-    largest = estimate.data.reduce(
-        lambda b: abs(b.matrices[name].predict(unit)).max(initial=0), max
-    )
-    return Profile(estimate, refit, centre, 1 / float(largest))
+
+    def extremes(block: Block) -> Floats:
+        column = block.matrices[name].predict(unit)
+        return np.array([column.max(initial=-np.inf), (-column).max(initial=-np.inf)])
+
+    # An intercept takes up a column's origin, so it is the range that makes a step matter.
+    ends = estimate.data.reduce(extremes, lambda a, b: np.maximum(a, b))
+    return Profile(estimate, refit, centre, 1 / float(ends.sum() or ends.max()))
 
 
 def theta_profile(estimate: Estimate) -> Profile:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from negbin.families import DISPERSION, MEAN
-from negbin.fitting import Expansion, Penalty, Solution, fit, solve_uphill
+from negbin.fitting import Edge, Expansion, Penalty, Solution, fit, solve_uphill
 from negbin.many.batches import Batch
 from negbin.matrix import Floats, Indices, Mask
 
@@ -70,16 +70,14 @@ class Fits(NamedTuple):
         )
 
     @classmethod
-    def from_solution(
-        cls, batch: Batch, solution: Solution, subspace: Floats | None = None
-    ) -> Fits:
+    def from_solution(cls, batch: Batch, solution: Solution, edge: Edge | None = None) -> Fits:
         """Lead a batch's working parameters back to the design's columns."""
         basis, layout, count = batch.basis, batch.problem.layout, len(batch)
         limits, separated = np.zeros((count, len(basis.kept))), np.zeros(count, dtype=bool)
         for at, separation in batch.separations.items():
             limits[at], separated[at] = separation.coefficient_limits, True
         limits[(limits == 0) & ~basis.kept] = np.nan
-        spread = variances(batch, solution.params, solution.information, basis.transform, subspace)
+        spread = variances(batch, solution.params, solution.information, basis.transform, edge)
         return cls(
             loglik=height(solution),
             rank=np.full(count, batch.rank),
@@ -105,11 +103,7 @@ def height(solution: Solution) -> Floats:
 
 
 def variances(
-    batch: Batch,
-    params: Floats,
-    information: Floats,
-    functions: Floats,
-    subspace: Floats | None = None,
+    batch: Batch, params: Floats, information: Floats, functions: Floats, edge: Edge | None = None
 ) -> Floats:
     """Return the variances of linear functions of the working coefficients.
 
@@ -120,9 +114,10 @@ def variances(
     information = information.copy()
     information[is_known, -1] = information[is_known, :, -1] = np.eye(params.shape[1])[-1]
     jacobian = np.pad(functions, ((0, 0), (0, 1)))
-    if subspace is not None:
-        free = block_diag(subspace, np.eye(1))
+    if edge:
+        free = block_diag(edge.subspace, np.eye(1))
         information, jacobian = free.T @ information @ free, jacobian @ free
+        jacobian[edge.pins(functions)] = np.nan
     sides = np.broadcast_to(jacobian.T, (len(information), *jacobian.T.shape))
     return np.asarray(np.einsum("gij,gij->gj", solve_uphill(information, sides), sides))
 
@@ -130,8 +125,7 @@ def variances(
 def maximum_likelihood(batch: Batch) -> Fits:
     """Fit a batch as `negbin.fit` would fit each of its responses."""
     found = fit(batch.problem)
-    subspace = found.edge.subspace if found.edge else None
-    fits = Fits.from_solution(replace(batch, problem=found.problem), found.solution, subspace)
+    fits = Fits.from_solution(replace(batch, problem=found.problem), found.solution, found.edge)
     # As in a single fit, a weight does not make one row into several.
     n_rows = (batch.rows.row_weights > 0).sum(axis=1)
     return fits._replace(residual_df=np.maximum(n_rows - batch.fitted_rank, 0.0))

@@ -296,6 +296,9 @@ class DeltaMethod:
     def predictor_covariances(self, block: Block, names: Collection[str]) -> Pairs:
         """Return each row's covariance of each pair of predictors, in the order of `names`."""
         pairs = self._products(block, names, self._among_params)
+        if edge := self.estimate.edge:
+            is_free = ~edge.pins(self.estimate.working(block).matrices[MEAN].to_numpy())
+            pairs = {pair: v * is_free if MEAN in pair else v for pair, v in pairs.items()}
         if not self.estimate.effects:
             return pairs
         for pair, values in self._groups.covariances(block, names).items():

@@ -63,6 +63,21 @@ def test_a_fit_is_no_lower_than_a_model_within_it(level_of_zeros):
     assert larger.params["x"] == pytest.approx(0, abs=1e-10)
 
 
+@pytest.mark.parametrize("origin", [0, 1e5])
+def test_a_coefficient_that_means_of_zero_pin_has_a_profile_but_no_wald_interval(
+    level_of_zeros, origin
+):
+    data = level_of_zeros.assign(x=level_of_zeros["x"] + origin)
+    result = nb.fit("y ~ x + g", data, link="identity", freq_weights=np.full(12, 2))
+    assert result.params["x"] == pytest.approx(0, abs=1e-9)
+    assert result.tidy().set_index("term").loc["x"].drop("estimate").isna().all()
+    assert result.bse.drop("x").gt(0).all()
+    assert result.get_prediction(data).se_mean[data["g"] == "c"].eq(0).all()
+    low, high = result.conf_int(method="profile").loc["x"]
+    assert -5 < low < -0.01
+    assert 0.01 < high < 5
+
+
 @pytest.mark.parametrize("table", ["drop1", "add1", "anova"])
 def test_a_negative_likelihood_ratio_warns(level_of_zeros, table):
     formula, arguments = ("y ~ g", ["x"]) if table == "add1" else ("y ~ g + x", [])

@@ -39,7 +39,8 @@ def assert_rows_are_single_fits(many, Y, formula, data, **options):
         is_finite = np.isfinite(one.params)
         np.testing.assert_array_equal(many.params.loc[j][~is_finite], one.params[~is_finite])
         gap = abs(many.params.loc[j] - one.params)[is_finite]
-        assert (gap <= 1e-6 * one.bse[is_finite] + 1e-7 * abs(one.params[is_finite]) + 1e-12).all()
+        errors = one.bse[is_finite].fillna(0)  # Means of zero may pin a coefficient.
+        assert (gap <= 1e-6 * errors + 1e-7 * abs(one.params[is_finite]) + 1e-12).all()
         np.testing.assert_allclose(many.bse.loc[j], one.bse, rtol=1e-5, atol=1e-12)
         assert flags.theta == pytest.approx(one.theta, rel=1e-5)
         assert flags.llf == pytest.approx(one.llf, rel=1e-8, abs=1e-7)

@@ -178,7 +178,7 @@ class _Run:
     @cached_property
     def _projections(self) -> dict[str, Any]:
         """For each design, a matrix with one row for each of its columns in each group."""
-        projections, codes = {}, self.spread(np.arange(len(self.groups)))
+        projections, codes = {}, np.arange(len(self.groups)).repeat(self.sizes)
         for name, matrix in self.block.matrices.items():
             slopes = Term(MEAN, len(self.groups), matrix.n_columns)
             rows = TermRows(codes, self.block.weighted(matrix.to_numpy().T))

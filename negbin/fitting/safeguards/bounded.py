@@ -48,6 +48,8 @@ _SHARE_OF_WAY_TO_EDGE = 0.999
 # The stages of the barrier that every start goes through. Higher ones would merge the peaks.
 _SEARCH_STAGES = range(3, 7)
 _SEARCH_STEPS = 30
+# Among the rows on the edge, a smaller share than this is rounding.
+_RANK = 1e-10
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class Edge:
     n_rows: int
     subspace: Floats
     rounding: float
+
+    def pins(self, gradients: Floats) -> Mask:
+        """Tell which functions of the mean's coefficients cannot move along the edge."""
+        along = self.subspace[: gradients.shape[1]]
+        return np.asarray((abs(gradients @ along) <= _RANK * (abs(gradients) @ abs(along))).all(1))
 
 
 _Peak = tuple[Problem, Solution, Edge | None]
@@ -209,8 +216,9 @@ def _held_on_edge(
     scale = np.sqrt(problem.grams[MEAN][0].diagonal())
     columns, gaps = factor[:, :-1] / scale, factor[:, -1]
     start = near.params.copy()
-    start[0, part] -= np.linalg.lstsq(columns, gaps, rcond=1e-10)[0] / scale
-    along = null_space(columns, rcond=1e-10) / scale[:, None]
+    start[0, part] -= np.linalg.lstsq(columns, gaps, rcond=_RANK)[0] / scale
+    along = null_space(columns, rcond=_RANK)
+    along = np.where(abs(along) > _RANK, along, 0) / scale[:, None]
     subspace = block_diag(along, np.eye(problem.layout.beta.stop - part.stop))
 
     inner = replace(problem, rows=problem.rows.apply(lambda block: block.where(~on_edge(block))))
