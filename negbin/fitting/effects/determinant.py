@@ -106,32 +106,24 @@ class Marginal:
         The adjoint makes the criterion stationary in the modes. So its second derivatives can be
         taken along straight lines, on which the modes move by their drifts.
 
-        With `hold_weights`, the traces leave out how the weights move. For smooths that saves a
-        Z'WZ for each direction, and changes the result by about the edf over the number of rows.
+        With `hold_weights`, it leaves out how the rows' weights move. For smooths that saves a Z'WZ
+        for each direction, and changes the result by about the edf over the number of rows.
         """
         mode, joint, scaling = self.mode, self.mode.joint, self.mode.scaling
         drifts, in_scales = mode.profile.drifts @ directions, directions[joint.scales]
         moved = scaling.times(drifts) + scaling.derivatives(mode.u) @ in_scales
-        J = {name: _Slopes.direct(joint, name, directions) for name in mode.eta}
-        for name in joint.matrix.predictors:
-            J[name] = J[name].added_to(joint.matrix.spread(moved, name).T.copy())
-        W, dW = self._higher_derivatives(J)
-
-        information = directions.T @ mode.counts.information[0] @ directions
-        for a, b in mode.derivatives.information:
-            information[J[a].at, J[b].at] += (block := J[a].values @ (W[a, b] * J[b].values).T)
-            if a != b:
-                information[J[b].at, J[a].at] += block.T
+        along = self._with_weights_held if hold_weights else self._with_weights_moving
+        information, ZtW_slopes, dW = along(directions, moved)
+        information += directions.T @ mode.counts.information[0] @ directions
         for _, _, at, _ in scaling.priors:
             information += drifts[at].T @ drifts[at]
         information -= in_scales.T @ scaling.curvature(self.by_factor) @ in_scales
         # Each of these has a row for each scale, and stands on both sides of the diagonal.
-        ZtW_slopes = mode.totals({a: _along(mode.weights, a, J).T for a in joint.matrix.predictors})
         half = scaling.derivatives(self.adjoint).T @ ZtW_slopes
         half -= scaling.derivatives(self.totals, transposed=True).T @ drifts
         length = len(drifts) if hold_weights else joint.rows.n_rows
         for probes, counts in self._probes(length * len(drifts.T)):
-            mixed, squares = self._traces(probes, counts, None if hold_weights else dW, in_scales)
+            mixed, squares = self._traces(probes, counts, dW, in_scales)
             half += mixed
             information -= squares / 2
         return np.asarray(information + in_scales.T @ half + half.T @ in_scales)
@@ -184,14 +176,38 @@ class Marginal:
 
     # The information
 
-    def _higher_derivatives(self, J: Mapping[str, _Slopes]) -> tuple[PairValues, PairValues]:
-        """Return the rows' weights in the information, and the derivatives of W along J."""
-        mode, names = self.mode, self.mode.joint.matrix.predictors
-        thirds, fourths = _differences(mode.joint.information, mode.eta, mode.weights, names)
+    def _with_weights_moving(
+        self, directions: Floats, moved: Floats
+    ) -> tuple[Floats, Floats, PairValues]:
+        """Return J'WJ, Z'WJ and the derivatives of W along J, which holds the predictors' slopes.
+
+        The first W has the family's third and fourth derivatives added.
+        """
+        mode, joint, names = self.mode, self.mode.joint, self.mode.joint.matrix.predictors
+        J = {name: _Slopes.direct(joint, name, directions) for name in mode.eta}
+        for name in names:
+            J[name] = J[name].added_to(joint.matrix.spread(moved, name).T.copy())
+        thirds, fourths = _differences(joint.information, mode.eta, mode.weights, names)
         W = _contracted(mode.moves(self.adjoint), thirds)
         curved = _contracted(self.forms, fourths)
         W = {pair: mode.weights[pair] + W[pair] + curved[pair] / 2 for pair in W}
-        return W, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
+        del fourths, curved  # They have a value for each row.
+        JtWJ = np.zeros((len(directions.T),) * 2)
+        for a, b in mode.derivatives.information:
+            JtWJ[J[a].at, J[b].at] += (block := J[a].values @ (W[a, b] * J[b].values).T)
+            if a != b:
+                JtWJ[J[b].at, J[a].at] += block.T
+        ZtWJ = mode.totals({a: _along(mode.weights, a, J).T for a in names})
+        return JtWJ, ZtWJ, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
+
+    def _with_weights_held(
+        self, directions: Floats, moved: Floats
+    ) -> tuple[Floats, Floats, PairValues]:
+        """Return the same for weights that do not move. The modes' own sums then give them."""
+        mode, joint = self.mode, self.mode.joint
+        direct, cross = joint.summed(mode.derivatives).information[0], mode.cross() @ directions
+        ZtWJ = cross + joint.elimination.pattern.times(mode.gram, moved)
+        return directions.T @ direct @ directions + moved.T @ ZtWJ + cross.T @ moved, ZtWJ, {}
 
     def _probes(self, cells: int) -> Iterator[tuple[Floats, Floats]]:
         """Give groups of probes, and how often each effect's part of their images counts.
@@ -219,7 +235,7 @@ class Marginal:
             yield probes[:, group], counts[:, group]
 
     def _traces(
-        self, probes: Floats, counts: Floats, dW: PairValues | None, in_scales: Floats
+        self, probes: Floats, counts: Floats, dW: PairValues, in_scales: Floats
     ) -> tuple[Floats, Floats]:
         """Return some probes' shares of tr(H^-1 d2H) / 2 in the scales, and of tr(H^-1 dH H^-1 dH).
 

@@ -44,6 +44,8 @@ _SHARE_OF_STEP, _ROUGH = 1e-3, 1e-3
 _FEW_ROWS, _MANY_ROWS = 5, 1_000
 # Up to so many columns, steps with the weights held save less than the exact pass that must follow.
 _MANY_COLUMNS = 50
+# After a step of under this squared length in standard errors, a climb of smooths is all but over.
+_NEARLY_LAST = 0.3
 _MOST_TILTS = 50
 # The information is exact in the coefficients while their columns hold so many numbers. Past that
 # a few directions stand for all, unless they show that the approximation is off by over this share.
@@ -105,11 +107,10 @@ class Laplace(Criterion):
 
     def evaluate(self, params: Floats, near: Visit | None) -> Visit | None:
         """Seek the modes only as closely as the step that is likely to follow needs."""
-        goal = _ROUGH * self.joint.matrix.size
-        if near:
-            goal = min(goal, _SHARE_OF_STEP * _length(near, params) / self.joint.row_weight)
+        length = _length(near, params) / self.joint.row_weight if near else np.inf
+        goal = min(_ROUGH * self.joint.matrix.size, _SHARE_OF_STEP * length)
         is_short = near is not None and self._distance(params, near.params) < _LOCAL
-        kind = self._stepping if is_short else _Information.APPROXIMATE
+        kind = self._after_short_step(length) if is_short else _Information.APPROXIMATE
         visit = self._visit(params, near, goal, kind)
         left = self._latest.decrement if self._latest else 0.0
         if visit and left > 3 * self._near and left > self._gain(visit):
@@ -238,6 +239,7 @@ class Laplace(Criterion):
             elif outer.any():
                 axes, is_held = np.eye(len(outer))[:, outer], kind is _Information.WEIGHTS_HELD
                 exact[outer[:, None] & outer] = found.information(axes, hold_weights=is_held).flat
+                exact = self._with_theta_bending(exact, found) if is_held else exact
             known = self._correction = params, exact - profile
         return np.asarray(profile + known[1])
 
@@ -263,16 +265,21 @@ class Laplace(Criterion):
 
     def _approximate_information(self, found: Marginal) -> Floats:
         mode, scales = found.mode, self.joint.scales
-        _, score, information = mode.profile.expansion
-        information = np.array(information[0])
+        information = np.array(mode.profile.expansion.information[0])
         information[scales] /= 2
         information[:, scales] = information[scales].T
         information[scales, scales] += _bending(mode.scaling, found.by_factor)
+        return self._with_theta_bending(information, found)
+
+    def _with_theta_bending(self, information: Floats, found: Marginal) -> Floats:
+        """Add an estimate of the log-determinant's curvature in log(theta).
+
+        Near the Poisson limit it is a line in 1 / theta. Far from that, where each effect costs
+        half of log(theta), it is a line in the logarithm.
+        """
         if self.layout.has_theta:
-            # Near the Poisson limit the log-determinant is a line in 1 / theta. Far from it, where
-            # each effect costs half of log(theta), it is a line in that.
             theta = self.layout.log_theta
-            slope = found.score[theta] - score[0, theta]
+            slope = found.score[theta] - found.mode.profile.expansion.score[0, theta]
             share = min(max(1 + 2 * slope / (found.edf + _TINY), 0), 1)
             information[theta, theta] += slope * share
         return information
@@ -313,11 +320,10 @@ class Laplace(Criterion):
         moving[self.layout.slices[MEAN]] &= not self.joint.coefficients
         return moving
 
-    @cached_property
-    def _stepping(self) -> _Information:
-        """The information of a short step."""
-        if self._rows_a_column > _MANY_ROWS:
-            return _Information.APPROXIMATE
+    def _after_short_step(self, length: float) -> _Information:
+        """Choose the information that follows a step of this squared length, in standard errors."""
+        if self._rows_a_column > _MANY_ROWS:  # The average information needs fewer steps there.
+            return self._reported if length < _NEARLY_LAST else _Information.APPROXIMATE
         if self._rows_a_column > _FEW_ROWS and self.joint.matrix.size > _MANY_COLUMNS:
             return _Information.WEIGHTS_HELD
         return _Information.EXACT

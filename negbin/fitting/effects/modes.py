@@ -308,7 +308,7 @@ class Mode:
         """
         joint, scaling, scales = self.joint, self.scaling, self.joint.scales
         loglik, score, information = add(joint.summed(self.derivatives), self.counts)
-        cross = self._cross()
+        cross = self.cross()
         if len(scaling.scales):
             # Z'r is small at the modes, beside what the last step to them takes from it.
             step, pattern = self.step, joint.elimination.pattern
@@ -331,7 +331,7 @@ class Mode:
         expansion = Expansion(loglik, score - products[0, 1:], information - products[1:, 1:])
         return Profiled(expansion, solved[:, 0], drifts)
 
-    def _cross(self) -> Floats:
+    def cross(self) -> Floats:
         """Return the information between the effects b and the predictors' own parameters."""
         joint, matrix = self.joint, self.joint.matrix
         cross = np.zeros((len(self.u), joint.layout.size))
