@@ -14,6 +14,7 @@ column, so that its part of the vector has the shape (width, levels).
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
@@ -36,6 +37,8 @@ NEW = -2
 
 # Threads share the products with dense columns in runs of so many rows. A few are quickly copied.
 _RUN_ROWS, _FEW_ROWS = 16_384, 5_000
+# For more sums than this, copying the terms' columns together costs less than a product for each.
+_MANY_SUMS = 30
 # A prior's jacobian is differenced over this share of its largest scale.
 _SCALE_STEP = 1e-7
 
@@ -249,12 +252,13 @@ class TermMatrix:
         if (dense := self._dense[predictor]) and self.n_rows:
             rows = values if isinstance(values, np.ndarray) else csr_array(values)
 
-            def of_run(run: slice) -> tuple[Floats, ...]:
-                own = rows[run]
-                return tuple(columns[:, run] @ own for _, columns in dense)
+            def of_run(run: slice) -> Floats:
+                own, parts = rows[run], [columns[:, run] for _, columns in dense]
+                if len(parts) > 1 and math.prod(values.shape[1:]) > _MANY_SUMS:
+                    return np.asarray(np.concatenate(parts) @ own)
+                return np.concatenate([part @ own for part in parts])
 
-            for (at, _), total in zip(dense, fold(of_run, self._runs, add), strict=True):
-                sums[at] = total
+            sums[np.r_[*(at for at, _ in dense)]] = fold(of_run, self._runs, add)
         return sums
 
     def cross(self, design: Matrix, weights: Floats, predictor: str = MEAN) -> Floats:
