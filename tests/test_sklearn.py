@@ -1,5 +1,8 @@
 """The estimator against scikit-learn's checks, PoissonRegressor, and SciPy's optimiser."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import sklearn
@@ -15,6 +18,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import negbin as nb
+from negbin.families import MEAN
+from negbin.fitting import MemoryBlocks, Stop, Term, TermRows, Terms, estimate
 from negbin.sklearn import NegativeBinomialRegressor
 
 VERSION = tuple(map(int, sklearn.__version__.split(".")[:2]))
@@ -100,6 +105,23 @@ def test_the_fit_meets_the_conditions_for_a_minimum(shape, change):
     gradient = (y - mu) / (1 + mu / fit.theta_) @ X / len(y) - 0.2 * fit.coef_
     assert_allclose(gradient / np.maximum(1, X.std(axis=0)), 0, atol=1e-9)
     assert fit.theta_ == pytest.approx(nb.estimate_theta(y, mu))
+
+
+def test_the_ridge_is_a_term_of_effects_with_a_given_scale():
+    X, y, _, _ = problem(200, 5)
+    ridge = NegativeBinomialRegressor(alpha=0.1).fit(X, y)
+    sd = (0.1 * len(y)) ** -0.5
+    given = SimpleNamespace(
+        size=0,
+        factor=lambda rho: sd * np.eye(5),
+        jacobian=lambda rho: np.zeros((0, 5, 5)),
+        start=lambda score, information: np.zeros(0),
+    )
+    model = nb.Model.from_formula("y ~ 1", {"y": y})
+    rows = MemoryBlocks.from_rows(replace(model.rows, terms=(TermRows(None, X.T.copy()),)))
+    found = estimate(model.family, rows, Stop(), terms=Terms((Term(MEAN, 1, 5, given),)))
+    assert_allclose(found.params, [ridge.intercept_, np.log(ridge.theta_)], atol=1e-6)
+    assert_allclose(sd * found.effects.u, ridge.coef_, atol=1e-6)
 
 
 def test_without_a_penalty_it_is_the_ordinary_fit():
