@@ -313,6 +313,13 @@ class Estimate:
             return np.asarray(block_diag(self.edge.subspace, theta))
         return np.eye(self.layout.size)[:, ~is_held]
 
+    def pins(self, gradients: Floats) -> Mask:
+        """Tell which functions of `params` have no freedom left once some means are zero."""
+        if not self.edge:
+            return np.zeros(len(gradients), dtype=bool)
+        in_beta, in_theta = np.hsplit(gradients, [self.layout.beta.stop])
+        return np.asarray(self.edge.pins(in_beta) & ~in_theta.any(axis=1))
+
     def jacobian(self, name: str) -> Floats:
         """Return the derivative of a predictor's design coefficients in `params`."""
         basis = self.problem.bases[name]

@@ -239,8 +239,7 @@ class Fitted:
     @remembered
     def standard_errors(self) -> Floats:
         squares = variances(self.jacobian, self.covariance.matrix)
-        if edge := self.estimate.edge:
-            squares[edge.pins(self.jacobian[:, self.estimate.layout.beta])] = np.nan
+        squares[self.estimate.pins(self.jacobian)] = np.nan
         return errors_from(np.where(np.isfinite(self.coefficients), squares, np.nan))
 
     @property

@@ -43,6 +43,11 @@ def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
     one_of("scalar", scalar, (True,))
     constraints = testable_constraints(fit, hypothesis)
     matrix, values = independent_constraints(constraints.matrix, constraints.values)
+    if fit.estimate.pins(matrix @ fit.jacobian).any():
+        raise DataError(
+            "fitted means of zero leave a constraint no freedom, so it has no Wald test; use "
+            "drop1() or a profile interval"
+        )
     effects = matrix @ fit.finite_coefficients - values
     title = f"Wald test of {', '.join(constraints.labels)}"
     test = fit.covariance.joint_test(effects, matrix @ fit.jacobian, title)
@@ -100,7 +105,7 @@ def untested_notes(tests: pd.DataFrame) -> list[str]:
         return []
     return [
         f"No Wald test exists for {listed(list(tests.index[is_untested]))}: too few clusters or "
-        "rows bear on its coefficients, or one of them has no finite estimate."
+        "rows bear on its coefficients, or one of them has no standard error."
     ]
 
 

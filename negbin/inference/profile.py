@@ -214,7 +214,7 @@ def coefficient_profile(estimate: Estimate, name: str, index: int) -> Profile:
     gradient = estimate.jacobian(name)[index]
     trace = inverse_information(estimate) @ gradient
     variance = float(gradient @ trace)
-    is_pinned = estimate.edge and estimate.edge.pins(gradient[None, estimate.layout.beta])[0]
+    is_pinned = estimate.pins(gradient[None])[0]
     is_regular, rough = math.isfinite(centre) and variance > 0 and not is_pinned, roughly(estimate)
 
     def refit(value: float) -> Estimate:

@@ -17,7 +17,7 @@ from negbin.families import DISPERSION
 from negbin.inference.fitted import Fitted
 from negbin.inference.hypotheses import testable_constraints
 from negbin.inference.wald import Wald, variances
-from negbin.matrix import Floats
+from negbin.matrix import Floats, Mask
 from negbin.prediction.delta import Linearised
 from negbin.prediction.estimates import Estimates, Joint, Uncertainty
 from negbin.prediction.quantities import DIFFERENCE_STEP, Scale
@@ -35,6 +35,9 @@ class _OfCoefficients(Uncertainty):
 
     def df(self, gradient: Floats, errors: Floats) -> Floats:
         return self.fit.covariance.df(np.nan_to_num(gradient))
+
+    def pins(self, gradient: Floats) -> Mask:
+        return self.fit.estimate.pins(gradient)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -150,6 +150,10 @@ class DeltaMethod:
         """Return the degrees of freedom of functions with these gradients and standard errors."""
         return self.fit.covariance.df(np.nan_to_num(gradient), errors)
 
+    def pins(self, gradient: Floats) -> Mask:
+        """Tell which functions means of zero leave no freedom, and so no standard error."""
+        return self.estimate.pins(gradient)
+
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
         """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""
         estimate, found = self.estimate, np.zeros(len(functions.value))

@@ -12,7 +12,7 @@ import pandas as pd
 from negbin.errors import NegbinError, flag, one_of
 from negbin.inference.multiplicity import ADJUSTMENTS, Comparisons, check_family
 from negbin.inference.wald import Wald, errors_from
-from negbin.matrix import Floats, Indices, slices_of
+from negbin.matrix import Floats, Indices, Mask, slices_of
 from negbin.parallel import cached_property, single_threaded_blas
 from negbin.prediction.contrasts import Weights, plan_contrasts, spell
 from negbin.prediction.delta import Linearised
@@ -40,6 +40,10 @@ class Uncertainty(Protocol):
     def limits(self, functions: Linearised, scale: Scale) -> Floats:
         """Return what to add to each value: 0, an infinity, or NaN where it is undetermined."""
         return np.zeros(len(functions.value))
+
+    def pins(self, gradient: Floats) -> Mask:
+        """Tell which functions means of zero leave no freedom, and so no standard error."""
+        return np.zeros(len(gradient), dtype=bool)
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,8 @@ class Joint:
 
     def _wald(self, functions: Linearised, variances: Floats) -> Wald:
         values = functions.value + self.uncertainty.limits(functions, self.scale)
-        errors = errors_from(np.where(np.isfinite(values), variances, np.nan))
+        has_error = np.isfinite(values) & ~self.uncertainty.pins(functions.gradient)
+        errors = errors_from(np.where(has_error, variances, np.nan))
         return Wald(values, errors, 0.0, self.uncertainty.df(functions.gradient, errors))
 
 

@@ -78,6 +78,20 @@ def test_a_coefficient_that_means_of_zero_pin_has_a_profile_but_no_wald_interval
     assert 0.01 < high < 5
 
 
+def test_no_function_of_a_pinned_coefficient_has_a_wald_interval(level_of_zeros):
+    result = nb.fit("y ~ x + g", level_of_zeros, link="identity", freq_weights=np.full(12, 2))
+    tables = (
+        result.t_test("x, g[T.b]"),
+        result.delta_method(lambda b: [2 * b["x"], b["g[T.b]"]]),
+        result.get_margeff(),
+    )
+    for table in tables:
+        assert np.isnan(np.asarray(table.conf_int())[0]).all()
+        assert table.se.iloc[1] == pytest.approx(result.bse["g[T.b]"], rel=1e-6)
+    with pytest.raises(nb.DataError, match="means of zero"):
+        result.wald_test("x = 1")
+
+
 @pytest.mark.parametrize("table", ["drop1", "add1", "anova"])
 def test_a_negative_likelihood_ratio_warns(level_of_zeros, table):
     formula, arguments = ("y ~ g", ["x"]) if table == "add1" else ("y ~ g + x", [])
