@@ -171,25 +171,35 @@ def _coded_dates(numbers: pd.Index[Any], name: str) -> Any:
     if not 0 < values.min() * scale < values.max() * scale < 10 ** max(_DATE_FORMATS):
         return numbers
     codes = (values * scale).round().astype(np.int64)
-    n_digits = len(str(codes.max()))
-    years, rest = np.divmod(codes, 10 ** max(n_digits - 4, 0))
-    if not (
-        _YEARS.start <= years.min() <= years.max() < _YEARS.stop and 0 < rest.min() < rest.max()
-    ):
+    n_digits, step = len(str(codes.max())), np.diff(np.unique(codes)).min()
+    if scale == 100 and step >= 100 // 12:  # Fractions of a year, a month or more apart.
         return numbers
-    if n_digits == 5 and rest.max() == 4:
+    years, rest = np.divmod(codes, 10 ** max(n_digits - 4, 0))
+    has_years = _YEARS.start <= years.min() <= years.max() < _YEARS.stop
+    # 200112 is also a day of 2020, so two-digit years are read only where four make no sense.
+    is_short = n_digits == 6 and (not has_years or np.ptp(years // 100))
+    if is_short and (dates := _as_dates(codes, "%y%m%d")).notna().all():
+        return dates
+    if not (has_years and np.ptp(rest)):
+        return numbers
+    if n_digits == 5 and rest.min() > 0 and rest.max() == 4:
         return pd.Index(4 * years + rest)
     if layout := _DATE_FORMATS.get(n_digits):
-        dates = pd.to_datetime(pd.Index(codes).astype(str), format=layout, errors="coerce")
+        dates = _as_dates(codes, layout)
         if dates.notna().all() and (dates.year == years).all():
             return dates
-    if np.ptp(years) and rest.max() <= _MOST_A_YEAR.get(n_digits, 0):
+    counts_from_first = rest.min() > 0 or scale == step == 1  # Weeks may begin with 00.
+    if np.ptp(years) and counts_from_first and rest.max() <= _MOST_A_YEAR.get(n_digits, 0):
         raise DataError(
-            f"{name} seems to hold a year and then a week or a season, as in {numbers.max()}, and "
-            "does not say how many of those each year has; give dates, or number the periods 1, 2, "
-            "3 and so on"
+            f"{name} seems to hold a year and then a week or a season, as in {numbers.max()}, or "
+            "a date with a two-digit year, so the gaps between its times are unclear; give dates, "
+            "or number the periods 1, 2, 3 and so on"
         )
     return numbers
+
+
+def _as_dates(codes: Indices, layout: str) -> pd.DatetimeIndex:
+    return pd.to_datetime(pd.Index(codes).astype(str), format=layout, errors="coerce")
 
 
 def _elapsed(values: pd.Index[Any], name: str) -> Floats:
@@ -204,7 +214,8 @@ def _elapsed(values: pd.Index[Any], name: str) -> Floats:
             f"{name} must hold numbers or dates, to put the rows in order, but it has "
             f"{values[0]!r}; convert it, as with pd.to_datetime"
         ) from None
-    days = ((dates - dates.min()) / pd.Timedelta(days=1)).to_numpy(float)
+    moments = dates.to_numpy("datetime64[us]")  # A span in nanoseconds overflows after 292 years.
+    days = (moments - moments.min()) / np.timedelta64(1, "D")
     if np.diff(np.unique(days)).min(initial=np.inf) < _SHORTEST_DAY * (1 - 1e-9):
         return np.asarray(np.round(days * _SECONDS_A_DAY, 3))
     gaps = np.diff(np.unique(days.round()))

@@ -414,6 +414,13 @@ def test_repeated_times_give_driscoll_and_kraays_sandwich():
                 ("min", "%Y%m%d%H%M", int),
             ]
         ),
+        *(
+            pd.date_range(first, periods=192, freq=freq).strftime("%y%m%d").astype(int)
+            for first, freq in [("2018-11-01", "D"), ("2023", "D"), ("2018", "WOM-1MON")]
+        ),
+        (1700 + 2 * np.arange(192)) * 100 + 1,
+        pd.date_range("1700", periods=192, freq="24MS"),
+        200_000 + 50 * np.arange(192),
         200_001 + np.arange(192),
         20_011 + np.arange(192),
         1_900_000_000 + 3600 * np.arange(192),
@@ -430,10 +437,19 @@ def test_lags_are_counted_across_gaps_in_any_kind_of_time(times):
     assert_allclose(plain.with_cov("HAC", time="t", maxlags=4).cov_params(), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("a_year", "spacing"), [(52, 100), (2, 10)])
-def test_years_with_weeks_or_seasons_are_refused_as_times(a_year, spacing):
+@pytest.mark.parametrize("months", [2, 6])
+def test_rounded_fractions_of_a_year_are_plain_numbers(months):
+    years, month = np.divmod(np.arange(192), months)
+    elapsed = np.round(years + (month + 0.5) / 12, 2)
+    data = load("Seatbelts").assign(t=np.round(2001 + elapsed, 2), elapsed=elapsed)
+    dated, plain = (nb.fit(SERIES, data, time=time, maxlags=3) for time in ("t", "elapsed"))
+    assert_allclose(dated.bse, plain.bse, rtol=1e-8)
+
+
+@pytest.mark.parametrize(("a_year", "spacing", "first"), [(52, 100, 1), (53, 100, 0), (2, 10, 1)])
+def test_years_with_weeks_or_seasons_are_refused_as_times(a_year, spacing, first):
     years, rest = np.divmod(np.arange(192), a_year)
-    data = load("Seatbelts").assign(t=(2001 + years) * spacing + rest + 1)
+    data = load("Seatbelts").assign(t=(2001 + years) * spacing + rest + first)
     with pytest.raises(nb.DataError, match="'t' seems to hold a year and then a week"):
         nb.fit(SERIES, data, time="t")
 
