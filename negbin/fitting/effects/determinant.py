@@ -187,18 +187,23 @@ class Marginal:
         J = {name: _Slopes.direct(joint, name, directions) for name in mode.eta}
         for name in names:
             J[name] = J[name].added_to(joint.matrix.spread(moved, name).T.copy())
-        thirds, fourths = _differences(joint.information, mode.eta, mode.weights, names)
-        W = _contracted(mode.moves(self.adjoint), thirds)
-        curved = _contracted(self.forms, fourths)
-        W = {pair: mode.weights[pair] + W[pair] + curved[pair] / 2 for pair in W}
-        del fourths, curved  # They have a value for each row.
+        W, dW = self._higher_derivatives(J)
         JtWJ = np.zeros((len(directions.T),) * 2)
         for a, b in mode.derivatives.information:
             JtWJ[J[a].at, J[b].at] += (block := J[a].values @ (W[a, b] * J[b].values).T)
             if a != b:
                 JtWJ[J[b].at, J[a].at] += block.T
         ZtWJ = mode.totals({a: _along(mode.weights, a, J).T for a in names})
-        return JtWJ, ZtWJ, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
+        return JtWJ, ZtWJ, dW
+
+    def _higher_derivatives(self, J: Mapping[str, _Slopes]) -> tuple[PairValues, PairValues]:
+        """Return the rows' weights in the information, and the derivatives of W along J."""
+        mode, names = self.mode, self.mode.joint.matrix.predictors
+        thirds, fourths = _differences(mode.joint.information, mode.eta, mode.weights, names)
+        W = _contracted(mode.moves(self.adjoint), thirds)
+        curved = _contracted(self.forms, fourths)
+        W = {pair: mode.weights[pair] + W[pair] + curved[pair] / 2 for pair in W}
+        return W, {(a, b): _along(thirds[a], b, J) for a in names for b in names}
 
     def _with_weights_held(
         self, directions: Floats, moved: Floats
