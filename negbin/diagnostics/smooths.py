@@ -106,6 +106,6 @@ def smooth_views(fit: Fitted, labels: Collection[str]) -> Iterator[SmoothView]:
             with np.errstate(all="ignore"):
                 fitted = design.predict(part.coefficients[None])[0]
                 residuals = (fitted + working(fit.estimate, rows))[is_used]
-        names = [variable.column or variable.text for variable in smooth.term.covariates]
+        names = [variable.name for variable in smooth.term.covariates]
         values, errors = drawn.reshape(2, *grid[0].shape)
         yield SmoothView(part.label, names, axes, values, errors, points, residuals)

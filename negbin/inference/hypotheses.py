@@ -43,14 +43,14 @@ def wald_test(fit: Fitted, hypothesis: Any, *, scalar: bool) -> TestResult:
     one_of("scalar", scalar, (True,))
     constraints = testable_constraints(fit, hypothesis)
     matrix, values = independent_constraints(constraints.matrix, constraints.values)
-    if fit.estimate.pins(matrix @ fit.jacobian).any():
+    if fit.estimate.pins(gradients := matrix @ fit.jacobian).any():
         raise DataError(
             "fitted means of zero leave a constraint no freedom, so it has no Wald test; use "
             "drop1() or a profile interval"
         )
     effects = matrix @ fit.finite_coefficients - values
     title = f"Wald test of {', '.join(constraints.labels)}"
-    test = fit.covariance.joint_test(effects, matrix @ fit.jacobian, title)
+    test = fit.covariance.joint_test(effects, gradients, title)
     if len(matrix) > 1 and math.isnan(test.df_denom):
         raise DataError(
             f"too few clusters or rows bear on these {len(matrix)} constraints for a joint test "

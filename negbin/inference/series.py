@@ -178,7 +178,8 @@ def _coded_dates(numbers: pd.Index[Any], name: str) -> Any:
     has_years = _YEARS.start <= years.min() <= years.max() < _YEARS.stop
     # 200112 is also a day of 2020, so two-digit years are read only where four make no sense.
     is_short = n_digits == 6 and (not has_years or np.ptp(years // 100))
-    if is_short and (dates := _as_dates(codes, "%y%m%d")).notna().all():
+    ends_in_days = (codes % 100).max() <= 31  # That spares a long counter from being parsed.
+    if is_short and ends_in_days and (dates := _as_dates(codes, "%y%m%d")).notna().all():
         return dates
     if not (has_years and np.ptp(rest)):
         return numbers
